@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.18)
+project(ucm LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/move.cpp csrc/copy.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION ucm/kernels)

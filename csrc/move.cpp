@@ -1,0 +1,105 @@
+#include "move.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <system_error>
+#include <thread>
+
+namespace ucm {
+namespace {
+
+// Below this, starting a thread costs more than it saves.
+constexpr int64_t kBytesPerThread = 4 << 20;
+
+// Returns the number of bytes that the batch moves.
+int64_t check(const Batch& batch) {
+  using Wide = __int128;  // No product of two fields can overflow it.
+  Wide row_end = 0, row_bytes = 0, bytes = 0;
+  for (int64_t p = 0; p < batch.num_planes; ++p) {
+    const Plane& plane = batch.planes[p];
+    if (plane.width < 1 || plane.column < 0) throw std::out_of_range("a plane has no extent");
+    row_end = std::max(row_end, Wide{plane.column} + plane.width);
+    row_bytes += plane.width;
+  }
+  for (int64_t r = 0; r < batch.num_runs; ++r) {
+    const Run& run = batch.runs[r];
+    if (run.block < 0 || run.block >= batch.blocks || run.row < 0 || run.count < 1 ||
+        Wide{run.row} + run.count > batch.block_rows) {
+      throw std::out_of_range("a run lies outside the cache");
+    }
+    if (run.offset < 0 || run.position < 0 || Wide{run.position} + run.count > run.chunk_rows ||
+        run.offset + row_end * run.chunk_rows > batch.buffer_size) {
+      throw std::out_of_range("a run lies outside the buffer");
+    }
+    bytes += row_bytes * run.count;
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+// Holds each copy back by one, so that it knows what to prefetch.
+class Copier {
+ public:
+  Copier(Copy copy, bool to_cache) : copy_(copy), to_cache_(to_cache) {}
+
+  void add(char* cache, char* buffer, size_t size) {
+    char* from = to_cache_ ? buffer : cache;
+    if (size_) copy_(to_, from_, size_, from);
+    to_ = to_cache_ ? cache : buffer;
+    from_ = from;
+    size_ = size;
+  }
+
+  ~Copier() {
+    if (size_) copy_(to_, from_, size_, from_);
+    fence();
+  }
+
+ private:
+  Copy copy_;
+  bool to_cache_;
+  char *to_ = nullptr, *from_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Moves the (run, plane) pairs numbered from `first` up to `last`.
+void move_some(const Batch& batch, bool to_cache, Copy copy, int64_t first, int64_t last) {
+  Copier copier(copy, to_cache);
+  for (int64_t i = first; i < last; ++i) {
+    const Run& run = batch.runs[i / batch.num_planes];
+    const Plane& plane = batch.planes[i % batch.num_planes];
+    char* cache = reinterpret_cast<char*>(plane.address) + run.block * plane.block_stride +
+                  run.row * plane.row_stride;
+    char* buffer =
+        batch.buffer + run.offset + plane.column * run.chunk_rows + run.position * plane.width;
+    if (plane.row_stride == plane.width) {
+      copier.add(cache, buffer, run.count * plane.width);
+      continue;
+    }
+    for (int64_t row = 0; row < run.count; ++row) {
+      copier.add(cache + row * plane.row_stride, buffer + row * plane.width, plane.width);
+    }
+  }
+}
+
+}  // namespace
+
+void move(const Batch& batch, bool to_cache, Copy copy, int threads) {
+  const int64_t parts = std::clamp<int64_t>(check(batch) / kBytesPerThread, 1, std::max(threads, 1));
+  const int64_t pairs = batch.num_runs * batch.num_planes;
+  const auto move_part = [&](int64_t part) {
+    move_some(batch, to_cache, copy, pairs * part / parts, pairs * (part + 1) / parts);
+  };
+  std::vector<std::thread> helpers;
+  helpers.reserve(parts);
+  for (int64_t part = 1; part < parts; ++part) {
+    try {
+      helpers.emplace_back(move_part, part);
+    } catch (const std::system_error&) {  // The process is at its limit of threads.
+      move_part(part);
+    }
+  }
+  move_part(0);
+  for (auto& helper : helpers) helper.join();
+}
+
+}  // namespace ucm

@@ -1,0 +1,103 @@
+"""The kernels on hardware that is not here: compiled for GPUs, and run on an emulated ARM."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+
+from ucm import runtime
+from ucm.kernels import pinning
+from ucm.kernels.layout import Layout, Place
+from ucm.kernels.transfer import transfers_for
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_triton_compiles_to_16_byte_loads_and_stores(target, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.kernels.compile_for", target]
+    output = subprocess.check_output(command, env=environment, cwd=ROOT, text=True)
+    variants = output.split("\f")[:-1]
+    assert len(variants) == 4
+    for assembly in variants:
+        if target == "gfx942":
+            assert "global_load_dwordx4" in assembly and "load_ubyte" not in assembly
+            assert set(re.findall(r"global_store_(\w+)", assembly)) == {"dwordx4"}
+        else:
+            assert "ld.global.v4.b32" in assembly and not re.search(r"ld\.global\.[bu]8", assembly)
+            assert set(re.findall(r"st\.global\.(\S+)", assembly)) == {"v4.b32"}
+
+
+PROGRAM = r"""
+#include <cstdio>
+#include "move.h"
+int main() {
+  char cache[] = "ab..cd..ef..gh..", buffer[] = "--------";
+  ucm::Plane plane{reinterpret_cast<int64_t>(cache), 8, 4, 2, 0};
+  ucm::Run runs[] = {{1, 0, 2, 0, 4, 0}, {0, 0, 2, 0, 4, 2}};
+  auto name = ucm::instruction_sets().front();
+  ucm::move({&plane, 1, 2, 2, runs, 2, buffer, 8}, false, ucm::copy_for(name), 2);
+  std::printf("%s %s", name.c_str(), buffer);
+}
+"""
+
+
+@pytest.mark.cross
+def test_the_native_kernel_builds_and_runs_on_arm(tmp_path):
+    cross = platform.machine() != "aarch64"
+    (tmp_path / "main.cpp").write_text(PROGRAM)
+    sources = [tmp_path / "main.cpp", ROOT / "csrc/move.cpp", ROOT / "csrc/copy.cpp"]
+    flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-static", "-pthread", f"-I{ROOT}/csrc"]
+    compiler = "aarch64-linux-gnu-g++" if cross else "g++"
+    subprocess.run([compiler, *flags, *sources, "-o", tmp_path / "main"], check=True)
+    command = ["qemu-aarch64"] * cross + [tmp_path / "main"]
+    assert subprocess.check_output(command, text=True) == "portable efghabcd"
+
+
+class FakeDevice:
+    """Stands in for `torch.xpu`, `torch.npu` or `torch.hpu`, with only what all of them have."""
+
+    class Stream:
+        def __init__(self, device): ...
+        def wait_event(self, event): ...
+
+    class Event:
+        def record(self, stream): ...
+        def synchronize(self): ...
+
+    def current_stream(self, device):
+        return self.Stream(device)
+
+    def set_device(self, device): ...
+
+    def stream(self, stream):
+        return nullcontext()
+
+
+def test_a_device_other_than_cuda_needs_nothing_of_it(monkeypatch):
+    device, empty = torch.device("xpu"), torch.empty
+    cache, pool = torch.arange(128).to(torch.uint8).view(2, 4, 16), empty(64, dtype=torch.uint8)
+    layout = Layout.dense([cache])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", None)
+        patch.setattr(torch, "get_device_module", {"xpu": FakeDevice()}.get)
+        patch.setattr(torch, "empty", lambda *size, dtype, device: empty(*size, dtype=dtype))
+        transfers = transfers_for(device)
+        runtime.spawn(lambda: pinning.prefault(pool, device)).result()
+        assert not pinning.pin(pool, device) and transfers.kernel.name == "torch"
+        transfers.save(layout, [layout.by_block_table([1], Place(0, 4))], pool, transfers.mark())
+        transfers.load(layout, [layout.by_block_table([0], Place(0, 4))], pool, transfers.mark())
+    assert cache[0].flatten().tolist() == list(range(64, 128))
+
+
+def test_a_cuda_like_runtime_without_host_registration_leaves_the_pool_pageable(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "cudart", object)
+    assert not pinning.pin(torch.empty(64, dtype=torch.uint8), torch.device("cuda"))

@@ -1,0 +1,1 @@
+"""UCM keeps vLLM's KV cache in host memory and on disk."""

@@ -1,0 +1,102 @@
+"""The gather and scatter, three times over, and the choice among them."""
+
+import os
+from abc import ABC, abstractmethod
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+
+from ucm.kernels.layout import COUNT, Layout, Table
+
+MAX_THREADS = 4  # More add little: a few cores fill the memory bus.
+
+
+class Kernel(ABC):
+    """Moves all runs of all planes between a cache and a byte buffer on the same device."""
+
+    name: str
+
+    def gather(self, layout: Layout, runs: Table, buffer: torch.Tensor) -> None:
+        self._launch(layout, runs, buffer, to_cache=False)
+
+    def scatter(self, layout: Layout, runs: Table, buffer: torch.Tensor) -> None:
+        self._launch(layout, runs, buffer, to_cache=True)
+
+    def _launch(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
+        if buffer.dtype != torch.uint8 or buffer.stride() != (1,) or buffer.device != layout.device:
+            raise ValueError("the buffer must be flat bytes on the cache's device")
+        if len(runs):
+            self._move(layout, runs, buffer, to_cache)
+
+    @abstractmethod
+    def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None: ...
+
+
+class TorchKernel(Kernel):
+    """The reference, and the fallback for devices without Triton."""
+
+    name = "torch"
+
+    def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
+        layout.check(runs, len(buffer))
+        counts = runs[:, COUNT]
+        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        rows = np.vstack([np.repeat(runs, counts, axis=0).T, within])
+        block, row, _, offset, chunk_rows, position, step = torch.from_numpy(rows).to(layout.device)
+        row, position = row + step, position + step
+        size = min(layout.word_size(runs, buffer), 4)  # Not every device indexes int64.
+        word = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[size]
+        words = buffer[: len(buffer) // size * size].view(word)
+        for view, column in layout.planes:
+            width = view.shape[2]
+            starts = (offset + column * chunk_rows + position * width) // size
+            row_at = words.unfold(0, width // size, 1)  # A row that starts at each word.
+            if to_cache:
+                view.view(word)[block, row] = row_at[starts]
+            else:
+                row_at[starts] = view.view(word)[block, row]
+
+
+class NativeKernel(Kernel):
+    """The C++ loop in csrc/, for a cache in host memory. It checks its own bounds."""
+
+    def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
+        from ucm.kernels import _native
+
+        self._native = _native
+        self._instruction_set = instruction_set or _native.instruction_sets()[0]
+        self._threads = threads or min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        self.name = f"native {self._instruction_set}"
+
+    def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
+        self._native.move(
+            layout.table,
+            layout.blocks,
+            layout.block_rows,
+            runs,
+            buffer.numpy(),
+            to_cache,
+            self._instruction_set,
+            self._threads,
+        )
+
+
+class TritonKernel(Kernel):
+    """One launch on the current stream."""
+
+    name = "triton"
+
+    def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
+        from ucm.kernels.triton_move import launch
+
+        layout.check(runs, len(buffer))
+        launch(layout, runs, buffer, to_cache)
+
+
+def best_kernel(device: torch.device) -> Kernel:
+    if device.type == "cpu" and find_spec("ucm.kernels._native"):
+        return NativeKernel()
+    if device.type == "cuda" and find_spec("triton"):  # ROCm calls itself cuda too.
+        return TritonKernel()
+    return TorchKernel()

@@ -1,0 +1,106 @@
+"""Where bytes are, on both sides of a copy. Every cache layout reduces to the two tables here.
+
+A *plane* is one head of one layer: `[block, row, byte]`, with any block and row strides. A row is
+a token, unless the backend packs its pages. A *chunk* in a buffer holds its planes one after
+another, each `chunk_rows` rows long, so a plane's `column` (the width of all planes before it)
+places it in a chunk of any length.
+
+A *run* is `count` neighbouring rows of one block, in every plane. A block table gives runs of
+whole blocks and a slot mapping gives runs of one row; one batch may hold both.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+Table = NDArray[np.int64]
+
+# The columns of the two tables, in the order of the structs in csrc/move.h.
+ADDRESS, BLOCK_STRIDE, ROW_STRIDE, WIDTH, COLUMN = range(5)
+BLOCK, ROW, COUNT, OFFSET, CHUNK_ROWS, POSITION = range(6)
+
+WIDEST_WORD = 16  # Bytes in a GPU thread's widest load.
+
+
+class Plane(NamedTuple):
+    view: torch.Tensor  # uint8, [block, row, byte]
+    column: int
+
+
+class Place(NamedTuple):
+    """A row of a chunk in a buffer."""
+
+    offset: int  # Of the chunk, in bytes.
+    chunk_rows: int
+    position: int = 0
+
+
+class Layout:
+    """The planes that one launch moves."""
+
+    def __init__(self, planes: Sequence[Plane]) -> None:
+        self.planes = list(planes)
+        first = self.planes[0].view
+        self.device = first.device
+        self.blocks, self.block_rows = first.shape[:2]
+        for view, _ in self.planes:
+            if view.dtype != torch.uint8 or view.dim() != 3 or view.stride(2) != 1:
+                raise ValueError("a plane must be bytes, shaped [block, row, byte], in dense rows")
+            if view.shape[:2] != first.shape[:2] or view.device != self.device:
+                raise ValueError("planes must agree in device, block count and rows per block")
+        self.table: Table = np.array(
+            [(v.data_ptr(), v.stride(0), v.stride(1), v.shape[2], c) for v, c in self.planes],
+            dtype=np.int64,
+        )
+        self.row_bytes = int(self.table[:, WIDTH].sum())
+
+    @classmethod
+    def dense(cls, views: Sequence[torch.Tensor]) -> "Layout":
+        """A layout whose planes fill a chunk with no gaps, in the order given."""
+        columns = np.cumsum([0, *(view.shape[2] for view in views)]).tolist()
+        return cls([Plane(view, column) for view, column in zip(views, columns, strict=False)])
+
+    def by_block_table(self, blocks: ArrayLike, place: Place, rows: int | None = None) -> Table:
+        """Runs for the first `rows` rows of `blocks` (all by default), laid down from `place`."""
+        blocks = np.asarray(blocks, dtype=np.int64)
+        rows = len(blocks) * self.block_rows if rows is None else rows
+        starts = np.arange(0, rows, self.block_rows)
+        counts = np.minimum(rows - starts, self.block_rows)
+        return _runs(blocks[: len(starts)], 0, counts, place, starts)
+
+    def by_slot_mapping(self, slots: ArrayLike, place: Place) -> Table:
+        """Runs for one row per slot, laid down from `place`. The row of a slot -1 is skipped."""
+        slots = np.asarray(slots, dtype=np.int64)
+        (kept,) = np.nonzero(slots != -1)
+        blocks, rows = np.divmod(slots[kept], self.block_rows)
+        return _runs(blocks, rows, 1, place, kept)
+
+    def check(self, runs: Table, buffer_size: int) -> None:
+        """Raise IndexError if a run leaves the cache or the buffer."""
+        block, row, count, offset, chunk_rows, position = runs.T
+        row_end = (self.table[:, COLUMN] + self.table[:, WIDTH]).max()
+        # Subtractions and a division, because sums and products of int64 wrap around.
+        if (
+            (runs < 0).any()
+            or ((block >= self.blocks) | (count < 1) | (count > self.block_rows - row)).any()
+            or (count > chunk_rows - position).any()
+            or (chunk_rows > (buffer_size - offset) // row_end).any()
+        ):
+            raise IndexError("a run lies outside the cache or the buffer")
+
+    def word_size(self, runs: Table, buffer: torch.Tensor) -> int:
+        """The widest power of two, in bytes, that divides every address and length of a batch."""
+        bits = int(np.bitwise_or.reduce(self.table, axis=None))
+        bits |= int(np.bitwise_or.reduce(runs[:, OFFSET])) | buffer.data_ptr() | WIDEST_WORD
+        return bits & -bits
+
+
+def _runs(block: Table, row: ArrayLike, count: ArrayLike, place: Place, after: ArrayLike) -> Table:
+    runs = np.empty((len(block), 6), dtype=np.int64)
+    runs[:] = (0, 0, 0, *place)
+    runs[:, BLOCK], runs[:, ROW], runs[:, COUNT] = block, row, count
+    runs[:, POSITION] += np.asarray(after)
+    return runs
