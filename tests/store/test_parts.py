@@ -1,0 +1,226 @@
+"""The chunk format, the pool, the protocol and the order of eviction, without a process."""
+
+import errno
+import mmap
+import os
+import random
+from pathlib import Path
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.sim.world import Server, Wire, World
+from tests.test_settings import fuzz
+from ucm.store import chunk, protocol
+from ucm.store.connection import Connection
+from ucm.store.files import ChunkFiles
+from ucm.store.pool import Pool
+from ucm.store.service import Service, Session
+from ucm.store.sizing import Tiers
+
+GOLDEN = Path(__file__).parents[1] / "golden/chunk-v1.ucm"
+KEY, PAYLOAD = bytes(range(32)), bytes(range(256)) * 3
+DESCRIPTION = {"group": 1, "tokens": 3, "rows": 3, "encoding": "plain", "row_bytes": 256}
+
+
+def sample():
+    slot = memoryview(mmap.mmap(-1, chunk.slot_size(len(PAYLOAD))))
+    slot[:] = b"\xaa" * len(slot)  # Another request's bytes, which must not reach the file.
+    chunk.write_header(slot, KEY, len(PAYLOAD), msgpack.packb(DESCRIPTION))
+    slot[chunk.HEADER_BYTES :][: len(PAYLOAD)] = PAYLOAD
+    return slot
+
+
+def test_format_1_is_written_and_read_as_the_golden_file(tmp_path):
+    ChunkFiles([str(tmp_path)]).write(KEY, sample())
+    assert (tmp_path / f"v1/00/{KEY.hex()}.ucm").read_bytes() == GOLDEN.read_bytes()
+    assert chunk.verify(memoryview(GOLDEN.read_bytes()), KEY) == (KEY, 768, DESCRIPTION)
+    assert GOLDEN.read_bytes()[4096:] == PAYLOAD.ljust(4096, b"\0")
+
+
+def test_any_flipped_byte_is_damage():
+    data = bytearray(GOLDEN.read_bytes())
+    for at in range(len(data)):
+        data[at] ^= 1 << at % 8
+        with pytest.raises(chunk.Damaged):
+            chunk.verify(memoryview(data), KEY)
+        data[at] ^= 1 << at % 8
+
+
+@fuzz
+@given(
+    st.integers(0, 140), st.binary(min_size=1, max_size=12), st.sampled_from([0, 70, 4096, 8192])
+)
+def test_a_forged_header_is_damage_or_stays_within_its_slot(at, forged, size):
+    data = bytearray(GOLDEN.read_bytes())
+    data[at : at + len(forged)] = forged
+    chunk.seal(memoryview(data))
+    try:
+        header = chunk.verify(memoryview(data[:size]), KEY)
+    except chunk.Damaged:
+        return
+    assert header.key == KEY and chunk.HEADER_BYTES + header.length <= size
+
+
+def test_a_file_system_without_o_direct_is_used_through_the_page_cache(tmp_path, monkeypatch):
+    import fcntl
+
+    def fake_fcntl(fd, command, flags, real=fcntl.fcntl):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        real(fd, command, flags)
+
+    monkeypatch.setattr(fcntl, "fcntl", fake_fcntl)
+    files, slot = ChunkFiles([str(tmp_path)]), memoryview(bytearray(8192))
+    files.write(KEY, sample())
+    assert files.read(KEY, slot).length == 768 and slot == GOLDEN.read_bytes()
+
+
+def test_slots_never_overlap_and_holes_merge_again():
+    choose, pool, slots = random.Random(0), Pool(200 * 4096), {}
+    for _ in range(3000):
+        if slots and choose.random() < 0.48:
+            pool.free(start := choose.choice(list(slots)), slots.pop(start))
+        elif (start := pool.allocate(size := 4096 * choose.choice([1, 2, 7, 20]))) is not None:
+            assert start + size <= pool.size
+            assert all(start + size <= at or at + taken <= start for at, taken in slots.items())
+            slots[start] = size
+        assert pool.used == sum(slots.values())
+    for start, size in slots.items():
+        pool.free(start, size)
+    assert pool.allocate(pool.size) == 0
+
+
+keys = st.sampled_from([bytes([n]) * 32 for n in range(4)])
+anything = st.recursive(
+    st.none() | st.integers(-3, 1 << 63) | st.floats() | st.binary(max_size=4) | keys,
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=8,
+)
+new_chunks = st.lists(st.tuples(keys, st.integers(-1, 1 << 21), st.binary(max_size=3)), max_size=3)
+calls = st.one_of(
+    st.tuples(st.sampled_from(list(protocol.ARGUMENTS)), anything),
+    st.tuples(st.just("reserve"), st.lists(keys, max_size=3), new_chunks, st.booleans()),
+    st.tuples(st.just("probe"), st.lists(keys, max_size=3), anything),
+    st.tuples(st.just("finish"), st.lists(keys, max_size=3), st.lists(keys, max_size=3), anything),
+    st.tuples(st.just("lease"), st.lists(keys, max_size=3), anything),
+    st.tuples(st.sampled_from(["commit", "release"]), st.integers(0, 4)),
+    st.lists(anything, max_size=3),
+)
+messages = st.builds(lambda n, call: protocol.encode(n, *call), st.integers(0, 4), calls)
+
+
+@fuzz
+@given(st.lists(messages | st.binary(max_size=12), max_size=12))
+def test_no_message_breaks_the_server_or_leaks(sent):
+    service, replies = Service(Tiers(1 << 20, (), 0), lambda: None), []
+    os.close(service.cache.memory.pool.fd)
+    session = service.sessions[b"token"] = Session(replies.append)
+    for message in [*sent, protocol.encode(99, "ping")]:
+        service.handle(session, message)
+        service.tick()
+    assert [99, None, None] in map(protocol.decode, replies)
+    service.close_session(b"token")
+    assert service.stats()["memory_held"] == 0
+
+
+def test_a_session_has_a_limit_of_open_calls_and_a_message_of_keys():
+    service, replies = Service(Tiers(1 << 20, (), 0), lambda: None), []
+    session = Session(replies.append)
+    service.handle(session, protocol.encode(1, "find", [KEY] * (protocol.MAX_KEYS + 1)))
+    assert "unreadable" in protocol.decode(replies[-1])[1]
+    for number in range(protocol.MAX_HOLDS + 1):
+        service.handle(session, protocol.encode(number, "reserve", [], [], False))
+    assert [protocol.decode(reply)[1] is None for reply in replies[-2:]] == [True, False]
+
+
+class Store:
+    """A real service in simulated time. Every chunk takes one slot."""
+
+    def __init__(self, world, folder, pool, disk):
+        self.world, self.tiers = (
+            world,
+            Tiers(pool * 8192, (str(folder),) if disk else (), disk * 8192),
+        )
+        self.restart()
+
+    def restart(self):
+        self.world.run_for(1)
+        if self.world.server:
+            self.world.server.kill()
+        self.world.server = Server(self.world, self.tiers)
+        self.connection = Connection(Wire(self.world, self.tiers))
+
+    def save(self, name, length):
+        """One chunk at a time, as a prefill over several steps does."""
+        for end in range(1, length + 1):
+            chain = self.chain(name, end)
+            call = self.connection.call(
+                "reserve", chain, [(chain[-1], 8, msgpack.packb({}))], False
+            )
+            self.connection.wait(call, 10)
+            self.connection.commit(call)
+            self.world.run_for(1)
+
+    def tiers_of(self, name, length):
+        tiers, *_ = self.connection.wait(self.connection.call("find", self.chain(name, length)), 10)
+        return "".join("-md"[tier] for tier in tiers)
+
+    def chain(self, name, length):
+        return [f"{name} {n}".encode().ljust(32) for n in range(length)]
+
+
+@pytest.fixture
+def store(tmp_path):
+    world = World(random.Random(0))
+    with world.patches():
+        yield lambda pool, disk: Store(world, tmp_path, pool, disk)
+
+
+def test_a_tier_too_small_for_two_prompts_keeps_the_head_of_the_older(store):
+    memory = store(pool=10, disk=0)
+    memory.save("a", 7)
+    memory.save("b", 7)
+    assert (memory.tiers_of("a", 7), memory.tiers_of("b", 7)) == ("mmm----", "mmmmmmm")
+    memory.save("c", 12)
+    assert memory.tiers_of("c", 12) == "m" * 10 + "--"
+
+
+def test_the_disk_keeps_heads_too_and_remembers_their_order_across_a_restart(store):
+    both = store(pool=3, disk=10)
+    both.save("a", 7)
+    both.restart()
+    both.save("b", 7)
+    both.restart()
+    assert (both.tiers_of("a", 7), both.tiers_of("b", 7)) == ("ddd----", "ddddddd")
+    both.save("c", 12)
+    both.restart()
+    assert both.tiers_of("c", 12) == "d" * 10 + "--"
+
+
+def test_a_prefix_that_is_always_hit_above_stays_on_disk(store):
+    both = store(pool=40, disk=8)
+    for n in range(10):
+        both.save("hot", 3)
+        both.save(f"cold {n}", 3)
+    both.restart()
+    assert (both.tiers_of("hot", 3), both.tiers_of("cold 0", 3)) == ("ddd", "---")
+
+
+def test_leases_get_their_room_whole_and_in_order_of_arrival(store):
+    both = store(pool=8, disk=40)
+    for name in "abc":
+        both.save(name, 4)
+    both.restart()
+    connection = both.connection
+    both.world.run_for(1)
+    a, b = (connection.call("lease", both.chain(name, 4), 60) for name in "ab")
+    c = connection.call("lease", both.chain("c", 1), 60)
+    assert all(connection.wait(a, 10))
+    both.world.run_for(1)
+    connection.poll()
+    assert not b.done and not c.done  # Although there is room for c.
+    connection.release(a)
+    assert all(connection.wait(b, 10)) and all(connection.wait(c, 10))

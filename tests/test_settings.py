@@ -1,0 +1,195 @@
+import codecs
+import json
+import os
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ucm.settings import PARSERS, SettingError, Settings, read_settings
+from ucm.store.sizing import memory_limit, size_tiers
+
+fuzz = settings(max_examples=400, derandomize=True, database=None, deadline=None)
+
+
+def read(environ=None, **given):
+    return read_settings(given, environ or {})
+
+
+@pytest.mark.parametrize(
+    "typed, size",
+    [
+        ("8GiB", 8 << 30),
+        (" 8 gib ", 8 << 30),
+        ("8Gi", 8 << 30),
+        ("8 gb", 8 * 10**9),
+        ("8\u00a0GB", 8 * 10**9),
+        ("8G", 8 * 10**9),
+        ("1.5TiB", 3 << 39),
+        ("500 MB", 5 * 10**8),
+        (8589934592, 8 << 30),
+        ("8589934592", 8 << 30),
+        ("8_589_934_592", 8 << 30),
+        (8e9, 8 * 10**9),
+        (0, 0),
+        ("0GiB", 0),
+    ],
+)
+def test_sizes_as_people_type_them(typed, size):
+    assert read(disk_size=typed).disk_size == size
+
+
+@pytest.mark.parametrize(
+    "key, value, cause",
+    [
+        ("cpu_size", 8, 'add a unit, such as "8GiB"'),
+        ("disk_size", "0.5", "add a unit"),
+        ("cpu_size", "1,5 GB", "cannot read '1,5 GB'"),
+        ("cpu_size", "-1GiB", "cannot read"),
+        ("cpu_size", "8 gigs", "no unit of size"),
+        ("cpu_size", 0, "cannot be 0"),
+        ("cpu_size", "true", "cannot read 'true'"),
+        ("cpu_size", True, "cannot read 'true'"),
+        ("cpu_size", float("nan"), "cannot read"),
+        ("cpu_size", ["8GiB"], "not a list"),
+        ("chunk_tokens", 2.5, "whole number"),
+        ("chunk_tokens", 0, "whole number"),
+        ("load_timeout", "1h", "from 10ms to 600s"),
+        ("disk_path", 7, "must be a path"),
+        ("disk_path", "s3://bucket", "not a URL"),
+        ("disk_path", ["/a", "/a/"], "different ones"),
+        ("namespace", "x" * 2000, "at most 1024"),
+        ("cpu_sise", "8GiB", "the nearest is cpu_size"),
+        ("config_file", "/no/such/file", "No such file"),
+    ],
+)
+def test_a_bad_setting_names_the_key_and_the_cause(key, value, cause):
+    with pytest.raises(SettingError, match=f"{key}.*{re.escape(cause)}"):
+        read(**{key: value})
+
+
+def test_paths_times_and_text(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a b")
+    parsed = read(disk_path="~/kv cache", load_timeout="500ms", namespace=True, chunk_tokens="512")
+    assert parsed.disk_path == ("/home/a b/kv cache",)
+    assert (parsed.load_timeout, parsed.namespace, parsed.chunk_tokens) == (0.5, "true", 512)
+
+
+YAML = "# Ours\ncpu_size: 8 GiB\nnamespace: 1.10\nmodel_id: no\ndisk_path:\n  - /kv é\ndisk_size:\n"
+JSON = json.dumps(
+    {"cpu_size": 8 << 30, "namespace": "1.10", "model_id": "no", "disk_path": "/kv é"}, indent="\t"
+)
+
+
+@pytest.mark.parametrize("text", [YAML, JSON], ids=["yaml", "json"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_the_same_however_it_was_saved(text, newline, encoding, tmp_path):
+    (file := tmp_path / "ucm settings").write_bytes(text.replace("\n", newline).encode(encoding))
+    expected = Settings(cpu_size=8 << 30, namespace="1.10", model_id="no", disk_path=("/kv é",))
+    assert read(config_file=str(file)) == expected
+
+
+@pytest.mark.parametrize(
+    "data, cause",
+    [
+        (b"cpu_size: 1GiB\ncpu_size: 2GiB", "sets cpu_size twice"),
+        (b"ucm:\n  cpu_size: 1GiB", "line 2 is nested"),
+        (b"cpu_size=1GiB", "key: value"),
+        (b"[" * 60_000, "config_file"),
+        (b"#" * 70_000, "larger than 64 KiB"),
+        (b"namespace: caf\xe9", "utf-8"),
+        (codecs.BOM_UTF8 + b"disk_sise: 0", "in config_file is unknown; the nearest is disk_size"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_with_the_cause(data, cause, tmp_path):
+    (file := tmp_path / "ucm.yaml").write_bytes(data)
+    with pytest.raises(SettingError, match=cause):
+        read(config_file=str(file))
+
+
+def test_settings_beat_variables_which_beat_the_file(tmp_path):
+    (file := tmp_path / "ucm.yaml").write_text("cpu_size: 1GiB\ndisk_size: 1GiB\nnamespace: file")
+    environ = {"UCM_CONFIG_FILE": str(file), "UCM_CPU_SIZE": "2GiB", "UCM_DISK_SIZE": "2GiB"}
+    parsed = read(environ, cpu_size="3GiB")
+    assert (parsed.cpu_size, parsed.disk_size, parsed.namespace) == (3 << 30, 2 << 30, "file")
+
+
+def test_a_misspelt_variable_is_an_error_and_another_programs_is_not():
+    assert read({"UCM_LOG_LEVEL": "warn", "UCM_SERVICE_HOST": "x", "UCM_PORT": "1"}) == Settings()
+    with pytest.raises(SettingError, match="UCM_CPUSIZE is unknown; the nearest is cpu_size"):
+        read({"UCM_CPUSIZE": "1GiB"})
+
+
+junk = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=20),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=5,
+) | st.from_regex(r"[\d_.,e+-]{1,8} ?[kmgtibs]{0,3}", fullmatch=True)
+
+
+@fuzz
+@given(st.sampled_from([key for key in PARSERS if key != "config_file"]), junk)
+def test_any_value_is_read_or_refused_by_name(key, value):
+    try:
+        parsed = read(**{key: value})
+    except SettingError as error:
+        assert key in str(error)
+    else:
+        again = getattr(parsed, key)
+        assert read(**{key: again}) == parsed
+
+
+@fuzz
+@given(
+    st.binary(max_size=40) | st.text("cpu_size:[]{}&*!|>-'\"\n\t 8G", max_size=40).map(str.encode)
+)
+def test_any_file_is_read_or_refused(data):
+    with open(os.memfd_create("settings"), "wb", buffering=0) as file:
+        file.write(data)
+        try:
+            assert isinstance(read(config_file=f"/proc/self/fd/{file.fileno()}"), Settings)
+        except SettingError as error:
+            assert "config_file" in str(error)
+
+
+def test_the_defaults_fit_the_host():
+    tiers = size_tiers(Settings())
+    assert 0 < tiers.cpu_size <= memory_limit() / 10 and tiers.disk_size > 0
+    assert tiers.disk_path == (os.path.join(os.environ["XDG_CACHE_HOME"], "ucm"),)
+    assert size_tiers(Settings(disk_size=0)).disk_path == ()
+
+
+def test_what_the_host_cannot_give_stops_start_up(tmp_path):
+    with pytest.raises(SettingError, match=r"cpu_size: 1024 TiB is more than 90%"):
+        size_tiers(read(cpu_size="1PiB"))
+    (tmp_path / "file").touch()
+    with pytest.raises(SettingError, match=r"disk_path: .*file is not a folder"):
+        size_tiers(read(disk_path=str(tmp_path / "file")))
+
+
+@pytest.mark.parametrize(
+    "line, file",
+    [("0::/pod/box", "pod/memory.max"), ("4:memory:/pod/box", "memory/pod/memory.limit_in_bytes")],
+)
+def test_the_limit_of_a_parent_cgroup_counts(line, file, tmp_path):
+    files = {"proc/self/cgroup": line, "sys/fs/cgroup/pod/box/memory.max": "max"}
+    for name, text in (files | {f"sys/fs/cgroup/{file}": "12345678"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory_limit(tmp_path) == 12345678
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    assert re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE) == list(PARSERS)
+    assert {field.name for field in fields(Settings)} == set(PARSERS) - {"config_file"}
+
+
+def test_a_json_file_may_escape_an_emoji(tmp_path):
+    (file := tmp_path / "ucm.json").write_text(r'{"namespace": "\ud83c\udfa8 caf\u00e9"}')
+    assert read_settings({"config_file": file}).namespace == "🎨 café"

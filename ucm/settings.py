@@ -1,0 +1,229 @@
+"""UCM's settings: read as people type them, and refused with the key and the cause."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+MIB = 1 << 20
+MAX_FILE_BYTES = 64 << 10
+MAX_TEXT = 1024
+MAX_SOCKET_PATH = 100  # Linux allows 107 bytes, and a second socket adds to the name.
+
+
+class SettingError(ValueError):
+    """A setting cannot be used. The message names it and the cause."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None stands for a default that depends on the host; see ucm/store/sizing.py."""
+
+    cpu_size: int | None = None
+    disk_path: tuple[str, ...] | None = None
+    disk_size: int | None = None
+    chunk_tokens: int = 256
+    checkpoint_tokens: int = 4096
+    load_timeout: float = 10.0
+    namespace: str = ""
+    model_id: str = ""
+    server: str = ""
+    remote_url: str = field(default="", repr=False)  # It may hold a password.
+
+
+def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+    """Merge `given`, the UCM_* variables and the config file, in that order of precedence."""
+    values = _parse(_variables(environ), "environment variable UCM_{KEY}")
+    values |= _parse(given, "setting {key}")
+    if path := values.pop("config_file", None):
+        from_file = _parse(_read_file(path), "setting {key} in config_file")
+        if "config_file" in from_file:
+            raise SettingError(f"UCM setting config_file: {path} names another config_file")
+        values = from_file | values
+    return Settings(**values)
+
+
+def format_size(size: int) -> str:
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >> power:
+            return f"{round(size / (1 << power), 1):g} {unit}"
+    return f"{size} B"
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ucm")
+
+
+def _parse(raw: Mapping[Any, Any], source: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for typed, value in raw.items():
+        key = str(typed).strip().lower().replace("-", "_")[:80]
+        name = "UCM " + source.format(key=key, KEY=key.upper())
+        if key not in PARSERS:
+            (nearest,) = difflib.get_close_matches(key, PARSERS, n=1, cutoff=0)
+            raise SettingError(f"{name} is unknown; the nearest is {nearest}")
+        if key in values:
+            raise SettingError(f"{name} is given twice")
+        if value is not None and value != "":
+            try:
+                values[key] = PARSERS[key](value)
+            except ValueError as error:
+                raise SettingError(f"{name}: {error}") from None
+    return values
+
+
+def _variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Ours and their misspellings. UCX and Kubernetes set other variables that start with UCM_."""
+    named = {name[4:].lower(): value for name, value in environ.items() if name.startswith("UCM_")}
+    return {k: v for k, v in named.items() if difflib.get_close_matches(k, PARSERS, cutoff=0.8)}
+
+
+def _read_file(path: str) -> dict[str, Any]:
+    """Values stay text: YAML would read `namespace: 1.10` as 1.1, and `no` as false."""
+    import yaml  # Few need it, and `ucm bench kernels` must run where it is not installed.
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"is larger than {format_size(MAX_FILE_BYTES)}")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if text.lstrip().startswith("{"):
+            text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not.
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is None:
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise ValueError("must hold `key: value` lines")
+        values: dict[str, Any] = {}
+        for key, node in root.value:
+            if (name := str(_scalar(key))) in values:
+                raise ValueError(f"sets {name} twice")
+            is_list = isinstance(node, yaml.SequenceNode)
+            values[name] = [_scalar(item) for item in node.value] if is_list else _scalar(node)
+        return values
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
+        cause = str(error)
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            cause = f"line {error.problem_mark.line + 1}: {error.problem}"  # Without its text.
+        raise SettingError(f"UCM setting config_file: {path}: {cause}") from None
+
+
+def _scalar(node: Any) -> str | None:
+    if node.id != "scalar":
+        raise ValueError(f"line {node.start_mark.line + 1} is nested, but settings are flat")
+    # JSON writes an emoji as two escapes, which YAML leaves apart.
+    text: str = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+    return None if node.tag.endswith(":null") else text
+
+
+def _quantity(value: Any, example: str) -> tuple[Fraction, str]:
+    text = _text(value).strip()
+    match = re.fullmatch(r"(\d+(?:_\d{3})*(?:\.\d*)?(?:e\+?\d\d?)?|\.\d+)\s*([a-z]*)", text.lower())
+    if not match:
+        raise ValueError(f"cannot read {text[:80]!r}; write it like {example}")
+    return Fraction(match[1].replace("_", "")), match[2]
+
+
+def _size(value: Any) -> int:
+    number, unit = _quantity(value, '"8GiB" or "500 MB"')
+    if unit in ("", "b", "bytes"):
+        if not unit and 0 < number < MIB:
+            raise ValueError(f'{value} would be bytes; add a unit, such as "{value}GiB"')
+    elif match := re.fullmatch(r"([kmgtp])(i?)b?", unit):
+        number *= (1024 if match[2] else 1000) ** ("kmgtp".index(match[1]) + 1)
+    else:
+        raise ValueError(f"{unit!r} is no unit of size; use MB, GB, TB, MiB, GiB or TiB")
+    if 0 < number < MIB or number > 1 << 60:
+        raise ValueError(f"{value} is not between 1 MiB and 1 EiB")
+    return math.floor(number)
+
+
+def _pool_size(value: Any) -> int:
+    if size := _size(value):
+        return size
+    raise ValueError("cannot be 0, because every load and save passes through this memory")
+
+
+def _tokens(value: Any) -> int:
+    number, unit = _quantity(value, "256")
+    if unit or number.denominator != 1 or not 1 <= number <= 1 << 20:
+        raise ValueError(f"{value!r} is not a whole number from 1 to {1 << 20}")
+    return int(number)
+
+
+def _seconds(value: Any) -> float:
+    number, unit = _quantity(value, '10, "2.5s" or "500ms"')
+    seconds = number / 1000 if unit == "ms" else number
+    if unit not in ("", "s", "ms") or not Fraction(1, 100) <= seconds <= 600:
+        raise ValueError(f"{value!r} is not a time from 10ms to 600s")
+    return float(seconds)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool):  # As a file or a variable would spell it.
+        return str(value).lower()
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError(f"must be text or a number, not a {type(value).__name__}")
+    text = str(value)
+    if len(text) > MAX_TEXT or re.search("[\0\ud800-\udfff]", text):
+        raise ValueError(f"must be valid text of at most {MAX_TEXT} characters")
+    return text
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (text := _text(value).strip()):
+        raise ValueError(f"must be a path, not {value!r:.80}")
+    if "://" in text:
+        raise ValueError("must be a path, not a URL")
+    if (text := os.path.expanduser(text)).startswith("~"):
+        raise ValueError(f"the home folder in {text} is unknown")
+    return os.path.abspath(text)
+
+
+def _paths(value: Any) -> tuple[str, ...]:
+    paths = tuple(map(_path, value if isinstance(value, list | tuple) else [value]))
+    if not 1 <= len(paths) <= 64 or len(set(paths)) < len(paths):
+        raise ValueError("must be one folder, or a list of up to 64 different ones")
+    return paths
+
+
+def _socket(value: Any) -> str:
+    path = _path(re.sub("^(unix|ipc)://", "", value) if isinstance(value, str) else value)
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+        raise ValueError(f"a socket's path may have {MAX_SOCKET_PATH} bytes, and {path} has more")
+    return path
+
+
+def _url(value: Any) -> str:
+    """No message repeats it, because it may hold a password."""
+    url = _text(value).strip()
+    try:
+        parts = urlsplit(url)
+        stray_password = "@" in parts.path + parts.fragment + parts.query
+        if "://" in url and parts.scheme and parts.port != 0 and not stray_password:
+            return parts.scheme + url[len(parts.scheme) :]
+    except ValueError:
+        pass
+    raise ValueError("must be a URL such as valkey://host:6379, with a password percent-encoded")
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "cpu_size": _pool_size,
+    "disk_path": _paths,
+    "disk_size": _size,
+    "remote_url": _url,
+    "server": _socket,
+    "chunk_tokens": _tokens,
+    "checkpoint_tokens": _tokens,
+    "load_timeout": _seconds,
+    "namespace": _text,
+    "model_id": _text,
+    "config_file": _path,
+}

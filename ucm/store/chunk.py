@@ -1,0 +1,74 @@
+"""The chunk format. A chunk's slot in the pool is byte for byte its file; see docs/formats.md."""
+
+import struct
+from typing import Any, NamedTuple
+
+import msgpack
+import xxhash
+
+VERSION = 1
+MAGIC = b"UCMCHUNK"
+KEY_BYTES = 32
+ALIGNMENT = 4096  # What O_DIRECT asks of addresses and lengths, on any device.
+HEADER_BYTES = ALIGNMENT
+
+# Magic, checksum, version, bytes of description, bytes of payload, key.
+_FIELDS = struct.Struct("<8s16sIIQ32s")
+_CHECKSUM = slice(8, 24)
+MAX_DESCRIPTION_BYTES = HEADER_BYTES - _FIELDS.size
+
+
+class Damaged(Exception):
+    """The bytes are not the chunk that was asked for."""
+
+
+class Header(NamedTuple):
+    key: bytes
+    length: int
+    description: dict[str, Any]
+
+
+def slot_size(length: int) -> int:
+    return HEADER_BYTES + length + -length % ALIGNMENT
+
+
+def write_header(slot: memoryview, key: bytes, length: int, description: bytes) -> None:
+    """Fill in all but the payload and the checksum, and wipe what the slot held before."""
+    fields = _FIELDS.pack(MAGIC, b"", VERSION, len(description), length, key)
+    slot[:HEADER_BYTES] = (fields + description).ljust(HEADER_BYTES, b"\0")
+    slot[HEADER_BYTES + length :] = bytes(-length % ALIGNMENT)
+
+
+def copy(slot: memoryview, value: memoryview) -> None:
+    """In pieces, so that other threads get the interpreter lock in between."""
+    for start in range(0, len(value), 1 << 20):
+        slot[start : start + (1 << 20)] = value[start : start + (1 << 20)]
+
+
+def seal(slot: memoryview) -> None:
+    slot[_CHECKSUM] = _checksum(slot)
+
+
+def verify(slot: memoryview, key: bytes) -> Header:
+    if len(slot) < HEADER_BYTES:
+        raise Damaged("it is cut short")
+    magic, checksum, version, described, length, stored_key = _FIELDS.unpack_from(slot)
+    if magic != MAGIC or version != VERSION:
+        raise Damaged(f"it is not in chunk format {VERSION}")
+    if len(slot) != slot_size(length):
+        raise Damaged("its size differs from its header's")
+    if checksum != _checksum(slot):
+        raise Damaged("its checksum does not match")
+    if stored_key != key:
+        raise Damaged("it holds another chunk")
+    try:
+        description = msgpack.unpackb(slot[_FIELDS.size : HEADER_BYTES][:described])
+    except ValueError:
+        raise Damaged("its description cannot be read") from None
+    return Header(key, length, description)
+
+
+def _checksum(slot: memoryview) -> bytes:
+    hasher = xxhash.xxh3_128()
+    hasher.update(slot[_CHECKSUM.stop :])  # update() releases the interpreter lock.
+    return hasher.digest()

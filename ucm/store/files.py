@@ -1,0 +1,206 @@
+"""Chunk files in their folders. Every method blocks, and may hang with its mount."""
+
+import errno
+import fcntl
+import logging
+import os
+import re
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from ucm.store import chunk
+
+log = logging.getLogger("vllm.ucm")
+
+# UCM counts and deletes only what has these names.
+_SHARD = re.compile(r"[0-9a-f]{2}")
+_FILE = re.compile(r"(?P<key>[0-9a-f]{64})\.ucm(?P<temporary>\.[0-9a-f]{16}\.tmp)?")
+_GONE = (errno.ENOENT, errno.ESTALE)
+
+
+class ChunkFiles:
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._folders = [os.path.join(folder, f"v{chunk.VERSION}") for folder in folders]
+        self.first_folder = self._folders[0]
+        self._direct = os.O_DIRECT
+        self._strays: dict[bytes, str] = {}  # Written under another list of folders.
+
+    def path(self, key: bytes) -> str:
+        folder = self._strays.get(key) or self._home(key)
+        return os.path.join(folder, key[:1].hex(), f"{key.hex()}.ucm")
+
+    def read(self, key: bytes, slot: memoryview) -> chunk.Header:
+        try:
+            return self._read(key, slot)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        self._refresh(key)  # Another host has replaced the file, or removed it.
+        return self._read(key, slot)
+
+    def _read(self, key: bytes, slot: memoryview) -> chunk.Header:
+        with open(self.path(key), "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size != len(slot):
+                raise chunk.Damaged("its size has changed")
+            self._transfer(file.fileno(), slot, writing=False)
+        return chunk.verify(slot, key)
+
+    def write(self, key: bytes, slot: memoryview) -> None:
+        """There is no fsync: a file that a power cut tears fails its checksum."""
+        chunk.seal(slot)
+        try:
+            self._write(self.path(key), slot)
+        except FileNotFoundError:  # Where locks do not reach other hosts, a scan may take its file.
+            self._write(self.path(key), slot)
+
+    def _write(self, path: str, slot: memoryview) -> None:
+        shard = os.path.dirname(path)
+        if not os.path.isdir(shard):
+            version = os.path.dirname(shard)
+            for folder in (os.path.dirname(version), version, shard):
+                os.makedirs(folder, 0o700, exist_ok=True)
+        temporary = f"{path}.{secrets.token_hex(8)}.tmp"
+        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with suppress(OSError):  # Some mounts have no locks.
+                fcntl.flock(fd, fcntl.LOCK_EX)  # Tells a scan that the writer is alive.
+            self._transfer(fd, slot, writing=True)
+            os.close(os.dup(fd))  # NFS sends the bytes on any close, and the lock stays.
+            os.rename(temporary, path)
+        except OSError:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+        finally:
+            os.close(fd)
+
+    def delete(self, key: bytes) -> bool:
+        """Whether there was a file."""
+        try:
+            os.unlink(self.path(key))
+        except OSError as error:
+            # A folder is not of UCM's making, whatever its name.
+            if error.errno not in (*_GONE, errno.EISDIR):
+                raise
+            return False
+        return True
+
+    def look(self, keys: Iterable[bytes]) -> dict[bytes, int]:
+        """As `sizes`, with what other hosts have just written."""
+        return self.sizes(filter(self._refresh, keys))
+
+    def sizes(self, keys: Iterable[bytes]) -> dict[bytes, int]:
+        """Of those keys that have a file."""
+        found = {}
+        for key in keys:
+            with suppress(OSError):
+                found[key] = os.stat(self.path(key)).st_size
+        return found
+
+    def stamp(self, times: dict[bytes, int]) -> list[bytes]:
+        """Keep the order of use across restarts, in modification times. Returns the keys gone."""
+        gone = []
+        for key, time_ns in times.items():
+            try:
+                os.utime(self.path(key), ns=(time_ns, time_ns))
+            except OSError as error:  # A read-only folder still serves.
+                gone += [key] * (error.errno in _GONE)
+        return gone
+
+    def scan(self) -> OrderedDict[bytes, int]:
+        """Every chunk's size, least recently used first. Removes what dead writers left."""
+        found: dict[bytes, tuple[int, int]] = {}
+        strays = {}
+        for folder, entry in self._entries():
+            if not (match := _FILE.fullmatch(entry.name)):
+                continue
+            with suppress(OSError):
+                if match["temporary"]:
+                    _remove_if_abandoned(entry.path)
+                elif (key := bytes.fromhex(match["key"])) in found:
+                    os.unlink(entry.path)  # A second copy, in a second folder.
+                else:
+                    stat = entry.stat(follow_symlinks=False)
+                    found[key] = (stat.st_mtime_ns, stat.st_size)
+                    if folder != self._home(key):
+                        strays[key] = folder
+        self._strays = strays
+        return OrderedDict((key, found[key][1]) for key in sorted(found, key=found.__getitem__))
+
+    def estimate_size(self) -> int:
+        """From a sixteenth of the files."""
+        shards = [f"{folder}/{n:02x}" for folder in self._folders for n in range(16)]
+        names = [entry.name for shard in shards for entry in _list(shard)]
+        keys = [bytes.fromhex(match["key"]) for name in names if (match := _FILE.fullmatch(name))]
+        return 16 * sum(self.sizes(keys).values())
+
+    def probe(self) -> None:
+        """Returns once every folder answers."""
+        for folder in self._folders:
+            with suppress(OSError):
+                os.statvfs(folder)
+                os.listdir(folder)
+
+    def _refresh(self, key: bytes) -> bool:
+        """NFS remembers "no such file" until it sees the folder change. An open makes it look.
+        Returns whether the key's folder exists."""
+        shard = os.path.dirname(self.path(key))
+        return _opens(shard) or (_opens(os.path.dirname(shard)) and _opens(shard))
+
+    def _home(self, key: bytes) -> str:
+        return self._folders[int.from_bytes(key[1:3], "big") % len(self._folders)]
+
+    def _entries(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        for folder in self._folders:
+            for shard in _list(folder):
+                if _SHARD.fullmatch(shard.name):
+                    entries = _list(shard.path)
+                    yield from ((folder, e) for e in entries if e.name.startswith(shard.name))
+
+    def _transfer(self, fd: int, slot: memoryview, writing: bool) -> None:
+        direct = self._direct
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETFL, direct)
+            done = 0
+            while done < len(slot):
+                rest = slot[done:]
+                moved = os.pwrite(fd, rest, done) if writing else os.preadv(fd, [rest], done)
+                if not moved:
+                    raise OSError(errno.EIO, "the file ended early")
+                done += moved
+        except OSError as error:
+            if error.errno != errno.EINVAL or not direct:
+                raise
+            if self._direct:
+                self._direct = 0
+                log.info("UCM uses the page cache: this file system has no O_DIRECT")
+            self._transfer(fd, slot, writing)
+
+
+def _opens(folder: str) -> bool:
+    try:
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    except OSError:
+        return False
+    return True
+
+
+def _list(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError as error:
+        if error.errno not in (*_GONE, errno.ENOTDIR):
+            raise
+        return []
+
+
+def _remove_if_abandoned(path: str) -> None:
+    with open(path, "r+b") as file:
+        with suppress(OSError):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+        os.unlink(path)

@@ -1,0 +1,66 @@
+"""The pool: shared memory, handed out in slots of any size."""
+
+import bisect
+import ctypes
+import fcntl
+import mmap
+import os
+
+from ucm import runtime
+from ucm.store.chunk import ALIGNMENT
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.size = size - size % ALIGNMENT
+        # A memfd has no name, so it goes with its last user, however that one ends.
+        self.fd = os.memfd_create("ucm-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.fd, self.size)
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.memory = map_pool(self.fd)
+        self.used = 0
+        self._holes: list[tuple[int, int]] = []  # (size, start), sorted
+        self._stop_by_start: dict[int, int] = {}
+        self._start_by_stop: dict[int, int] = {}
+        self._add_hole(0, self.size)
+
+    def allocate(self, size: int) -> int | None:
+        """The offset of a slot in the smallest hole that fits: short chunks reuse short holes."""
+        index = bisect.bisect_left(self._holes, (size, 0))
+        if index == len(self._holes):
+            return None
+        start = self._holes[index][1]
+        stop = self._take_hole(start)
+        if start + size < stop:
+            self._add_hole(start + size, stop)
+        self.used += size
+        return start
+
+    def free(self, start: int, size: int) -> None:
+        self.used -= size
+        stop = start + size
+        if stop in self._stop_by_start:
+            stop = self._take_hole(stop)
+        if start in self._start_by_stop:
+            start = self._start_by_stop[start]
+            self._take_hole(start)
+        self._add_hole(start, stop)
+
+    def populate(self) -> None:
+        """Blocks. Maps every page now, because a read into new pages runs at half the speed."""
+        runtime.populate(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)), self.size)
+
+    def _add_hole(self, start: int, stop: int) -> None:
+        bisect.insort(self._holes, (stop - start, start))
+        self._stop_by_start[start] = stop
+        self._start_by_stop[stop] = start
+
+    def _take_hole(self, start: int) -> int:
+        stop = self._stop_by_start.pop(start)
+        del self._start_by_stop[stop]
+        del self._holes[bisect.bisect_left(self._holes, (stop - start, start))]
+        return stop
+
+
+def map_pool(fd: int) -> memoryview:
+    return memoryview(mmap.mmap(fd, 0))
