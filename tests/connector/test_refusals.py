@@ -1,0 +1,80 @@
+"""What UCM cannot serve stops start-up, or turns it off, with the reason."""
+
+import dataclasses
+
+import pytest
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1 import kv_cache_interface as specs
+
+from tests.sim.engine import Shape, make_config
+from ucm.connector import UCMConnector
+from ucm.connector.geometry import Unsupported
+from ucm.connector.patches.wrapping import before
+from ucm.settings import SettingError
+
+PAGE = {"block_size": 16, "num_kv_heads": 1, "head_size": 64, "dtype": torch.half}
+
+
+@pytest.fixture
+def config(tmp_path):
+    return make_config(Shape(), tmp_path, {"cpu_size": "8MiB", "disk_size": 0})
+
+
+def build(config, spec=None, role=KVConnectorRole.SCHEDULER):
+    groups = [specs.KVCacheGroupSpec(["layer"], spec or specs.FullAttentionSpec(**PAGE))]
+    connector = UCMConnector(config, role, specs.KVCacheConfig(4, [], groups))
+    if role == KVConnectorRole.WORKER:
+        connector.register_kv_caches({})
+    return connector
+
+
+@pytest.mark.parametrize("role", KVConnectorRole)
+@pytest.mark.parametrize(
+    "changes, reason",
+    [
+        ({"decode_context_parallel_size": 2}, "context parallelism"),
+        ({"prefill_context_parallel_size": 2}, "context parallelism"),
+        ({"nnodes": 2}, "ranks span hosts"),
+        ({"world_size": 2, "distributed_executor_backend": "external_launcher"}, "launcher"),
+    ],
+)
+def test_unsupported_parallelism_is_refused(config, changes, reason, role):
+    vars(config.parallel_config).update(changes)
+    with pytest.raises(Unsupported, match=reason):
+        build(config, role=role)
+
+
+def test_an_unknown_kind_of_cache_is_refused_by_name(config):
+    novel = dataclasses.make_dataclass(
+        "NovelSpec", [], bases=(specs.FullAttentionSpec,), frozen=True
+    )
+    for spec in (novel(**PAGE), specs.CrossAttentionSpec(**PAGE)):
+        with pytest.raises(Unsupported, match=type(spec).__name__):
+            build(config, spec)
+
+
+def test_a_bad_setting_is_refused_by_name(config):
+    config.kv_transfer_config.kv_connector_extra_config["cpu_sise"] = "1GiB"
+    with pytest.raises(SettingError, match="cpu_sise is unknown; the nearest is cpu_size"):
+        build(config)
+
+
+@pytest.mark.parametrize(
+    "part, name, reason",
+    [("attention_config", "use_non_causal", "later tokens"), ("aux_output_config", "", "experts")],
+)
+def test_a_model_that_cannot_resume_runs_without_a_cache(config, part, name, reason, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("ucm.connector.facade.log.warning", lambda _, why: warnings.append(why))
+    setattr(getattr(config, part), name or "enable_return_routed_experts", True)
+    assert build(config).get_num_new_matched_tokens(None, 0) == (0, False)
+    assert reason in warnings[0]
+
+
+def test_a_patch_whose_target_has_another_shape_fails_loudly():
+    class Executor:
+        def sleep(self, depth): ...
+
+    with pytest.raises(Unsupported, match=r"no Executor.sleep\(level\)"):
+        before(Executor(), "sleep", ("level",), print)

@@ -1,0 +1,78 @@
+"""`vllm serve` with a real model, as a user runs it."""
+
+import os
+import re
+
+import psutil
+import pytest
+import torch
+
+from tests.engine.models import tokens
+from ucm.bench.engine import DEFAULT_MODEL, Engine, EngineError
+from ucm.bench.ttft import await_exit, find_store
+
+pytestmark = pytest.mark.engine
+
+MIB = 1 << 20
+# Without AVX-512, bf16 is many times slower.
+DTYPE = "auto" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "float32"
+
+
+def ask(engine, prompt, max_tokens=4):
+    """With vLLM's own cache emptied. Returns the answer, and the tokens that UCM loaded by tier."""
+    engine.forget()
+    before = engine.hits()
+    answer = engine.complete(prompt, max_tokens)
+    return answer, {tier: n - before[tier] for tier, n in engine.hits().items() if n > before[tier]}
+
+
+def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tmp_path):
+    settings = {"cpu_size": "384MiB", "disk_path": str(tmp_path / "kv"), "disk_size": "1 GB"}
+    prompt, shared_memory = tokens(4097), set(os.listdir("/dev/shm"))
+
+    def start():
+        arguments = ["--max-model-len", "4608", "--dtype", DTYPE]
+        return Engine(DEFAULT_MODEL, settings, tmp_path / "log", arguments)
+
+    with start() as engine:
+        cold, loaded = ask(engine, prompt)
+        assert (cold.cached_tokens, loaded) == (0, {})
+        hit, loaded = ask(engine, prompt)
+        assert loaded == {"memory": 4096} and hit.same_as(cold)
+        (line,) = re.findall("UCM is on.*", engine.log.read_text())
+        assert f"memory 384 MiB, disk 953.7 MiB in {tmp_path}/kv, native" in line
+
+        store = find_store(engine)
+        assert store.memory_info().rss < 384 * MIB + 150e6
+        assert not store.net_connections("inet")
+        processes = psutil.Process(engine.process.pid).children(recursive=True)
+        engine.kill()
+        for process in processes:
+            await_exit(process)
+    assert not [name for name in set(os.listdir("/dev/shm")) - shared_memory if "ucm" in name]
+    assert {file.suffix for file in (tmp_path / "kv").glob("*/*/*")} == {".ucm"}
+
+    with start() as engine:
+        hit, loaded = ask(engine, prompt)
+        assert (hit.cached_tokens, loaded) == (4096, {"disk": 4096}) and hit.same_as(cold)
+
+        # A prompt of whole blocks, twice. Its last token is computed again, as in decoding.
+        straight, _ = ask(engine, prompt[:4095], 5)
+        for _ in range(2):
+            hit, loaded = ask(engine, prompt[:4095] + straight.tokens[:1])
+            assert loaded == {"memory": 4095}
+            assert (hit.tokens, hit.logprobs) == (straight.tokens[1:], straight.logprobs[1:])
+
+        # A chat's next turn hits on the reply too.
+        first = tokens(120, seed=1)
+        reply, _ = ask(engine, first, max_tokens=12)
+        second = first + reply.tokens + tokens(5, seed=2)
+        own = engine.complete(second, 4)
+        hit, loaded = ask(engine, second)
+        assert own.cached_tokens == 128 and loaded == {"memory": 128} and hit.same_as(own)
+
+
+def test_a_bad_setting_stops_start_up_with_its_name_and_the_cause(llama, tmp_path):
+    arguments = ["--skip-tokenizer-init", "--max-model-len", "512"]
+    with pytest.raises(EngineError, match="UCM setting cpu_size: 8 would be bytes; add a unit"):
+        Engine(str(llama), {"cpu_size": 8}, tmp_path / "log", arguments)

@@ -1,0 +1,395 @@
+"""vLLM's real engine core, scheduler, cache tensors and connector drivers, around the stand-in."""
+
+import copy
+import json
+import pickle
+from concurrent.futures import Future
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from vllm import config as configs
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.v1.engine import core
+from vllm.v1.executor.abstract import Executor
+
+from tests.sim import versions
+from tests.sim.model import GARBAGE, VOCABULARY, Layer, WrongBytes, layer_caches
+from tests.sim.versions import MINOR, OLDER
+from ucm.connector.caches import Rank
+from ucm.connector.loader import Loader
+from ucm.kernels.transfer import Direct
+from ucm.store.protocol import MEMORY
+
+MAX_TOKENS = 400
+
+
+@dataclass
+class Shape:
+    """One engine's configuration."""
+
+    kind: str = "full"
+    backend: str = "FLASH_ATTN"
+    layout: str = "LBNHC"
+    block: int = 16
+    split: int = 1  # Kernel blocks per block.
+    kv_heads: int = 2
+    tp: int = 1
+    pp: int = 1
+    runner: int = versions.RUNNERS[-1]
+    asynchronous: bool = False
+    drafts: str | None = None  # "ngram" or "eagle"
+    prefix_caching: bool = True
+    blocks: int = 120
+    batch_tokens: int = 128
+    connectors: tuple = ("ucm",)  # Several make a MultiConnector.
+    role: str = "kv_both"
+    plugin: object = None  # Takes the place of vLLM's model runner; see tests/vendors.
+
+
+@patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+def make_config(shape, folder, settings):
+    model = folder / f"model-{shape.kv_heads}"
+    model.mkdir(exist_ok=True)
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 4}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": shape.kv_heads}
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY}
+    (model / "config.json").write_text(json.dumps(llama | sizes | {"torch_dtype": "float16"}))
+    model_config = configs.ModelConfig(
+        str(model),
+        skip_tokenizer_init=True,
+        max_model_len=MAX_TOKENS,
+        dtype="half",
+        enforce_eager=True,
+    )
+    children = [
+        {
+            "kv_connector": "UCMConnector",
+            "kv_connector_module_path": "ucm.connector",
+            "kv_role": shape.role,
+            "kv_connector_extra_config": settings | {"namespace": namespace},
+        }
+        for namespace in shape.connectors
+    ]
+    multi = {"kv_connector": "MultiConnector", "kv_role": shape.role}
+    multi["kv_connector_extra_config"] = {"connectors": children}
+    transfer = multi if len(children) > 1 else children and children[0]
+    speculative = shape.drafts and configs.SpeculativeConfig(
+        method=shape.drafts,
+        model=str(model) if shape.drafts == "eagle" else None,
+        num_speculative_tokens=3,
+        target_model_config=model_config,
+        target_parallel_config=configs.ParallelConfig(),
+    )
+    limits = {"max_num_batched_tokens": shape.batch_tokens, "max_model_len": MAX_TOKENS}
+    limits |= {"max_num_seqs": 12, "enable_chunked_prefill": True}
+    if MINOR >= 22:
+        limits["is_encoder_decoder"] = False
+    elif not versions.SAMPLES_APART:
+        name = "async_scheduler.AsyncScheduler" if shape.asynchronous else "scheduler.Scheduler"
+        limits["scheduler_cls"] = f"vllm.v1.core.sched.{name}"
+    # Only the V2 runner is left in 0.35, and that needs Triton.
+    with patch("vllm.triton_utils.HAS_TRITON", True) if MINOR >= 35 else nullcontext():
+        config = configs.VllmConfig(
+            model_config=model_config,
+            cache_config=configs.CacheConfig(
+                block_size=shape.block,
+                enable_prefix_caching=shape.prefix_caching,
+                num_gpu_blocks_override=shape.blocks,
+            ),
+            scheduler_config=configs.SchedulerConfig(**limits),
+            speculative_config=speculative or None,
+            kv_transfer_config=configs.KVTransferConfig(**transfer) if transfer else None,
+        )
+    if shape.plugin:
+        shape.plugin.configure(config)
+    # The CPU platform has turned off some of what GPU users run.
+    config.scheduler_config.async_scheduling = shape.asynchronous
+    config.scheduler_config.disable_hybrid_kv_cache_manager = MINOR < 22
+    config.cache_config.kv_cache_layout = shape.layout
+    config.cache_config.block_size = shape.block
+    if shape.kind == "mamba":
+        config.cache_config.mamba_cache_mode = "align"
+    parallel = config.parallel_config
+    parallel.tensor_parallel_size, parallel.pipeline_parallel_size = shape.tp, shape.pp
+    parallel.world_size = shape.tp * shape.pp
+    return config
+
+
+def attention_layer(backend, module="vllm.stand_in"):
+    kind = type("Backend", (), {"__module__": module, "get_name": staticmethod(lambda: backend)})
+    return SimpleNamespace(get_attn_backend=lambda: kind)
+
+
+def members(connector):
+    return getattr(connector, "_connectors", [connector] if connector else [])
+
+
+class Worker:
+    """One rank. The executor calls its methods by name, as vLLM calls a real worker's."""
+
+    def __init__(self, engine, stage, rank):
+        self.engine, self.rank = engine, rank
+        shape = engine.shape
+        layers = list(layer_caches(shape.kind, shape.block, shape.tp, shape.kv_heads).items())
+        self.caches = dict(layers[stage * 4 // shape.pp : (stage + 1) * 4 // shape.pp])
+        if shape.plugin:
+            self.caches = {name: shape.plugin.declare(c) for name, c in self.caches.items()}
+        self.model = torch.nn.Linear(1, 1, bias=False)
+        self.reload_weights(0)
+        self.connector = None
+
+    def call(self, function, args):
+        """As if this were the only rank in its process."""
+        kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
+        return function(self, *args)
+
+    @property
+    def connectors(self):
+        return members(self.connector)
+
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
+
+    def get_kv_cache_spec(self):
+        return {name: cache.declared() for name, cache in self.caches.items()}
+
+    get_kv_cache_layer_configs = get_kv_cache_spec
+
+    def determine_available_memory(self):
+        if MINOR < 11:  # It ignores num_gpu_blocks_override.
+            return self.engine.shape.blocks * sum(
+                c.spec.page_size_bytes for c in self.caches.values()
+            )
+        return 1 << 30
+
+    def compile_or_warm_up_model(self):
+        return SimpleNamespace(language_model=0, encoder=0)
+
+    def reload_weights(self, version):
+        self.model.weight.data.fill_(version)
+
+    def sleep(self, level):
+        if MINOR >= 35 and self.connector:
+            self.connector.unregister_kv_caches()
+        self.engine.asleep = True
+        for layer in self.layers:
+            layer.cache[:] = GARBAGE
+        if level == 2:
+            self.reload_weights(GARBAGE)
+
+    def wake_up(self, tags):
+        self.engine.asleep = False
+        if MINOR >= 35 and self.connector:
+            self.connector.restore_kv_caches()
+
+    def shutdown(self):
+        if self.connector:
+            self.connector.shutdown()
+
+    def initialize_from_config(self, kv_cache_configs):
+        engine, shape = self.engine, self.engine.shape
+        kv_cache_config = self.cache_config = kv_cache_configs[engine.workers.index(self)]
+        if shape.connectors:
+            self.connector = versions.worker_connector(engine.config, kv_cache_config)
+        self.allocate()
+
+    def allocate(self):
+        engine, shape, kv_cache_config = self.engine, self.engine.shape, self.cache_config
+        context = engine.config.compilation_config.static_forward_context
+        context.update(dict.fromkeys(self.caches, attention_layer(shape.backend)))
+        with patch("ucm.connector.caches.find_rank", lambda _: Rank(self.rank, shape.tp)):
+            kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
+            parts, self.hooks = (shape.plugin or versions).start_runner(self, kv_cache_config)
+        self.layers = []
+        for index, group in enumerate(kv_cache_config.kv_cache_groups):
+            block = (group if MINOR >= 35 else group.kv_cache_spec).block_size
+            for name in group.layer_names:
+                cache = self.caches[name]
+                heads = shape.tp if cache.state else 1 if cache.latent else shape.kv_heads
+                # vLLM's own hits can hold a draft's KV for another next token. That is harmless,
+                # but only without them can the stand-in insist.
+                is_draft = shape.drafts == "eagle" and ".3." in name and not shape.prefix_caching
+                place = (kv_cache_config.num_blocks, self.rank * heads // shape.tp, is_draft)
+                for number, part in enumerate(parts[name]):
+                    self.layers.append(Layer(f"{name} {number}", cache, index, block, part, *place))
+
+    def step(self, output, result):
+        """A context for the forward pass."""
+        kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
+        for copied in getattr(output, "kv_cache_block_copies", None) or ():
+            for layer in self.layers:
+                layer.copy_block(*copied)
+        return self.hooks(output, result) if self.connector else nullcontext()
+
+
+class Unstructured:
+    def __init__(self, config):
+        self.grammar_bitmask = self.should_advance = self.clear_backend = lambda *_: None
+
+
+class InFlight(Future):
+    """Looks unfinished until it is waited for, so that the engine schedules ahead."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.set_result(value)
+
+    def done(self):
+        return False
+
+
+class Engine:
+    def __init__(self, world, shape, folder, settings, counts):
+        self.world, self.shape = world, shape
+        self.config = make_config(shape, folder, settings)
+        self.sequences = {}
+        self.asleep = False
+        self.touched_asleep = False
+        self.lenient = False  # While vLLM itself mixes the KV of old and new weights.
+        self.counts = counts
+        self._last_batch = []
+        self.workers = [Worker(self, s, r) for s in range(shape.pp) for r in range(shape.tp)]
+        engine = self
+
+        class SimulatedExecutor(Executor):
+            def _init_executor(self):
+                pass
+
+            def check_health(self):
+                pass
+
+            def collective_rpc(self, method, timeout=None, args=(), kwargs=None, **_):
+                if callable(method):
+                    return [worker.call(method, args) for worker in engine.workers]
+                calls = [getattr(worker, method, None) for worker in engine.workers]
+                return [call(*args, **kwargs or {}) if call else None for call in calls]
+
+            def execute_model(self, output, non_block=False):
+                self.result = engine.execute(output, getattr(self, "kv_output_aggregator", None))
+                if not versions.SAMPLES_APART:
+                    return InFlight(self.result) if self.max_concurrent_batches > 1 else self.result
+                sampling_is_next = MINOR < 22 and output.total_num_scheduled_tokens
+                return InFlight(None if sampling_is_next else self.result)
+
+            def sample_tokens(self, grammar, non_block=False):
+                return InFlight(self.result) if non_block else self.result
+
+            def take_draft_token_ids(self):
+                from vllm.v1.outputs import DraftTokenIds
+
+                return DraftTokenIds(engine._last_batch, [[1, 2, 3] for _ in engine._last_batch])
+
+            if OLDER:
+                max_concurrent_batches = max(shape.pp, 1 + shape.asynchronous)
+
+                def shutdown(self):
+                    if MINOR > 9:
+                        self.collective_rpc("shutdown")
+
+                def __del__(self):
+                    pass
+
+        self.core = core.EngineCore(self.config, SimulatedExecutor, True)
+        self.scheduler = self.core.scheduler
+
+    @staticmethod
+    def patches(current):
+        """`current` returns the engine that is running."""
+
+        def watched(transfer):
+            def run(*args):
+                current().touched_asleep |= current().asleep
+                transfer(*args)
+
+            return run
+
+        def start_load(loader, track, *args, start=Loader.start):
+            start(loader, track, *args)
+            for tier, tokens in track.loaded.items():
+                current().counts[["host", "disk", "remote"][tier - MEMORY]] += tokens
+
+        stack = ExitStack()
+        for name in ("freeze_gc_heap", "cleanup_dist_env_and_memory", "enable_envs_cache"):
+            stack.enter_context(patch.object(core, name, create=True))  # Slow, or for good.
+        if MINOR < 11:  # Its structured outputs want a tokenizer.
+            stack.enter_context(patch.object(core, "StructuredOutputManager", Unstructured))
+        if OLDER:  # It has no metric of a hit's tier.
+            stack.enter_context(patch.object(Loader, "start", start_load))
+        for name in ("save", "load"):
+            stack.enter_context(patch.object(Direct, name, watched(getattr(Direct, name))))
+        stack.enter_context(patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", None))
+        return stack
+
+    @property
+    def connectors(self):
+        return members(self.scheduler.connector)
+
+    def step(self):
+        queued = self.core.batch_queue is not None
+        outputs, executed = self.core.step_with_batch_queue() if queued else self.core.step()
+        if MINOR > 9:
+            self.core.post_step(executed)
+        self.world.run_for(0.02 if executed else 0.002)
+        for batch in () if OLDER else (outputs or {}).values():
+            if (stats := batch.scheduler_stats) and (hits := stats.connector_prefix_cache_stats):
+                for source, tokens in hits.hits_by_source.items():
+                    self.counts[source.value.replace("external_unspecified", "remote")] += tokens
+        return [output for batch in (outputs or {}).values() for output in batch.outputs]
+
+    def has_work(self):
+        return self.scheduler.has_requests() or self.in_flight()
+
+    def in_flight(self):
+        return bool(getattr(self.core.batch_queue, "queue", self.core.batch_queue))
+
+    def submit(self, name, prompt, sampling, **others):
+        self.scheduler.add_request(
+            versions.new_request(self.core, name, prompt, sampling, **others)
+        )
+
+    def reset(self, running=False, connector=False):
+        """Whether vLLM's prefix cache is now empty."""
+        return self.scheduler.reset_prefix_cache(*(running, connector) if MINOR >= 22 else ())
+
+    def execute(self, output, aggregator):
+        admitted, counts = versions.admitted(output), output.num_scheduled_tokens.items()
+        work = [self._prepare(output, name, count, name in admitted) for name, count in counts]
+        ids = list(output.num_scheduled_tokens)
+        sampled = [tokens for *_, tokens in work]
+        self._last_batch = [name for name, tokens in zip(ids, sampled, strict=True) if tokens]
+        result = versions.runner_output(ids, sampled, self.shape.drafts and [1, 2, 3])
+        results = [copy.copy(result) for _ in self.workers]
+        plan = pickle.dumps(output.kv_connector_metadata)
+        for worker, own in zip(self.workers, results, strict=True):
+            output.kv_connector_metadata = pickle.loads(plan)
+            weights = int(worker.model.weight.item()) * 1_000_003
+            with worker.step(output, own):
+                for name, (sequence, table, start, accepted, end, _) in zip(ids, work, strict=True):
+                    for layer in worker.layers:
+                        if not layer.forward(sequence, table, start, accepted, end, weights):
+                            if not self.lenient:
+                                raise WrongBytes(f"{name} at token {start}, group {layer.group}")
+                            sequence.tainted = True
+        return aggregator.aggregate(results) if aggregator else results[-self.shape.tp]
+
+    def _prepare(self, output, name, count, admitted):
+        sequence, request = self.sequences[name], self.scheduler.requests[name]
+        if admitted:
+            self.counts["preemptions"] += sequence.prefill > 0
+            self.counts["skipped"] += request.num_computed_tokens - count
+            sequence.computed = request.num_computed_tokens - count
+            sequence.prefill, sequence.tainted = request.num_tokens, False
+        start, end = sequence.computed, sequence.computed + count
+        drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+        accepted = end - self.world.random.randint(0, drafts)
+        tokens = sequence.tokens[end - drafts : accepted + 1].tolist()
+        sequence.computed = accepted
+        self.counts["rows_checked"] += start
+        table = self.scheduler.kv_cache_manager.get_block_ids(name)
+        return sequence, table, start, accepted, end, tokens if end >= sequence.prefill else []

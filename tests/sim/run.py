@@ -1,0 +1,403 @@
+"""Seeded episodes of traffic and faults. `python -m tests.sim.run --help` runs or replays them."""
+
+import argparse
+import errno
+import logging
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import FinishReason
+
+from tests.sim.engine import MAX_TOKENS, Engine, Shape
+from tests.sim.model import VOCABULARY, Sequence
+from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
+from tests.sim.world import World
+from ucm import runtime
+from ucm.store.sizing import Tiers
+
+TIERS = ("host", "disk", "remote")
+SLOT = 8192  # What nearly every chunk here takes.
+SETTINGS = {"model_id": "stand-in", "chunk_tokens": 32, "checkpoint_tokens": 128, "load_timeout": 4}
+
+
+class Simulation:
+    """One disk, and one engine after another on it."""
+
+    def __init__(self, seed=0, pool_slots=400, disk_slots=4000, remote=False, **settings):
+        self.random = random.Random(seed)
+        self.world = World(self.random)
+        self.engine = None
+        self.counts = Counter()
+        self.settings = SETTINGS | settings
+        self.replies = {}
+        self.promises = {}  # By request: the kv_transfer_params of its reply.
+        self.version = 0
+        self._slots = (pool_slots * SLOT, disk_slots * SLOT)
+        self._remote_url = "simulated://" * remote
+        self._texts = []
+        self._stack = ExitStack()
+
+    def __enter__(self):
+        shared_memory = "/dev/shm" if Path("/dev/shm").is_dir() else None
+        self.folder = Path(
+            self._stack.enter_context(tempfile.TemporaryDirectory(dir=shared_memory))
+        )
+        self.disk = self.folder / "disk"
+        pool, quota = self._slots
+        self.tiers = Tiers(pool, (str(self.disk),) if quota else (), quota, self._remote_url)
+        self._stack.enter_context(self.world.patches())
+        self._stack.enter_context(Engine.patches(lambda: self.engine))
+        self._stack.enter_context(patch("ucm.connector.link.size_tiers", lambda _: self.tiers))
+        return self
+
+    def __exit__(self, *error):
+        return self._stack.__exit__(*error)
+
+    def start(self, shape):
+        if self.engine:
+            self.stop()
+        self.version = 0
+        self.engine = Engine(self.world, shape, self.folder, self.settings, self.counts)
+
+    def stop(self):
+        self.settle()
+        self.engine.core.shutdown()
+        for connector in (*self.engine.connectors, *self._worker_connectors()):
+            self.counts += connector.faults.counts
+        if self.world.server:
+            self.world.server.kill()
+        self.engine = None
+
+    # Traffic.
+
+    def text(self, length):
+        return [self.random.randrange(VOCABULARY) for _ in range(length)]
+
+    def submit(self, prompt, reply=1, salt=None, lora=None, **params):
+        name = f"r{self.counts['requests']}"
+        self.counts["requests"] += 1
+        # Equal prompts get equal replies, as under greedy sampling.
+        tail = np.random.default_rng(sum(prompt) + len(prompt)).integers(
+            VOCABULARY, size=reply + 16
+        )
+        self.engine.sequences[name] = Sequence(np.concatenate([prompt, tail]), salt)
+        sampling = SamplingParams(max_tokens=reply, ignore_eos=True, **params)
+        self.replies[name] = (len(prompt), reply, [])
+        self.engine.submit(name, list(prompt), sampling, cache_salt=salt, lora_request=lora)
+        return name
+
+    def ask(self, prompt, reply=1, **options):
+        """Run one request alone, on an empty device. Returns the tokens that UCM loaded, by tier,
+        and the prompt with its reply."""
+        assert self.engine.reset()
+        before = self.counts.copy()
+        name = self.submit(prompt, reply, **options)
+        whole = self.engine.sequences[name].tokens[: len(prompt) + reply].tolist()
+        self.settle()
+        loaded = {tier: self.counts[tier] - before[tier] for tier in TIERS}
+        assert sum(loaded.values()) == self.counts["skipped"] - before["skipped"]
+        return {tier: tokens for tier, tokens in loaded.items() if tokens}, whole
+
+    def abort(self, name):
+        self.engine.core.abort_requests([name])
+        del self.replies[name], self.engine.sequences[name]
+        self.counts["aborts"] += 1
+
+    def step(self):
+        engine = self.engine
+        for output in engine.step():
+            name = output.request_id
+            prompt, reply, tokens = self.replies[name]
+            tokens += output.new_token_ids
+            assert output.finish_reason in (None, FinishReason.LENGTH), "a request failed"
+            if output.finished:
+                expected = engine.sequences.pop(name).tokens[prompt : prompt + reply]
+                assert tokens == expected.tolist()
+                del self.replies[name]
+                self.promises[name] = output.kv_transfer_params
+
+    def drain(self):
+        deadline = self.world.time + 120
+        while self.engine.has_work():
+            assert self.world.time < deadline, f"stuck, with requests {list(self.replies)}"
+            self.step()
+
+    def settle(self):
+        """Let all work end, and check that nothing has leaked."""
+        engine, world = self.engine, self.world
+        self.drain()
+        assert not self.replies, "a request never finished"
+        pool = engine.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1, "a block leaked"
+        assert not engine.touched_asleep, "a transfer touched a sleeping cache"
+        for connector in (*engine.connectors, *self._worker_connectors()):
+            for kind in ("unexpected_errors", "failed_loads", "failed_saves"):
+                assert not connector.faults.counts[kind], kind
+        if (server := world.server) and not server.dead:
+            ends = (world.mount_hangs_until, world.remote.hangs_until, server.stopped_until)
+            world.run_for(max(*ends, world.time) - world.time + 0.35)
+            cache = server.service.cache
+            jobs = [tier.jobs for tier in (cache.disk, cache.remote) if tier]
+            world.run_until(
+                lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed()
+            )
+            if cache.memory.held_bytes:  # A job that was given up may sit out the longest stop.
+                world.run_for(20, lambda: not cache.memory.held_bytes)
+            assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
+            assert cache.memory.held_bytes == cache.memory.leased_bytes == 0, "a hold leaked"
+            used = sum(chunk.size for chunk in cache.memory.chunks.values())
+            assert cache.memory.pool.used == used, "a slot leaked"
+
+    def random_request(self):
+        choose = self.random
+        prompt = self.text(choose.choice([3, 20, 70]))
+        if self._texts and choose.random() < 0.9:
+            old = choose.choice(self._texts)
+            cut = choose.choice(
+                [len(old), len(old), choose.randint(1, len(old)), len(old) // 16 * 16]
+            )
+            prompt = old[:cut] + (prompt if choose.random() < 0.6 or not cut else [])
+        reply = choose.choice([1, 1, 1, 1, 2, 2, 3, 5, 8, 20 if choose.random() < 0.8 else 70])
+        if len(prompt) + reply > MAX_TOKENS - 100:
+            prompt = self.text(choose.randint(1, 200))
+        salt = choose.choice([None] * 8 + ["a", "b"])
+        unread = {"prompt_logprobs": 0} if choose.random() < 0.02 else {}
+        name = self.submit(prompt, reply, salt, **unread)
+        whole = self.engine.sequences[name].tokens[: len(prompt) + reply].tolist()
+        self._texts = [*self._texts[-30:], choose.choice([prompt, whole])]
+
+    # Faults.
+
+    def damage_files(self):
+        files = sorted(self.disk.glob("*/*/*.ucm"))
+        for file in self.random.sample(files, min(len(files), self.random.choice([1, 5, 50]))):
+            data, how = bytearray(file.read_bytes()), self.random.randrange(5)
+            if how == 0 and len(data) > 4096:
+                data[self.random.choice([40, 4096, 4100])] ^= 1
+            elif how == 1:
+                del data[self.random.choice([0, 1, 4096, 5000]) :]
+            elif how == 2 and (other := self.random.choice(files)).exists():
+                data = other.read_bytes()
+            file.unlink() if how == 3 else file.write_bytes(data)
+
+    def remove_folder(self):
+        shutil.rmtree(self.disk, ignore_errors=True)
+
+    def fail_writes(self):
+        self.world.write_error = self.random.choice([errno.ENOSPC, errno.EROFS])
+        self.world.writes_fail_until = self.world.time + self.random.random()
+
+    def hang_mount(self):
+        self.world.mount_hangs_until = self.world.time + self.random.choice([0.2, 0.2, 4])
+
+    def break_remote(self):
+        remote = self.world.remote
+        until = self.world.time + self.random.choice([0.2, 0.2, 5])
+        setattr(remote, self.random.choice(["hangs_until", "down_until", "full_until"]), until)
+        for name in self.random.sample(list(remote.values), min(len(remote.values), 20)):
+            remote.values[name] = self.random.choice([b"", remote.values[name][:-1] + b"?"])
+
+    def kill_server(self):
+        if self.world.server:
+            self.world.server.kill()
+
+    def stop_server(self):
+        if self.world.server:
+            self.world.server.stopped_until = self.world.time + self.random.choice([0.1, 3, 15])
+
+    def pass_time(self):
+        self.world.run_for(self.random.choice([1, 1, 7, 70]))
+
+    def reset(self):
+        """Whether vLLM's prefix cache is now empty. It refuses while a load holds blocks."""
+        shape = self.engine.shape
+        running = not (OLDER and shape.drafts and shape.asynchronous)  # vLLM would lose tokens.
+        with suppress(RuntimeError):
+            return self.engine.reset(running, self.random.random() < 0.5)
+        return False
+
+    def update_weights(self):
+        """As a trainer would, without pausing: by a call to the workers, or behind vLLM's back."""
+        self.version = self.random.choice([v for v in range(3) if v != self.version])
+        self.engine.lenient = True
+        if self.random.random() < 0.7:
+            self.engine.core.collective_rpc("reload_weights", args=(self.version,))
+            for _ in range(self.random.randrange(30)):
+                if self.random.random() < 0.5:
+                    self.random_request()
+                self.step()
+        else:
+            self.drain()
+            for worker in self.engine.workers:
+                worker.reload_weights(self.version)
+        if not self.reset():
+            self.drain()
+            assert self.reset()
+        self.engine.lenient = False
+
+    def sleep(self):
+        core, level = self.engine.core, self.random.choice([1, 2])
+        if MINOR < 22:  # It cannot pause, so its user waits for the replies.
+            while self.replies or self.engine.in_flight():
+                self.step()
+            core.sleep(level)
+            assert self.reset()
+        else:
+            try:
+                core.sleep(level, mode="keep")
+            except RuntimeError:  # As in reset.
+                core.resume_scheduler()
+                self.drain()
+                core.sleep(level)
+        self.world.run_for(0.5)
+        for _ in range(self.random.choice([1, 2])):
+            core.wake_up()
+        if level == 2:
+            core.collective_rpc("reload_weights", args=(self.version,))
+
+    def wake_without_sleep(self):
+        self.engine.core.wake_up()
+
+    FAULTS = (
+        *[damage_files] * 4,
+        *[reset] * 4,
+        remove_folder,
+        fail_writes,
+        hang_mount,
+        break_remote,
+        kill_server,
+        stop_server,
+        pass_time,
+        update_weights,
+        sleep,
+        wake_without_sleep,
+    )
+
+    def traffic(self, requests, faults=FAULTS, fault_rate=0.01):
+        goal = self.counts["requests"] + requests
+        crowd = self.random.choice([2, 8, 16, 30])
+        deadline = self.world.time + 300
+        while self.counts["requests"] < goal:
+            assert self.world.time < deadline, f"stuck, with requests {list(self.replies)}"
+            for _ in range(self.random.randint(0, 4) * (len(self.replies) < crowd)):
+                self.random_request()
+                if self.random.random() < 0.08:
+                    self.abort(self.random.choice(list(self.replies)))
+                if faults and self.random.random() < fault_rate:
+                    fault = self.random.choice(faults)
+                    self.counts[fault.__name__] += 1
+                    fault(self)
+                deadline = self.world.time + 300
+            self.step()
+
+    def _worker_connectors(self):
+        return [connector for worker in self.engine.workers for connector in worker.connectors]
+
+
+def random_shape(choose, model=None):
+    """An engine for `model`, or for a new one."""
+    model = model or Shape(
+        kind=choose.choice(["full", *KINDS]),
+        backend=choose.choice(["FLASH_ATTN", "FLASH_ATTN", "CPU_ATTN", "OTHER"]),
+        kv_heads=choose.choice([1, 2, 4]),
+        drafts=choose.choice([None, None, "ngram", "eagle"]),
+        prefix_caching=choose.random() < 0.4,
+    )
+    uniform = model.kind in ("full", "mla", "window", "only window", "chunked")
+    layout = model.layout
+    if not OLDER:
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+
+        free = model.kind in ("full", "mla", "only window")
+        layout = choose.choice(
+            [each for each in KVCacheLayout if free or each.is_block_compact]
+        ).name
+    # The stand-in has no draft states, and vLLM has no draft model with chunked attention.
+    drafts = None if model.kind in ("mamba", "chunked") else model.drafts
+    pp = 1 if drafts or model.kind == "two block sizes" else choose.choice([1, 1, 1, 2])
+    prefix_caching = model.kind == "mamba" or choose.random() < 0.7
+    may_run_ahead = MINOR > 9 and pp == 1 and drafts != "ngram"
+    may_run_ahead &= not (OLDER and drafts and model.kind not in ("full", "mla"))  # Declined.
+    return replace(
+        model,
+        drafts=drafts,
+        layout=layout,
+        block=choose.choice([16, 16, 32]),
+        split=choose.choice([1, 2]) if uniform and layout in ("LBHNC", "LBNHC") else 1,
+        tp=choose.choice([1, 1, 1, 2, 2, 4]),
+        pp=pp,
+        runner=choose.choice(RUNNERS),
+        asynchronous=may_run_ahead and choose.random() < 0.6,
+        # With a draft model this decides the stand-in's bytes, so both engines must agree.
+        prefix_caching=model.prefix_caching if drafts == "eagle" else prefix_caching,
+        blocks=choose.choice([90, 130, 300]) // (2 if model.kind in ("full", "mla") else 1),
+        batch_tokens=choose.choice([64, 128, 400]),
+        role=choose.choice(["kv_both", "kv_both", "kv_producer", "kv_consumer"]),
+        connectors=choose.choice([("ucm",)] * 6 + [("first", "second")]),
+    )
+
+
+def episode(seed, requests=400, model=None, **traffic):
+    """Two engines in turn on one disk, with one model. Returns what happened, counted."""
+    choose = random.Random(seed)
+    pool, disk = choose.choice([12, 40, 400]), choose.choice([0, 60, 600, 600])
+    with Simulation(seed, pool, disk, remote=choose.random() < 0.3) as simulation:
+        for _ in range(2):
+            model = random_shape(choose, model)
+            try:
+                simulation.start(model)
+                simulation.traffic(requests // 2, **traffic)
+                simulation.stop()
+            except Exception as error:
+                raise AssertionError(f"seed {seed}, {model}: {error!r}") from error
+        for server in simulation.world.servers:
+            simulation.counts += server.service.faults.counts
+        return simulation.counts
+
+
+@contextmanager
+def quiet():
+    """Silence the logs, and let out the errors that the connector would turn into misses."""
+    note = runtime.Faults.note
+
+    def strict(faults, kind, message, traceback=False):
+        if traceback:
+            raise
+        note(faults, kind, message)
+
+    logging.disable(logging.ERROR)
+    try:
+        with patch.object(runtime.Faults, "note", strict):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="of the first episode")
+    parser.add_argument("--episodes", type=int, default=1)
+    parser.add_argument("--requests", type=int, default=400, help="in each episode")
+    arguments = parser.parse_args()
+    counts, began = Counter(), time.monotonic()
+    with quiet():
+        for seed in range(arguments.seed, arguments.seed + arguments.episodes):
+            counts += episode(seed, arguments.requests)
+            print(
+                f"seed {seed}: {counts['requests']} requests, {time.monotonic() - began:.0f} s",
+                flush=True,
+            )
+    print(dict(sorted(counts.items())))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Random traffic and faults, and proof that the simulator notices when UCM is wrong."""
+
+from collections import Counter
+
+import pytest
+
+from tests.sim.engine import Shape
+from tests.sim.run import Simulation, episode
+from ucm.connector import content, holder, keys, pins, saver, scheduler, track, weights
+from ucm.store import chunk
+
+
+def test_every_request_ends_rightly_and_nothing_leaks():
+    counts = sum((episode(seed, 300, fault_rate=0.02) for seed in range(24)), Counter())
+    happened = ["host", "disk", "aborts", "preemptions", "damaged_chunks", "dropped_saves"]
+    happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
+    happened += ["remote", "remote_outages"]
+    assert [name for name in happened if not counts[name]] == []
+
+
+def test_a_seed_replays():
+    assert episode(3, 150) == episode(3, 150)
+
+
+def saves_the_last_sampled_token(patch):
+    computed = track.Track.computed.fget
+    patch.setattr(track.Track, "computed", property(lambda self: computed(self) + 1))
+
+
+def saves_from_blocks_that_it_does_not_hold(patch):
+    patch.setattr(pins.Pins, "add", lambda self, pieces: None)
+    patch.setattr(pins.Pins, "remove", lambda self, pieces: None)
+
+
+def leaves_the_salt_out_of_the_key(patch):
+    patch.setattr(content.keys, "field", lambda tag, value: b"")
+
+
+def leaves_the_next_token_out_of_a_draft_models_key(patch):
+    init = keys.Chain.__init__
+    patch.setattr(keys.Chain, "__init__", lambda self, *args: init(self, *args[:-1], 0))
+
+
+def trusts_files(patch):
+    patch.setattr(chunk, "_checksum", lambda slot: bytes(16))
+
+
+def commits_at_the_first_rank(patch):
+    copied = saver.Saver.copied
+
+    def at_once(self, number, good, connection):
+        if number in self.copies:
+            self.copies[number].ranks_left = 1
+            copied(self, number, good, connection)
+
+    patch.setattr(saver.Saver, "copied", at_once)
+
+
+def overlooks_new_weights(patch):
+    patch.setattr(weights.Weights, "changed", lambda self: False)
+
+
+def keeps_the_blocks_of_an_aborted_request(patch):
+    patch.setattr(holder.Holder, "drop", lambda self, track: None)
+
+
+def keeps_the_lease_of_a_cancelled_request(patch):
+    patch.setattr(scheduler.Loader, "release", lambda self, track: None)
+
+
+DAMAGE = {"faults": [Simulation.damage_files, Simulation.kill_server], "fault_rate": 0.1}
+UPDATES = {"faults": [Simulation.update_weights], "fault_rate": 0.05}
+DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
+
+
+@pytest.mark.parametrize(
+    "plant, traffic, symptom",
+    [
+        (saves_the_last_sampled_token, {}, "WrongBytes"),
+        (saves_from_blocks_that_it_does_not_hold, {}, "WrongBytes"),
+        (leaves_the_salt_out_of_the_key, {}, "WrongBytes"),
+        (leaves_the_next_token_out_of_a_draft_models_key, DRAFTS, "WrongBytes"),
+        (trusts_files, DAMAGE | {"model": Shape()}, "WrongBytes"),
+        (commits_at_the_first_rank, {}, "WrongBytes"),
+        (overlooks_new_weights, UPDATES, "WrongBytes"),
+        (keeps_the_blocks_of_an_aborted_request, {}, "a block leaked"),
+        (keeps_the_lease_of_a_cancelled_request, {"faults": []}, "a lease leaked|stuck"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, traffic, symptom, monkeypatch):
+    """`traffic` only makes the search end sooner."""
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(60):
+            episode(seed, **traffic)

@@ -1,0 +1,266 @@
+"""Simulated time, threads and sockets around the real store. The files are real."""
+
+import errno
+import heapq
+import os
+from collections import deque
+from concurrent.futures import Future
+from contextlib import ExitStack
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from ucm import runtime
+from ucm.store import door
+from ucm.store.files import ChunkFiles
+from ucm.store.protocol import StoreError
+from ucm.store.service import Service, Session
+
+
+class Pending(Future):
+    """Whoever blocks on it lets the world run."""
+
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def result(self, timeout=None):
+        self._world.run_until(self.done)
+        return super().result(0)
+
+
+class SimulatedRemote:
+    """A remote tier in simulated time. tests/fleet has the real ones."""
+
+    probes = 32
+
+    def __init__(self, world):
+        self._world, self.values = world, {}
+        self.latency = self.hangs_until = self.down_until = self.full_until = 0.0
+        self.lookups = 0
+
+    def load(self):
+        return lambda url, timeout: self
+
+    def sizes(self, names):
+        self._check(self.down_until)
+        self.lookups += 1
+        return [len(self.values.get(name, b"")) for name in names]
+
+    def read(self, name):
+        self._check(self.down_until)
+        return self.values.get(name)
+
+    def write(self, name, value):
+        self._check(max(self.down_until, self.full_until))
+        self.values[name] = bytes(value)
+
+    def _check(self, until):
+        if self._world.time < until:
+            raise ConnectionError
+
+
+class World:
+    def __init__(self, random):
+        self.random = random
+        self.time = 1000.0
+        self.server = None
+        self.servers = []
+        self.mount_hangs_until = 0.0
+        self.write_error, self.writes_fail_until = errno.ENOSPC, 0.0
+        self.jitter = True
+        self.remote = SimulatedRemote(self)
+        self._events = []
+        self._order = count()
+        self._acting_server = None
+
+    def patches(self):
+        def wait(jobs, timeout):
+            self.run_until(lambda: all(job.done() for job in jobs))
+            return SimpleNamespace(not_done=())
+
+        transfer = ChunkFiles._transfer
+
+        def faulty_transfer(files, fd, slot, writing):
+            if writing and self.time < self.writes_fail_until:
+                os.write(fd, slot[:100])
+                raise OSError(self.write_error, os.strerror(self.write_error))
+            transfer(files, fd, slot, writing)
+
+        stack = ExitStack()
+        for patcher in (
+            patch.object(runtime, "now", lambda: self.time),
+            patch.object(runtime, "sleep", self.run_for),
+            patch.object(runtime, "spawn", self.spawn),
+            patch.object(runtime, "lane", lambda name: Lane(self)),
+            patch.object(door, "join", self.join),
+            patch.object(ChunkFiles, "_transfer", faulty_transfer),
+            patch("ucm.store.disk.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.peers.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.peers._file_time_ns", lambda fd: self.time_ns()),
+            patch(
+                "ucm.store.remotes.find_tier", lambda url: SimpleNamespace(load=self.remote.load)
+            ),
+            patch("ucm.connector.link.Wire", lambda address, tiers: Wire(self, tiers)),
+            patch("ucm.connector.worker.wait", wait),
+            patch("ucm.store.pool.Pool.populate", lambda pool: None),
+            patch("ucm.store.policy.LESSON", 100),  # Episodes are short.
+            patch("ucm.kernels.pinning.prefault", lambda buffer, device: None),
+        ):
+            stack.enter_context(patcher)
+        stack.callback(lambda: [server.kill() for server in self.servers])
+        return stack
+
+    def time_ns(self):
+        """Ahead of the real clock, which dates new files, so that it alone orders them."""
+        return int((4e9 + self.time) * 1e9) + next(self._order)
+
+    def delay(self):
+        roll = self.random.random() if self.jitter else 0
+        return self.random.random() * (0.0005 if roll < 0.8 else 0.02 if roll < 0.995 else 0.3)
+
+    def later(self, delay, action):
+        heapq.heappush(self._events, (self.time + delay, next(self._order), action))
+
+    def run_for(self, seconds, until=lambda: False):
+        end = self.time + seconds
+        while self._events and self._events[0][0] <= end:
+            when, _, action = heapq.heappop(self._events)
+            self.time = max(self.time, when)
+            action()
+            if until():
+                return
+        self.time = max(self.time, end)
+
+    def run_until(self, done):
+        if not done():
+            self.run_for(120, done)
+            assert done(), "something waits without a deadline"
+
+    def spawn(self, work):
+        future, server = Pending(self), self._acting_server
+        is_remote = "Remote." in getattr(work, "func", work).__qualname__
+
+        def run():
+            if server and server.dead:
+                return
+            hangs_until = self.remote.hangs_until if is_remote else self.mount_hangs_until
+            if server and self.time < (resume := max(hangs_until, server.stopped_until)):
+                return self.later(resume - self.time + self.delay(), run)
+            settle(future, work)
+
+        self.later(self.delay() + is_remote * self.remote.latency, run)
+        return future
+
+    def join(self, address, token):
+        server = next((s for s in self.servers if token in s.service.sessions), None)
+        if not server or server.dead:
+            raise StoreError("cannot reach the store")
+        ticket = door.Ticket(address, token, server.endpoint)
+        return SimpleNamespace(ticket=ticket, pool=server.pool, close=lambda: None)
+
+
+def settle(future, work):
+    try:
+        future.set_result(work())
+    except Exception as error:  # noqa: BLE001
+        future.set_exception(error)
+
+
+class Lane:
+    def __init__(self, world):
+        self._world, self._jobs = world, deque()
+
+    def submit(self, work, *args, **kwargs):
+        future = Pending(self._world)
+        self._jobs.append((future, lambda: work(*args, **kwargs)))
+        if len(self._jobs) == 1:
+            if self._world.random.random() < 0.3:  # Before the caller's next line.
+                self._run()
+            else:
+                self._world.later(self._world.delay(), self._run)
+        return future
+
+    def shutdown(self, **_):
+        pass
+
+    def _run(self):
+        settle(*self._jobs[0])
+        self._jobs.popleft()
+        if self._jobs:
+            self._world.later(self._world.delay(), self._run)
+
+
+class Server:
+    """Stands in for the process around a real Service."""
+
+    def __init__(self, world, tiers):
+        self.world, self.dead, self.stopped_until = world, False, 0.0
+        self.endpoint = f"server-{len(world.servers)}"
+        self.inbox = deque()
+        self._awake = False
+        self.service = Service(tiers, self.wake)
+        self.pool = self.service.cache.memory.pool.memory
+        os.close(self.service.cache.memory.pool.fd)
+        world.servers.append(self)
+        self._heartbeat()
+
+    def kill(self):
+        self.dead = True
+        if (disk := self.service.cache.disk) and disk._peers._note:
+            disk._peers._note.close()
+
+    def wake(self):
+        if not self._awake:
+            self._awake = True
+            self.world.later(self.world.delay(), self._step)
+
+    def _heartbeat(self):
+        if not self.dead:
+            self.wake()
+            self.world.later(0.1, self._heartbeat)
+
+    def _step(self):
+        self._awake = False
+        if self.dead or self.world.time < self.stopped_until:
+            return
+        self.world._acting_server = self
+        while self.inbox:
+            token, message = self.inbox.popleft()
+            if message is None:
+                self.service.close_session(token)
+            else:
+                self.service.handle(self.service.sessions[token], message)
+        self.service.tick()
+        self.world._acting_server = None
+
+
+class Wire:
+    def __init__(self, world, tiers):
+        if not world.server or world.server.dead:
+            world.server = Server(world, tiers)
+        self._world, self._server = world, world.server
+        self._replies = deque()
+        token = world.random.randbytes(8)
+        self._server.service.sessions[token] = Session(self._replies.append)
+        self.ticket = door.Ticket("simulated", token, self._server.endpoint)
+        self.pool = self._server.pool
+
+    def send(self, message):
+        self._server.inbox.append((self.ticket.token, message))
+        self._server.wake()
+        return True
+
+    def receive(self, timeout):
+        if timeout and not self._replies:
+            self._world.run_for(timeout, lambda: self._replies)
+        return self._replies.popleft() if self._replies else None
+
+    def broken(self):
+        return self._server.dead
+
+    def kill_server(self):
+        self._server.kill()
+
+    def close(self):
+        self.send(None)

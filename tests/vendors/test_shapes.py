@@ -1,0 +1,115 @@
+"""Stand-ins for plugins that have no package, with the shapes and the order of calls that their
+source has: vLLM-metax 0.11.2 and vllm-gaudi of August 2026."""
+
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.sim import versions
+from tests.sim.engine import Shape, attention_layer
+from tests.sim.versions import OLDER
+from ucm.connector import compat
+from ucm.connector.geometry import Unsupported
+from ucm.kernels import transfer
+from ucm.kernels.kernel import TorchKernel
+
+
+class Plugin:
+    def configure(self, config):
+        pass
+
+    def declare(self, cache):
+        if cache.latent or OLDER:
+            return cache
+        sizes = {name: getattr(cache.spec, name) for name in ("block_size", "num_kv_heads")}
+        return cache._replace(spec=type(cache.spec)(head_size=4, dtype=torch.half, **sizes))
+
+
+class MetaX(Plugin):
+    """It has vLLM's model runner and shapes, and backends of its own under vLLM's names."""
+
+    def start_runner(self, worker, kv_cache_config):
+        layer = attention_layer(worker.engine.shape.backend, "vllm_metax.v1.attention")
+        context = worker.engine.config.compilation_config.static_forward_context
+        context.update(dict.fromkeys(worker.caches, layer))
+        return versions.start_runner(worker, kv_cache_config)
+
+    def declare(self, cache):
+        return cache
+
+
+class Gaudi(Plugin):
+    """K and V are apart, as [block, token, head, value], and a pad block follows them. They are
+    freed in a sleep, and new ones are registered after it."""
+
+    def __init__(self, scales=False, defragmenter=False):
+        self.scales, self.defragmenter = scales, SimpleNamespace(enabled=defragmenter)
+
+    def start_runner(self, worker, kv_cache_config):
+        config, blocks = worker.engine.config, kv_cache_config.num_blocks
+        layer = attention_layer("CUSTOM", "vllm_gaudi.v1.attention")
+        config.compilation_config.static_forward_context.update(dict.fromkeys(worker.caches, layer))
+        tensors, parts = {}, {}
+        for name, (spec, _, _, latent, _) in worker.caches.items():
+            shape = (blocks + 1, spec.block_size, spec.num_kv_heads, spec.head_size)
+            pair = tuple(torch.zeros(shape, dtype=torch.half)[:blocks] for _ in range(2 - latent))
+            parts[name] = [part.transpose(1, 2) for part in pair]
+            # With dynamic fp8 scales it hands over K alone.
+            tensors[name] = pair[0].squeeze(2) if latent else pair[0] if self.scales else pair
+        runner = versions.RUNNERS[0]
+        return parts, versions.runner_hooks(config, worker.connector, runner, tensors)
+
+
+@pytest.fixture
+def hpu(monkeypatch, _out_of_tree):
+    monkeypatch.setattr(transfer, "best_kernel", lambda _: TorchKernel())
+    monkeypatch.setattr(compat.current_platform, "device_name", "hpu")
+
+
+@pytest.fixture(autouse=True)
+def _out_of_tree(monkeypatch):
+    platform = SimpleNamespace(is_out_of_tree=lambda: True, device_name="maca")
+    monkeypatch.setattr(compat, "current_platform", platform)
+
+
+@pytest.mark.parametrize(
+    "kind, backend", [("full", "FLASH_ATTN"), ("full", "FLASHINFER"), ("mla", "FLASHMLA")]
+)
+def test_metax_hits_after_sleeps_and_a_restart_and_shares_nothing_with_cuda(sim, kind, backend):
+    sim.start(shape := Shape(kind, backend, tp=2, plugin=MetaX()))
+    sim.engine.core.wake_up()
+    sim.ask(prompt := sim.text(97))
+    sim.engine.core.sleep(1)
+    sim.engine.core.wake_up()
+    assert sim.ask(prompt)[0] == {"host": 96}
+    sim.start(Shape(kind, backend, tp=2))
+    assert sim.ask(prompt)[0] == {}
+    sim.start(shape)
+    assert sim.ask(prompt)[0] == {"disk": 96}
+
+
+@pytest.mark.parametrize("kind", ["full", "mla"])
+def test_gaudi_hits_in_the_tensors_that_replace_those_before_a_sleep(sim, hpu, kind):
+    sim.start(Shape(kind, tp=2, plugin=Gaudi()))
+    sim.ask(prompt := sim.text(97))
+    old = weakref.ref(sim.engine.workers[0].connector._tensors["model.layers.0.attn"][0]._base)
+    sim.engine.core.sleep(1)
+    for worker in sim.engine.workers:
+        worker.layers = []
+    assert old() is None
+    for worker in sim.engine.workers:
+        worker.allocate()
+    sim.engine.core.wake_up()
+    assert sim.ask(prompt)[0] == {"host": 96}
+
+
+@pytest.mark.parametrize(
+    "plugin, reason",
+    [(Gaudi(scales=True), "layout of the KV cache"), (Gaudi(defragmenter=True), "defragmenter")],
+    ids=["scales", "defragmenter"],
+)
+def test_gaudi_is_refused_where_a_hit_would_be_wrong(sim, hpu, plugin, reason):
+    with pytest.raises(Unsupported, match=reason):
+        sim.start(Shape(plugin=plugin))

@@ -1,0 +1,152 @@
+"""For each patch, something that works with it and fails without it."""
+
+import pytest
+from vllm.lora.request import LoRARequest
+
+from tests.sim.engine import Shape
+from tests.sim.run import Simulation
+from tests.sim.versions import MINOR, OLDER
+from ucm.connector.patches import wrapping
+
+
+def reply(sim, prompt, **options):
+    """Ends with the reply, while the save is still under way."""
+    sim.submit(prompt, **options)
+    while sim.replies:
+        sim.step()
+
+
+def a_change_of_weights_is_a_miss(sim):
+    sim.start(Shape(prefix_caching=False))
+    sim.ask(prompt := sim.text(97))
+    sim.engine.core.collective_rpc("reload_weights", args=(1,))
+    reply(sim, prompt)
+
+
+def a_sleep_waits_for_saves(sim):
+    sim.start(Shape(tp=4, prefix_caching=False))
+    sim.settle()
+    reply(sim, prompt := sim.text(97))
+    sim.engine.core.model_executor.sleep(1)
+    sim.world.run_for(1)
+    sim.engine.core.model_executor.wake_up()
+    assert sim.ask(prompt)[0] == {"host": 96}
+
+
+def a_shutdown_waits_for_saves(sim):
+    sim.start(Shape())
+    sim.settle()
+    reply(sim, prompt := sim.text(97))
+    sim.engine.core.shutdown()
+    sim.kill_server()
+    sim.engine = None
+    sim.start(Shape())
+    assert sim.ask(prompt)[0] == {"disk": 96}
+
+
+def a_reset_gets_its_blocks_back(sim):
+    sim.start(Shape())
+    sim.settle()
+    reply(sim, sim.text(97))
+    assert sim.engine.reset()
+
+
+def an_adapter_edited_after_its_load_is_not_cached(sim):
+    sim.start(Shape())
+    (file := sim.folder / "adapter_config.json").write_text("as loaded")
+    sim.engine.core.add_lora(lora := LoRARequest("name", 1, str(sim.folder)))
+    file.write_text("as edited since")
+    sim.ask(prompt := sim.text(97), lora=lora)
+    assert sim.ask(prompt, lora=lora)[0] == {}
+
+
+def an_idle_engine_saves(sim):
+    sim.start(Shape(tp=2, pp=2))
+    reply(sim, sim.text(97))
+    sim.settle()
+    assert len(list(sim.disk.glob("*/*/*.ucm"))) == 3
+
+
+def a_preempted_request_saves_no_rejected_draft(sim):
+    sim.start(Shape(drafts="ngram", blocks=30, prefix_caching=False))
+    for _ in range(12):
+        names = [sim.submit(sim.text(20), 150) for _ in range(12)]
+        wholes = [sim.engine.sequences[name].tokens[:170].tolist() for name in names]
+        sim.settle()
+        assert sum(bool(sim.ask(whole)[0]) for whole in wholes) > 6  # A crowd drops some saves.
+    assert sim.counts["preemptions"]
+
+
+def loaded_requests_do_not_starve_each_other(sim):
+    sim.world.jitter = False  # So that all loads start in one step.
+    sim.start(Shape(blocks=38))
+    sim.engine.scheduler.scheduler_reserve_full_isl = False  # An option of 0.22.
+    prompts = [sim.text(200) for _ in range(10)]
+    for prompt in prompts:
+        sim.ask(prompt)
+    assert sim.engine.reset()
+    for prompt in prompts:
+        sim.submit(prompt + sim.text(150), 3)
+    sim.settle()
+    assert sim.counts["host"] >= 10 * 192
+
+
+# By the method that is wrapped.
+PATCHES = {
+    "collective_rpc": a_change_of_weights_is_a_miss,
+    "shutdown": a_shutdown_waits_for_saves,
+    "reset_prefix_cache": a_reset_gets_its_blocks_back,
+    "add_lora": an_adapter_edited_after_its_load_is_not_cached,
+}
+if MINOR < 35:
+    PATCHES |= dict.fromkeys(["sleep", "wake_up"], a_sleep_waits_for_saves)
+if OLDER:
+    PATCHES |= dict.fromkeys(
+        ["has_requests", "schedule", "update_from_output"], an_idle_engine_saves
+    )
+    PATCHES["free"] = a_preempted_request_saves_no_rejected_draft
+    PATCHES["allocate_slots"] = loaded_requests_do_not_starve_each_other
+
+
+@pytest.fixture
+def wrapped(monkeypatch):
+    """The names of the methods that are wrapped. Those that start as False are left as they are."""
+    names, around = {}, wrapping.around
+
+    def noted(target, name, *args):
+        if names.setdefault(name, True):
+            around(target, name, *args)
+
+    monkeypatch.setattr(wrapping, "around", noted)
+    if OLDER:
+        monkeypatch.setattr("ucm.connector.patches.older.around", noted)
+    return names
+
+
+@pytest.mark.parametrize("method", PATCHES)
+def test_a_patch_is_needed(method, wrapped):
+    with Simulation() as sim:
+        PATCHES[method](sim)
+    wrapped[method] = False
+    with Simulation() as sim, pytest.raises((AssertionError, AttributeError)):
+        PATCHES[method](sim)
+
+
+def test_this_version_gets_no_other_patch(sim, wrapped):
+    sim.start(Shape())
+    sim.settle()
+    assert wrapped.keys() - {"discard"} == PATCHES.keys()  # That is one more way to sleep.
+
+
+def test_an_engine_without_ucm_is_not_patched(sim, wrapped):
+    sim.start(Shape(connectors=()))
+    sim.ask(sim.text(50))
+    assert not wrapped
+
+
+if MINOR < 22:
+
+    def test_the_runner_alone_would_lose_the_ranks_reports(monkeypatch):
+        monkeypatch.setattr("ucm.connector.patches.engine.Engine.on_connectors", lambda *_: [])
+        with Simulation() as sim, pytest.raises(AssertionError):
+            an_idle_engine_saves(sim)

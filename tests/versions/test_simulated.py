@@ -1,0 +1,81 @@
+"""The simulator, around the engine core and model-runner code of whichever version is installed."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.sim.engine import Shape
+from tests.sim.run import episode
+from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
+
+
+def test_every_request_ends_rightly_and_nothing_leaks():
+    counts = sum((episode(seed, 200, fault_rate=0.03) for seed in range(100, 112)), Counter())
+    happened = ["host", "disk", "aborts", "store_outages", "sleep", "update_weights"]
+    assert [name for name in happened if not counts[name]] == []
+
+
+@pytest.mark.parametrize("runner", RUNNERS, ids="V{}".format)
+@pytest.mark.parametrize("ranks", [{}, {"tp": 2}, {"tp": 2, "pp": 2}], ids=str)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "two block sizes"])
+def test_a_prompt_and_its_reply_hit_after_a_restart(sim, kind, ranks, runner):
+    shape = Shape(kind, runner=runner, blocks=200, **ranks)
+    sim.start(shape)
+    loaded, whole = sim.ask(prompt := sim.text(193), 64)
+    assert loaded == {}
+    assert sim.ask(prompt)[0] == {"host": 192}
+    sim.start(shape)
+    assert sim.ask(whole)[0] == {"disk": 256}
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN"])
+def test_what_two_ranks_wrote_one_reads(sim, backend):
+    sim.start(shape := Shape(backend=backend, layout="LBHNC", tp=2))
+    sim.ask(prompt := sim.text(97))
+    sim.start(replace(shape, tp=1))
+    assert sim.ask(prompt)[0] == {"disk": 96}
+
+
+def test_a_load_that_fails_on_one_rank_is_recomputed(sim, monkeypatch):
+    sim.start(Shape(tp=2, pp=2))
+    sim.ask(prompt := sim.text(100))
+    sim.engine.scheduler.recompute_kv_load_failures = not OLDER  # UCM sees to it in older ones.
+    broken = sim.engine.workers[1].connector
+    monkeypatch.setattr(broken._worker._transfers, "load", lambda *_: 1 / 0)
+    assert sim.engine.reset()
+    sim.submit(prompt, 3)
+    sim.drain()
+    assert broken.faults.counts.pop("failed_loads") == 1
+    sim.settle()
+
+
+def test_a_request_may_be_aborted_at_any_step_and_its_id_used_again(sim):
+    sim.start(Shape(tp=2, asynchronous=MINOR > 9, batch_tokens=64, blocks=40))
+    sim.ask(known := sim.text(130))
+    for steps in range(12):
+        assert sim.engine.reset()
+        name = sim.submit(prompt := known + sim.text(130), 30)
+        for _ in range(steps):
+            sim.step()
+        sim.abort(name)
+        if MINOR < 22 and not sim.engine.in_flight():  # Later versions make ids unique.
+            sim.counts["requests"] -= 1
+        sim.submit(sim.text(200))  # Takes the blocks that have just come free.
+        sim.settle()
+        assert sim.ask(prompt)[0]["host"] >= 128
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_hits_go_on_after_a_sleep_and_after_a_wake_without_one(sim, level):
+    sim.start(Shape(tp=2))
+    core = sim.engine.core
+    core.wake_up()
+    sim.ask(prompt := sim.text(97))
+    core.sleep(level)
+    sim.world.run_for(1)
+    core.wake_up()
+    core.wake_up()
+    if level == 2:
+        core.collective_rpc("reload_weights", args=(0,))
+    assert sim.ask(prompt)[0] == {"host": 96}

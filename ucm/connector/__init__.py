@@ -1,0 +1,35 @@
+"""The vLLM connector. vLLM imports this in every process, also when UCM is not switched on, so
+nothing loads until it is asked for."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ucm.connector.facade import UCMConnector
+
+__all__ = ["UCMConnector"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "UCMConnector":
+        from ucm.connector import compat, facade
+
+        if compat.IS_OLDER:
+            compat.require_v1_engine()
+            from ucm.connector.patches import older
+
+            return older.UCMConnector
+        return facade.UCMConnector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def register() -> None:
+    """The plugin entry point, which makes `kv_connector_module_path` optional."""
+    from contextlib import suppress
+    from importlib.util import find_spec
+
+    if find_spec("vllm_ascend"):  # It registers this name for another project, and would raise.
+        return
+    with suppress(ImportError, ValueError):  # Too old for UCM, or registered already.
+        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+        KVConnectorFactory.register_connector("UCMConnector", __name__, "UCMConnector")

@@ -1,0 +1,331 @@
+"""What differs between the versions of vLLM, found by feature and not by number.
+
+What a vLLM before 0.32 does not *do* for a connector is made up for in patches/older.py.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import vllm
+
+from ucm.connector.geometry import Unsupported
+
+VERSION: str = vllm.__version__.split("+")[0]
+TESTED = ("0.9.1", "0.11.0", "0.11.1", "0.22.1", "0.32.0", "0.35.0")
+
+try:
+    from vllm.distributed.kv_transfer.kv_connector.v1 import base
+    from vllm.platforms import current_platform
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator  # noqa: F401
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.request import Request
+except ImportError as error:
+    raise Unsupported(
+        f"UCM does not support vLLM {VERSION}: {error}. It works with {TESTED[0]} to {TESTED[-1]}."
+    ) from error
+
+
+class _Absent:
+    """In place of a marker class that this vLLM does not have."""
+
+
+def _parameters(function: Callable[..., object]) -> Any:
+    return inspect.signature(function).parameters
+
+
+Connector = base.KVConnectorBase_V1
+Role = base.KVConnectorRole
+Metadata = base.KVConnectorMetadata
+SupportsHMA: Any = getattr(base, "SupportsHMA", _Absent)
+WorkerMetadata: Any = getattr(base, "KVConnectorWorkerMetadata", _Absent)
+TransferResults: Any = getattr(base, "KVConnectorTransferResults", _Absent)
+
+_HOOKS = ("bind_kv_cache_manager", "get_transfer_results", "has_pending_block_frees")
+IS_OLDER = not all(hasattr(Connector, hook) for hook in _HOOKS)  # Than 0.32.
+TELLS_OF_SLEEP = hasattr(Connector, "unregister_kv_caches")
+COUNTS_IN_FLIGHT = "num_in_flight_tokens" in Request.__init__.__code__.co_names
+_TOUCH_IS_NESTED = str(_parameters(BlockPool.touch)["blocks"].annotation).startswith("tuple")
+# Otherwise it allocates blocks before a window too, and takes them all as loaded.
+LOADS_WINDOWS = "num_external_computed_tokens" in _parameters(KVCacheManager.allocate_slots)
+
+# Each by its path in the configuration. A version that lacks one lacks what it switches on.
+FLAGS = {
+    "context parallelism": (
+        "parallel_config.decode_context_parallel_size",
+        "parallel_config.prefill_context_parallel_size",
+    ),
+    "hosts": ("parallel_config.nnodes_within_dp",),
+    "replay": ("cache_config.use_replayssm", "cache_config.use_kda_recoverssm"),
+    "routed experts": ("aux_output_config.enabled", "model_config.enable_return_routed_experts"),
+    "later tokens": ("attention_config.use_non_causal", "model_config.is_diffusion"),
+    "unbroken media": ("model_config.is_mm_prefix_lm",),
+    "calculated scales": ("cache_config.calculate_kv_scales",),
+}
+
+
+def flag(config: Any, name: str) -> int:
+    """The largest value among a flag's spellings, or 0."""
+    found = (reduce(lambda at, n: getattr(at, n, 0), p.split("."), config) for p in FLAGS[name])
+    return max(int(value or 0) for value in found)
+
+
+def warn_if_untested(log: logging.Logger) -> None:
+    if VERSION.split(".")[:2] not in [tested.split(".")[:2] for tested in TESTED]:
+        log.warning("UCM has been tested with vLLM %s, and not with %s", ", ".join(TESTED), VERSION)
+
+
+def require_v1_engine() -> None:
+    if not getattr(vllm.envs, "VLLM_USE_V1", True):
+        raise Unsupported("UCM does not support vLLM's V0 engine; set VLLM_USE_V1=1")
+
+
+def base_arguments(config: Any, role: Any, kv_cache_config: Any) -> tuple[Any, ...]:
+    """For the constructor of vLLM's connector."""
+    return (config, role, kv_cache_config)[: len(_parameters(Connector.__init__)) - 1]
+
+
+def callers() -> Iterator[dict[str, Any]]:
+    """The local variables of each caller. vLLM hands a connector no reference to its engine or
+    scheduler, and older versions no cache configuration, but it calls from where they are."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame.f_locals
+
+
+def calling(kind: type) -> Any:
+    """The nearest caller that is an instance of `kind`, or None."""
+    selves = (variables.get("self") for variables in callers())
+    return next((each for each in selves if isinstance(each, kind)), None)
+
+
+def find_cache_config() -> Any:
+    for variables in callers():
+        if hasattr(found := variables.get("kv_cache_config"), "kv_cache_groups"):
+            return found
+    raise Unsupported("UCM does not support a vLLM that keeps its cache configuration from it")
+
+
+# The engine's caches.
+
+
+class CacheGroup(NamedTuple):
+    block_tokens: int
+    specs: dict[str, Any]  # By layer: only those with a cache of their own, on this rank.
+    kinds: set[str]  # The class names of its specs, and of its manager where that is the policy.
+    reusable: bool
+    causal: bool
+    keeps_states: bool  # At block ends, if it has recurrent state at all.
+
+
+def cache_groups(config: Any, kv_cache_config: Any) -> list[CacheGroup]:
+    tensors = kv_cache_config.kv_cache_tensors
+    owners = {n for t in tensors for n in (t.layers if hasattr(t, "layers") else t.shared_by)}
+    groups = []
+    for group in kv_cache_config.kv_cache_groups:
+        if hasattr(group, "manager_cls"):
+            size, by_layer, specs = group.block_size, group.kv_cache_specs, group.distinct_specs
+            kinds, policies = {group.manager_cls.__name__}, [group]
+            keeps_states = getattr(group.manager_config.params, "enable_prefix_caching", True)
+            # Its layers no longer say so.
+            causal = "HrmTextForCausalLM" not in config.model_config.architectures
+        else:
+            spec = group.kv_cache_spec
+            by_layer = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(
+                group.layer_names, spec
+            )
+            size, specs, kinds = spec.block_size, list(by_layer.values()) or [spec], set()
+            policies = specs
+            keeps_states = all(getattr(s, "mamba_cache_mode", "align") == "align" for s in specs)
+            causal = not any(getattr(s, "non_causal", False) for s in specs)
+        reusable = (
+            all(getattr(policy, "prefix_cacheable", True) for policy in policies)
+            and getattr(group, "enable_kv_transfer", True)
+            and not getattr(group, "host_resident", False)
+            and not any(getattr(spec, "store_on_host", False) for spec in specs)
+        )
+        own = {name: by_layer[name] for name in group.layer_names if name in owners}
+        kinds |= {type(spec).__name__ for spec in specs}
+        groups.append(CacheGroup(size, own, kinds, reusable, causal, keeps_states))
+    return groups
+
+
+class Backend(NamedTuple):
+    name: str
+    is_vllms: bool  # A plugin's may have the name of one of vLLM's, and another layout.
+
+
+def backend_of(config: Any, layer_name: str) -> Backend:
+    layer = config.compilation_config.static_forward_context.get(layer_name)
+    if hasattr(layer, "get_attn_backend"):
+        kind = layer.get_attn_backend()
+        name = kind.get_name()
+    else:
+        kind = type(getattr(layer, "impl", None))
+        name = kind.__name__
+    # AITER's goes by the name of FlashAttention, and may shuffle a page without a sign in its spec.
+    if "rocm" in kind.__module__ and not name.startswith("ROCM"):
+        name = f"ROCM {name}"
+    if getattr(getattr(layer, "impl", None), "_use_shuffle_kv", False):
+        name += " shuffled"
+    return Backend(name, kind.__module__.startswith("vllm."))
+
+
+def has_joint_rows(spec: Any) -> bool:
+    """Whether vLLM itself allocates this cache as [block, head, row, K and V]."""
+    return hasattr(spec, "state_content_size_bytes")
+
+
+def tp_shards(spec: Any) -> int | None:
+    """How many different shares the ranks hold of an attention cache, where vLLM says."""
+    if hasattr(spec, "max_tp_shards"):
+        return spec.max_tp_shards  # type: ignore[no-any-return]
+    return 1 if getattr(spec, "use_mla", False) or "MLA" in type(spec).__name__ else None
+
+
+def moves_blocks() -> bool:
+    """vllm-gaudi's defragmenter moves blocks without telling the scheduler."""
+    runners = (variables.get("self") for variables in callers())
+    return any(getattr(getattr(each, "defragmenter", None), "enabled", False) for each in runners)
+
+
+def replaces_caches_in_sleep() -> bool:
+    """vllm-gaudi allocates new tensors on waking. The others map the same addresses again."""
+    return bool(current_platform.device_name == "hpu")
+
+
+# Its models.
+
+
+class Drafts(NamedTuple):
+    tokens: int  # Guessed in a step.
+    has_model: bool
+    lookahead: int  # Later tokens that the draft model's KV depends on.
+
+
+def drafts(config: Any) -> Drafts:
+    if not (speculative := config.speculative_config):
+        return Drafts(0, False, 0)
+    tokens = speculative.num_speculative_tokens
+    if hasattr(config, "num_prefill_lookahead_tokens"):
+        return Drafts(tokens, config.num_lookahead_tokens > 0, config.num_prefill_lookahead_tokens)
+    has_model = speculative.use_eagle() or speculative.method == "draft_model"
+    return Drafts(tokens, has_model, int(has_model))
+
+
+def models_of(worker: Any) -> list[Any]:
+    """The model, and the draft model if there is one."""
+    runner = getattr(worker, "model_runner", None)
+    if hasattr(worker, "get_draft_model"):
+        draft = worker.get_draft_model()
+    else:
+        drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+        draft = getattr(drafter, "model", None)
+    return [model for model in (worker.get_model(), draft) if model is not None]
+
+
+def load_format(load_config: Any) -> str:
+    return str(getattr(load_config.load_format, "value", load_config.load_format))
+
+
+def pools_without_prefixes(config: Any) -> bool:
+    model, caching = config.model_config, config.cache_config.enable_prefix_caching
+    return bool(model.pooler_config and not getattr(model, "is_prefix_caching_supported", caching))
+
+
+# Requests.
+
+
+class Media(NamedTuple):
+    name: str  # What vLLM's own caches know it by.
+    modality: str
+    position: Any
+    data: dict[str, Any] | None
+
+
+class Extras(NamedTuple):
+    """What a request has besides token ids, a salt and an adapter."""
+
+    media: list[Media]
+    embeddings: Any
+    is_token: list[bool] | None  # For a prompt of both tokens and embeddings.
+    resumable: bool
+
+
+def extras(request: Any) -> Extras:
+    if hasattr(request, "mm_features"):
+        media = [
+            Media(f.identifier, f.modality, f.mm_position, _data(f)) for f in request.mm_features
+        ]
+    else:
+        names = request.mm_hashes or [
+            f"{request.request_id} {p.offset}" for p in request.mm_positions
+        ]
+        items = zip(names, request.mm_positions, request.mm_inputs, strict=True)
+        media = [Media(name, "media item", position, dict(data)) for name, position, data in items]
+    embeddings, is_token = (
+        getattr(request, f"prompt_{n}", None) for n in ("embeds", "is_token_ids")
+    )
+    return Extras(media, embeddings, is_token, getattr(request, "resumable", False))
+
+
+def _data(feature: Any) -> dict[str, Any] | None:
+    if feature.data is None or getattr(feature, "is_metadata_only", False):
+        return None
+    return {key: value.data for key, value in feature.data.items()}
+
+
+def must_recompute(request: Any) -> bool:
+    """As for prompt log-probabilities."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return bool(request.skip_reading_external_kv)
+    if hasattr(request, "skip_reading_prefix_cache"):
+        return bool(request.skip_reading_prefix_cache)
+    return request.sampling_params.prompt_logprobs is not None
+
+
+def shared_prefix_end(request: Any) -> int | None:
+    return getattr(request, "shared_prefix_boundary", None)
+
+
+# The scheduler and the executor.
+
+
+def hold_blocks(block_pool: Any, blocks: Sequence[Any]) -> None:
+    block_pool.touch((blocks,) if _TOUCH_IS_NESTED else blocks)
+
+
+def skipped_tokens(single_type_manager: Any) -> Callable[[int], int]:
+    return getattr(single_type_manager, "get_num_skipped_tokens", lambda _: 0)
+
+
+def zeroes_blocks(kv_cache_config: Any) -> bool:
+    return getattr(kv_cache_config, "needs_kv_cache_zeroing", False)
+
+
+def hit_sources() -> tuple[Any, ...]:
+    """vLLM's labels for memory, disk and the remote tier."""
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+    return CacheHitSource.HOST, CacheHitSource.DISK, CacheHitSource.EXTERNAL_UNSPECIFIED
+
+
+def can_ask_again(scheduler: Any) -> bool:
+    """Whether a lookup may answer None. vllm-ascend's scheduler cannot take that in any version."""
+    answer = inspect.signature(Connector.get_num_new_matched_tokens).return_annotation
+    return "None" in str(answer) and type(scheduler).__module__.startswith("vllm.")
+
+
+def runner_carries_reports() -> bool:
+    """A plugin's model runner may leave out hooks that vLLM's own has."""
+    return WorkerMetadata is not _Absent and not current_platform.is_out_of_tree()
+
+
+def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, ...]) -> list[Any]:
+    if getattr(executor, "io_thread_pool", None):  # It reads the replies to the steps under way.
+        futures = executor.collective_rpc(function, timeout, args, non_block=True)
+        return [future.result() for future in futures]
+    return list(executor.collective_rpc(function, timeout, args))

@@ -1,0 +1,43 @@
+"""Disaggregated prefill: what a prefiller's reply tells the decoder, by way of the router.
+
+Keys come from content, so the decoder needs to know only how far to wait for chunks. Any client can
+forge that, and gains nothing but a wait for its own request.
+"""
+
+import re
+import secrets
+from itertools import islice
+from typing import Any
+
+from ucm import runtime
+
+_NAME = re.compile(r"ucm_[0-9a-f]{8}")
+_PROMISE = re.compile(r"([0-9a-f]{8}):([0-9]{1,9})")  # The start of the keys' root, and the tokens.
+MAX_ENTRIES = 64
+
+
+class Handover:
+    def __init__(self, role: str, faults: runtime.Faults) -> None:
+        self.publishes, self._awaits = role == "kv_producer", role == "kv_consumer"
+        self.possible = True  # The store's last word on whether saves reach other engines.
+        self._faults = faults
+        self._name = f"ucm_{secrets.token_hex(4)}"  # MultiConnector dies of two equal names.
+
+    def promise(self, root: bytes, tokens: int) -> dict[str, Any]:
+        """As text, because some routers turn numbers into floats."""
+        return {self._name: f"{root[:4].hex()}:{tokens}"}
+
+    def promised(self, root: bytes, params: Any) -> int:
+        """The tokens that a prefiller is publishing for this request."""
+        if not self._awaits or not isinstance(params, dict):
+            return 0
+        entries = islice(params.items(), MAX_ENTRIES)
+        texts = [v for k, v in entries if isinstance(v, str) and _NAME.fullmatch(str(k))]
+        promises = {match[1]: int(match[2]) for match in map(_PROMISE.fullmatch, texts) if match}
+        if promises and root[:4].hex() not in promises:
+            self._faults.note(
+                "foreign_handovers",
+                "recomputes what a prefiller publishes under other keys: give both the same "
+                "weights, vLLM, attention backend, dtypes, chunk_tokens and namespace",
+            )
+        return promises.get(root[:4].hex(), 0)

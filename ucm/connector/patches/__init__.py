@@ -1,0 +1,1 @@
+"""Small wrappers around vLLM, for what it does not tell a connector."""

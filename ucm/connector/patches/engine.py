@@ -1,0 +1,74 @@
+"""Tells the scheduler side of events that vLLM has no hook for, and lets it reach the workers."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.v1.engine.core import EngineCore
+
+from ucm.connector import compat
+from ucm.connector.patches.wrapping import after, before
+
+T = TypeVar("T")
+
+RPC_SECONDS = 300.0  # What vLLM allows a step.
+
+
+class Engine:
+    """The engine core that is building `connector`."""
+
+    def __init__(self, core: Any, connector: Any) -> None:
+        self._core, self._connector = core, connector
+        self.patches: list[str] = []  # For the start-up line.
+
+    @classmethod
+    def find(cls, connector: Any) -> "Engine | None":
+        core = compat.calling(EngineCore)
+        return cls(core, connector) if core else None
+
+    def on_workers(self, function: Callable[..., T], *args: object) -> list[T]:
+        """Call `function(worker, *args)` on every rank, after the steps that are under way."""
+        return compat.call_workers(self._core.model_executor, function, RPC_SECONDS, args)
+
+    def on_connectors(self, method: str, *args: object) -> list[Any]:
+        """Call a method of this connector's other half, on every rank that has one."""
+        index = _family(self._core.scheduler.connector).index(self._connector)
+        results = self.on_workers(_call_connector, index, method, args)
+        return [result for result in results if result is not None]
+
+    def before_worker_calls(self, callback: Callable[[], None]) -> None:
+        """Every version: weight updates, `reload_weights` and `apply_model` all go this way."""
+        before(self._core, "collective_rpc", ("method",), lambda _: callback())
+        self.patches.append("weight updates")
+
+    def around_sleep(self, settle: Callable[[], None], restore: Callable[[], None]) -> None:
+        """Up to 0.32: sleep unmaps the KV cache, and at level 2 discards the weights."""
+        executor = self._core.model_executor
+        before(executor, "sleep", ("level",), lambda _: settle())
+        if hasattr(executor, "discard"):
+            before(executor, "discard", ("tags",), lambda _: settle())
+        after(executor, "wake_up", lambda _: None if executor.is_sleeping else restore())
+        self.patches.append("sleep")
+
+    def before_shutdown(self, callback: Callable[[], None]) -> None:
+        """Every version: the workers end before the scheduler's connector hears of it."""
+        before(self._core, "shutdown", (), callback)
+        self.patches.append("shutdown")
+
+    def before_adapter_loads(self, callback: Callable[[Any], None]) -> None:
+        """Every version: an adapter's files may change between its load and its first request."""
+        before(self._core, "add_lora", ("lora_request",), callback)
+        self.patches.append("adapter loads")
+
+
+def _family(connector: Any) -> list[Any]:
+    """A connector and those within it, as in a MultiConnector: in the same order on both sides."""
+    members = [m for v in vars(connector).values() for m in (v if isinstance(v, list) else [v])]
+    children = [member for member in members if isinstance(member, compat.Connector)]
+    return [connector, *(each for child in children for each in _family(child))]
+
+
+def _call_connector(_: object, index: int, method: str, args: tuple[object, ...]) -> Any:
+    if not has_kv_transfer_group():
+        return None
+    return getattr(_family(get_kv_transfer_group())[index], method)(*args)

@@ -1,0 +1,201 @@
+"""Takes computed blocks to the store: reserve slots, have the workers fill them, commit."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import count
+
+from ucm import runtime
+from ucm.connector.content import Contents
+from ucm.connector.grid import Grid
+from ucm.connector.messages import Move
+from ucm.connector.pins import Pins
+from ucm.connector.track import Pieces, Track
+from ucm.store.connection import Call, Connection
+from ucm.store.protocol import MAX_KEYS, STORED, NewChunk
+
+MAX_SAVES = 1024  # Queued and under way.
+MAX_PIECES = 2048  # In one reservation.
+PATIENCE_SECONDS = 2.0  # For room in the pool, while vLLM has blocks to spare.
+RETRY_SECONDS = 0.005
+
+
+@dataclass(eq=False)
+class Save:
+    track: Track
+    chain: list[bytes]
+    new: list[NewChunk]  # In the order of `pieces`.
+    pieces: Pieces
+    deadline: float
+    confirmed: Future[bool] | None
+    reservation: Call | None = None
+    retry_at: float = 0.0
+
+
+@dataclass(eq=False)
+class Copy:
+    """Slots that the workers are filling."""
+
+    save: Save
+    reservation: Call
+    pieces: Pieces
+    ranks_left: int
+    good: bool = True
+
+
+class Saver:
+    def __init__(
+        self,
+        grid: Grid,
+        pins: Pins,
+        ranks: int,
+        contents: Contents,
+        faults: runtime.Faults,
+        urgent: bool = False,
+    ) -> None:
+        """Saves are `urgent` if a decoder waits for them."""
+        self._urgent = urgent
+        self._grid, self._pins, self._ranks = grid, pins, ranks
+        self._contents, self._faults = contents, faults
+        self._numbers = count()
+        self.crowded = False  # vLLM needs its blocks, so no save may wait for room.
+        self._ended: list[Track] = []  # With saves still under way.
+        self.queue: list[Save] = []
+        self.copies: dict[int, Copy] = {}
+        self.moves: dict[int, list[Move]] = {}  # For the next plan.
+
+    def add(self, track: Track, pieces: Pieces) -> None:
+        """Takes over the pieces' pins."""
+        grid, chain = self._grid, track.chain
+        assert chain
+        pieces = dict(sorted(pieces.items(), key=lambda item: item[0].stop))
+        end = max([track.saved, *(span.stop for span in pieces)]) // grid.chunk * grid.chunk
+        if grid.full:
+            listed = len(track.keys) // len(grid.full) * grid.chunk
+            track.keys += map(chain.key, grid.spans(end, grid.full, after=listed))
+        new = [
+            NewChunk(chain.key(span), grid.length(span), grid.description(span)) for span in pieces
+        ]
+        keys = list(dict.fromkeys([*track.keys, *(chunk.key for chunk in new)]))
+        track.ends += keys[len(track.keys) :]
+        deadline = runtime.now() + PATIENCE_SECONDS
+        save = Save(
+            track, keys, new, pieces, deadline, self._contents.confirm(track.content.result())
+        )
+        self.queue.append(save)
+        if len(self.queue) + len(self.copies) > MAX_SAVES or len(keys) > MAX_KEYS:
+            self._drop(save, "too many wait already")
+
+    def end(self, track: Track) -> None:
+        # A prefiller's chunks stay in use, for the decoder.
+        if 0 < len(track.keys) + len(track.ends) <= MAX_KEYS and not self._urgent:
+            self._ended.append(track)
+
+    def busy(self) -> bool:
+        return bool(self.queue or self._ended)
+
+    def advance(self, connection: Connection) -> None:
+        waiting: set[Track] = set()  # A request's saves go in order, so that a drop leaves no hole.
+        for save in list(self.queue):
+            if save.track not in waiting and not self._advance(save, connection):
+                waiting.add(save.track)
+        if self._ended:
+            waiting.update(copy.save.track for copy in self.copies.values())
+            for track in self._ended:
+                if track not in waiting:
+                    connection.finish(track.keys, track.ends, track.request.num_output_tokens)
+            self._ended = [track for track in self._ended if track in waiting]
+
+    def copied(self, number: int, good: bool, connection: Connection) -> None:
+        """A chunk counts only when every rank has written its share."""
+        copy = self.copies[number]
+        copy.ranks_left -= 1
+        copy.good &= good
+        if copy.ranks_left:
+            return
+        del self.copies[number]
+        self._pins.remove(copy.pieces)
+        if copy.good:
+            connection.commit(copy.reservation)
+        else:
+            connection.release(copy.reservation)
+            copy.save.track.saving = False
+
+    def unpin_copies(self) -> None:
+        """For when the workers are known to be idle, though their reports are still on the way."""
+        for copy in self.copies.values():
+            self._pins.remove(copy.pieces)
+            copy.pieces = {}
+
+    def abandon(self, connection: Connection | None, reason: str) -> None:
+        """Drop all that the workers have not been given."""
+        self._ended.clear()
+        for save in list(self.queue):
+            if connection and save.reservation:
+                connection.release(save.reservation)
+            self._drop(save, reason)
+
+    def frees_blocks(self) -> bool:
+        jobs: list[Save | Copy] = [*self.queue, *self.copies.values()]
+        return any(self._pins.are_last(job.pieces) for job in jobs)
+
+    def _advance(self, save: Save, connection: Connection) -> bool:
+        """True once the save has left the queue."""
+        now = runtime.now()
+        if not save.reservation:
+            if not save.track.saving:
+                return self._drop(save, "an earlier chunk of the request was dropped")
+            if save.confirmed and not save.confirmed.done():
+                return now > save.deadline and self._drop(save, "its adapter cannot be checked")
+            if save.confirmed and not save.confirmed.result():
+                return self._drop(save, "its adapter's files have changed")
+            if now < save.retry_at:
+                return False
+            new = save.new[:MAX_PIECES]
+            save.reservation = connection.call("reserve", save.chain, new, self._urgent)
+        reservation = save.reservation
+        if not reservation.done:
+            return False
+        if reservation.error:
+            return self._drop(save, reservation.error)
+        offsets, room_soon = reservation.result
+        self._start_copy(save, reservation, offsets, connection)
+        save.reservation = None
+        if not save.pieces:
+            self.queue.remove(save)
+            return True
+        if offsets:
+            save.deadline = now + PATIENCE_SECONDS
+        if len(offsets) < MAX_PIECES:
+            if not room_soon or now > save.deadline or (self.crowded and not self._urgent):
+                return self._drop(save, "cpu_size has no room, or the disk is slower than prefill")
+            save.retry_at = now + RETRY_SECONDS
+        return False
+
+    def _start_copy(
+        self, save: Save, reservation: Call, offsets: list[int], connection: Connection
+    ) -> None:
+        moves = []
+        stored: Pieces = {}
+        copied: Pieces = {}
+        for span, offset in zip(list(save.pieces), offsets, strict=False):
+            blocks = save.pieces.pop(span)
+            (stored if offset == STORED else copied)[span] = blocks
+            if offset != STORED:
+                rows = self._grid.rows(span)
+                moves.append(Move(span.group, offset, rows, 0, rows, [b.block_id for b in blocks]))
+        del save.new[: len(offsets)]
+        self._pins.remove(stored)
+        if moves:
+            number = next(self._numbers)
+            self.copies[number] = Copy(save, reservation, copied, self._ranks)
+            self.moves[number] = moves
+        else:
+            connection.release(reservation)
+
+    def _drop(self, save: Save, reason: str) -> bool:
+        self.queue.remove(save)
+        self._pins.remove(save.pieces)
+        if save.pieces:
+            save.track.saving = False  # What follows a missing chunk could never hit.
+            self._faults.note("dropped_saves", f"dropped a save: {reason}")
+        return True

@@ -1,0 +1,59 @@
+"""What the scheduler side knows of one request."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from ucm.connector.content import Content
+from ucm.connector.grid import Span
+from ucm.connector.keys import Chain
+from ucm.connector.lookup import Lookup
+
+Block = Any  # vLLM's KVCacheBlock.
+Pieces = dict[Span, list[Block]]
+
+
+@dataclass(eq=False)
+class Hold:
+    """Blocks that are kept until the tokens before `end` have been computed and accepted."""
+
+    end: int
+    pieces: Pieces
+    # The request's latest block end. It is saved only if the request finishes there, and holds
+    # just the blocks that vLLM is about to free.
+    is_anchor: bool = False
+
+
+@dataclass(eq=False)
+class Track:
+    request: Any
+    content: Future[Content]
+    chain: Chain | None = None
+
+    # While it waits.
+    lookup: Lookup | None = None
+    expiries: int = 0
+    first_asked: float | None = None
+    last_asked: float = 0.0
+    promised: int = 0  # Tokens that a prefiller is publishing.
+    load_failed: bool = False
+    loaded: dict[int, int] = field(default_factory=dict)  # Tokens, by tier.
+
+    # While it runs.
+    began: int | None = None  # The tokens that it had when it was first run, or resumed.
+    saving: bool = True
+    due: int = 0  # There is nothing new to hold before this token.
+    held: int = 0  # Whole chunks of full attention up to here are held, or saved.
+    point: int = 0  # The last short chunk, window or state that was held.
+    saved: int = 0
+    holds: list[Hold] = field(default_factory=list)
+    anchor: Hold | None = None
+    keys: list[bytes] = field(default_factory=list)  # Of its whole chunks so far.
+    ends: list[bytes] = field(default_factory=list)  # Of its short chunks, windows and states.
+
+    @property
+    def computed(self) -> int:
+        """Tokens whose KV is final. vLLM's own count includes those in flight, and drafts."""
+        request = self.request
+        processed = request.num_computed_tokens - request.num_in_flight_tokens
+        return int(min(processed, request.num_tokens))
