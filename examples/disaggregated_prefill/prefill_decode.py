@@ -1,0 +1,51 @@
+"""A prefiller and a decoder behind vllm-router, with UCM between them."""
+
+import argparse
+import signal
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from ucm.bench.engine import DEFAULT_MODEL, Engine, EngineError, Router
+
+PROMPT = "The harbour's log says: " + "a ship came in, a ship went out, " * 100 + "and then"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--remote-url", help="to hand over through; a scratch folder by default")
+    parser.add_argument("--keep", action="store_true", help="go on serving until Ctrl-C")
+    arguments = parser.parse_args()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        shared = {"remote_url": arguments.remote_url, "disk_size": 0}
+        if not arguments.remote_url:
+            shared = {"disk_path": str(folder / "kv")}
+        # On one card, each engine takes under half of its memory.
+        flags = ["--max-model-len", "2048", "--gpu-memory-utilization", "0.3"]
+        engines = []
+        for role in ("kv_producer", "kv_consumer"):
+            print(f"Starting the {role}", flush=True)
+            settings = {"cpu_size": "512MiB", **shared}
+            engine = Engine(arguments.model, settings, folder / role, flags, role=role)
+            engines.append(stack.enter_context(engine))
+        router = stack.enter_context(Router(engines[:1], engines[1:], folder / "router"))
+        answer = router.complete(PROMPT, 12, model=arguments.model)
+        print(f"...and then{answer.text}")
+        loaded = sum(engines[1].hits().values())
+        print(f"The decoder took {loaded} prompt tokens from the prefiller.")
+        if arguments.keep:
+            print(f"Serving OpenAI's API at {router.url}/v1", flush=True)
+            signal.pause()
+    return 0 if loaded else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except EngineError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(0)

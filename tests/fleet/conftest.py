@@ -1,0 +1,11 @@
+import pytest
+
+from tests.fleet.servers import ENVIRONMENT
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _made_up_credentials():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ENVIRONMENT.items():
+            patch.setenv(name, value)
+        yield

@@ -1,0 +1,190 @@
+"""Real Valkey, SeaweedFS and Mooncake servers, on loopback."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from ucm.store import remotes
+
+PASSWORD = "made-up-p4ssword"
+ENVIRONMENT = {
+    "AWS_ACCESS_KEY_ID": "made-up",
+    "AWS_SECRET_ACCESS_KEY": PASSWORD,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+    "GLOG_minloglevel": "2",
+}
+
+
+def free_port():
+    """One whose twin 10,000 higher is free too, for a cluster bus or gRPC."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 22500)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            socket.create_server(("127.0.0.1", port + 10000)).close()
+            return port
+
+
+def until(action, seconds=60):
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if result := action():
+                return result
+        except Exception:
+            if time.monotonic() > deadline:
+                raise
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port, self.processes = Path(folder), free_port(), []
+
+    def run(self, *command, port=None):
+        with (self.folder / "log").open("ab") as log:
+            options = {"stdout": log, "stderr": log, "cwd": self.folder}
+            self.processes.append(subprocess.Popen(list(map(str, command)), **options))
+        if port:
+            until(lambda: not socket.create_connection(("127.0.0.1", port)).close())
+
+    def signal(self, number):
+        for process in self.processes:
+            process.send_signal(number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        while self.processes:
+            self.processes.pop().wait()
+
+    def tier(self):
+        return remotes.find_tier(self.url).load()(self.url, 5)
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class Valkey(Server):
+    @property
+    def url(self):
+        return f"valkey://:{PASSWORD}@127.0.0.1:{self.port}"
+
+    def start(self):
+        self.node(self.port, "--port", self.port)
+
+    def node(self, port, *options):
+        common = ["--bind", "127.0.0.1", "--save", "", "--requirepass", PASSWORD]
+        self.run("valkey-server", *common, *options, port=port)
+
+    def cli(self, *words, port=None):
+        command = ["valkey-cli", "-p", port or self.port, "-a", PASSWORD, "--no-auth-warning"]
+        return subprocess.check_output(list(map(str, [*command, *words])), text=True)
+
+
+class ValkeyWithTls(Valkey):
+    @property
+    def url(self):
+        return f"rediss://:{PASSWORD}@localhost:{self.port}?ssl_ca_certs={self.folder}/tls.crt"
+
+    def start(self):
+        command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt "
+        command += "-subj /CN=localhost -addext subjectAltName=DNS:localhost"
+        if not (self.folder / "tls.crt").exists():
+            subprocess.run(command.split(), cwd=self.folder, check=True, capture_output=True)
+        files = ["--tls-cert-file", "tls.crt", "--tls-key-file", "tls.key"]
+        self.node(
+            self.port, "--port", 0, "--tls-port", self.port, *files, "--tls-auth-clients", "no"
+        )
+
+
+class ValkeyCluster(Valkey):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.ports = [self.port, free_port(), free_port()]
+
+    def start(self):
+        is_new = not list(self.folder.glob("*.conf"))
+        for port in self.ports:
+            cluster = ["--cluster-enabled", "yes", "--cluster-config-file", f"{port}.conf"]
+            self.node(port, "--port", port, *cluster)
+        if is_new:
+            nodes = [f"127.0.0.1:{port}" for port in self.ports]
+            self.cli("--cluster", "create", *nodes, "--cluster-yes")
+        until(lambda: all("state:ok" in self.cli("cluster", "info", port=p) for p in self.ports))
+
+
+class SeaweedFS(Server):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.ports = {part: free_port() for part in ("master", "volume", "filer")}
+
+    @property
+    def url(self):
+        return f"s3://cache/a prefix?endpoint=http://127.0.0.1:{self.port}&region=us-east-1"
+
+    def start(self):
+        keys = {"accessKey": ENVIRONMENT["AWS_ACCESS_KEY_ID"], "secretKey": PASSWORD}
+        user = {"name": "ucm", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        options = [f"-{part}.port={port}" for part, port in self.ports.items()]
+        options += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-master.telemetry=false"]
+        options += ["-s3", f"-s3.port={self.port}", "-s3.config=s3.json", "-s3.port.iceberg=0"]
+        options += ["-master.volumeSizeLimitMB=1024", "-volume.max=0", "-master.electionTimeout=1s"]
+        options += [f"-{part}.localSocket={part}.sock" for part in ("filer", "s3")]
+        self.run("weed", "server", *options, port=self.port)
+        shell = ["weed", "shell", f"-master=127.0.0.1:{self.ports['master']}"]
+        subprocess.run(
+            shell, input=b"s3.bucket.create -name cache", capture_output=True, timeout=60
+        )
+        until(self._writes_promptly)
+
+    def _writes_promptly(self):
+        """Its first volumes take some seconds to appear."""
+        began, tier = time.monotonic(), self.tier()
+        for number in range(20):
+            tier.write(f"ready {number}", memoryview(bytes(10_000)))
+        return time.monotonic() - began < 1
+
+
+class Mooncake(Server):
+    """The master, and a second process that lends it memory."""
+
+    LENDER = """
+import sys, time
+from mooncake.store import MooncakeDistributedStore
+store = MooncakeDistributedStore()
+assert not store.setup("127.0.0.1", "P2PHANDSHAKE", int(sys.argv[2]), 0, "tcp", "", sys.argv[1])
+open("lending", "w").close()
+time.sleep(1e6)
+"""
+    size = 256 << 20
+
+    @property
+    def url(self):
+        return f"mooncake://127.0.0.1:{self.port}?buffer_mib=512"
+
+    def start(self):
+        master = Path(find_spec("mooncake").submodule_search_locations[0], "mooncake_master")
+        os.chmod(master, 0o755)
+        options = ["-rpc_address=127.0.0.1", f"-rpc_port={self.port}", "-metrics_host=127.0.0.1"]
+        self.run(master, *options, f"-metrics_port={self.port + 10000}", port=self.port)
+        (self.folder / "lending").unlink(missing_ok=True)
+        self.run(sys.executable, "-c", self.LENDER, f"127.0.0.1:{self.port}", self.size)
+        until((self.folder / "lending").exists)

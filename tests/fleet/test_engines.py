@@ -1,0 +1,191 @@
+"""Real prefillers and decoders behind the unchanged vllm-router.
+
+Each engine reaches its store through `ucm serve`, so that the tests can change the storage under
+the same engines, and so that restarts of a shared server are tested too.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.engine.models import save_model, save_tokenizer, tokens
+from tests.engine.test_faults import close
+from tests.fleet.servers import Valkey, until
+from ucm.bench.engine import Engine, Router
+
+pytestmark = pytest.mark.engine
+
+BLOCK = 128
+ARGUMENTS = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "8"]
+ARGUMENTS += ["--max-num-batched-tokens", "512", "--served-model-name", "tiny"]
+ARGUMENTS += ["--chat-template", "{{ messages[0]['content'] }}"]
+ARGUMENTS += ["--chat-template-content-format", "string"]
+ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+_seeds = count(1000)
+
+
+class Fleet:
+    """Two hosts: one with the prefillers, and one with the decoders."""
+
+    def __init__(self, folder, stack):
+        self.folder, self.stores = folder, []
+        stack.callback(self.stop_stores)
+        model = save_model(folder / "model", dtype=torch.float32)
+        save_tokenizer(model)
+
+        def start(role, ranks):
+            settings = {"server": str(folder / f"{role}.sock"), "load_timeout": 3}
+            arguments = [*ARGUMENTS, "--tensor-parallel-size", str(ranks)]
+            log = folder / f"{next(_seeds)}.log"
+            return stack.enter_context(
+                Engine(str(model), settings, log, arguments, ENVIRONMENT, role)
+            )
+
+        self.prefillers = [start("kv_producer", 1), start("kv_producer", 2)]
+        self.decoders = [start("kv_consumer", 1), start("kv_consumer", 1)]
+        self.router = stack.enter_context(Router(self.prefillers, self.decoders, folder / "router"))
+
+    def use(self, *storage):
+        self.stop_stores()
+        for role in ("kv_producer", "kv_consumer"):
+            command = [sys.executable, "-m", "ucm", "serve", "--cpu-size", "128MiB", *storage]
+            self.stores.append(
+                subprocess.Popen([*command, "--server", self.folder / f"{role}.sock"])
+            )
+        for engine in (*self.prefillers, *self.decoders):
+            until(lambda engine=engine: self._caches(engine))
+
+    def stop_stores(self):
+        while self.stores:
+            self.stores[-1].kill()
+            self.stores.pop().wait()
+
+    def alone(self, prompt):
+        """The answer of a single engine, with nothing cached."""
+        return self.decoders[0].complete(prompt, 6, cache_salt=f"alone {next(_seeds)}")
+
+    @contextmanager
+    def decoder_loads(self, tier, tokens):
+        """By their metrics, because the router reports the prefiller's cached tokens."""
+        before = sum((Counter(decoder.hits()) for decoder in self.decoders), Counter())
+        yield
+        after = sum((Counter(decoder.hits()) for decoder in self.decoders), Counter())
+        assert after - before == {tier: tokens}
+
+    def _caches(self, engine):
+        engine.complete(prompt := tokens(BLOCK + 1, next(_seeds)), 1)
+        engine.forget()
+        return engine.complete(prompt, 1).cached_tokens
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        yield (fleet := Fleet(Path(folder), stack))
+        for engine in (*fleet.prefillers, *fleet.decoders):
+            assert "unexpected error" not in engine.log.read_text()
+
+
+@pytest.fixture(scope="module", params=["disk", "remote"])
+def storage(fleet, request, tmp_path_factory):
+    """The tier between the hosts, and a way to lose it."""
+    folder = tmp_path_factory.mktemp("storage")
+    if request.param == "disk":
+        fleet.use("--disk-path", folder / "kv")
+        yield "disk", lambda: shutil.rmtree(folder / "kv", ignore_errors=True)
+    else:
+        with Valkey(folder) as valkey:
+            fleet.use("--remote-url", valkey.url, "--disk-size", "0")
+            yield "remote", valkey.kill
+
+
+def routed(fleet, prompt):
+    return fleet.router.complete(prompt, 6, model="tiny")
+
+
+def prefill(engine, prompt):
+    return engine.post("/v1/completions", {"prompt": prompt, "max_tokens": 1})["kv_transfer_params"]
+
+
+@pytest.mark.parametrize("length", [130, 768, 1500])
+def test_the_decoder_computes_no_whole_block(fleet, storage, length):
+    for _ in fleet.prefillers:  # They take turns.
+        prompt = tokens(length, next(_seeds))
+        with fleet.decoder_loads(storage[0], min(length // BLOCK * BLOCK, length - 1)):
+            answer = routed(fleet, prompt)
+        assert close(answer, fleet.alone(prompt))
+
+
+def test_concurrent_requests(fleet, storage):
+    prompts = [tokens(140 + 97 * n, next(_seeds)) for n in range(12)]
+    whole_blocks = sum(len(prompt) // BLOCK * BLOCK for prompt in prompts)
+    with fleet.decoder_loads(storage[0], whole_blocks), ThreadPoolExecutor(12) as clients:
+        answers = list(clients.map(lambda prompt: routed(fleet, prompt), prompts))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert close(answer, fleet.alone(prompt))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat(fleet, storage, stream):
+    prompt = tokens(300, next(_seeds))
+    message = {"role": "user", "content": " ".join(f"t{token}" for token in prompt)}
+    body = {"model": "tiny", "messages": [message], "max_tokens": 6, "temperature": 0}
+    body["stream"] = stream
+    with (
+        fleet.decoder_loads(storage[0], 256),
+        fleet.router.open("/v1/chat/completions", body) as response,
+    ):
+        events = [json.loads(line.removeprefix(b"data: ")) for line in response if b"{" in line]
+    parts = [c["delta" if stream else "message"] for event in events for c in event["choices"]]
+    assert "".join(part.get("content") or "" for part in parts) == fleet.alone(prompt).text
+
+
+def test_the_engines_of_one_host_share_their_chunks_in_memory(fleet, storage):
+    one, two = fleet.prefillers
+    cold = one.complete(prompt := tokens(513, next(_seeds)), 6)
+    one.forget()  # Waits for its saves.
+    before, hit = two.hits(), two.complete(prompt, 6)
+    assert two.hits()["memory"] - before["memory"] == 512 and close(hit, cold)
+
+
+def test_with_the_storage_lost_the_decoder_still_answers_rightly(fleet, storage):
+    prompt = tokens(600, next(_seeds))
+    params = prefill(fleet.prefillers[0], prompt)
+    time.sleep(0.5)
+    storage[1]()
+    answer = fleet.decoders[0].complete(prompt, 6, kv_transfer_params=params)
+    assert params and not answer.cached_tokens and close(answer, fleet.alone(prompt))
+    prompt = tokens(600, next(_seeds))
+    assert close(routed(fleet, prompt), fleet.alone(prompt))
+
+
+def test_with_the_prefiller_killed_the_decoder_still_answers_rightly(fleet, tmp_path):
+    fleet.use("--disk-path", tmp_path)
+    doomed, prompt = fleet.prefillers[1], tokens(2000, next(_seeds))
+    params = prefill(doomed, tokens(2000, next(_seeds)))  # What it would say of `prompt` too.
+    with ThreadPoolExecutor() as client:
+        time.sleep(0.5)
+        known = set(tmp_path.glob("*/*/*.ucm"))
+        request = client.submit(
+            prefill, doomed, prompt[:1800]
+        )  # However late it dies, some is owed.
+        while not set(tmp_path.glob("*/*/*.ucm")) - known:
+            time.sleep(0.001)
+        doomed.kill()
+        with suppress(urllib.error.URLError, ConnectionError):
+            request.result()
+    answer = fleet.decoders[0].complete(prompt, 6, kv_transfer_params=params)
+    assert 0 < answer.cached_tokens < 1920 and close(answer, fleet.alone(prompt))
+    assert "late_handovers" in fleet.decoders[0].log.read_text()

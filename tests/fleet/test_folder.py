@@ -1,0 +1,146 @@
+"""Several servers on one folder, as on several hosts."""
+
+import errno
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
+
+import pytest
+
+from tests.fleet.servers import until
+from tests.store.test_parts import KEY, sample
+from tests.store.test_server import MIB, chunk_files, server_of, value
+from ucm.bench.ttft import await_exit
+from ucm.store import Client, peers
+from ucm.store.files import ChunkFiles
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    with ExitStack() as stack:
+
+        def start(count, quota="1GiB"):
+            settings = {"cpu_size": "8MiB", "disk_path": tmp_path, "disk_size": quota}
+            stores = [stack.enter_context(Client(**settings)) for _ in range(count)]
+            until(lambda: all(store._ask("find", [])[2] for store in stores))  # They have met.
+            return stores
+
+        yield start
+
+
+def size(folder):
+    total = 0
+    for file in folder.glob("v1/*/*.ucm*"):
+        with suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
+
+
+def test_each_sees_at_once_what_another_has_written(hosts):
+    one, other = hosts(2)
+    for n in range(20):
+        assert other.get(str(n)) is None
+        assert one.put(str(n), value(n)) and one.flush()
+        assert other.find([str(n)]) == ["disk"] and other.get(str(n)) == value(n)
+        one, other = other, one
+
+
+@pytest.mark.parametrize("writers", [1, 3])
+def test_they_keep_one_quota_between_them(hosts, tmp_path, writers):
+    stores = hosts(3, "60MiB")
+
+    def write(number):
+        most = 0
+        for n in range(900 // writers):
+            assert stores[number].put(f"{number} {n}", value(1)) and stores[number].flush()
+            most = max(most, size(tmp_path)) if n % 10 == 0 else most
+        return most
+
+    with ThreadPoolExecutor() as threads:
+        assert max(threads.map(write, range(writers))) <= 66 * MIB
+    assert writers > 1 or write(2) <= 66 * MIB  # One that has none of the files in its index.
+    assert size(tmp_path) > 50 * MIB
+    assert not any("read_errors" in store.stats() for store in stores)
+
+
+def test_two_that_write_one_chunk_leave_one_whole_file(hosts, tmp_path):
+    stores = hosts(2)
+    with ThreadPoolExecutor() as threads:
+        for n in range(30):
+            assert all(threads.map(lambda store, n=n: store.put(str(n), value(n)), stores))
+    assert all(store.flush() for store in stores) and len(chunk_files(tmp_path)) == 30
+    (reader,) = hosts(1)
+    assert [reader.get(str(n)) for n in range(30)] == [value(n) for n in range(30)]
+
+
+def test_the_last_server_takes_its_note_away(tmp_path):
+    with Client(cpu_size="8MiB", disk_path=tmp_path):
+        until(lambda: list(tmp_path.glob("v1/*.server")))
+    until(lambda: not list(tmp_path.glob("v1/*.server")))
+
+
+def test_a_killed_server_is_no_peer_and_its_note_is_removed(tmp_path):
+    killed = Client(cpu_size="8MiB", disk_path=tmp_path)
+    (note,) = until(lambda: [note for note in tmp_path.glob("v1/*.server") if note.read_text()])
+    (server := server_of(killed)).kill()
+    await_exit(server)
+    with Client(cpu_size="8MiB", disk_path=tmp_path) as store:
+        until(lambda: not note.exists())
+        assert not store._ask("find", [])[2]
+    killed.close()
+
+
+@pytest.mark.parametrize("hours", [-5, 5])
+def test_a_host_with_a_wrong_clock_goes_by_the_file_systems(tmp_path, monkeypatch, hours):
+    right, wrong = peers.Peers(str(tmp_path)), peers.Peers(str(tmp_path))
+    right.exchange(0)
+    with monkeypatch.context() as patch:
+        clock = SimpleNamespace(time_ns=lambda: time.time_ns() + hours * 3600 * 10**9)
+        patch.setattr(peers, "time", clock)
+        news = wrong.exchange(7)
+    assert news.present and news.skew_ns / 3.6e12 == pytest.approx(-hours, abs=0.01)
+    assert right.exchange(0)[:3] == (0, True, True)
+
+
+class FakeNfs:
+    """Stands in for an NFS client. It remembers "no such file" until the folder is opened, and
+    the first use of each file finds its handle stale."""
+
+    def __init__(self, patch):
+        self.absent, self.used, self.stat, self.open = set(), set(), os.stat, os.open
+        patch.setattr(os, "stat", self._stat)
+        patch.setattr(os, "open", self._open)
+        patch.setattr(os, "preadv", self._preadv(os.preadv))
+
+    def _stat(self, path, **options):
+        if not str(path).endswith(".ucm"):
+            return self.stat(path, **options)
+        if path in self.absent or not os.access(path, os.F_OK):
+            self.absent.add(path)
+            raise FileNotFoundError(errno.ENOENT, path)
+        return self.stat(path, **options)
+
+    def _open(self, path, *args):
+        self.absent = {name for name in self.absent if os.path.dirname(name) != path}
+        return self.open(path, *args)
+
+    def _preadv(self, preadv):
+        def read(fd, *args):
+            if (inode := os.fstat(fd).st_ino) not in self.used:
+                self.used.add(inode)
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return preadv(fd, *args)
+
+        return read
+
+
+def test_a_remembered_absence_and_a_stale_handle_cost_no_hit(tmp_path, monkeypatch):
+    reader, writer, slot = ChunkFiles([str(tmp_path)]), ChunkFiles([str(tmp_path)]), sample()
+    with monkeypatch.context() as patch:
+        FakeNfs(patch)
+        assert not reader.sizes([KEY])
+        writer.write(KEY, slot)
+        assert not reader.sizes([KEY]) and reader.look([KEY]) == {KEY: len(slot)}
+        assert reader.read(KEY, slot).key == KEY

@@ -1,0 +1,237 @@
+"""One suite for every remote tier, against its real server."""
+
+import secrets
+import signal
+import textwrap
+import threading
+
+import pytest
+
+from tests.fleet import servers
+from tests.fleet.servers import PASSWORD, until
+from tests.store.test_server import value
+from ucm import cli
+from ucm.bench import store as bench
+from ucm.store import Client, remotes
+from ucm.store.remote import name_of
+
+KINDS = [
+    servers.Valkey,
+    servers.ValkeyWithTls,
+    servers.ValkeyCluster,
+    servers.SeaweedFS,
+    servers.Mooncake,
+]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def server(request, tmp_path_factory):
+    with request.param(tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with servers.Valkey(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def host(capfd):
+    """Starts the store of one more host."""
+    namespace = secrets.token_hex()
+
+    def start(url, **settings):
+        defaults = {"cpu_size": "64MiB", "disk_size": 0, "namespace": namespace}
+        return Client(remote_url=url, **defaults | settings)
+
+    start.log = ""
+    yield start
+    assert PASSWORD not in start.log + capfd.readouterr().err
+
+
+def test_what_one_host_stores_another_reads(server, host):
+    values = {"empty": b"", "odd": value(1, 4097), "large": value(2, 20 << 20)}
+    values |= {str(n): value(n, 1000) for n in range(70)}
+    with host(server.url) as one, host(server.url) as other:
+        assert other.find(list(values)) == [None] * len(values)
+        assert all(one.put(key, data) for key, data in values.items()) and one.flush()
+        assert other.find([*values, "absent"]) == ["remote"] * len(values) + [None]
+        with other.lease(list(values)) as views:
+            assert views == list(values.values())
+        assert other.find(["odd"]) == ["memory"]
+        assert other.put("odd", values["odd"]) and other.flush()
+        assert "chunks_sent" not in other.stats()
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "swapped"])
+def test_a_damaged_value_is_a_miss_and_is_replaced(server, host, damage):
+    with host(server.url) as one:
+        assert one.put("a", value(1)) and one.put("b", value(2)) and one.flush()
+        name, other = (name_of(one._key(key)) for key in "ab")
+    tier = server.tier()
+    data = bytearray(tier.read(other if damage == "swapped" else name))
+    data[9000] ^= damage == "flipped"
+    tier.write(name, memoryview(data)[: 8192 if damage == "cut" else None])
+    with host(server.url) as two:
+        assert two.get("a") is None and two.stats()["damaged_chunks"] == 1
+        assert two.put("a", value(1))
+    with host(server.url) as three:
+        assert three.get("a") == value(1)
+
+
+def test_the_interface_tells_of_an_absent_name(server):
+    tier = server.tier()
+    tier.write("here", memoryview(b"12345"))
+    assert list(tier.sizes(["gone", "here", "gone"])) == [0, 5, 0]
+    assert tier.read("gone") is None and bytes(tier.read("here")) == b"12345"
+    tier.delete(["gone", "here"])
+    assert list(tier.sizes(["here"])) == [0]
+
+
+def test_the_benchmark_measures_it_and_cleans_up(server, monkeypatch, capsys):
+    works, work = [], bench.Work
+    monkeypatch.setattr(bench, "Work", lambda *args: works.append(work(*args)) or works[-1])
+    sizes = ["--chunk-kib", "100", "--mib", "1", "--rounds", "1"]
+    assert cli.main(["bench", "store", "--remote-url", server.url, *sizes]) == 0
+    output = capsys.readouterr().out
+    assert output.count("its client library alone") == 2 and PASSWORD not in output
+    assert not any(server.tier().sizes([name_of(key) for key in works[0].keys]))
+
+
+def test_a_server_that_is_stopped_costs_hits_and_is_used_again(server, host):
+    with host(server.url) as one, host(server.url, load_timeout=1) as other:
+        assert one.put("before", value(1)) and one.flush()
+        assert other.find(["before"]) == ["remote"]
+        server.signal(signal.SIGSTOP)
+        try:
+            assert other.get("before") is None and other.get("absent") is None
+            assert other.put("during", value(2)) and other.get("during") == value(2)
+            until(lambda: other.stats().get("remote_outages"))
+        finally:
+            server.signal(signal.SIGCONT)
+        until(lambda: other.get("before") == value(1))
+        until(lambda: one.get("during") == value(2))
+        until(lambda: other.stats()["memory_held"] == 0)
+
+
+def test_a_server_killed_in_mid_transfer_gives_no_wrong_byte_and_comes_back(server, host):
+    values = {str(n): value(n, 2 << 20) for n in range(20)}
+    with host(server.url) as one, host(server.url, load_timeout=2) as other:
+        assert all(one.put(key, data) for key, data in values.items()) and one.flush()
+        assert all(other.find(list(values)))
+        (killer := threading.Timer(0.01, server.kill)).start()
+        with other.lease(list(values)) as views:
+            assert all(
+                view in (None, data) for view, data in zip(views, values.values(), strict=True)
+            )
+        killer.join()
+        assert one.put("during", value(99)) and not one.flush()
+        with host(server.url) as started_meanwhile:
+            assert started_meanwhile.get("during") is None
+            server.start()
+            until(lambda: started_meanwhile.get("during") == value(99), 90)
+        until(lambda: other.stats()["memory_held"] == 0)
+
+
+def test_a_full_server_still_serves_and_gets_the_rest_later(valkey, host):
+    with host(valkey.url) as one, host(valkey.url) as other:
+        assert one.put("fits", value(1)) and one.flush()
+        valkey.cli("config", "set", "maxmemory", "1")
+        assert one.put("refused", value(2)) and not one.flush()
+        assert one.stats()["remote_write_errors"] and "remote_outages" not in one.stats()
+        assert other.get("fits") == value(1)
+        valkey.cli("config", "set", "maxmemory", "0")
+        until(lambda: other.get("refused") == value(2))
+
+
+def test_a_chunk_that_the_server_never_takes_is_given_up(valkey, host):
+    valkey.cli("config", "set", "proto-max-bulk-len", "1mb")
+    with host(valkey.url) as store:
+        assert store.put("too large", bytes(2 << 20))
+        until(lambda: store.put(secrets.token_hex(), b"x") and store.flush())
+        assert store.stats()["remote_write_errors"] and store.find(["too large"]) == ["memory"]
+
+
+def test_a_full_mooncake_takes_what_it_can(host, tmp_path):
+    server = servers.Mooncake(tmp_path)
+    server.size = 16 << 20
+    with server, host(server.url) as one, host(server.url) as other:
+        assert all(one.put(str(n), value(n, 2 << 20)) for n in range(20))
+        one.flush()
+        answers = [other.get(str(n)) for n in range(20)]
+        assert any(answers) and not all(answers)
+        assert all(data in (None, value(n, 2 << 20)) for n, data in enumerate(answers))
+
+
+@pytest.mark.parametrize("query, seconds", [("", 7 * 86400), ("?ttl=90", 90), ("?ttl=0", -1)])
+def test_a_value_in_valkey_expires(valkey, host, query, seconds):
+    with host(valkey.url + query) as store:
+        assert store.put("a", b"x") and store.flush()
+        left = int(valkey.cli("ttl", f"ucm/{name_of(store._key('a'))}"))
+    assert left == pytest.approx(seconds, rel=0.5)
+
+
+def test_a_password_may_come_from_the_environment_and_is_never_shown(
+    valkey, host, monkeypatch, capfd
+):
+    monkeypatch.setenv("VALKEYCLI_AUTH", PASSWORD)
+    with host(f"redis://127.0.0.1:{valkey.port}") as store:
+        assert store.put("a", b"x") and store.flush()
+    with host(valkey.url.replace(PASSWORD, f"{PASSWORD}-wrong")) as store:
+        until(lambda: store.stats()["remote_outages"])
+        with open(f"/proc/{store._connection.wire._member.server_pid}/cmdline") as file:
+            assert PASSWORD not in file.read()
+    host.log = capfd.readouterr().err
+    assert f"leaves out valkey://127.0.0.1:{valkey.port} for now: invalid username" in host.log
+
+
+@pytest.mark.parametrize(
+    "url, cause",
+    [
+        (f"ftp://:{PASSWORD}@host", "its scheme is none of mooncake, redis"),
+        (f"host:{PASSWORD}", "must be a URL"),
+        (f"valkey://:{PASSWORD}/rest@host", "percent-encoded"),
+        (f"valkey://:12?{PASSWORD}@host", "percent-encoded"),
+        (f"valkey://:{PASSWORD}@host?ttl=7d", "its option ttl must be a whole number"),
+        ("s3://bucket?endpont=x", "its option endpont is none of endpoint, region"),
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(host, url, cause):
+    with pytest.raises(ValueError, match=f"remote_url: .*{cause}") as refusal:
+        host(url)
+    assert PASSWORD not in str(refusal.value)
+
+
+def test_a_missing_library_is_named(host, monkeypatch):
+    monkeypatch.setattr(remotes, "find_spec", lambda _: None)
+    with pytest.raises(ValueError, match=r"pip install 'unified-cache-manager\[s3\]'"):
+        host("s3://bucket")
+
+
+def test_a_third_party_adds_a_tier_by_an_entry_point(host, tmp_path, monkeypatch):
+    (tmp_path / "shelf.py").write_text(
+        textwrap.dedent("""
+        from pathlib import Path
+
+        class Tier:
+            probes = 8
+            def __init__(self, url, timeout):
+                self.file = lambda name: Path(url[8:], name.replace("/", "-"))
+            def sizes(self, names):
+                return [len(self.read(name) or b"") for name in names]
+            def read(self, name):
+                return self.file(name).read_bytes() if self.file(name).exists() else None
+            def write(self, name, value):
+                self.file(name).write_bytes(value)
+        """)
+    )
+    (info := tmp_path / "shelf-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: shelf\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[ucm.remote_tiers]\nshelf = shelf:Tier\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with host(f"shelf://{tmp_path}") as one:
+        assert one.put("a", value(1))
+    with host(f"shelf://{tmp_path}") as other:
+        assert other.find(["a"]) == ["remote"] and other.get("a") == value(1)

@@ -1,0 +1,120 @@
+"""`ucm serve`: one store for the engines of a host."""
+
+import grp
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.fleet.servers import until
+from tests.store.test_server import chunk_files, value
+from ucm import runtime
+from ucm.connector.link import Link
+from ucm.settings import SettingError, Settings
+from ucm.store import Client, StoreError, connection, protocol
+
+
+@pytest.fixture
+def path():
+    with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket.
+        yield Path(folder, "run", "ucm.sock")
+
+
+def command(path, *arguments):
+    sizes = ["--cpu-size", "64MiB", "--disk-path", path.parent.parent / "kv"]
+    return [sys.executable, "-m", "ucm", "serve", "--server", path, *sizes, *arguments]
+
+
+@contextmanager
+def serving(path, *arguments):
+    with subprocess.Popen(command(path, *arguments)) as server:
+        try:
+            until(lambda: not Client(server=path).close())
+            yield server
+        finally:
+            server.kill()
+
+
+def test_clients_share_one_copy_which_outlives_them(path):
+    with serving(path) as server:
+        with Client(server=path) as one, Client(server=f"unix://{path}") as other:
+            assert one.put("a", value(1)) and other.put("a", value(1))
+            assert other.stats()["memory_used"] < 1.1 * len(value(1))
+        with Client(server=path) as later:
+            assert later.find(["a"]) == ["memory"] and later.get("a") == value(1)
+            assert later.put("b", value(2))
+            server.terminate()
+            assert server.wait(20) == 0
+    assert len(chunk_files(path.parent.parent / "kv")) == 2
+    assert [file.name for file in path.parent.iterdir()] == ["ucm.sock.lock"]
+
+
+def test_a_client_that_dies_loses_its_leases(path):
+    script = f"""
+from ucm.store import Client
+with (store := Client(server={str(path)!r})), store.lease(["a"]):
+    print(flush=True), input()
+"""
+    with serving(path), Client(server=path) as store:
+        assert store.put("a", value(1)) and store.flush()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", script], **pipes) as holder:
+            holder.stdout.readline()
+            assert store.stats()["memory_held"]
+            holder.kill()
+        until(lambda: not store.stats()["memory_held"])
+
+
+def test_it_needs_only_the_sockets_folder_under_any_name(path):
+    """In network and process namespaces of its own, as in another container."""
+    (mounted := path.parent.parent / "elsewhere").symlink_to("run")
+    script = f"from ucm.store import Client; Client(server='{mounted}/ucm.sock').put('a', b'x')"
+    with serving(path), Client(server=path) as store:
+        apart = ["unshare", "-npif", *["--map-root-user"] * bool(os.geteuid())]
+        subprocess.run([*apart, sys.executable, "-c", script], check=True)
+        assert store.get("a") == b"x"
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["owner", "group"])
+def test_who_may_reach_the_sockets(path, shared):
+    group = grp.getgrgid(os.getegid() or 1)
+    with serving(path, *["--group", group.gr_name] * shared):
+        for status in (path.stat(), Path(f"{path}.calls").stat()):
+            assert status.st_mode & 0o777 == (0o660 if shared else 0o600)
+            assert status.st_gid == (group.gr_gid if shared else os.getegid())
+
+
+def test_a_second_server_and_a_file_in_the_way_are_refused(path):
+    def refusal():
+        result = subprocess.run(command(path), capture_output=True, text=True, timeout=60)
+        assert result.returncode == 1
+        return result.stderr
+
+    with serving(path):
+        assert f"another store is running at {path}" in refusal()
+    path.unlink()
+    path.write_text("mine")
+    assert "is no socket" in refusal() and path.read_text() == "mine"
+
+
+def test_another_version_stops_start_up(path, monkeypatch):
+    with serving(path):
+        monkeypatch.setattr(protocol, "VERSION", 99)
+        with pytest.raises(SettingError, match="speaks protocol 1, and this UCM 99; install"):
+            Link("engine", Settings(server=str(path)), 1, runtime.Faults(None))
+
+
+def test_a_client_never_ends_a_shared_server(path, monkeypatch):
+    monkeypatch.setattr(connection, "KILL_SECONDS", 0.5)
+    with serving(path) as server, Client(server=path) as store:
+        server.send_signal(signal.SIGSTOP)
+        with pytest.raises(StoreError):
+            store.get("a")
+        server.send_signal(signal.SIGCONT)
+        with Client(server=path) as again:
+            assert again.put("a", b"x")

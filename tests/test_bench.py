@@ -1,0 +1,54 @@
+"""The benchmarks run and report. Their figures are not judged here."""
+
+import json
+
+import pytest
+
+from ucm import cli
+from ucm.bench import store
+from ucm.bench.results import Group
+from ucm.cli.bench import MODELS
+
+
+@pytest.mark.parametrize(
+    "arguments, ours",
+    [(["kernels", "--mib", "1"], "gather"), (["store", "--mib", "2", "--chunk-kib", "64"], "UCM")],
+    ids=["kernels", "store"],
+)
+def test_a_benchmark_writes_its_table_json_and_plot_and_nothing_else(
+    arguments, ours, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    assert (
+        cli.main(["bench", *arguments, "--rounds", "2", "--json", "a.json", "--plot", "a.svg"]) == 0
+    )
+    rows = json.loads((tmp_path / "a.json").read_text())["results"]
+    assert {len(row["samples"]) for row in rows} == {2} and ours in {row["name"] for row in rows}
+    assert f"  {ours} " in capsys.readouterr().out
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a.json", "a.svg"]
+
+
+def test_the_p99_of_a_rate_is_its_slow_side():
+    samples = {"first": [1.0, 2.0, 4.0], "second": [4.0]}
+    rate, time = Group("", "GB/s", samples), Group("", "s", samples)
+    assert rate.summary("first") == {"median": 2, "p99": 1, "spread": 1.5, "ratio": 1}
+    assert time.summary("first")["p99"] == 4 and time.summary("second")["ratio"] == 2
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["--json", "nowhere/a.json"], "there is no folder nowhere"),
+        (["--plot", "a.txt"], "ends in .svg"),
+        (["--disk-path", "/nowhere"], "No such file"),
+        (["--remote-url", "ftp://host"], "its scheme is none of"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(arguments, cause, capsys):
+    assert cli.main(["bench", "store", *arguments]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_the_command_offers_every_model():
+    assert list(store.MODELS) == MODELS

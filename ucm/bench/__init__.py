@@ -1,0 +1,1 @@
+"""Benchmarks. Each runs its contestants in turn, within one run."""

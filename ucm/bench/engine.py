@@ -1,0 +1,225 @@
+"""Starts a real `vllm serve` on loopback and talks to it. The demo and the tests use it too."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+START_SECONDS = 900.0
+REQUEST_SECONDS = 600.0
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
+    "PYTHONDONTWRITEBYTECODE": "",  # Or every start may compile all of vLLM again.
+    "VLLM_USE_V1": "1",  # vLLM 0.9.1 may choose its older engine.
+}
+_LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+Self = TypeVar("Self", bound="Endpoint")
+
+
+class EngineError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    cached_tokens: int
+    first_token_seconds: float
+    seconds: float
+
+    def same_as(self, other: "Answer") -> bool:
+        return (self.tokens, self.logprobs) == (other.tokens, other.logprobs)
+
+
+def transfer_config(settings: Mapping[str, Any], role: str = "kv_both") -> dict[str, Any]:
+    return {
+        "kv_connector": "UCMConnector",
+        "kv_role": role,
+        "kv_connector_extra_config": dict(settings),
+    }
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+class Endpoint:
+    """A process that serves OpenAI's API."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        port = free_port()
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            self._await_health()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def open(self, path: str, body: Any = None) -> Any:
+        """A POST if there is a body, else a GET."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
+        return _LOOPBACK.open(request, timeout=REQUEST_SECONDS)
+
+    def post(self, path: str, body: Any) -> Any:
+        with self.open(path, body) as response:
+            text = response.read()
+        return json.loads(text) if text.startswith((b"{", b"[")) else text.decode()
+
+    def complete(
+        self, prompt: str | list[int] | None, max_tokens: int = 8, **options: Any
+    ) -> Answer:
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "logprobs": 1,
+            "return_tokens_as_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **options,
+        }
+        text, tokens, logprobs, cached, first = "", [], [], 0, 0.0
+        began = time.perf_counter()
+        with self.open("/v1/completions", body) as response:
+            for line in response:
+                if not line.startswith(b"data: {"):
+                    continue
+                first = first or time.perf_counter() - began
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise EngineError(f"the request failed: {event['error']}")
+                for choice in event["choices"]:
+                    text += choice["text"]
+                    steps = choice["logprobs"] or {"tokens": [], "token_logprobs": []}
+                    tokens += [int(name.removeprefix("token_id:")) for name in steps["tokens"]]
+                    logprobs += steps["token_logprobs"]
+                details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
+                cached = details.get("cached_tokens", cached)
+        return Answer(text, tokens, logprobs, cached, first, time.perf_counter() - began)
+
+    def stop(self) -> None:
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(30)
+        self.kill()
+
+    def kill(self) -> None:
+        """`kill -9` for the engine's whole process group."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def _await_health(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(urllib.error.URLError, ConnectionError), self.open("/health"):
+                return
+            time.sleep(0.2)
+        lines = self.log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if re.search(r"(Error|Unsupported): ", line)]
+        raise EngineError(
+            f"{type(self).__name__} did not start:\n" + "\n".join(errors[:5] + lines[-10:])
+        )
+
+
+class Engine(Endpoint):
+    """`settings` are UCM's; None runs vLLM without it."""
+
+    def __init__(
+        self,
+        model: str,
+        settings: Mapping[str, Any] | None,
+        log: Path,
+        arguments: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        role: str = "kv_both",
+    ) -> None:
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+        command += ["--enforce-eager", "--enable-prompt-tokens-details", *arguments]
+        if settings is not None:
+            command += ["--kv-transfer-config", json.dumps(transfer_config(settings, role))]
+        # On the CPU, any connector changes vLLM's choice of cores, so all engines get the same.
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        defaults = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": cores}
+        defaults["TORCH_COMPILE_DISABLE"] = "1"  # Or the first log-probability waits for g++.
+        super().__init__(
+            command, {**defaults, **os.environ, **_ENVIRONMENT, **(environment or {})}, log
+        )
+
+    def forget(self) -> None:
+        """Empty vLLM's own prefix cache, so that the next hit must be UCM's."""
+        deadline = time.monotonic() + 60
+        # Older versions answer with no body.
+        while (reply := self.post("/reset_prefix_cache", {})) and not reply["success"]:
+            if time.monotonic() > deadline:
+                raise EngineError("vLLM's prefix cache could not be emptied")
+            time.sleep(0.05)
+
+    def metric(self, name: str, label: str = "") -> float:
+        """The sum of a metric's series that carry `label`."""
+        with self.open("/metrics") as response:
+            series = re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
+        return sum(float(value) for labels, value in series if label in labels)
+
+    def counts_tiers(self) -> bool:
+        """From vLLM 0.32 on."""
+        with self.open("/metrics") as response:
+            return b'source="disk"' in response.read()
+
+    def hits(self) -> dict[str, int]:
+        """Prompt tokens so far that came from each of UCM's tiers."""
+        name = "vllm:prompt_tokens_cached_by_source_total"
+        tiers = {"memory": 'source="host"', "disk": 'source="disk"'}
+        tiers["remote"] = 'source="external_unspecified"'
+        return {tier: int(self.metric(name, label)) for tier, label in tiers.items()}
+
+
+class Router(Endpoint):
+    """vllm-router, in front of prefillers and decoders."""
+
+    def __init__(self, prefillers: Sequence[Engine], decoders: Sequence[Engine], log: Path) -> None:
+        command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
+        command += ["--policy", "round_robin", "--worker-startup-check-interval", "1"]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        for flag, engines in (("--prefill", prefillers), ("--decode", decoders)):
+            command += [word for engine in engines for word in (flag, engine.url)]
+        super().__init__(command, os.environ, log)

@@ -1,0 +1,130 @@
+"""`ucm bench kernels`: gather and scatter beside one big copy, and beside torch's indexing."""
+
+import mmap
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ucm.bench.results import BenchmarkError, Results, race, say
+from ucm.kernels import pinning
+from ucm.kernels.kernel import Kernel, NativeKernel, best_kernel
+from ucm.kernels.layout import Layout, Place
+from ucm.kernels.transfer import transfers_for
+
+CHUNK_TOKENS = 256
+
+
+class Case(NamedTuple):
+    """One rank's cache."""
+
+    title: str
+    layers: int
+    heads: int
+    block_tokens: int
+    row_bytes: int  # Of one token in one head.
+    heads_first: bool = True  # Within a page.
+
+
+CASES = [
+    *(Case(f"Pages of {size} KiB", 32, 1, 16, size * 64) for size in (4, 16, 64)),
+    Case("Llama 3 8B, heads first", 32, 8, 16, 512),
+    Case("Llama 3 8B, tokens first", 32, 8, 16, 512, heads_first=False),
+    Case("Llama 3 70B at TP=8", 80, 1, 16, 512),
+    Case("DeepSeek V3's MLA", 61, 1, 64, 1152),
+]
+
+
+def run(batch_bytes: int, rounds: int) -> Results:
+    gpu = torch.cuda.is_available()
+    device = torch.device("cuda", 0) if gpu else torch.device("cpu")
+    kernel = best_kernel(device)
+    if not gpu:
+        torch.set_num_threads(1)
+        kernel = NativeKernel(threads=1) if isinstance(kernel, NativeKernel) else kernel
+    where = torch.cuda.get_device_name() if gpu else "one CPU thread"
+    results = Results(f"The {kernel.name} kernel on {where}")
+    for case in CASES:
+        say(case.title)
+        _measure(results, case, kernel, device, batch_bytes, rounds)
+    return results
+
+
+def _measure(
+    results: Results, case: Case, kernel: Kernel, device: torch.device, batch: int, rounds: int
+) -> None:
+    chunk_bytes = case.layers * case.heads * CHUNK_TOKENS * case.row_bytes
+    chunks = max(batch // chunk_bytes, 1)
+    size, blocks = chunks * chunk_bytes, chunks * CHUNK_TOKENS // case.block_tokens
+    words = torch.empty(2 * size // 8, dtype=torch.int64, device=device).random_()
+    cache = words.view(torch.uint8).view(case.layers, 2 * blocks, -1)
+    page = (case.heads, case.block_tokens) if case.heads_first else (case.block_tokens, case.heads)
+    pages = cache.view(case.layers, 2 * blocks, *page, case.row_bytes)
+    axis = 1 if case.heads_first else 2
+    layout = Layout.dense([layer.select(axis, h) for h in range(case.heads) for layer in pages])
+    buffer = torch.zeros(size, dtype=torch.uint8, device=device)
+    table = np.random.default_rng(0).permutation(2 * blocks)[:blocks]
+    runs = [
+        layout.by_block_table(part, Place(n * chunk_bytes, CHUNK_TOKENS))
+        for n, part in enumerate(np.split(table, chunks))
+    ]
+
+    # What a connector without kernels does: index each layer, in the model's dtype.
+    index, layers = torch.from_numpy(table).to(device), cache.view(torch.bfloat16)
+    staging = buffer.view(torch.bfloat16).view(case.layers, blocks, -1)
+
+    def torch_gather() -> None:
+        for layer, out in zip(layers, staging, strict=True):
+            out.copy_(layer[index])
+
+    def torch_scatter() -> None:
+        for layer, source in zip(layers, staging, strict=True):
+            layer[index] = source
+
+    half = cache.view(-1)[:size]
+    contestants: dict[str, Callable[[], object]] = {
+        "one big copy": (
+            partial(np.copyto, buffer.numpy(), half.numpy())  # The C library's memcpy.
+            if device.type == "cpu"
+            else partial(buffer.copy_, half)
+        ),
+        "gather": partial(kernel.gather, layout, np.concatenate(runs), buffer),
+        "scatter": partial(kernel.scatter, layout, np.concatenate(runs), buffer),
+        "torch gather": torch_gather,
+        "torch scatter": torch_scatter,
+    }
+    trips = [("gather", "scatter")]
+    if device.type != "cpu":
+        pool = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        pinning.prefault(pool, device)
+        if not pinning.pin(pool, device):
+            raise BenchmarkError("the pool could not be pinned")
+        transfers, pinned = transfers_for(device), buffer.cpu().pin_memory()
+        contestants |= {
+            "one DMA out": lambda: pinned.copy_(buffer, non_blocking=True),
+            "one DMA in": lambda: buffer.copy_(pinned, non_blocking=True),
+            "save": lambda: transfers.save(layout, runs, pool, transfers.mark()),
+            "load": lambda: transfers.load(layout, runs, pool, transfers.mark()),
+        }
+        trips.append(("save", "load"))
+
+    expected = cache[:, index]
+    for out, back in trips:
+        contestants[out]()
+        cache[:, index] = 0
+        contestants[back]()
+        if not torch.equal(cache[:, index], expected):
+            raise BenchmarkError(f"{out} and {back} did not bring the bytes back")
+    del expected
+    synchronize = torch.get_device_module(device.type).synchronize
+    finished = {name: partial(_then, work, synchronize) for name, work in contestants.items()}
+    race(results.group(case.title, "GB/s"), finished, rounds, size)
+    if device.type != "cpu":
+        pinning.unpin(pool)
+
+
+def _then(first: Callable[[], object], second: Callable[[], object]) -> None:
+    first()
+    second()
