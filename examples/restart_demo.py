@@ -8,7 +8,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from ucm.bench import ttft
-from ucm.bench.engine import DEFAULT_MODEL, Engine, EngineError
+from ucm.bench.engine import DEFAULT_MODEL, Engine
 from ucm.bench.results import BenchmarkError, say
 
 TOKENS = 4097
@@ -66,5 +66,5 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except (BenchmarkError, EngineError) as error:
+    except BenchmarkError as error:
         sys.exit(str(error))

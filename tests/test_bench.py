@@ -46,7 +46,7 @@ def test_the_p99_of_a_rate_is_its_slow_side():
     ],
 )
 def test_bad_arguments_are_refused_before_any_work(arguments, cause, capsys):
-    assert cli.main(["bench", "store", *arguments]) == 1
+    assert cli.main(["bench", "store", *arguments]) == 2
     assert cause in capsys.readouterr().err
 
 

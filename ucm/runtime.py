@@ -1,11 +1,9 @@
-"""The clock, threads, paging and fault log. The simulator replaces the first two, so call them as
+"""The clock, threads and paging. The simulator replaces the first two, so call them as
 `runtime.now()` and do not import them by name."""
 
 import ctypes
-import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -15,7 +13,6 @@ T = TypeVar("T")
 now = time.monotonic
 sleep = time.sleep
 
-LOG_INTERVAL = 60.0  # Seconds between two lines about one kind of fault.
 _MADV_POPULATE_WRITE = 23
 
 
@@ -45,20 +42,3 @@ def populate(address: int, size: int) -> None:
     step = 8 << 20  # The call holds off the process's own mmap and munmap.
     for start in range(0, size, step):
         madvise(address + start, min(step, size - start), _MADV_POPULATE_WRITE)
-
-
-class Faults:
-    """Counts every fault, and logs each kind at most once a minute."""
-
-    def __init__(self, log: logging.Logger) -> None:
-        self.counts: Counter[str] = Counter()
-        self._log = log
-        self._logged_at: dict[str, float] = {}
-
-    def note(self, kind: str, message: str, *, traceback: bool = False) -> None:
-        self.counts[kind] += 1
-        if now() - self._logged_at.get(kind, -LOG_INTERVAL) >= LOG_INTERVAL:
-            self._logged_at[kind] = now()
-            self._log.warning(
-                "UCM %s (%s=%d)", message, kind, self.counts[kind], exc_info=traceback
-            )

@@ -16,6 +16,14 @@ MAX_FILE_BYTES = 64 << 10
 MAX_TEXT = 1024
 MAX_SOCKET_PATH = 100  # Linux allows 107 bytes, and a second socket adds to the name.
 
+_TIME_UNITS: dict[str, Fraction | int] = {
+    "ms": Fraction(1, 1000),
+    **dict.fromkeys(["", "s", "sec", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+
 
 class SettingError(ValueError):
     """A setting cannot be used. The message names it and the cause."""
@@ -35,6 +43,9 @@ class Settings:
     model_id: str = ""
     server: str = ""
     remote_url: str = field(default="", repr=False)  # It may hold a password.
+    max_age: float = 0.0
+    pin_size: int = 0
+    max_pin_time: float = 3600.0
 
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
@@ -42,7 +53,9 @@ def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     values = _parse(_variables(environ), "environment variable UCM_{KEY}")
     values |= _parse(given, "setting {key}")
     if path := values.pop("config_file", None):
-        from_file = _parse(_read_file(path), "setting {key} in config_file")
+        from_file = _parse(
+            read_yaml(path, "config_file", _load_flat), "setting {key} in config_file"
+        )
         if "config_file" in from_file:
             raise SettingError(f"UCM setting config_file: {path} names another config_file")
         values = from_file | values
@@ -84,35 +97,41 @@ def _variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in named.items() if difflib.get_close_matches(k, PARSERS, cutoff=0.8)}
 
 
-def _read_file(path: str) -> dict[str, Any]:
-    """Values stay text: YAML would read `namespace: 1.10` as 1.1, and `no` as false."""
+def read_yaml(path: Any, key: str, load: Callable[[str], dict[Any, Any]]) -> dict[Any, Any]:
+    """The file that the setting `key` names, as people save it."""
     import yaml  # Few need it, and `ucm bench kernels` must run where it is not installed.
 
     try:
-        with open(path, "rb") as file:
+        with open(_path(path), "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"is larger than {format_size(MAX_FILE_BYTES)}")
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        if text.lstrip().startswith("{"):
-            text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not.
-        root = yaml.compose(text, yaml.SafeLoader)
-        if root is None:
-            return {}
-        if not isinstance(root, yaml.MappingNode):
-            raise ValueError("must hold `key: value` lines")
-        values: dict[str, Any] = {}
-        for key, node in root.value:
-            if (name := str(_scalar(key))) in values:
-                raise ValueError(f"sets {name} twice")
-            is_list = isinstance(node, yaml.SequenceNode)
-            values[name] = [_scalar(item) for item in node.value] if is_list else _scalar(node)
-        return values
+        # JSON may be indented with tabs; YAML may not.
+        return load(text.replace("\t", " ") if text.lstrip().startswith("{") else text)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         cause = str(error)
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             cause = f"line {error.problem_mark.line + 1}: {error.problem}"  # Without its text.
-        raise SettingError(f"UCM setting config_file: {path}: {cause}") from None
+        raise SettingError(f"UCM setting {key}: {path}: {cause}") from None
+
+
+def _load_flat(text: str) -> dict[str, Any]:
+    """Values stay text: YAML would read `namespace: 1.10` as 1.1, and `no` as false."""
+    import yaml
+
+    root = yaml.compose(text, yaml.SafeLoader)
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("must hold `key: value` lines")
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        if (name := str(_scalar(key))) in values:
+            raise ValueError(f"sets {name} twice")
+        is_list = isinstance(node, yaml.SequenceNode)
+        values[name] = [_scalar(item) for item in node.value] if is_list else _scalar(node)
+    return values
 
 
 def _scalar(node: Any) -> str | None:
@@ -158,12 +177,20 @@ def _tokens(value: Any) -> int:
     return int(number)
 
 
-def _seconds(value: Any) -> float:
-    number, unit = _quantity(value, '10, "2.5s" or "500ms"')
-    seconds = number / 1000 if unit == "ms" else number
-    if unit not in ("", "s", "ms") or not Fraction(1, 100) <= seconds <= 600:
-        raise ValueError(f"{value!r} is not a time from 10ms to 600s")
+def parse_time(value: Any) -> float:
+    """In seconds."""
+    number, unit = _quantity(value, '10, "500ms", "30min", "12h" or "7d"')
+    if unit not in _TIME_UNITS:
+        raise ValueError(f"{unit!r} is no unit of time; use ms, s, min, h or d")
+    if (seconds := number * _TIME_UNITS[unit]) > 3650 * _TIME_UNITS["d"]:
+        raise ValueError(f"{value!r} is more than ten years")
     return float(seconds)
+
+
+def _timeout(value: Any) -> float:
+    if not 0.01 <= (seconds := parse_time(value)) <= 600:
+        raise ValueError(f"{value!r} is not a time from 10ms to 600s")
+    return seconds
 
 
 def _text(value: Any) -> str:
@@ -219,10 +246,13 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "disk_path": _paths,
     "disk_size": _size,
     "remote_url": _url,
+    "max_age": parse_time,
+    "pin_size": _size,
+    "max_pin_time": parse_time,
     "server": _socket,
     "chunk_tokens": _tokens,
     "checkpoint_tokens": _tokens,
-    "load_timeout": _seconds,
+    "load_timeout": _timeout,
     "namespace": _text,
     "model_id": _text,
     "config_file": _path,

@@ -11,15 +11,15 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import PlaceholderRange
 
 from tests.engine.models import save_adapter
-from ucm import runtime
 from ucm.connector.content import UNLIMITED, Contents
+from ucm.monitor import Monitor
 
 
 @pytest.fixture
 def contents():
     model = SimpleNamespace(is_mm_prefix_lm=False)
     config = SimpleNamespace(lora_config=LoRAConfig(), model_config=model)
-    contents = Contents(config, runtime.Faults(logging.getLogger(__name__)))
+    contents = Contents(config, Monitor(logging.getLogger(__name__)))
     yield contents
     contents.close()
 

@@ -13,8 +13,8 @@ import pytest
 
 from tests.fleet.servers import until
 from tests.store.test_server import chunk_files, value
-from ucm import runtime
 from ucm.connector.link import Link
+from ucm.monitor import Monitor
 from ucm.settings import SettingError, Settings
 from ucm.store import Client, StoreError, connection, protocol
 
@@ -92,7 +92,7 @@ def test_who_may_reach_the_sockets(path, shared):
 def test_a_second_server_and_a_file_in_the_way_are_refused(path):
     def refusal():
         result = subprocess.run(command(path), capture_output=True, text=True, timeout=60)
-        assert result.returncode == 1
+        assert result.returncode == 2
         return result.stderr
 
     with serving(path):
@@ -106,7 +106,7 @@ def test_another_version_stops_start_up(path, monkeypatch):
     with serving(path):
         monkeypatch.setattr(protocol, "VERSION", 99)
         with pytest.raises(SettingError, match="speaks protocol 1, and this UCM 99; install"):
-            Link("engine", Settings(server=str(path)), 1, runtime.Faults(None))
+            Link("engine", Settings(server=str(path)), 1, Monitor(None))
 
 
 def test_a_client_never_ends_a_shared_server(path, monkeypatch):

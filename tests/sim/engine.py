@@ -46,6 +46,8 @@ class Shape:
     batch_tokens: int = 128
     connectors: tuple = ("ucm",)  # Several make a MultiConnector.
     role: str = "kv_both"
+    recomputes: bool = False  # A failed load.
+    events: bool = False
     plugin: object = None  # Takes the place of vLLM's model runner; see tests/vendors.
 
 
@@ -76,6 +78,9 @@ def make_config(shape, folder, settings):
     multi = {"kv_connector": "MultiConnector", "kv_role": shape.role}
     multi["kv_connector_extra_config"] = {"connectors": children}
     transfer = multi if len(children) > 1 else children and children[0]
+    if shape.recomputes:
+        transfer = transfer | {"kv_load_failure_policy": "recompute"}
+    events = shape.events and configs.KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     speculative = shape.drafts and configs.SpeculativeConfig(
         method=shape.drafts,
         model=str(model) if shape.drafts == "eagle" else None,
@@ -101,6 +106,7 @@ def make_config(shape, folder, settings):
             ),
             scheduler_config=configs.SchedulerConfig(**limits),
             speculative_config=speculative or None,
+            kv_events_config=events or None,
             kv_transfer_config=configs.KVTransferConfig(**transfer) if transfer else None,
         )
     if shape.plugin:
@@ -297,6 +303,8 @@ class Engine:
 
         self.core = core.EngineCore(self.config, SimulatedExecutor, True)
         self.scheduler = self.core.scheduler
+        self.events = []
+        self.scheduler.kv_event_publisher.publish = lambda batch: self.events.extend(batch.events)
 
     @staticmethod
     def patches(current):

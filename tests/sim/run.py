@@ -21,7 +21,10 @@ from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence
 from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
 from tests.sim.world import World
-from ucm import runtime
+from ucm.monitor import Monitor
+from ucm.metrics import labelled
+from ucm.connector.wishes import Wishes
+from ucm.store.catalog import Choice
 from ucm.store.sizing import Tiers
 
 TIERS = ("host", "disk", "remote")
@@ -53,7 +56,8 @@ class Simulation:
         )
         self.disk = self.folder / "disk"
         pool, quota = self._slots
-        self.tiers = Tiers(pool, (str(self.disk),) if quota else (), quota, self._remote_url)
+        folders, max_age = (str(self.disk),) if quota else (), self.settings.get("max_age", 0)
+        self.tiers = Tiers(pool, folders, quota, self._remote_url, max_age)
         self._stack.enter_context(self.world.patches())
         self._stack.enter_context(Engine.patches(lambda: self.engine))
         self._stack.enter_context(patch("ucm.connector.link.size_tiers", lambda _: self.tiers))
@@ -72,7 +76,7 @@ class Simulation:
         self.settle()
         self.engine.core.shutdown()
         for connector in (*self.engine.connectors, *self._worker_connectors()):
-            self.counts += connector.faults.counts
+            self.counts += connector.monitor.counts
         if self.world.server:
             self.world.server.kill()
         self.engine = None
@@ -82,7 +86,7 @@ class Simulation:
     def text(self, length):
         return [self.random.randrange(VOCABULARY) for _ in range(length)]
 
-    def submit(self, prompt, reply=1, salt=None, lora=None, **params):
+    def submit(self, prompt, reply=1, salt=None, lora=None, wishes=None, **params):
         name = f"r{self.counts['requests']}"
         self.counts["requests"] += 1
         # Equal prompts get equal replies, as under greedy sampling.
@@ -90,6 +94,7 @@ class Simulation:
             VOCABULARY, size=reply + 16
         )
         self.engine.sequences[name] = Sequence(np.concatenate([prompt, tail]), salt)
+        params |= {"extra_args": {"kv_transfer_params": wishes}} if wishes else {}
         sampling = SamplingParams(max_tokens=reply, ignore_eos=True, **params)
         self.replies[name] = (len(prompt), reply, [])
         self.engine.submit(name, list(prompt), sampling, cache_salt=salt, lora_request=lora)
@@ -141,7 +146,12 @@ class Simulation:
         assert not engine.touched_asleep, "a transfer touched a sleeping cache"
         for connector in (*engine.connectors, *self._worker_connectors()):
             for kind in ("unexpected_errors", "failed_loads", "failed_saves"):
-                assert not connector.faults.counts[kind], kind
+                assert not connector.monitor.counts[kind], kind
+            totals = connector.monitor.totals
+            answered = [
+                sum(labelled(totals, f"{each}_tokens").values()) for each in ("hit", "missed")
+            ]
+            assert totals["asked_tokens"] == sum(answered), "the metrics do not add up"
         if (server := world.server) and not server.dead:
             ends = (world.mount_hangs_until, world.remote.hangs_until, server.stopped_until)
             world.run_for(max(*ends, world.time) - world.time + 0.35)
@@ -150,11 +160,17 @@ class Simulation:
             world.run_until(
                 lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed()
             )
-            if cache.memory.held_bytes:  # A job that was given up may sit out the longest stop.
-                world.run_for(20, lambda: not cache.memory.held_bytes)
+            pinned = server.service._pinned
+            if cache.memory.held_bytes > pinned.size or pinned._reads:
+                # A job that was given up may sit out the longest stop.
+                world.run_for(
+                    20, lambda: cache.memory.held_bytes == pinned.size and not pinned._reads
+                )
             assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
-            assert cache.memory.held_bytes == cache.memory.leased_bytes == 0, "a hold leaked"
-            used = sum(chunk.size for chunk in cache.memory.chunks.values())
+            assert cache.memory.held_bytes == pinned.size and not cache.memory.leased_bytes, (
+                "a hold leaked"
+            )
+            used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned._until})
             assert cache.memory.pool.used == used, "a slot leaked"
 
     def random_request(self):
@@ -171,7 +187,8 @@ class Simulation:
             prompt = self.text(choose.randint(1, 200))
         salt = choose.choice([None] * 8 + ["a", "b"])
         unread = {"prompt_logprobs": 0} if choose.random() < 0.02 else {}
-        name = self.submit(prompt, reply, salt, **unread)
+        wishes = {key: choose.randrange(200) for key in Wishes._fields if choose.random() < 0.04}
+        name = self.submit(prompt, reply, salt, wishes=wishes, **unread)
         whole = self.engine.sequences[name].tokens[: len(prompt) + reply].tolist()
         self._texts = [*self._texts[-30:], choose.choice([prompt, whole])]
 
@@ -213,6 +230,15 @@ class Simulation:
     def stop_server(self):
         if self.world.server:
             self.world.server.stopped_until = self.world.time + self.random.choice([0.1, 3, 15])
+
+    def erase_memory(self):
+        if self.world.server:
+            self.world.server.service.cache.erase(Choice(), pretend=False)
+
+    def pause_store(self):
+        if self.world.server:
+            paused = self.random.choice([(), (), (), ["loads"], ["saves"]])
+            self.world.server.service.cache.paused = set(paused)
 
     def pass_time(self):
         self.world.run_for(self.random.choice([1, 1, 7, 70]))
@@ -276,6 +302,8 @@ class Simulation:
         break_remote,
         kill_server,
         stop_server,
+        erase_memory,
+        pause_store,
         pass_time,
         update_weights,
         sleep,
@@ -343,6 +371,8 @@ def random_shape(choose, model=None):
         batch_tokens=choose.choice([64, 128, 400]),
         role=choose.choice(["kv_both", "kv_both", "kv_producer", "kv_consumer"]),
         connectors=choose.choice([("ucm",)] * 6 + [("first", "second")]),
+        recomputes=not OLDER and choose.random() < 0.5,
+        events=MINOR > 9 and choose.random() < 0.3,
     )
 
 
@@ -350,7 +380,9 @@ def episode(seed, requests=400, model=None, **traffic):
     """Two engines in turn on one disk, with one model. Returns what happened, counted."""
     choose = random.Random(seed)
     pool, disk = choose.choice([12, 40, 400]), choose.choice([0, 60, 600, 600])
-    with Simulation(seed, pool, disk, remote=choose.random() < 0.3) as simulation:
+    remote, max_age = choose.random() < 0.3, choose.choice([0, 0, 0, 5])
+    with Simulation(seed, pool, disk, remote, max_age=max_age) as simulation:
+        simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 5, max_pin_time=3)
         for _ in range(2):
             model = random_shape(choose, model)
             try:
@@ -360,23 +392,23 @@ def episode(seed, requests=400, model=None, **traffic):
             except Exception as error:
                 raise AssertionError(f"seed {seed}, {model}: {error!r}") from error
         for server in simulation.world.servers:
-            simulation.counts += server.service.faults.counts
+            simulation.counts += server.service.monitor.counts
         return simulation.counts
 
 
 @contextmanager
 def quiet():
     """Silence the logs, and let out the errors that the connector would turn into misses."""
-    note = runtime.Faults.note
+    note = Monitor.note
 
-    def strict(faults, kind, message, traceback=False):
+    def strict(monitor, kind, message, traceback=False, **others):
         if traceback:
             raise
-        note(faults, kind, message)
+        note(monitor, kind, message, **others)
 
     logging.disable(logging.ERROR)
     try:
-        with patch.object(runtime.Faults, "note", strict):
+        with patch.object(Monitor, "note", strict):
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -25,7 +25,7 @@ def moved(monkeypatch):
             if layout := planes and (planes.save if saving else planes.load):
                 before = counts[saving].get(worker, 0)
                 counts[saving][worker] = before + each.count_rows * layout.row_bytes
-        move(worker, moves, after, saving)
+        return move(worker, moves, after, saving)
 
     monkeypatch.setattr(Worker, "_move", counted)
     return counts
@@ -146,7 +146,7 @@ def test_a_chunk_that_one_rank_could_not_save_does_not_count(sim, monkeypatch):
         patch.setattr(broken._worker._transfers, "save", lambda *_: 1 / 0)
         sim.submit(prompt := sim.text(100))
         sim.drain()
-    assert broken.faults.counts.pop("failed_saves")
+    assert broken.monitor.counts.pop("failed_saves")
     assert sim.ask(prompt)[0] == {}
     assert sim.ask(prompt)[0] == {"host": 99}
 
@@ -207,7 +207,7 @@ def test_a_hit_larger_than_the_pool_is_shortened():
         sim.ask(prompt := sim.text(352))
         sim.start(Shape())
         assert sim.ask(prompt)[0] == {"disk": 6 * 32}
-        assert sim.engine.connectors[0].faults.counts["shortened_hits"]
+        assert sim.engine.connectors[0].monitor.counts["shortened_hits"]
 
 
 @pytest.mark.parametrize("pool, disk, tier", [(12, 0, "host"), (400, 12, "disk")])

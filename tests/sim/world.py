@@ -96,6 +96,8 @@ class World:
             patch.object(door, "join", self.join),
             patch.object(ChunkFiles, "_transfer", faulty_transfer),
             patch("ucm.store.disk.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.cache.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.lifetimes.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.peers.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.peers._file_time_ns", lambda fd: self.time_ns()),
             patch(

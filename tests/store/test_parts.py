@@ -22,13 +22,14 @@ from ucm.store.sizing import Tiers
 
 GOLDEN = Path(__file__).parents[1] / "golden/chunk-v1.ucm"
 KEY, PAYLOAD = bytes(range(32)), bytes(range(256)) * 3
+CREATED_NS = 1_798_000_000_000_000_000
 DESCRIPTION = {"group": 1, "tokens": 3, "rows": 3, "encoding": "plain", "row_bytes": 256}
 
 
 def sample():
     slot = memoryview(mmap.mmap(-1, chunk.slot_size(len(PAYLOAD))))
     slot[:] = b"\xaa" * len(slot)  # Another request's bytes, which must not reach the file.
-    chunk.write_header(slot, KEY, len(PAYLOAD), msgpack.packb(DESCRIPTION))
+    chunk.write_header(slot, KEY, len(PAYLOAD), CREATED_NS, msgpack.packb(DESCRIPTION))
     slot[chunk.HEADER_BYTES :][: len(PAYLOAD)] = PAYLOAD
     return slot
 
@@ -36,7 +37,7 @@ def sample():
 def test_format_1_is_written_and_read_as_the_golden_file(tmp_path):
     ChunkFiles([str(tmp_path)]).write(KEY, sample())
     assert (tmp_path / f"v1/00/{KEY.hex()}.ucm").read_bytes() == GOLDEN.read_bytes()
-    assert chunk.verify(memoryview(GOLDEN.read_bytes()), KEY) == (KEY, 768, DESCRIPTION)
+    assert chunk.verify(memoryview(GOLDEN.read_bytes()), KEY) == (KEY, 768, CREATED_NS, DESCRIPTION)
     assert GOLDEN.read_bytes()[4096:] == PAYLOAD.ljust(4096, b"\0")
 
 
@@ -106,6 +107,12 @@ calls = st.one_of(
     st.tuples(st.just("probe"), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("finish"), st.lists(keys, max_size=3), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("lease"), st.lists(keys, max_size=3), anything),
+    st.tuples(st.just("pin"), st.lists(keys, max_size=3), anything),
+    st.tuples(st.just("erase"), st.lists(anything, min_size=4, max_size=4), st.booleans()),
+    st.just(("erase", [None] * 4, False)),
+    st.tuples(st.just("pause"), st.sampled_from(protocol.PAUSABLE) | anything, st.booleans()),
+    st.tuples(st.just("report"), st.dictionaries(st.text(max_size=3), anything, max_size=2)),
+    st.sampled_from([("status",), ("stats",), ("flush",)]),
     st.tuples(st.sampled_from(["commit", "release"]), st.integers(0, 4)),
     st.lists(anything, max_size=3),
 )

@@ -106,5 +106,5 @@ def test_the_command_counts_leading_whole_blocks(tmp_path, encoding, end):
 )
 def test_a_bad_trace_is_refused_with_its_line(tmp_path, capsys, line, cause):
     (file := tmp_path / "trace.jsonl").write_text(f"{json.dumps(LINES[0])}\n{line}")
-    assert cli.main(["simulate", str(file)]) == 1
+    assert cli.main(["simulate", str(file)]) == 2
     assert cause in capsys.readouterr().err

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ucm.bench.results import BenchmarkError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_SECONDS = 900.0
 REQUEST_SECONDS = 600.0
@@ -34,7 +36,7 @@ _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Self = TypeVar("Self", bound="Endpoint")
 
 
-class EngineError(RuntimeError):
+class EngineError(BenchmarkError):
     pass
 
 

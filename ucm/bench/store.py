@@ -107,7 +107,7 @@ def _start(tiers: Tiers) -> Connection:
 def _write(store: Connection, work: Work) -> float:
     """From the commit until the tier has all."""
     new = [(key, work.chunk_bytes, b"\x80") for key in work.keys]
-    call = store.call("reserve", [], new, False)
+    call = store.call("reserve", work.keys, new, False)
     for number, offset in enumerate(store.wait(call, SECONDS)[0]):
         store.wire.pool[offset : offset + work.chunk_bytes] = work.value(number)
     began = time.perf_counter()

@@ -5,7 +5,7 @@ from typing import Any
 
 from ucm.bench.engine import DEFAULT_MODEL
 from ucm.bench.results import Results
-from ucm.cli.outputs import add_outputs, check_outputs
+from ucm.cli.common import add_outputs, check_outputs
 from ucm.settings import read_settings
 
 MODELS = ["llama-3-8b", "llama-3-70b", "deepseek-v3"]

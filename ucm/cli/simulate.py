@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ucm.bench import trace
-from ucm.cli.outputs import add_outputs, check_outputs
+from ucm.cli.common import add_outputs, check_outputs
 
 MAX_CAPACITIES = 64
 

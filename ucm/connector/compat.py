@@ -6,6 +6,7 @@ What a vLLM before 0.32 does not *do* for a connector is made up for in patches/
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -17,8 +18,10 @@ VERSION: str = vllm.__version__.split("+")[0]
 TESTED = ("0.9.1", "0.11.0", "0.11.1", "0.22.1", "0.32.0", "0.35.0")
 
 try:
+    from vllm.distributed import kv_events
     from vllm.distributed.kv_transfer.kv_connector.v1 import base
     from vllm.platforms import current_platform
+    from vllm.v1.core import kv_cache_utils
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator  # noqa: F401
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -43,10 +46,16 @@ Metadata = base.KVConnectorMetadata
 SupportsHMA: Any = getattr(base, "SupportsHMA", _Absent)
 WorkerMetadata: Any = getattr(base, "KVConnectorWorkerMetadata", _Absent)
 TransferResults: Any = getattr(base, "KVConnectorTransferResults", _Absent)
+ConnectorStats: Any = _Absent
+with suppress(ImportError):
+    from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
+
+    ConnectorStats = KVConnectorStats
 
 _HOOKS = ("bind_kv_cache_manager", "get_transfer_results", "has_pending_block_frees")
 IS_OLDER = not all(hasattr(Connector, hook) for hook in _HOOKS)  # Than 0.32.
 TELLS_OF_SLEEP = hasattr(Connector, "unregister_kv_caches")
+EXPORTS_METRICS = hasattr(Connector, "build_prom_metrics")
 COUNTS_IN_FLIGHT = "num_in_flight_tokens" in Request.__init__.__code__.co_names
 _TOUCH_IS_NESTED = str(_parameters(BlockPool.touch)["blocks"].annotation).startswith("tuple")
 # Otherwise it allocates blocks before a window too, and takes them all as loaded.
@@ -73,8 +82,12 @@ def flag(config: Any, name: str) -> int:
     return max(int(value or 0) for value in found)
 
 
+def is_tested() -> bool:
+    return VERSION.split(".")[:2] in [tested.split(".")[:2] for tested in TESTED]
+
+
 def warn_if_untested(log: logging.Logger) -> None:
-    if VERSION.split(".")[:2] not in [tested.split(".")[:2] for tested in TESTED]:
+    if not is_tested():
         log.warning("UCM has been tested with vLLM %s, and not with %s", ", ".join(TESTED), VERSION)
 
 
@@ -313,6 +326,10 @@ def hit_sources() -> tuple[Any, ...]:
     return CacheHitSource.HOST, CacheHitSource.DISK, CacheHitSource.EXTERNAL_UNSPECIFIED
 
 
+def recomputes_failed_loads(config: Any) -> bool:
+    return not IS_OLDER and config.kv_transfer_config.kv_load_failure_policy == "recompute"
+
+
 def can_ask_again(scheduler: Any) -> bool:
     """Whether a lookup may answer None. vllm-ascend's scheduler cannot take that in any version."""
     answer = inspect.signature(Connector.get_num_new_matched_tokens).return_annotation
@@ -329,3 +346,51 @@ def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, 
         futures = executor.collective_rpc(function, timeout, args, non_block=True)
         return [future.result() for future in futures]
     return list(executor.collective_rpc(function, timeout, args))
+
+
+# KV events.
+
+
+def publishes_events(config: Any) -> bool:
+    enabled = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
+    return bool(enabled and hasattr(Connector, "take_events"))
+
+
+def block_hashes(block_pool: Any, request: Any, block: int, start: int, stop: int) -> list[Any]:
+    """vLLM's own, for these tokens. It may hash smaller blocks, and the last stands for all."""
+    small = getattr(block_pool, "hash_block_size", block)
+    hashes = request.block_hashes[(start + block) // small - 1 : stop // small : block // small]
+    return list(map(kv_cache_utils.maybe_convert_block_hash, hashes))
+
+
+def stored_event(
+    manager: Any, request: Any, medium: str, group: int, block: int, start: int, stop: int
+) -> Any:
+    first = max(start - block, 0)
+    hashes = block_hashes(manager.block_pool, request, block, first, stop)
+    lora, extras, item = request.lora_request, [], 0
+    for at in range(start, stop, block):
+        keys, item = kv_cache_utils.generate_block_hash_extra_keys(request, at, at + block, item)
+        extras.append(keys)
+    kinds = getattr(manager, "kv_cache_event_metadata", None)
+    return _event(
+        kv_events.BlockStored,
+        parent_block_hash=hashes.pop(0) if start else None,
+        block_hashes=hashes,
+        token_ids=request.all_token_ids[start:stop],
+        block_size=block,
+        lora_id=lora and lora.adapter_id,
+        lora_name=lora and lora.name,
+        medium=medium,
+        extra_keys=getattr(kv_cache_utils, "to_event_extra_keys", list)(extras),
+        group_idx=group,
+        kv_cache_spec_kind=kinds[group][0] if kinds else None,
+    )
+
+
+def removed_event(hashes: list[Any], medium: str, group: int) -> Any:
+    return _event(kv_events.BlockRemoved, block_hashes=hashes, medium=medium, group_idx=group)
+
+
+def _event(kind: Any, **fields: Any) -> Any:
+    return kind(**{name: fields[name] for name in kind.__struct_fields__ if name in fields})

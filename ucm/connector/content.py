@@ -21,6 +21,7 @@ from ucm import runtime
 from ucm.connector import compat, keys
 from ucm.connector.fingerprint import Stamp, Unkeyable, digest_files, stamp
 from ucm.connector.identity import canonical, pick
+from ucm.monitor import Monitor
 
 MAX_NAMES = 1 << 16
 UNLIMITED = 1 << 31
@@ -47,8 +48,8 @@ class Content:
 class Contents:
     """Hashes on one thread, in order of arrival."""
 
-    def __init__(self, config: Any, faults: runtime.Faults) -> None:
-        self._config, self._faults = config, faults
+    def __init__(self, config: Any, monitor: Monitor) -> None:
+        self._config, self._monitor = config, monitor
         self._lane = runtime.lane("content")
         self._adapters: dict[int, list[Stamp] | None] = {}  # As first seen; None once in doubt.
         self._names: OrderedDict[str, str | None] = OrderedDict()  # Digests; None if several.
@@ -87,7 +88,7 @@ class Contents:
             if lora:
                 self._add_adapter(content, lora)
         except (Unkeyable, OSError) as error:
-            self._faults.note("unkeyed_adapters", f"caches nothing for a LoRA adapter: {error}")
+            self._monitor.note("unkeyed_adapters", f"caches nothing for a LoRA adapter: {error}")
             content.limit = 0
         for name, modality, position, data in extras.media:
             content.media_names.append(name := f"media {name}")
@@ -102,7 +103,7 @@ class Contents:
                 mark = keys.field("media", _digest([digest, position.length, position.is_embed]))
                 content.marks.append((position.offset, mark))
             except Unkeyable as error:
-                self._faults.note("unkeyed_media", f"caches nothing from a {modality} on: {error}")
+                self._monitor.note("unkeyed_media", f"caches nothing from a {modality} on: {error}")
                 self._note_name(name, None)
                 content.media_names.pop()
                 content.limit = min(content.limit, position.offset)

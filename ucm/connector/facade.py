@@ -5,13 +5,14 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ucm import runtime
-from ucm.connector import caches, compat, support
+from ucm import migration
+from ucm.connector import caches, compat, meter, register, support
 from ucm.connector.messages import Plan, Report
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import after, before
 from ucm.connector.scheduler import Scheduler
 from ucm.connector.worker import Worker
+from ucm.monitor import Monitor
 from ucm.settings import read_settings
 from ucm.store import protocol, remotes
 
@@ -32,7 +33,7 @@ def guarded(fallback: Callable[[], object] = lambda: None) -> Callable[[Hook], H
                     return hook(self, *args, **kwargs)
                 except Exception:  # noqa: BLE001
                     message = f"met an unexpected error in {hook.__name__}, and carries on"
-                    self.faults.note("unexpected_errors", message, traceback=True)
+                    self.monitor.note("unexpected_errors", message, traceback=True)
             return fallback()
 
         return cast(Hook, guard)
@@ -43,30 +44,36 @@ def guarded(fallback: Callable[[], object] = lambda: None) -> Callable[[Hook], H
 class UCMConnector(compat.Connector, compat.SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(*compat.base_arguments(vllm_config, role, kv_cache_config))
-        settings = read_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        self.faults = runtime.Faults(log)
+        given = vllm_config.kv_transfer_config.kv_connector_extra_config
+        translated, ignored = migration.translate(given)
+        settings = read_settings(translated)
+        self.monitor = Monitor(log)
         self._vllm_config, self._cache_config = vllm_config, kv_cache_config
         self._active = False
         self._worker: Worker
         if role == compat.Role.WORKER:  # The rest waits for its caches.
             return
         compat.warn_if_untested(log)
-        given = vllm_config.kv_transfer_config.kv_connector_extra_config
+        for key in ignored:
+            log.warning("UCM ignores the setting %s, which has no meaning here", key)
         if any(secret in str(given) for secret in remotes.secrets_in(settings.remote_url)):
             log.warning("vLLM logs its arguments: put a password in UCM_REMOTE_URL or config_file")
         if reason := self._check():
             log.warning("UCM caches nothing: %s", reason)
             return
         self._engine = engine = Engine.find(self)
-        self._scheduler = Scheduler(vllm_config, settings, engine, self.faults)
+        self._scheduler = Scheduler(vllm_config, settings, engine, self.monitor)
         self._active = True
         if engine:
-            engine.before_worker_calls(lambda: self._scheduler.doubt_weights(called=True))
-            engine.before_shutdown(self._before_shutdown)
-            engine.before_adapter_loads(self._before_adapter_loads)
-            if not compat.TELLS_OF_SLEEP:
-                engine.around_sleep(self._before_sleep, self._after_sleep)
-            engine.patches.append("cache resets")
+            self.patch(engine)
+
+    def patch(self, engine: Engine) -> None:
+        engine.before_worker_calls(lambda: self._scheduler.keyring.weights.doubt(called=True))
+        engine.before_shutdown(self._before_shutdown)
+        engine.before_adapter_loads(self._before_adapter_loads)
+        if not compat.TELLS_OF_SLEEP:
+            engine.around_sleep(self._before_sleep, self._after_sleep)
+        engine.patches.append("cache resets")
 
     def _check(self) -> str | None:
         """Raises for an engine that UCM refuses. Returns why it caches nothing, if so."""
@@ -146,10 +153,29 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.frees_blocks()
 
+    @guarded(list)
+    def take_events(self) -> list[Any]:
+        return self._scheduler.take_events()
+
+    @guarded()
+    def get_kv_connector_stats(self) -> meter.Stats | None:
+        return None if self.role == compat.Role.WORKER else self._scheduler.meter.take()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> meter.Stats:
+        return meter.Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> meter.Prometheus:
+        register()  # MultiConnector finds the class of a connector's readings by name.
+        return meter.Prometheus(metric_types, labelnames, per_engine_labelvalues)
+
     def reset_cache(self) -> bool:
         """Deletes nothing: keys name the weights, which are checked before the next use."""
         if self._active:
-            self._scheduler.doubt_weights()
+            self._scheduler.keyring.weights.doubt()
         return True
 
     @guarded()
@@ -162,7 +188,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded()
     def _settle(self) -> None:
-        self._scheduler.doubt_weights()
+        self._scheduler.keyring.weights.doubt()
         self._scheduler.flush()
 
     def _before_shutdown(self) -> None:
@@ -171,7 +197,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     @guarded()
     def _before_sleep(self) -> None:
         self._settle()
-        self._scheduler.device_discarded()
+        self._scheduler.keyring.doubt_device()  # vLLM 0.9.1 may keep its prefix cache.
         assert self._engine
         self._engine.on_connectors("unregister_kv_caches")
 
@@ -187,7 +213,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded()
     def _before_adapter_loads(self, lora_request: Any) -> None:
-        self._scheduler.contents.before_adapter_loads(lora_request)
+        self._scheduler.keyring.contents.before_adapter_loads(lora_request)
 
     # The worker side.
 
@@ -198,7 +224,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
             self._worker.attach(self._read_caches())
         elif not self._check():
             self._rank = caches.find_rank(self._vllm_config)
-            self._worker = Worker(self._read_caches(), self.faults)
+            self._worker = Worker(self._read_caches(), self.monitor)
             self._active = True
 
     @guarded()

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgpack
@@ -44,6 +46,7 @@ class Grid:
         self.states = [i for i, rule in enumerate(rules) if rule.is_state]
         tails = allow_tails and not self.local and all(group.plain for group in groups)
         self.grain = 1 if tails else self.block  # A hit ends at a multiple of this.
+        self.longest = max(self.length(Span(index, 0, self.chunk)) for index in range(len(groups)))
         self._descriptions = [group.description() for group in groups]
 
     def reach(self, tokens: int, keyable: int) -> int:
@@ -58,15 +61,13 @@ class Grid:
 
     def spans(self, end: int, groups: Iterable[int] | None = None, after: int = 0) -> list[Span]:
         """Those that resuming at `end` needs and that reach past `after`, earliest first."""
-        spans = []
+        spans: list[Span] = []
         for group in range(len(self.groups)) if groups is None else groups:
             start = max(self.first_needed(group, end), after // self.chunk * self.chunk)
-            while start < end:
-                stop = min(start // self.chunk * self.chunk + self.chunk, end)
-                if stop > after:
-                    spans.append(Span(group, start, stop))
-                start = stop
-        spans.sort(key=lambda span: span.stop)
+            if end > max(start, after):
+                cuts = range(start - start % self.chunk + self.chunk, end, self.chunk)
+                spans += map(Span, repeat(group), [start, *cuts], [*cuts, end])
+        spans.sort(key=attrgetter("stop"))
         return spans
 
     def rows(self, span: Span) -> int:
@@ -75,9 +76,9 @@ class Grid:
     def length(self, span: Span) -> int:
         return self.rows(span) * self.groups[span.group].row_bytes
 
-    def description(self, span: Span) -> bytes:
+    def description(self, span: Span, labels: dict[str, str]) -> bytes:
         own = {"group": span.group, "tokens": span.stop - span.start, "rows": self.rows(span)}
-        packed: bytes = msgpack.packb(own | self._descriptions[span.group])
+        packed: bytes = msgpack.packb(own | self._descriptions[span.group] | labels)
         return packed
 
 

@@ -9,7 +9,7 @@ import secrets
 from itertools import islice
 from typing import Any
 
-from ucm import runtime
+from ucm.monitor import Monitor
 
 _NAME = re.compile(r"ucm_[0-9a-f]{8}")
 _PROMISE = re.compile(r"([0-9a-f]{8}):([0-9]{1,9})")  # The start of the keys' root, and the tokens.
@@ -17,10 +17,10 @@ MAX_ENTRIES = 64
 
 
 class Handover:
-    def __init__(self, role: str, faults: runtime.Faults) -> None:
+    def __init__(self, role: str, monitor: Monitor) -> None:
         self.publishes, self._awaits = role == "kv_producer", role == "kv_consumer"
         self.possible = True  # The store's last word on whether saves reach other engines.
-        self._faults = faults
+        self._monitor = monitor
         self._name = f"ucm_{secrets.token_hex(4)}"  # MultiConnector dies of two equal names.
 
     def promise(self, root: bytes, tokens: int) -> dict[str, Any]:
@@ -35,7 +35,7 @@ class Handover:
         texts = [v for k, v in entries if isinstance(v, str) and _NAME.fullmatch(str(k))]
         promises = {match[1]: int(match[2]) for match in map(_PROMISE.fullmatch, texts) if match}
         if promises and root[:4].hex() not in promises:
-            self._faults.note(
+            self._monitor.note(
                 "foreign_handovers",
                 "recomputes what a prefiller publishes under other keys: give both the same "
                 "weights, vLLM, attention backend, dtypes, chunk_tokens and namespace",

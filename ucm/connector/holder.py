@@ -28,12 +28,13 @@ class Holder:
     def hold(self, track: Track, start: int, end: int, offers: Iterable[Offer]) -> None:
         """This step computes the tokens from `start` to `end`."""
         grid, content = self._grid, track.content.result()
-        limit = content.limit - grid.lookahead
+        keyable = track.save_limit(grid.lookahead)
+        limit = keyable - grid.lookahead
         whole = min(end, limit) // grid.chunk * grid.chunk
         if whole > track.held:
             self._add(track, whole, grid.spans(whole, grid.full, after=track.held))
             track.held = whole
-        prompt = grid.reach(track.request.num_prompt_tokens, content.limit)
+        prompt = grid.reach(track.request.num_prompt_tokens, keyable)
         for point, known in sorted(self._points(track, start, end, prompt, offers).items()):
             if not track.point < point <= limit or any(point in s for s in content.unbroken):
                 continue
@@ -61,8 +62,8 @@ class Holder:
             and track.computed > track.began
         ):
             content = track.content.result()
-            known_tokens = min(track.request.num_tokens, content.limit) - grid.lookahead
-            end = min(track.computed, known_tokens) // grid.grain * grid.grain
+            keyable = min(track.request.num_tokens, track.save_limit(grid.lookahead))
+            end = min(track.computed, keyable - grid.lookahead) // grid.grain * grid.grain
             spans = grid.spans(end // grid.chunk * grid.chunk, grid.full, after=track.saved)
             known: Known = {}
             if track.anchor:

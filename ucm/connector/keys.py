@@ -43,6 +43,13 @@ class Chain:
         link = self._link(span.stop + self._lookahead)
         return link[: -_SUFFIX.size] + _SUFFIX.pack(span.group, span.stop - span.start)
 
+    @property
+    def hashed(self) -> int:
+        return (len(self._links) - 1) * self._chunk
+
+    def hash_to(self, position: int) -> None:
+        self._link(position // self._chunk * self._chunk)
+
     def prepare(self, ends: range) -> None:
         """Hash in one pass for many ends that lie close together."""
         hasher, at = None, 0

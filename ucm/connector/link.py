@@ -8,6 +8,7 @@ from dataclasses import astuple
 from functools import partial
 
 from ucm import runtime
+from ucm.monitor import Monitor
 from ucm.settings import SettingError, Settings
 from ucm.store import door
 from ucm.store.connection import Connection, Wire
@@ -35,13 +36,13 @@ def _check_version(address: str) -> None:
 class Link:
     """A restarted server is a new pool, so nothing is promised until every rank has mapped it."""
 
-    def __init__(self, engine_id: str, settings: Settings, ranks: int, faults: runtime.Faults):
+    def __init__(self, engine_id: str, settings: Settings, ranks: int, monitor: Monitor):
         tiers = None if settings.server else size_tiers(settings)
         self.description = str(tiers or f"the store at {settings.server}")
         if settings.server:
             _check_version(settings.server)
         self._dial = partial(Wire, settings.server or store_address(engine_id, settings), tiers)
-        self._ranks, self._faults = ranks, faults
+        self._ranks, self._monitor = ranks, monitor
         self._dialing: Future[Wire] | None = runtime.spawn(self._dial)
         self._retry_at = 0.0
         self._joined = 0
@@ -67,7 +68,7 @@ class Link:
             troubled = connection.silent or connection.lost
             if troubled and not self._troubled:
                 state = "has ended" if connection.lost else "does not answer"
-                self._faults.note("store_outages", f"recomputes for now: its store {state}")
+                self._monitor.note("store_outages", f"recomputes for now: its store {state}")
             self._troubled = troubled
 
     def renew(self) -> door.Ticket | None:
@@ -85,7 +86,7 @@ class Link:
         dialed, self._dialing = self._dialing, None
         self._retry_at = runtime.now() + RETRY_SECONDS
         if error := dialed.exception():
-            self._faults.note("failed_starts", f"recomputes for now: {error}")
+            self._monitor.note("failed_starts", f"recomputes for now: {error}")
             return None
         self.connection, self._joined = Connection(dialed.result()), 0
         return self.connection.wire.ticket

@@ -1,14 +1,19 @@
 """Answers vLLM's question "how many tokens do you have?", and turns the answer into a load."""
 
-from collections import Counter
+from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from ucm import runtime
 from ucm.connector.grid import Grid
 from ucm.connector.link import Link
+from ucm.connector.load import Load
 from ucm.connector.lookup import Lookup
 from ucm.connector.messages import Move
 from ucm.connector.track import Track
+from ucm.monitor import Monitor
+from ucm.store.connection import Call
+from ucm.store.protocol import LEASE_SHARE, TIER_NAMES
 
 STEP_WAIT_SECONDS = 0.010  # In all, per step, for replies that need no storage.
 LEASE_SECONDS = 5.0  # Since vLLM last asked about the request.
@@ -17,86 +22,123 @@ MAX_EXPIRIES = 4  # In one wait of one request.
 PROBE_TOKENS = 256  # A smaller step says little about the speed of prefill.
 
 
+@dataclass
+class Part:
+    """Of a stream, with the workers."""
+
+    load: Load
+    lease: Call
+    ranks_left: int
+
+
 class Loader:
-    def __init__(self, grid: Grid, link: Link, timeout: float, faults: runtime.Faults) -> None:
-        self._grid, self._link, self._timeout, self._faults = grid, link, timeout, faults
+    def __init__(
+        self, grid: Grid, link: Link, ranks: int, timeout: float, streams: bool, monitor: Monitor
+    ) -> None:
+        """A load that `streams` can fail after its promise, so vLLM must be set to recompute."""
+        self._grid, self._link, self._ranks = grid, link, ranks
+        self._timeout, self._may_stream, self._monitor = timeout, streams, monitor
         self._looking: dict[Track, None] = {}
         self._wait_left = STEP_WAIT_SECONDS
         self._prefill_rate = 0.0  # Tokens per second.
         self._probe: tuple[Track, int, int, float] | None = None
-        self.loads: dict[str, Lookup] = {}  # By request. These leases do not expire.
-        self.moves: dict[str, list[Move] | None] = {}  # For the next plan.
+        self._streams: dict[str, Load] = {}
+        self._parts: dict[int, Part] = {}
+        self._numbers = count()
+        self.loads: dict[str, Load] = {}  # By request. Their leases do not expire.
+        # For the next plan.
+        self.moves: dict[str, list[Move] | None] = {}
+        self.part_moves: dict[int, list[Move]] = {}
 
     def match(self, track: Track, have: int) -> int | None:
-        """The tokens that are leased beyond `have`, or None for "ask again"."""
+        """The tokens that can be loaded beyond `have`, or None for "ask again"."""
         connection, lookup = self._link.ready, track.lookup
-        assert connection and track.chain
         track.last_asked = runtime.now()
         # With fewer tokens on the device than before, the lease no longer covers the gap.
         if lookup and (lookup.connection is not connection or have < lookup.have):
             self.release(track)
         if not track.lookup:
             if track.expiries >= MAX_EXPIRIES:  # Each new lookup could cost it its turn again.
-                self._faults.note("expired_leases", "recomputes a request that waited too long")
+                self._monitor.note("expired_leases", "recomputes a request that waited too long")
                 return 0
             if len(self._looking) + len(self.loads) >= MAX_LOOKUPS:
                 return None
+            track.lookup = self.look_up(track, have)
             self._looking[track] = None
-            track.lookup = Lookup(
-                connection,
-                self._grid,
-                track.chain,
-                track.content.result(),
-                self._faults,
-                have=have,
-                tokens=track.request.num_tokens,
-                timeout=self._timeout,
-                prefill_rate=self._prefill_rate,
-                promised=track.promised,
-            )
             track.promised = 0  # It is waited for once.
         lookup = track.lookup
         self._advance(lookup)
         if not lookup.done:
             return None
+        track.miss = lookup.miss
         return max(min(lookup.hit.end, track.request.num_tokens - 1) - have, 0)
+
+    def look_up(self, track: Track, have: int = 0, prefetch_room: int = 0) -> Lookup:
+        connection = self._link.ready
+        assert connection and track.chain
+        return Lookup(
+            connection,
+            self._grid,
+            track.chain,
+            track.content.result(),
+            None if prefetch_room else self._monitor,
+            have=have,
+            tokens=track.request.num_tokens,
+            most=track.wishes.max_load_tokens,
+            room=prefetch_room or int(len(connection.wire.pool) * LEASE_SHARE),
+            streams=self._may_stream and not prefetch_room,
+            timeout=self._timeout,
+            prefill_rate=self._prefill_rate,
+            promised=0 if prefetch_room else track.promised or 0,
+            read_before=track.read,
+        )
 
     def start(self, track: Track, table: tuple[list[int], ...], tokens: int) -> None:
         """vLLM has allocated blocks for the last `tokens` of the hit."""
-        lookup, request = track.lookup, track.request
+        lookup, name = track.lookup, track.request.request_id
         assert lookup
         # From here on vLLM waits for the workers' report, whatever goes wrong below.
-        self.moves[request.request_id] = None
-        self.loads[request.request_id] = lookup
+        self.moves[name] = None
+        load = self.loads[name] = Load(self._grid, lookup, table)
         track.lookup = None
         del self._looking[track]
-        end = min(lookup.hit.end, request.num_tokens - 1)
-        moves, have = [], end - tokens
-        for span, slot in lookup.hit.slots.items():
-            group, blocks = self._grid.groups[span.group], table[span.group]
-            size = group.block_tokens
-            start, stop = max(span.start, have), min(span.stop, len(blocks) * size)
-            if start < stop:
-                position, rows = group.rows(start - span.start), group.rows(stop - start)
-                ids = blocks[start // size : -(-stop // size)]
-                moves.append(
-                    Move(span.group, slot.offset, self._grid.rows(span), position, rows, ids)
-                )
-        self.moves[request.request_id] = moves
-        # A token counts for the slowest tier that it needed.
-        tiers: Counter[int] = Counter()
-        slowest: dict[int, int] = {}
-        for span, slot in lookup.hit.slots.items():
-            cell = span.start // self._grid.chunk
-            slowest[cell] = max(slowest.get(cell, 0), slot.tier)
-        for cell in range(have // self._grid.chunk, -(-end // self._grid.chunk)):
-            start, stop = cell * self._grid.chunk, (cell + 1) * self._grid.chunk
-            tiers[slowest.get(cell) or max(slowest.values())] += min(stop, end) - max(start, have)
-        track.loaded = dict(tiers)
+        end = min(lookup.hit.end, track.request.num_tokens - 1)
+        moves = load.begin(end - tokens, end)
+        track.loaded = load.tokens
+        if load.streaming:
+            self._add_part(load, load.first_part(), moves)
+            self._streams[name] = load
+            del self.moves[name]
+        else:
+            self.moves[name] = moves
+
+    def part_copied(self, number: int, good: bool) -> None:
+        part = self._parts[number]
+        part.ranks_left -= 1
+        if not good:
+            part.load.fail()
+        if not part.ranks_left:
+            part.load.copied(self._parts.pop(number).lease)
+
+    def fail(self, request_id: str) -> None:
+        if load := self.loads.get(request_id):
+            load.fail()
+
+    def stop_streams(self, request_id: str | None = None) -> None:
+        """That request's, or all."""
+        for name, load in self._streams.items():
+            if request_id in (name, None):
+                load.fail()
 
     def finished(self, request_id: str) -> None:
-        if lookup := self.loads.pop(request_id, None):
-            lookup.release()
+        if not (load := self.loads.pop(request_id, None)):
+            return
+        load.end()
+        if not load.good:
+            return self._monitor.count("missed_tokens unreadable", sum(load.tokens.values()))
+        self._monitor.moved("memory", "read", load.size, runtime.now() - load.began)
+        for tier, tokens in load.tokens.items():
+            self._monitor.count(f"hit_tokens {TIER_NAMES[tier]}", tokens)
 
     def release(self, track: Track) -> None:
         if track.lookup:
@@ -109,12 +151,18 @@ class Loader:
         self._wait_left = STEP_WAIT_SECONDS
         for track in list(self._looking):
             assert track.lookup
-            track.lookup.advance()
+            track.lookup.advance(new_step=True)
             if track.lookup.done and now - track.last_asked > LEASE_SECONDS:
                 self.release(track)
                 track.expiries += 1
+        for name, load in list(self._streams.items()):
+            for lease, moves in load.parts():
+                self._add_part(load, lease, moves)
+            if not load.streaming:  # vLLM takes a load's end only from the workers.
+                self.moves[name] = [] if self._streams.pop(name).good else None
         tokens = output.total_num_scheduled_tokens
-        if tokens >= PROBE_TOKENS and not self._probe:
+        # Unless all requests decode, as they mostly do.
+        if tokens - len(output.num_scheduled_tokens) >= PROBE_TOKENS - 1 and not self._probe:
             request_id, most = max(output.num_scheduled_tokens.items(), key=lambda item: item[1])
             if most >= PROBE_TOKENS and (track := tracks.get(request_id)):  # type: ignore[assignment]
                 self._probe = (track, track.request.num_computed_tokens + most, tokens, now)
@@ -138,9 +186,13 @@ class Loader:
         """Memory hits and misses are worth a short wait, because "ask again" costs a step."""
         self._link.poll()
         expecting = lookup.advance()
-        while expecting and not lookup.waits_for_storage and self._wait_left > 0.0005:
+        while expecting and not lookup.takes_long and self._wait_left > 0.0005:
             began = runtime.now()
             self._link.poll(self._wait_left)
             self._wait_left -= runtime.now() - began
             lookup.advance()
             expecting = not lookup.done
+
+    def _add_part(self, load: Load, lease: Call, moves: list[Move]) -> None:
+        number = next(self._numbers)
+        self._parts[number], self.part_moves[number] = Part(load, lease, self._ranks), moves

@@ -7,15 +7,19 @@ from ucm import runtime
 from ucm.connector.content import Content
 from ucm.connector.grid import Grid, Span
 from ucm.connector.keys import Chain
+from ucm.monitor import Monitor
 from ucm.store.chunk import slot_size
 from ucm.store.connection import Call, Connection
-from ucm.store.protocol import ABSENT, LEASE_SHARE, MAX_KEYS, MEMORY, REMOTE, Found, Slot
+from ucm.store.protocol import ABSENT, MAX_KEYS, MEMORY, REMOTE, Found, Slot
 
 MIN_GAIN = 16  # Tokens. Fewer are computed sooner than the step that a load costs.
 MAX_ENDS = 512  # Block ends tried for a model with windows or states.
 MAX_LEASES = 4  # Tries, each after the last found a chunk gone.
 PROBE_SECONDS = 1.0  # For the tiers that others write to, to say what they have.
 PAUSE_SECONDS = (0.002, 0.05)  # Between looks for a prefiller's chunks: at first, and at most.
+STEP_TOKENS = 24576  # Hashed in one step. A longer prompt takes several, so that no step is slow.
+FIRST_CHUNKS = 16  # Of such a prompt, asked about first: a miss then costs no more.
+WINDOWS = 3  # Parts of a stream that are leased at a time.
 
 
 class Pause:
@@ -27,7 +31,11 @@ class Pause:
         return runtime.now() >= self._until
 
 
-Steps = Generator[Call | Pause, None, None]
+class NextStep:
+    done = False
+
+
+Steps = Generator[Call | Pause | NextStep, None, None]
 
 
 @dataclass
@@ -35,12 +43,16 @@ class Hit:
     end: int = 0
     slots: dict[Span, Slot] = field(default_factory=dict)
     lease: Call | None = None
+    rest: list[Span] = field(default_factory=list)  # Stored, but not leased: the hit is a stream.
 
 
 class Lookup:
-    """`have` tokens are on the device already. `advance` until it is done, then read `hit`.
+    """`have` tokens are on the device already, and at `most` so many more are wanted. `advance`
+    until it is done, then read `hit`.
 
-    A prefiller may have `promised` the tokens up to some end, which are then waited for."""
+    Its chunks must fit into `room` bytes, unless it `streams`. A prefiller may have `promised` the
+    tokens up to some end, which are then waited for. `read_before` keeps the tier of each chunk
+    that was read for this request, from one lookup to the next."""
 
     def __init__(
         self,
@@ -48,23 +60,31 @@ class Lookup:
         grid: Grid,
         chain: Chain,
         content: Content,
-        faults: runtime.Faults,
+        monitor: Monitor | None,
         *,
         have: int,
         tokens: int,
+        most: int,
+        room: int,
+        streams: bool,
         timeout: float,
         prefill_rate: float,
-        promised: int = 0,
+        promised: int,
+        read_before: dict[Span, int],
     ) -> None:
         self.connection, self.have = connection, have
         self.hit = Hit()
+        self.miss = "absent"  # Why the hit goes no further.
         self.stored = 0  # Whole chunks of full attention up to here need no save.
+        self.sources: dict[Span, int] = {}  # The hit's chunks that are not from memory.
         self.done = False
-        self.waits_for_storage = False
+        self.takes_long = False  # Its next answer is not worth waiting for within a step.
         self.found: Found | None = None  # The store's last answer.
-        self._grid, self._chain, self._content, self._faults = grid, chain, content, faults
-        self._tokens = tokens
-        self._top = grid.reach(tokens, content.limit)
+        self._grid, self._chain, self._content, self._monitor = grid, chain, content, monitor
+        self._tokens, self._room, self._streams = tokens, room, streams
+        self._top = grid.reach(tokens, min(content.limit, have + most + grid.lookahead))
+        if self._top < grid.reach(tokens, tokens):
+            self.miss = "unkeyable" if content.limit <= have + most else "not_wanted"
         self._promised = min(promised, self._top) // grid.grain * grid.grain
         self._timeout, self._deadline = timeout, runtime.now() + timeout
         self._prefill_rate = 0.0 if promised else prefill_rate  # A decoder is not there to prefill.
@@ -72,26 +92,34 @@ class Lookup:
         self._probes = 0
         self._tiers: dict[Span, int] = {}
         self._probed: set[Span] = set()
-        self._sources: dict[Span, int] = {}  # The slowest tier that a leased chunk came from.
+        self._read = read_before
         self._steps = self._run()
-        self._call: Call | Pause | None = None
+        self._call: Call | Pause | NextStep | None = None
 
-    def advance(self) -> bool:
+    def advance(self, new_step: bool = False) -> bool:
         """Go on as far as the replies allow. True if that sent a new call."""
         sent = False
         while not self.done and (self._call is None or self._call.done):
             self._call = next(self._steps, None)
             self.done, sent = self._call is None, True
+        if new_step and isinstance(self._call, NextStep):
+            self._call.done = True
         return sent and not self.done
 
     def release(self) -> None:
         self._end_lease()
         self.done = True
 
-    def _end_lease(self) -> None:
-        if self.hit.lease:
-            self.connection.release(self.hit.lease)
-        self.hit = Hit()
+    def bytes_read(self) -> int:
+        return sum(slot_size(self._grid.length(span)) for span in self.sources)
+
+    def window(self, spans: list[Span]) -> list[Span]:
+        """The first part of a stream of these."""
+        return spans[: self._fit(spans, self._room // WINDOWS) or 1]
+
+    def lease(self, spans: list[Span], timeout: float | None = None) -> Call:
+        keys = [self._chain.key(span) for span in spans]
+        return self.connection.call("lease", keys, self._timeout if timeout is None else timeout)
 
     def _run(self) -> Steps:
         grid = self._grid
@@ -99,59 +127,70 @@ class Lookup:
             return
         whole = grid.spans(self._top // grid.chunk * grid.chunk, grid.full)
         needed = [span for span in whole if span.stop > self.have]
-        yield from self._find(whole)
+        yield from self._find_run(whole)
         if self._worthwhile(self._promised):
             yield from self._await_prefiller()
         frontier = None
         while frontier != (frontier := self._first_gap(needed)):
+            yield from self._reach(frontier)
             ends = self._ends(frontier)
             yield from self._find([self._last_span(end) for end in ends])
             if self._probes:  # One round trip, unless it finds something.
                 yield from self._probe(self._likeliest(needed, ends))
+                yield from self._find_run(needed)
+        if self.found and not self.found.readable:
+            self.miss = "paused" if self.found.paused else "unavailable"
+        yield from self._rest(frontier or 0)
+        yield from self._lease_furthest(ends)
+        self.stored = self._first_gap(whole) if grid.full else 0
+        yield from self._rest(self.hit.end)
+
+    def _lease_furthest(self, ends: list[int]) -> Steps:
         leases = 0
-        for end in self._fitting(ends):
-            spans = grid.spans(end, after=self.have)
+        for end, spans, fits in self._fitting(ends):
             yield from self._find(spans)
             if self._probes:
                 yield from self._probe([span for span in spans if self._unknown(span)])
-            if not all(self._tiers[span] for span in spans) or self._slower_than_prefill(
-                end, spans
-            ):
+            if not all(map(self._tiers.get, spans)) or self._slower_than_prefill(end, spans):
                 continue
-            if not all(span in self.hit.slots for span in spans):
+            head = spans if fits else self.window(spans)
+            if not all(span in self.hit.slots for span in head):
                 if (leases := leases + 1) > MAX_LEASES:
                     break
-                yield from self._lease(spans)
-            if all(span in self.hit.slots for span in spans):
-                self.hit.end, self.hit.slots = end, {span: self.hit.slots[span] for span in spans}
-                break
-        if not self.hit.end:
-            self._end_lease()
-        self.stored = self._first_gap(whole) if grid.full else 0
+                yield from self._rest(end)
+                yield from self._lease(head)
+            slots = self.hit.slots
+            if len(own := {span: slots[span] for span in head if span in slots}) == len(head):
+                self.hit = Hit(end, own, self.hit.lease, spans[len(head) :])
+                self.sources = {span: self._read[span] for span in head if span in self._read}
+                self.sources |= {span: self._tiers[span] for span in self.hit.rest}
+                return
+        self._end_lease()
 
     def _await_prefiller(self) -> Steps:
         spans = self._grid.spans(self._promised, after=self.have)
+        yield from self._reach(self._promised)
         yield from self._find(spans)
         pause, fetching = PAUSE_SECONDS[0], False
         while missing := [span for span in spans if not self._tiers[span]]:
             if not (self.found and self.found.readable) or runtime.now() > self._deadline:
-                self._faults.note("late_handovers", "recomputes what a prefiller did not deliver")
+                self._note("late_handovers", "slow", "recomputes what a prefiller did not deliver")
                 break
             yield from self._probe(missing[: self._probes or None])
             if not self._tiers[missing[0]]:
                 ready = [s for s in spans[: spans.index(missing[0])] if self._tiers[s] > MEMORY]
                 if ready and not fetching:  # Read those while the rest is on its way.
-                    yield from self._lease(ready)
+                    yield from self._lease(ready[: self._fit(ready, self._room)])
                     self._end_lease()  # Others may need the room meanwhile.
                     fetching = True
-                self.waits_for_storage = True
-                yield Pause(pause)
+                yield from self._wait(Pause(pause))
                 pause = min(1.5 * pause, PAUSE_SECONDS[1])
-        self.waits_for_storage = False
         self._deadline = runtime.now() + self._timeout
 
+    # What to ask about.
+
     def _unknown(self, span: Span) -> bool:
-        return not self._tiers[span] and span not in self._probed
+        return not self._tiers.get(span) and span not in self._probed
 
     def _likeliest(self, whole: list[Span], ends: list[int]) -> list[Span]:
         """As many as one probe may ask about: the next whole chunks, and the likeliest ends."""
@@ -170,7 +209,7 @@ class Lookup:
 
     def _first_gap(self, spans: Iterable[Span]) -> int:
         whole = self._top // self._grid.chunk * self._grid.chunk
-        return next((span.start for span in spans if not self._tiers[span]), whole)
+        return next((span.start for span in spans if not self._tiers.get(span)), whole)
 
     def _ends(self, frontier: int) -> list[int]:
         """Where a hit might end, furthest first: after a whole chunk, or after a short one."""
@@ -196,25 +235,34 @@ class Lookup:
                 return Span(group, max(first, start), end)
         return Span((grid.full or grid.local)[0], start, end)
 
-    def _fitting(self, ends: list[int]) -> Iterator[int]:
-        """Those ends that are still possible, and whose chunks fit into a lease."""
-        grid = self._grid
-        room = int(len(self.connection.wire.pool) * LEASE_SHARE)
-        too_large = self._top + 1
+    def _fitting(self, ends: list[int]) -> Iterator[tuple[int, list[Span], bool]]:
+        """Those ends that are still possible, with their chunks and whether these fit the room."""
+        grid, too_far = self._grid, self._top + 1
         for end in ends:
-            if end >= too_large or not self._tiers[self._last_span(end)]:
+            if end >= too_far or not self._tiers[self._last_span(end)]:
                 continue
-            used = 0
-            for span in grid.spans(end, after=self.have):
-                used += slot_size(grid.length(span))
-                if used > room:
-                    self._faults.note("shortened_hits", "shortened a hit to fit cpu_size")
-                if used > room or self._tiers.get(span) == ABSENT:
-                    # Every end from here on needs this chunk of full attention too.
-                    too_large = span.stop if span.group in grid.full else end
-                    break
-            else:
-                yield end
+            spans = grid.spans(end, after=self.have)
+            bad = next((n for n, s in enumerate(spans) if self._tiers.get(s) == ABSENT), len(spans))
+            fit = self._fit(spans, self._room)
+            if fit < bad and not (self._streams and fit):
+                advice = "" if self._streams else ", or set kv_load_failure_policy to recompute"
+                self._note(
+                    "shortened_hits", "too_large", f"shortened a hit: raise cpu_size{advice}"
+                )
+                bad = fit
+            if bad == len(spans):
+                yield end, spans, fit == len(spans)
+            else:  # Every end from here on needs this chunk of full attention too.
+                too_far = spans[bad].stop if spans[bad].group in grid.full else end
+
+    def _fit(self, spans: list[Span], room: int) -> int:
+        """How many of the first do."""
+        if len(spans) * slot_size(self._grid.longest) <= room:
+            return len(spans)
+        for count, span in enumerate(spans):
+            if (room := room - slot_size(self._grid.length(span))) < 0:
+                return count
+        return len(spans)
 
     def _slower_than_prefill(self, end: int, spans: list[Span]) -> bool:
         """If so, the chunks to be read count as absent, and a shorter hit may come from memory."""
@@ -227,10 +275,44 @@ class Lookup:
         first = head.start if head.group in self._grid.full else 0
         if reading <= (end - max(first, self.have)) / self._prefill_rate:
             return False
-        self._faults.note("slow_loads", "recomputes a prefix, which is faster than reading it")
+        self._note("slow_loads", "slow", "recomputes a prefix, which is faster than reading it")
         self._tiers.update(dict.fromkeys(rates, ABSENT))
         self._probed.update(rates)
         return True
+
+    def _note(self, fault: str, miss: str, message: str) -> None:
+        self.miss = miss
+        if self._monitor:
+            self._monitor.note(fault, message)
+
+    # Asking, and waiting.
+
+    def _find_run(self, spans: list[Span]) -> Steps:
+        """As far as the first that the hit needs and the store lacks."""
+        most = max(STEP_TOKENS // self._grid.chunk, 1) * len(self._grid.full)
+        size = FIRST_CHUNKS if len(spans) > most else len(spans)
+        start = 0
+        while some := spans[start : start + size]:
+            yield from self._reach(some[-1].stop)
+            yield from self._find(some)
+            if any(span.stop > self.have and not self._tiers[span] for span in some):
+                break
+            start, size = start + size, most
+
+    def _reach(self, position: int) -> Steps:
+        """Hash this far, a step's worth at a time."""
+        while position - self._chain.hashed > STEP_TOKENS + self._grid.chunk:
+            self._chain.hash_to(self._chain.hashed + STEP_TOKENS)
+            yield from self._wait(NextStep())
+
+    def _rest(self, tokens: int) -> Steps:
+        if tokens - self.have > STEP_TOKENS:
+            yield from self._wait(NextStep())
+
+    def _wait(self, until: Call | Pause | NextStep, long: bool = True) -> Steps:
+        self.takes_long = long
+        yield until
+        self.takes_long = False
 
     def _find(self, spans: list[Span]) -> Steps:
         unknown = [span for span in spans if span not in self._tiers]
@@ -241,36 +323,44 @@ class Lookup:
     def _probe(self, spans: list[Span]) -> Steps:
         self._probed.update(spans)
         if spans := spans[:MAX_KEYS]:
-            self.waits_for_storage = True
             left = max(self._deadline - runtime.now(), 0.0)
             yield from self._ask(spans, "probe", min(left, PROBE_SECONDS))
-            self.waits_for_storage = False
 
     def _ask(self, spans: list[Span], name: str, *arguments: float) -> Steps:
-        yield (call := self.connection.call(name, [self._chain.key(s) for s in spans], *arguments))
+        hashed = self._chain.hashed
+        call = self.connection.call(name, [self._chain.key(s) for s in spans], *arguments)
+        if self._top > STEP_TOKENS and self._chain.hashed - hashed > STEP_TOKENS // 2:
+            yield from self._wait(NextStep())
+        yield from self._wait(call, long=name == "probe")
         if call.error:
-            self._probes, self.found = 0, None
+            self._probes, self.found, self.miss = 0, None, "unavailable"
             return
         self.found = Found(*call.result)
         tiers, self._rates, self._probes, *_ = self.found
         self._tiers.update(zip(spans, tiers, strict=True))
 
     def _lease(self, spans: list[Span]) -> Steps:
-        before, timeout = self.hit.lease, max(self._deadline - runtime.now(), 0.0)
-        call = self.connection.call("lease", [self._chain.key(span) for span in spans], timeout)
+        tiers, before = self._tiers, self.hit.lease
+        call = self.lease(spans, max(self._deadline - runtime.now(), 0.0))
         self.hit = Hit(lease=call)
         if before:
             self.connection.release(before)
-        self.waits_for_storage = any(self._tiers[span] > MEMORY for span in spans)
-        yield call
-        self.waits_for_storage = False
+        self._read |= (lower := {span: tiers[span] for span in spans if tiers[span] > MEMORY})
+        yield from self._rest(spans[-1].stop if spans else 0)
+        yield from self._wait(call, long=bool(lower))
         for span, answer in zip(spans, call.result or [None] * len(spans), strict=True):
             if answer and (slot := Slot(*answer)).length == self._grid.length(span):
-                self._sources[span] = max(self._sources.get(span, MEMORY), slot.tier)
-                self.hit.slots[span] = slot._replace(tier=self._sources[span])
-                self._tiers[span] = MEMORY
+                self.hit.slots[span], tiers[span] = slot, MEMORY
+                if slot.tier > MEMORY:
+                    self._read[span] = slot.tier
             else:
-                self._tiers[span] = ABSENT
+                tiers[span] = ABSENT
                 self._probed.add(span)
+                self.miss = "unavailable" if call.error else "unreadable"
         if len(self.hit.slots) < len(spans) and runtime.now() >= self._deadline:
-            self._faults.note("late_loads", "shortened a hit at load_timeout")
+            self._note("late_loads", "slow", "shortened a hit at load_timeout")
+
+    def _end_lease(self) -> None:
+        if self.hit.lease:
+            self.connection.release(self.hit.lease)
+        self.hit = Hit()

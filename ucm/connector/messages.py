@@ -32,10 +32,11 @@ class Plan(compat.Metadata):
     # By request. None stands for a load that was promised and must be reported as failed.
     loads: dict[str, list[Move] | None] = field(default_factory=dict)
     saves: dict[int, list[Move]] = field(default_factory=dict)
+    parts: dict[int, list[Move]] = field(default_factory=dict)  # Of loads that stream.
 
     def __bool__(self) -> bool:
         """vllm-gaudi takes any metadata that is true for that of another connector."""
-        return bool(self.setup or self.loads or self.saves)
+        return bool(self.setup or self.loads or self.saves or self.parts)
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Report(compat.WorkerMetadata):
     shares: list[Share] = field(default_factory=list)
     joined: list[tuple[Ticket, bool]] = field(default_factory=list)
     saved: list[tuple[int, bool]] = field(default_factory=list)
+    parts: list[tuple[int, bool]] = field(default_factory=list)
     # Only for a vLLM before 0.32. Later ones have a channel of their own.
     loaded: list[tuple[str, bool]] = field(default_factory=list)
 

@@ -10,6 +10,8 @@ from ucm.connector.grid import Grid
 from ucm.connector.messages import Move
 from ucm.connector.pins import Pins
 from ucm.connector.track import Pieces, Track
+from ucm.monitor import Monitor
+from ucm.store.catalog import salt_label
 from ucm.store.connection import Call, Connection
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk
 
@@ -39,6 +41,8 @@ class Copy:
     reservation: Call
     pieces: Pieces
     ranks_left: int
+    size: int
+    began: float
     good: bool = True
 
 
@@ -49,13 +53,14 @@ class Saver:
         pins: Pins,
         ranks: int,
         contents: Contents,
-        faults: runtime.Faults,
-        urgent: bool = False,
+        monitor: Monitor,
+        labels: dict[str, str],
+        urgent: bool,
     ) -> None:
-        """Saves are `urgent` if a decoder waits for them."""
-        self._urgent = urgent
+        """`labels` go into each header. Saves are `urgent` if a decoder waits for them."""
+        self._labels, self._urgent = labels, urgent
         self._grid, self._pins, self._ranks = grid, pins, ranks
-        self._contents, self._faults = contents, faults
+        self._contents, self._monitor = contents, monitor
         self._numbers = count()
         self.crowded = False  # vLLM needs its blocks, so no save may wait for room.
         self._ended: list[Track] = []  # With saves still under way.
@@ -72,9 +77,9 @@ class Saver:
         if grid.full:
             listed = len(track.keys) // len(grid.full) * grid.chunk
             track.keys += map(chain.key, grid.spans(end, grid.full, after=listed))
-        new = [
-            NewChunk(chain.key(span), grid.length(span), grid.description(span)) for span in pieces
-        ]
+        salt = track.request.cache_salt
+        labels = self._labels | ({"salt": salt_label(salt)} if salt else {})
+        new = [NewChunk(chain.key(s), grid.length(s), grid.description(s, labels)) for s in pieces]
         keys = list(dict.fromkeys([*track.keys, *(chunk.key for chunk in new)]))
         track.ends += keys[len(track.keys) :]
         deadline = runtime.now() + PATIENCE_SECONDS
@@ -86,24 +91,21 @@ class Saver:
             self._drop(save, "too many wait already")
 
     def end(self, track: Track) -> None:
-        # A prefiller's chunks stay in use, for the decoder.
-        if 0 < len(track.keys) + len(track.ends) <= MAX_KEYS and not self._urgent:
+        if 0 < len(track.keys) + len(track.ends) <= MAX_KEYS:
             self._ended.append(track)
 
     def busy(self) -> bool:
         return bool(self.queue or self._ended)
 
-    def advance(self, connection: Connection) -> None:
+    def advance(self, connection: Connection) -> list[Track]:
+        """Returns the requests that have ended, and whose last save now has."""
         waiting: set[Track] = set()  # A request's saves go in order, so that a drop leaves no hole.
         for save in list(self.queue):
             if save.track not in waiting and not self._advance(save, connection):
                 waiting.add(save.track)
-        if self._ended:
-            waiting.update(copy.save.track for copy in self.copies.values())
-            for track in self._ended:
-                if track not in waiting:
-                    connection.finish(track.keys, track.ends, track.request.num_output_tokens)
-            self._ended = [track for track in self._ended if track in waiting]
+        waiting.update(copy.save.track for copy in self.copies.values())
+        ended, self._ended = self._ended, [track for track in self._ended if track in waiting]
+        return [track for track in ended if track not in waiting]
 
     def copied(self, number: int, good: bool, connection: Connection) -> None:
         """A chunk counts only when every rank has written its share."""
@@ -116,6 +118,7 @@ class Saver:
         self._pins.remove(copy.pieces)
         if copy.good:
             connection.commit(copy.reservation)
+            self._monitor.moved("memory", "write", copy.size, runtime.now() - copy.began)
         else:
             connection.release(copy.reservation)
             copy.save.track.saving = False
@@ -143,7 +146,7 @@ class Saver:
         now = runtime.now()
         if not save.reservation:
             if not save.track.saving:
-                return self._drop(save, "an earlier chunk of the request was dropped")
+                return self._drop(save, None)  # An earlier one was, with its reason.
             if save.confirmed and not save.confirmed.done():
                 return now > save.deadline and self._drop(save, "its adapter cannot be checked")
             if save.confirmed and not save.confirmed.result():
@@ -158,6 +161,10 @@ class Saver:
         if reservation.error:
             return self._drop(save, reservation.error)
         offsets, room_soon = reservation.result
+        if offsets is None:  # Saves are paused, which is no fault.
+            connection.release(reservation)
+            save.track.saving = False
+            return self._drop(save, None)
         self._start_copy(save, reservation, offsets, connection)
         save.reservation = None
         if not save.pieces:
@@ -187,15 +194,17 @@ class Saver:
         self._pins.remove(stored)
         if moves:
             number = next(self._numbers)
-            self.copies[number] = Copy(save, reservation, copied, self._ranks)
+            size = sum(map(self._grid.length, copied))
+            self.copies[number] = Copy(save, reservation, copied, self._ranks, size, runtime.now())
             self.moves[number] = moves
         else:
             connection.release(reservation)
 
-    def _drop(self, save: Save, reason: str) -> bool:
+    def _drop(self, save: Save, reason: str | None) -> bool:
         self.queue.remove(save)
         self._pins.remove(save.pieces)
-        if save.pieces:
+        if save.pieces and reason:
             save.track.saving = False  # What follows a missing chunk could never hit.
-            self._faults.note("dropped_saves", f"dropped a save: {reason}")
+            self._monitor.count("dropped_saves")
+            self._monitor.note("dropped_saves", f"dropped a save: {reason}")
         return True

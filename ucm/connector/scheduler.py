@@ -6,23 +6,30 @@ from contextlib import suppress
 from typing import Any
 
 from ucm import runtime
-from ucm.connector import compat, geometry, keys
-from ucm.connector.content import Contents
+from ucm.connector import compat, geometry
+from ucm.connector.agenda import Agenda
+from ucm.connector.events import Announcer
 from ucm.connector.fingerprint import Unkeyable
 from ucm.connector.grid import Grid, Rule
 from ucm.connector.handover import Handover
 from ucm.connector.holder import Holder
-from ucm.connector.identity import describe_engine
+from ucm.connector.keyring import Keyring
 from ucm.connector.link import Link
 from ucm.connector.loader import Loader
+from ucm.connector.lookup import Lookup
 from ucm.connector.messages import Plan, Report, Setup
+from ucm.connector.meter import Meter
 from ucm.connector.patches.engine import Engine
 from ucm.connector.pins import Pins
+from ucm.connector.prefetch import Prefetcher
 from ucm.connector.saver import Saver
 from ucm.connector.support import STATES
 from ucm.connector.track import Track
-from ucm.connector.weights import Weights
+from ucm.connector.wishes import read_wishes
+from ucm.monitor import Monitor
 from ucm.settings import Settings
+from ucm.store.catalog import label
+from ucm.store.connection import Connection
 from ucm.store.protocol import StoreError
 
 log = logging.getLogger("vllm.ucm")
@@ -36,31 +43,35 @@ CROWDED = 0.9  # Share of vLLM's blocks in use.
 
 class Scheduler:
     def __init__(
-        self, config: Any, settings: Settings, engine: Engine | None, faults: runtime.Faults
+        self, config: Any, settings: Settings, engine: Engine | None, monitor: Monitor
     ) -> None:
-        self._config, self._settings, self._engine, self._faults = config, settings, engine, faults
+        self._config, self._settings, self._engine, self._monitor = (
+            config,
+            settings,
+            engine,
+            monitor,
+        )
         self._ranks: int = config.parallel_config.world_size
-        self._link = Link(config.kv_transfer_config.engine_id, settings, self._ranks, faults)
-        self._handover = Handover(config.kv_transfer_config.kv_role, faults)
-        self._weights = Weights(config, settings.model_id, engine)
-        self.contents = Contents(config, faults)
+        self._link = Link(config.kv_transfer_config.engine_id, settings, self._ranks, monitor)
+        self._handover = Handover(config.kv_transfer_config.kv_role, monitor)
+        self.keyring = Keyring(config, settings, engine, monitor)
+        self.meter = Meter(self._link, monitor)
+        self._agenda, self._prefetcher = Agenda(), Prefetcher()
+        self._step_tokens = 1 + compat.drafts(config).tokens  # At most, for a request that decodes.
         self._tracks: dict[str, Track] = {}
         self._shares: list[geometry.Share] = []
         self._load_reports: list[tuple[str, bool]] = []
         self._manager: Any = None
         self._start_until: float | None = None
         self._unready_since: float | None = None
-        self._root: bytes | None = None
         self._declined = False
-        self._device_used = False  # Since vLLM's prefix cache was last emptied.
-        self._device_stale = False  # It may hold KV of other weights.
-        self._weights_changed = False
         self._unplaced = False  # In this step, vLLM had its answer for a request, but no blocks.
         # These wait for the workers' shares.
         self._grid: Grid | None = None
         self._loader: Loader
         self._saver: Saver
         self._holder: Holder
+        self._announcer: Announcer | None = None
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
@@ -69,14 +80,21 @@ class Scheduler:
 
     def arrive(self, request: Any) -> Track:
         if not (track := self._tracks.get(request.request_id)):
-            track = self._tracks[request.request_id] = Track(request, self.contents.read(request))
+            wishes = read_wishes(request.kv_transfer_params, self._monitor)
+            track = Track(request, self.keyring.contents.read(request), wishes)
+            track.saving = wishes.max_offload_tokens > 0
+            self._tracks[request.request_id] = track
+            if _may_load(track):
+                self._prefetcher.waiting[track] = None
         return track
 
     def match(self, request: Any, have: int) -> int | None:
-        if self._declined or compat.must_recompute(request):
-            return 0
         track, now = self.arrive(request), runtime.now()
         if track.load_failed:  # vLLM would try the same hit for ever.
+            return 0
+        track.asked, track.miss = request.num_tokens - 1 - have, "unavailable"
+        if self._declined or not _may_load(track):
+            track.miss = "unkeyable" if self._declined else "not_wanted"
             return 0
         self._link.poll()
         self._check_weights()
@@ -86,21 +104,31 @@ class Scheduler:
                 return 0
             if now - self._unready_since < GRACE_SECONDS:
                 return None
-            cause = "its store is not ready" if self._root else "it is still hashing the weights"
-            self._faults.note("unready_lookups", f"recomputes for now: {cause}")
+            named = self.keyring.root
+            cause = "its store is not ready" if named else "it is still hashing the weights"
+            self._monitor.note("unready_lookups", f"recomputes for now: {cause}")
             return 0
+        assert self._grid and self.keyring.root
+        self._prefetcher.forget(track)
         self._unready_since = None
         track.first_asked = track.first_asked or now
-        tokens = self._loader.match(track, have) if self._keyed(track) else None
+        if track.promised is None:
+            track.promised = self._handover.promised(self.keyring.root, request.kv_transfer_params)
+        keyed = self.keyring.give_chain(track, self._grid)
+        tokens = self._loader.match(track, have) if keyed else None
         # A lookup has a deadline of its own. This one is for the wait before it begins.
         late = not track.lookup and now - track.first_asked > self._settings.load_timeout
         self._unplaced |= tokens is not None
         return 0 if tokens is None and late else tokens
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
-        self._device_used, self._unplaced = True, False
+        self.keyring.device_used, self._unplaced = True, False
         track = self.arrive(request)
-        track.expiries, track.first_asked = 0, None
+        self._prefetcher.forget(track)
+        self._agenda.put(track)
+        self._monitor.count("asked_tokens", track.asked)
+        self._monitor.count(f"missed_tokens {track.miss}", max(track.asked - tokens, 0))
+        track.asked, track.expiries, track.first_asked, track.read = 0, 0, None, {}
         if lookup := track.lookup:
             if lookup.found:
                 self._handover.possible = lookup.found.writable
@@ -117,6 +145,7 @@ class Scheduler:
     def preempt(self, request_id: str) -> None:
         if track := self._tracks.get(request_id):
             track.began = None
+            self._agenda.put(track)
             if self._grid:
                 self._holder.drop(track)
             if not (self._grid and request_id in self._loader.loads):
@@ -124,10 +153,13 @@ class Scheduler:
 
     def finish(self, request: Any, failed: bool) -> dict[str, Any] | None:
         """Returns what a prefiller's reply tells the decoder."""
-        track = self._tracks.pop(request.request_id, None)
+        if track := self._tracks.pop(request.request_id, None):
+            self._agenda.remove(track)
+            self._prefetcher.forget(track)
         if not track or not self._grid:
             return None
         self._loader.release(track)
+        self._loader.stop_streams(request.request_id)
         try:
             if not failed:
                 self._holder.finish(track)
@@ -135,8 +167,9 @@ class Scheduler:
             self._holder.drop(track)
         self._saver.end(track)
         self._advance_saves()
-        if self._handover.publishes and self._root and track.saving and self._handover.possible:
-            return self._handover.promise(self._root, min(request.num_prompt_tokens, track.point))
+        root = self.keyring.root
+        if self._handover.publishes and root and track.saving and self._handover.possible:
+            return self._handover.promise(root, min(request.num_prompt_tokens, track.point))
         return None
 
     # A step.
@@ -151,30 +184,53 @@ class Scheduler:
                 self.preempt(request_id)
             if state := output.kv_connector_block_state:
                 offers = state.boundary_state_offloads
+        for request_id in (*offers, *(new.req_id for new in output.scheduled_new_reqs)):
+            if track := self._tracks.get(request_id):
+                self._prefetcher.forget(track)
+                self._agenda.put(track)
         ready = self._ready()
-        for request_id, tokens in output.num_scheduled_tokens.items():
-            if not (track := self._tracks.get(request_id)):
-                continue
-            start = track.request.num_computed_tokens
-            if track.began is None:
-                track.began = start
-                if self._device_stale and _reuses_device(track):
-                    track.saving = False
-            due = start + tokens >= track.due or request_id in offers
-            if due and ready and self._may_save(track):
-                self._holder.hold(track, start, start + tokens, offers.get(request_id, ()))
+        for track in self._agenda.take():
+            name = track.request.request_id
+            self._visit(track, output.num_scheduled_tokens.get(name), offers.get(name, ()), ready)
         if self._grid:
             self._loader.end_step(output, self._tracks)
             self._saver.crowded = self._unplaced or self._manager.block_pool.get_usage() > CROWDED
             self._unplaced = False
             self._advance_saves()
+        active = bool(self._tracks or self._link.joining or self._saves())
+        if ready and (connection := self._link.ready):
+            if self._prefetcher.waiting:
+                self._prefetcher.step(len(connection.wire.pool), self._prefetch)
+            if self._announcer:
+                self._announcer.step(connection, idle=not active)
+        self.meter.step(active, owes=bool(self._announcer and self._announcer.busy()))
+
+    def _visit(self, track: Track, tokens: int | None, offers: Any, ready: bool) -> None:
+        """This step computes `tokens` of the request."""
+        if not tokens:
+            return self._agenda.put(track)
+        start = track.request.num_computed_tokens
+        if track.began is None:
+            self.keyring.begin(track, start)
+        due = start + tokens >= track.due or offers
+        if due and ready and self._grid and self.keyring.may_save(track, self._grid):
+            self._holder.hold(track, start, start + tokens, offers)
+        if track.saving and not self._declined:
+            decodes = start + tokens >= track.request.num_tokens
+            steps = (track.due - start - tokens - 1) // self._step_tokens if decodes else 0
+            self._agenda.put(track, max(steps, 0))
+
+    def _prefetch(self, track: Track, room: int) -> Lookup | None:
+        assert self._grid
+        keyed = self.keyring.give_chain(track, self._grid)
+        return self._loader.look_up(track, prefetch_room=room) if keyed else None
 
     def plan(self) -> Plan:
         if not self._grid:
             return Plan()
         loader, saver = self._loader, self._saver
-        plan = Plan(None, loader.moves, saver.moves)
-        loader.moves, saver.moves = {}, {}
+        plan = Plan(None, loader.moves, saver.moves, loader.part_moves)
+        loader.moves, saver.moves, loader.part_moves = {}, {}, {}
         idle = not loader.loads and not saver.copies and not saver.queue
         if idle and not self._declined and (ticket := self._link.renew()):
             plan.setup = Setup(ticket, tuple(self._grid.groups))
@@ -189,6 +245,8 @@ class Scheduler:
             self._load_reports += report.loaded
             for ticket, good in report.joined:
                 self._link.joined(ticket, good)
+            for number, good in report.parts:
+                self._loader.part_copied(number, good)
             for number, good in report.saved:
                 assert self._link.connection
                 self._saver.copied(number, good, self._link.connection)
@@ -220,7 +278,11 @@ class Scheduler:
         reports, self._load_reports = self._load_reports, []
         return reports
 
+    def take_events(self) -> list[Any]:
+        return self._announcer.take() if self._announcer else []
+
     def load_failed(self, request_id: str) -> None:
+        self._loader.fail(request_id)
         if track := self._tracks.get(request_id):
             track.load_failed, track.loaded = True, {}
 
@@ -230,7 +292,7 @@ class Scheduler:
             self._start_until = runtime.now() + START_SECONDS
         if self._start_until and not self._declined and runtime.now() < self._start_until:
             return True
-        return bool(self._grid and (self._saver.queue or self._saver.copies))
+        return self._saves() or self.meter.busy()
 
     def frees_blocks(self) -> bool:
         """vLLM asks this when it is out of blocks, and preempts unless the answer is yes."""
@@ -243,12 +305,11 @@ class Scheduler:
 
     # Events between steps.
 
-    def doubt_weights(self, called: bool = False) -> None:
-        self._weights.doubt(called)
-
     def flush(self) -> None:
         """Finish the transfers without steps, and give vLLM all its blocks back."""
+        self.meter.rest()
         if self._grid:
+            self._loader.stop_streams()
             self._holder.drop_all()
             self.finish_transfers()
 
@@ -270,17 +331,13 @@ class Scheduler:
                 saver.unpin_copies()
             pending = bool(saver.queue or saver.moves)
 
-    def device_discarded(self) -> None:
-        """vLLM 0.9.1 may sleep without emptying its prefix cache."""
-        self._device_stale |= self._device_used
-
     def device_emptied(self) -> None:
-        self._device_used = self._device_stale = False
-        if not self._tracks:
-            self.contents.forget_adapter_names()
+        self.keyring.device_emptied(has_requests=bool(self._tracks))
+        if self._announcer:
+            self._announcer.forget()
 
     def close(self) -> None:
-        self.contents.close()
+        self.keyring.contents.close()
         if (connection := self._link.ready) and not self._settings.server:
             with suppress(StoreError):  # A store that is alive goes on writing by itself.
                 connection.wait(connection.call("flush"), FLUSH_SECONDS)
@@ -301,10 +358,14 @@ class Scheduler:
         drafts = compat.drafts(config)
         grid = Grid(groups, rules, self._settings, drafts.lookahead, tails)
         pins = Pins(manager.block_pool)
-        self._loader = Loader(grid, self._link, self._settings.load_timeout, self._faults)
-        self._saver = Saver(
-            grid, pins, self._ranks, self.contents, self._faults, self._handover.publishes
-        )
+        ranks, monitor, contents = self._ranks, self._monitor, self.keyring.contents
+        streams, timeout = compat.recomputes_failed_loads(config), self._settings.load_timeout
+        self._loader = Loader(grid, self._link, ranks, timeout, streams, monitor)
+        labels = {"model": label(config.model_config.served_model_name)}
+        labels["namespace"] = label(self._settings.namespace)
+        self._saver = Saver(grid, pins, ranks, contents, monitor, labels, self._handover.publishes)
+        if grid.full and compat.publishes_events(config):
+            self._announcer = Announcer(grid, manager)
         self._holder = Holder(grid, manager, pins, self._saver, drafts.tokens > 0)
         self._grid = grid
         log.info(
@@ -323,63 +384,48 @@ class Scheduler:
         self._link.close()
 
     def _ready(self) -> bool:
-        if self._grid and not self._root and not self._declined:
+        if self._grid and not self.keyring.root and not self._declined:
             try:
-                weights = self._weights.name()
+                self.keyring.find_root(self._grid)
             except (Unkeyable, OSError) as error:
                 self.decline(f"{error}. Name the weights with the setting model_id.")
-                return False
-            if weights:
-                grid, namespace = self._grid, self._settings.namespace
-                engine = describe_engine(self._config, grid.groups, grid.chunk, namespace)
-                self._root = keys.root_of(engine, weights)
-        return bool(self._root and self._link.ready)
-
-    def _keyed(self, track: Track) -> bool:
-        if not track.chain and track.content.done():
-            assert self._root and self._grid
-            tokens, marks = track.request.all_token_ids, track.content.result().marks
-            track.chain = keys.Chain(
-                self._root, tokens, marks, self._grid.chunk, self._grid.lookahead
-            )
-            track.promised = self._handover.promised(self._root, track.request.kv_transfer_params)
-        return track.chain is not None
-
-    def _may_save(self, track: Track) -> bool:
-        if not track.saving or not self._keyed(track):
-            return False
-        content, ambiguous = track.content.result(), self.contents.ambiguous
-        # Emptying vLLM's prefix cache leaves its cache of encoded media as it was.
-        stale_media = any(self._weights_changed or ambiguous(name) for name in content.media_names)
-        if stale_media or (ambiguous(content.adapter_name) and _reuses_device(track)):
-            track.saving = False
-            self._faults.note("doubted_saves", "saves no request that vLLM may serve from stale KV")
-        return track.saving
+        return bool(self.keyring.root and self._link.ready)
 
     def _check_weights(self) -> None:
-        if not self._weights.changed():
-            return
-        log.info("UCM uses new keys: the weights have changed")
-        self._root, self._weights_changed = None, True
-        self._device_stale |= self._device_used
-        for track in self._tracks.values():
+        for track in self._tracks.values() if self.keyring.changed() else ():
+            self._prefetcher.forget(track)
             if self._grid:
                 self._loader.release(track)
                 self._holder.drop(track)
-            track.chain, track.keys, track.ends = None, [], []
+            track.chain, track.keys, track.ends, track.read = None, [], [], {}
             track.held = track.point = track.saved = 0
             # Its blocks hold KV of the old weights, and its next tokens will build on them.
             track.saving &= not track.request.num_computed_tokens
+
+    def _saves(self) -> bool:
+        return bool(self._grid and (self._saver.busy() or self._saver.copies))
 
     def _advance_saves(self) -> None:
         if not self._saver.busy():
             return
         if connection := self._link.ready:
-            self._saver.advance(connection)
+            for track in self._saver.advance(connection):
+                self._retire(track, connection)
         else:
             self._saver.abandon(self._link.connection, "the store has ended")
 
+    def _retire(self, track: Track, connection: Connection) -> None:
+        """The request has ended, and so have its saves."""
+        grid, request = self._grid, track.request
+        if not self._handover.publishes:  # A prefiller's chunks stay in use, for the decoder.
+            connection.finish(track.keys, track.ends, request.num_output_tokens)
+        if track.wishes.pin_seconds and grid and track.chain:
+            end = grid.reach(request.num_prompt_tokens, track.save_limit(grid.lookahead))
+            spans = grid.spans(min(end, track.saved))
+            connection.pin([track.chain.key(span) for span in spans], track.wishes.pin_seconds)
+        if self._announcer:
+            self._announcer.add(track)
 
-def _reuses_device(track: Track) -> bool:
-    """Whether the request began with tokens that UCM did not load."""
-    return (track.began or 0) > sum(track.loaded.values())
+
+def _may_load(track: Track) -> bool:
+    return track.wishes.max_load_tokens > 0 and not compat.must_recompute(track.request)

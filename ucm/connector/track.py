@@ -8,6 +8,7 @@ from ucm.connector.content import Content
 from ucm.connector.grid import Span
 from ucm.connector.keys import Chain
 from ucm.connector.lookup import Lookup
+from ucm.connector.wishes import Wishes
 
 Block = Any  # vLLM's KVCacheBlock.
 Pieces = dict[Span, list[Block]]
@@ -28,6 +29,7 @@ class Hold:
 class Track:
     request: Any
     content: Future[Content]
+    wishes: Wishes
     chain: Chain | None = None
 
     # While it waits.
@@ -35,13 +37,17 @@ class Track:
     expiries: int = 0
     first_asked: float | None = None
     last_asked: float = 0.0
-    promised: int = 0  # Tokens that a prefiller is publishing.
+    promised: int | None = None  # Tokens that a prefiller is publishing, once that has been read.
+    read: dict[Span, int] = field(default_factory=dict)  # For it, with the tier.
+    asked: int = 0  # Tokens, in vLLM's last question.
+    miss: str = "absent"  # Why the last answer was no larger.
     load_failed: bool = False
     loaded: dict[int, int] = field(default_factory=dict)  # Tokens, by tier.
 
     # While it runs.
     began: int | None = None  # The tokens that it had when it was first run, or resumed.
     saving: bool = True
+    page: int = -1  # Of the agenda.
     due: int = 0  # There is nothing new to hold before this token.
     held: int = 0  # Whole chunks of full attention up to here are held, or saved.
     point: int = 0  # The last short chunk, window or state that was held.
@@ -50,6 +56,15 @@ class Track:
     anchor: Hold | None = None
     keys: list[bytes] = field(default_factory=list)  # Of its whole chunks so far.
     ends: list[bytes] = field(default_factory=list)  # Of its short chunks, windows and states.
+
+    @property
+    def reuses_device(self) -> bool:
+        """Whether the request began with tokens that UCM did not load."""
+        return (self.began or 0) > sum(self.loaded.values())
+
+    def save_limit(self, lookahead: int) -> int:
+        """The tokens that a key of a saved chunk may cover."""
+        return min(self.content.result().limit, self.wishes.max_offload_tokens + lookahead)
 
     @property
     def computed(self) -> int:

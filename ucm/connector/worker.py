@@ -15,6 +15,7 @@ from ucm.connector.messages import Move, Plan, Report, Setup
 from ucm.kernels import pinning
 from ucm.kernels.streams import Event
 from ucm.kernels.transfer import transfers_for
+from ucm.monitor import Monitor
 from ucm.store import door
 from ucm.store.protocol import StoreError
 
@@ -23,14 +24,15 @@ DRAIN_SECONDS = 60.0
 
 
 class Worker:
-    def __init__(self, caches: Caches, faults: runtime.Faults) -> None:
+    def __init__(self, caches: Caches, monitor: Monitor) -> None:
         self._caches: Caches | None = caches  # None while the engine sleeps.
-        self._device, self._faults = caches.device, faults
+        self._device, self._monitor = caches.device, monitor
         self._transfers = transfers_for(caches.device)
         self._load_lane, self._save_lane = runtime.lane("load"), runtime.lane("save")
-        self._joins: dict[door.Ticket, Future[None]] = {}
-        self._loads: dict[str, Future[None]] = {}
-        self._saves: dict[int, Future[None]] = {}
+        self._joins: dict[door.Ticket, Future[bool]] = {}
+        self._loads: dict[str, Future[bool]] = {}
+        self._parts: dict[int, Future[bool]] = {}
+        self._saves: dict[int, Future[bool]] = {}
         self._groups: tuple[Group, ...] = ()
         self._planes: list[Planes | None] = []
         self._member: door.Membership | None = None
@@ -42,11 +44,13 @@ class Worker:
         """Call before the step's forward pass is launched, so that no move waits for that pass."""
         if plan.setup:
             self._joins[plan.setup.ticket] = self._load_lane.submit(self._join, plan.setup)
-        if not plan.loads and not plan.saves:
+        if not (plan.loads or plan.saves or plan.parts):
             return
         after = self._transfers.mark()
         for request, moves in plan.loads.items():
             self._loads[request] = self._load_lane.submit(self._move, moves, after, saving=False)
+        for number, moves in plan.parts.items():
+            self._parts[number] = self._load_lane.submit(self._move, moves, after, saving=False)
         for number, moves in plan.saves.items():
             self._saves[number] = self._save_lane.submit(self._move, moves, after, saving=True)
 
@@ -57,8 +61,9 @@ class Worker:
         shares, self._unreported = self._unreported, []
         joined = self._finished(self._joins, "failed_joins", "could not map the pool")
         saved = self._finished(self._saves, "failed_saves", "could not save from the KV cache")
+        parts = self._finished(self._parts, "failed_loads", "could not load into the KV cache")
         loaded = self.finished_loads() if compat.IS_OLDER else []
-        events = (shares, joined, saved, loaded)
+        events = (shares, joined, saved, parts, loaded)
         return Report(*events) if any(events) else None
 
     def attach(self, caches: Caches | None) -> None:
@@ -70,8 +75,8 @@ class Worker:
 
     def drain(self, timeout: float = DRAIN_SECONDS) -> bool:
         """Whether all that was started has ended."""
-        jobs = [*self._joins.values(), *self._loads.values(), *self._saves.values()]
-        return not wait(jobs, timeout).not_done
+        kinds = (self._joins, self._loads, self._parts, self._saves)
+        return not wait([job for jobs in kinds for job in jobs.values()], timeout).not_done
 
     def close(self) -> None:
         # The session must outlast any copy, or the server would reuse slots that are being written.
@@ -80,17 +85,18 @@ class Worker:
         self._load_lane.shutdown(wait=False)
         self._save_lane.shutdown(wait=False)
 
-    def _finished(self, jobs: dict[Any, Future[None]], kind: str, what: str) -> list[Any]:
+    def _finished(self, jobs: dict[Any, Future[bool]], kind: str, what: str) -> list[Any]:
         finished = []
         for name in [name for name, job in jobs.items() if job.done()]:
-            if error := jobs.pop(name).exception():
-                self._faults.note(kind, f"{what}: {error!r}")
-            finished.append((name, not error))
+            job = jobs.pop(name)
+            if error := job.exception():
+                self._monitor.note(kind, f"{what}: {error!r}")
+            finished.append((name, not error and job.result()))
         return finished
 
-    def _move(self, moves: list[Move] | None, after: Event, saving: bool) -> None:
+    def _move(self, moves: list[Move] | None, after: Event, saving: bool) -> bool:
         if moves is None:
-            raise RuntimeError("the scheduler side could not plan it")
+            return False
         if not self._planes:
             raise RuntimeError("the KV cache is not mapped")
         for index, planes in enumerate(self._planes):
@@ -100,8 +106,9 @@ class Worker:
                     transfer = self._transfers.save if saving else self._transfers.load
                     with torch.inference_mode():  # vLLM may have made the cache in this mode.
                         transfer(layout, chunks, self._pool, after)
+        return True
 
-    def _join(self, setup: Setup) -> None:
+    def _join(self, setup: Setup) -> bool:
         self._leave()
         member = self._member = door.join(setup.ticket.address, setup.ticket.token)
         if member.ticket != setup.ticket:
@@ -115,8 +122,11 @@ class Worker:
             faulted_in.result()
             self._pinned = runtime.spawn(partial(pinning.pin, self._pool, device)).result()
             if not self._pinned:
-                self._faults.note("unpinned", "could not pin its pool, so transfers will be slower")
+                self._monitor.note(
+                    "unpinned", "could not pin its pool, so transfers will be slower"
+                )
             self._rehearse()
+        return True
 
     def _find_planes(self) -> None:
         if self._caches and not self._planes:

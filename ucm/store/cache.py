@@ -4,12 +4,14 @@ Nothing here blocks or touches a socket. A *chain* is a list of keys in which ea
 without those before it.
 """
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from ucm import runtime
-from ucm.store.chunk import HEADER_BYTES, slot_size, write_header
+from ucm.store.catalog import Choice
+from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
 from ucm.store.disk import PROBES, Disk
 from ucm.store.memory import Chunk, Memory
 from ucm.store.protocol import (
@@ -60,6 +62,8 @@ class Search:
 class Cache:
     def __init__(self, memory: Memory, disk: Disk | None, remote: Remote | None = None) -> None:
         self.memory, self.disk, self.remote = memory, disk, remote
+        self.paused: set[str] = set()  # "loads" and "saves".
+        self.cutoff_ns = 0  # A chunk that was created before is too old to be read.
         self._lower = {tier: each for tier, each in ((DISK, disk), (REMOTE, remote)) if each}
         self._lease_limit = int(memory.pool.size * LEASE_SHARE)
         self._unanswered: list[Lease] = []  # In order of arrival.
@@ -79,6 +83,13 @@ class Cache:
         """As `find`, after asking the tiers that others write to, all at once."""
         self._search(Search(keys, answer, runtime.now() + timeout), self._lower.values())
 
+    def locate(self, keys: list[bytes]) -> bytes | None:
+        """For each key, a bit for each of this host's tiers that has it. None if not known yet."""
+        chunks, disk = self.memory.chunks, self.disk
+        if disk and not disk.scanned:
+            return None
+        return bytes((k in chunks) << MEMORY | bool(disk and disk.has(k)) << DISK for k in keys)
+
     def lease(
         self, chain: list[bytes], timeout: float, answer: Callable[[list[Slot | None]], None]
     ) -> Lease:
@@ -91,12 +102,15 @@ class Cache:
 
     def reserve(
         self, chain: list[bytes], new: list[NewChunk], urgent: bool = False
-    ) -> tuple[Reservation, list[int], bool]:
+    ) -> tuple[Reservation, list[int] | None, bool]:
         """Slots for the new chunks of a chain: each one's payload offset, or STORED. The offsets
-        end where room does; the flag says that more is about to come free.
+        end where room does; the flag says that more is about to come free. While saves are paused
+        there are none.
 
         An `urgent` save is one that another engine waits for."""
         reservation, offsets = Reservation(chain, urgent), []
+        if "saves" in self.paused:
+            return reservation, None, False
         keep = set(chain)
         self._use(chain)
         # A tier that others share may have lost a chunk, and can get it again only from memory.
@@ -119,7 +133,8 @@ class Cache:
                 if urgent and soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
                 return reservation, offsets, soon
-            write_header(self.memory.slot(chunk), key, length, description)
+            chunk.created_ns = time.time_ns()
+            write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
             reservation.lengths[chunk] = length
             offsets.append(chunk.offset + HEADER_BYTES)
         return reservation, offsets, False
@@ -131,8 +146,7 @@ class Cache:
                 self.memory.unwritten.add(chunk.key)
         if self.remote:
             self.remote.publish(reservation.lengths, new=True, urgent=reservation.urgent)
-        new = [chunk.key for chunk in reservation.lengths]
-        self._use(list(dict.fromkeys([*reservation.chain, *new])), reservation.urgent)
+        self._use(reservation.chain, reservation.urgent)
         for chunk in reservation.lengths:
             self.memory.release(chunk)
 
@@ -145,6 +159,20 @@ class Cache:
         if hold in self._unanswered:
             self._unanswered.remove(hold)
         self.memory.end_lease((hold.chunks or {}).values())
+
+    def erase(self, choice: Choice, pretend: bool) -> list[Chunk]:
+        """From memory. What is being filled stays: it belongs to a request that is running."""
+        memory = self.memory
+        filled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
+        chosen = [chunk for chunk in filled if choice.takes(header_or_none(memory.slot(chunk)))]
+        for chunk in () if pretend else chosen:
+            memory.drop(chunk)
+        return chosen
+
+    def forget(self, keys: list[bytes]) -> None:
+        """The lower tiers have lost these."""
+        for tier in self._lower.values():
+            tier.forget(keys)
 
     def tick(self) -> None:
         """Call after every event, and a few times a second."""
@@ -198,7 +226,10 @@ class Cache:
         readable = not remote.down if remote else not (disk and disk.hung)
         writable = not remote.refuses if remote else not disk or (disk.scanned and not disk.refuses)
         tiers = bytes(map(self._tier, search.keys))
-        search.answer(Found(tiers, rates, min(limits, default=0), readable, readable and writable))
+        writable &= readable and "saves" not in self.paused
+        if "loads" in self.paused:
+            return search.answer(Found(bytes(len(tiers)), rates, 0, False, writable, paused=True))
+        search.answer(Found(tiers, rates, min(limits, default=0), readable, writable))
 
     def _tier(self, key: bytes) -> int:
         if key in self.memory.chunks:
@@ -259,11 +290,14 @@ class Cache:
         return True
 
     def _read(self, chunk: Chunk, tier: int) -> None:
-        def done(length: int | None) -> None:
+        def done(header: Header | None) -> None:
             del self._reading[chunk]
-            chunk.length = length
-            if length is None:
-                self.memory.drop(chunk)
+            if header and header.created_ns >= self.cutoff_ns:
+                chunk.length, chunk.created_ns = header.length, header.created_ns
+                return
+            self.memory.drop(chunk)
+            if header:
+                self._lower[tier].forget([chunk.key])
 
         self._reading[chunk] = tier
         self._lower[tier].read(
@@ -298,7 +332,7 @@ class Cache:
 
     def _write(self, disk: Disk, chunk: Chunk, keep: set[bytes], urgent: bool) -> bool:
         def done(written: bool) -> None:
-            if not written:
+            if not written and not chunk.dropped:
                 self.memory.unwritten.add(chunk.key)
 
         release = partial(self.memory.release, chunk)

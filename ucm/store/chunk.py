@@ -1,6 +1,7 @@
 """The chunk format. A chunk's slot in the pool is byte for byte its file; see docs/formats.md."""
 
 import struct
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgpack
@@ -12,8 +13,8 @@ KEY_BYTES = 32
 ALIGNMENT = 4096  # What O_DIRECT asks of addresses and lengths, on any device.
 HEADER_BYTES = ALIGNMENT
 
-# Magic, checksum, version, bytes of description, bytes of payload, key.
-_FIELDS = struct.Struct("<8s16sIIQ32s")
+# Magic, checksum, version, bytes of description, bytes of payload, key, time of creation.
+_FIELDS = struct.Struct("<8s16sIIQ32sQ")
 _CHECKSUM = slice(8, 24)
 MAX_DESCRIPTION_BYTES = HEADER_BYTES - _FIELDS.size
 
@@ -25,6 +26,7 @@ class Damaged(Exception):
 class Header(NamedTuple):
     key: bytes
     length: int
+    created_ns: int
     description: dict[str, Any]
 
 
@@ -32,9 +34,11 @@ def slot_size(length: int) -> int:
     return HEADER_BYTES + length + -length % ALIGNMENT
 
 
-def write_header(slot: memoryview, key: bytes, length: int, description: bytes) -> None:
+def write_header(
+    slot: memoryview, key: bytes, length: int, created_ns: int, description: bytes
+) -> None:
     """Fill in all but the payload and the checksum, and wipe what the slot held before."""
-    fields = _FIELDS.pack(MAGIC, b"", VERSION, len(description), length, key)
+    fields = _FIELDS.pack(MAGIC, b"", VERSION, len(description), length, key, created_ns)
     slot[:HEADER_BYTES] = (fields + description).ljust(HEADER_BYTES, b"\0")
     slot[HEADER_BYTES + length :] = bytes(-length % ALIGNMENT)
 
@@ -50,22 +54,35 @@ def seal(slot: memoryview) -> None:
 
 
 def verify(slot: memoryview, key: bytes) -> Header:
-    if len(slot) < HEADER_BYTES:
+    header = _read_header(slot)
+    if len(slot) != slot_size(header.length):
+        raise Damaged("its size differs from its header's")
+    if slot[_CHECKSUM] != _checksum(slot):
+        raise Damaged("its checksum does not match")
+    if header.key != key:
+        raise Damaged("it holds another chunk")
+    return header
+
+
+def header_or_none(start: bytes | memoryview) -> Header | None:
+    """From the start of a chunk, unverified."""
+    try:
+        return _read_header(start)
+    except Damaged:
+        return None
+
+
+def _read_header(start: bytes | memoryview) -> Header:
+    if len(start) < HEADER_BYTES:
         raise Damaged("it is cut short")
-    magic, checksum, version, described, length, stored_key = _FIELDS.unpack_from(slot)
+    magic, _, version, described, length, key, created_ns = _FIELDS.unpack_from(start)
     if magic != MAGIC or version != VERSION:
         raise Damaged(f"it is not in chunk format {VERSION}")
-    if len(slot) != slot_size(length):
-        raise Damaged("its size differs from its header's")
-    if checksum != _checksum(slot):
-        raise Damaged("its checksum does not match")
-    if stored_key != key:
-        raise Damaged("it holds another chunk")
-    try:
-        description = msgpack.unpackb(slot[_FIELDS.size : HEADER_BYTES][:described])
-    except ValueError:
-        raise Damaged("its description cannot be read") from None
-    return Header(key, length, description)
+    with suppress(ValueError, TypeError):
+        description = msgpack.unpackb(start[_FIELDS.size : HEADER_BYTES][:described])
+        if isinstance(description, dict):
+            return Header(key, length, created_ns, description)
+    raise Damaged("its description cannot be read")
 
 
 def _checksum(slot: memoryview) -> bytes:

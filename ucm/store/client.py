@@ -11,6 +11,7 @@ import msgpack
 from ucm import runtime
 from ucm.settings import read_settings
 from ucm.store import door, protocol
+from ucm.store.catalog import label
 from ucm.store.connection import Connection, Wire
 from ucm.store.protocol import Found, NewChunk, StoreError
 from ucm.store.sizing import size_tiers
@@ -31,7 +32,9 @@ class Client:
         parsed = read_settings(settings)
         self._timeout = parsed.load_timeout
         self._namespace = hashlib.sha256(b"ucm client 1 " + parsed.namespace.encode()).digest()
-        self._description = msgpack.packb({"encoding": "bytes"})
+        self._description = msgpack.packb(
+            {"encoding": "bytes", "namespace": label(parsed.namespace)}
+        )
         address = parsed.server or door.address_of(secrets.token_hex(16))
         self._connection = Connection(Wire(address, None if parsed.server else size_tiers(parsed)))
 
@@ -49,7 +52,7 @@ class Client:
         while True:
             call = connection.call("reserve", [new.key], [new], False)
             offsets, soon = connection.wait(call, self._timeout)
-            for offset in offsets:
+            for offset in offsets or ():
                 if offset != protocol.STORED:
                     connection.wire.pool[offset : offset + len(payload)] = payload
             connection.commit(call)

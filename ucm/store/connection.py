@@ -19,14 +19,16 @@ PING_SECONDS = 0.25  # Of silence while a call waits, before the server is asked
 SILENT_SECONDS = 2.0  # Without that sign, before calls fail.
 KILL_SECONDS = 10.0  # Without it, before the server is ended, to make way for a new one.
 
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
 
 class Wire:
     """The sockets of one session. With `tiers`, it starts a private server if none is there."""
 
-    def __init__(self, address: str, tiers: Tiers | None) -> None:
+    def __init__(self, address: str, tiers: Tiers | None, timeout: float = door.TIMEOUT) -> None:
         if tiers:
             door.start_server(address, tiers)
-        self._member = door.join(address, door.new_token())
+        self._member = door.join(address, door.new_token(), timeout)
         self.ticket, self.pool = self._member.ticket, self._member.pool
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.ROUTING_ID, self.ticket.token)
@@ -44,7 +46,9 @@ class Wire:
         return True
 
     def receive(self, timeout: float) -> bytes | None:
-        return self._socket.recv() if self._socket.poll(round(timeout * 1000)) else None
+        # Reading the option takes a tenth of the time of a poll.
+        ready = self._socket.poll(round(timeout * 1000)) if timeout else self._socket.get(_EVENTS)
+        return self._socket.recv() if int(ready) & _READABLE else None
 
     def broken(self) -> bool:
         return bool(self._departure.poll(0))
@@ -97,6 +101,9 @@ class Connection:
     def finish(self, chain: list[bytes], ends: list[bytes], reply: int) -> None:
         """Tell the eviction policy of a request whose saves have all been committed."""
         self._send(0, "finish", chain, ends, reply)
+
+    def pin(self, chain: list[bytes], seconds: float) -> None:
+        self._send(0, "pin", chain, seconds)
 
     def release(self, call: Call) -> None:
         """End a lease or a reservation, answered or not."""

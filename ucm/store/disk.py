@@ -2,20 +2,21 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
 from ucm import runtime
-from ucm.store.chunk import Damaged
+from ucm.monitor import Monitor
+from ucm.store.chunk import Damaged, Header
 from ucm.store.files import ChunkFiles
 from ucm.store.jobs import STALL_SECONDS, Job, Jobs, Stalled
 from ucm.store.peers import News, Peers
 from ucm.store.speed import Speed
 
-MAX_CHUNKS = 2_000_000  # Bounds the index, at about 200 bytes each.
+MAX_CHUNKS = 2_000_000  # Bounds the index, at under 200 bytes each.
 RETRY_SECONDS = 2.0  # After a failed write or scan, or a hang.
 RESCAN_SECONDS = 60.0  # Finds what others have added or removed.
 NEWS_SECONDS = 1.0  # Between looks at the other servers' notes.
@@ -28,18 +29,19 @@ Victim = tuple[bytes, int]  # A key, and the size of its file.
 
 class Disk:
     def __init__(
-        self, files: ChunkFiles, quota: int, wake: Callable[[], object], faults: runtime.Faults
+        self, files: ChunkFiles, quota: int, wake: Callable[[], object], monitor: Monitor
     ) -> None:
         self.quota = quota
-        self.jobs = Jobs(wake, THREADS)
+        self.jobs = Jobs("disk", THREADS, wake, monitor)
         self.speed = Speed()
         self.shared = False  # Other servers may have written what the index lacks.
         self.hung = False
         self.refuses = False  # The last write failed.
         self.missed: list[bytes] = []  # Were used, but their files had gone. The caller empties it.
         self.scanned = False
-        self._files, self._faults = files, faults
+        self._files, self._monitor = files, monitor
         self._index: OrderedDict[bytes, int] = OrderedDict()  # Sizes, least recently used first.
+        self._sizes: dict[int, int] = {}  # One object for each size.
         self._writing: set[bytes] = set()
         self._stamps: dict[bytes, int] = {}  # Uses that the files' times do not show yet.
         self._changed: OrderedDict[bytes, None] | None = None  # Since the running scan began.
@@ -92,33 +94,42 @@ class Disk:
         self,
         key: bytes,
         slot: memoryview,
-        done: Callable[[int | None], None],
+        done: Callable[[Header | None], None],
         release: Callable[[], None],
     ) -> None:
-        """`done` gets the payload's length, or None."""
         if not self.jobs.count("read"):
             self.speed.begin()
 
         def finished(result: Future[Any]) -> None:
             if not (error := result.exception()):
                 self.speed.add(len(slot))
-                return done(result.result().length)
+                return done(result.result())
             if not isinstance(error, Stalled):
                 if isinstance(error, FileNotFoundError) and self.shared:  # Another has evicted it.
                     self._lose(key)
                     return done(None)
                 self._forget(key)  # So the next save writes it again.
-                kind = "damaged_chunks" if isinstance(error, Damaged) else "read_errors"
-                self._faults.note(kind, f"recomputes {self._files.path(key)}: {error}")
+                message = f"recomputes {self._files.path(key)}: {error}"
+                if isinstance(error, Damaged):
+                    self._monitor.note("damaged_chunks", message, error="disk damaged")
+                else:
+                    self._monitor.note("read_errors", message, error="disk read")
             done(None)
 
         self.jobs.submit(
             Job("read", lambda: self._files.read(key, slot), finished, release, len(slot))
         )
 
-    def has(self, key: bytes, size: int) -> bool:
+    def has(self, key: bytes, size: int | None = None) -> bool:
         """Whether the chunk is on disk or on its way there."""
-        return self._index.get(key) == size
+        return key in self._index and size in (None, self._index[key])
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Their files have been deleted, or are to be written again."""
+        for key in keys:
+            if key not in self._writing:
+                self._total -= self._index.get(key, 0)
+                self._forget(key)
 
     def write(
         self,
@@ -135,7 +146,6 @@ class Disk:
             return False
         self._add(key, len(slot))
         self._writing.add(key)
-
         self._total += len(slot)
         self._untold += len(slot)
 
@@ -149,7 +159,7 @@ class Disk:
             self.refuses = bool(error := result.exception())
             if not error:
                 self._deleted(result)
-                self._faults.counts["chunks_written"] += 1
+                self._monitor.counts["chunks_written"] += 1
                 self._stamps.setdefault(key, self._now_ns())
             else:
                 self._total -= len(slot)
@@ -158,7 +168,8 @@ class Disk:
                 if victims:  # They may still be there.
                     self._scan_at = min(self._scan_at, self._retry_at)
                 if not isinstance(error, Stalled):
-                    self._faults.note("write_errors", f"cannot save to disk for now: {error}")
+                    message = f"cannot save to disk for now: {error}"
+                    self._monitor.note("write_errors", message, error="disk write")
             done(not error)
 
         self.jobs.submit(Job("write", work, finished, release, len(slot), urgent))
@@ -180,9 +191,8 @@ class Disk:
             self.hung = True
             self._retry_at = now + RETRY_SECONDS
             self._stamps.clear()
-            self._faults.note(
-                "disk_hangs", f"leaves the disk out: no answer in {STALL_SECONDS:g} s"
-            )
+            message = f"leaves the disk out: no answer in {STALL_SECONDS:g} s"
+            self._monitor.note("disk_hangs", message, error="disk outage")
             jobs.give_up()
         if self.hung:
             if now >= self._retry_at and not jobs.count("probe") and not jobs.exhausted():
@@ -237,7 +247,9 @@ class Disk:
         if error := result.exception():
             self._scan_at = runtime.now() + RETRY_SECONDS
             if not isinstance(error, Stalled):
-                self._faults.note("scan_errors", f"cannot list its chunks: {error}")
+                self._monitor.note(
+                    "scan_errors", f"cannot list its chunks: {error}", error="disk read"
+                )
             return
         # Scanning takes at most a hundredth of the time.
         self._scanned_at, self._scan_seconds = runtime.now(), runtime.now() - began
@@ -284,12 +296,12 @@ class Disk:
         for key, victim_size in victims:
             self._forget(key)
             self._total -= victim_size
-        self._faults.counts["disk_evictions"] += len(victims)
+        self._monitor.count("evictions disk", len(victims))
         return victims
 
     def _add(self, key: bytes, size: int) -> None:
         self._forget(key)
-        self._index[key] = size
+        self._index[key] = self._sizes.setdefault(size, size)
         self._indexed += size
 
     def _forget(self, key: bytes) -> None:

@@ -54,6 +54,22 @@ def address_of(name: str) -> str:
     return f"\0ucm-{os.geteuid()}-{name}"
 
 
+def name_of(address: str) -> str:
+    """For people. A shared server's is its path."""
+    return f"private-{address.split('-', 2)[2][:8]}" if is_private(address) else address
+
+
+def find_servers() -> list[str]:
+    """The addresses of this user's private servers, and of the shared ones, in this network
+    namespace. Linux lists every bound socket, and a shared server has a pair of them."""
+    with open("/proc/net/unix", errors="surrogateescape") as file:
+        rows = [line.rstrip("\n").split(None, 7) for line in file]
+    listening = {row[7]: row[4] for row in rows if len(row) == 8 and row[3] == "00010000"}
+    doors = [name for name, kind in listening.items() if kind == f"{socket.SOCK_SEQPACKET:04X}"]
+    private = [f"\0{name[1:]}" for name in doors if name.startswith(f"@{address_of('')[1:]}")]
+    return sorted([*private, *(name for name in doors if f"{name}.calls" in listening)])
+
+
 def is_private(address: str) -> bool:
     return address.startswith("\0")
 

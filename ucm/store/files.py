@@ -2,13 +2,16 @@
 
 import errno
 import fcntl
+import heapq
 import logging
 import os
 import re
 import secrets
+import struct
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice, starmap
 
 from ucm.store import chunk
 
@@ -18,6 +21,7 @@ log = logging.getLogger("vllm.ucm")
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _FILE = re.compile(r"(?P<key>[0-9a-f]{64})\.ucm(?P<temporary>\.[0-9a-f]{16}\.tmp)?")
 _GONE = (errno.ENOENT, errno.ESTALE)
+_RECORD = struct.Struct("q32sQB")  # Last use, key, size and folder.
 
 
 class ChunkFiles:
@@ -28,8 +32,7 @@ class ChunkFiles:
         self._strays: dict[bytes, str] = {}  # Written under another list of folders.
 
     def path(self, key: bytes) -> str:
-        folder = self._strays.get(key) or self._home(key)
-        return os.path.join(folder, key[:1].hex(), f"{key.hex()}.ucm")
+        return _path(self._strays.get(key) or self._home(key), key)
 
     def read(self, key: bytes, slot: memoryview) -> chunk.Header:
         try:
@@ -111,23 +114,38 @@ class ChunkFiles:
 
     def scan(self) -> OrderedDict[bytes, int]:
         """Every chunk's size, least recently used first. Removes what dead writers left."""
-        found: dict[bytes, tuple[int, int]] = {}
+        # Packed and sorted in small runs, which takes little memory and lets other threads run.
+        runs, records = [], self._records()
+        while run := sorted(islice(records, 4096)):
+            runs.append(b"".join(starmap(_RECORD.pack, run)))
+        found: OrderedDict[bytes, int] = OrderedDict()
+        sizes: dict[int, int] = {}  # One object for each size.
         strays = {}
-        for folder, entry in self._entries():
-            if not (match := _FILE.fullmatch(entry.name)):
+        for _, key, size, number in heapq.merge(*map(_RECORD.iter_unpack, runs)):
+            folder = self._folders[number]
+            if key in found:  # A second copy, in a second folder.
+                with suppress(OSError):
+                    os.unlink(_path(folder, key))
                 continue
-            with suppress(OSError):
-                if match["temporary"]:
-                    _remove_if_abandoned(entry.path)
-                elif (key := bytes.fromhex(match["key"])) in found:
-                    os.unlink(entry.path)  # A second copy, in a second folder.
-                else:
-                    stat = entry.stat(follow_symlinks=False)
-                    found[key] = (stat.st_mtime_ns, stat.st_size)
-                    if folder != self._home(key):
-                        strays[key] = folder
+            found[key] = sizes.setdefault(size, size)
+            if len(self._folders) > 1 and folder != self._home(key):
+                strays[key] = folder
         self._strays = strays
-        return OrderedDict((key, found[key][1]) for key in sorted(found, key=found.__getitem__))
+        return found
+
+    def walk(self, tidy: bool) -> Iterator[tuple[int, bytes, os.DirEntry[str]]]:
+        """Each chunk's folder, key and file. With `tidy`, it removes what dead writers left."""
+        for number, folder in enumerate(self._folders):
+            for shard in [shard for shard in _list(folder) if _SHARD.fullmatch(shard.name)]:
+                for entry in _list(shard.path):
+                    match = entry.name.startswith(shard.name) and _FILE.fullmatch(entry.name)
+                    if not match or not entry.is_file(follow_symlinks=False):
+                        continue
+                    if not match["temporary"]:
+                        yield number, bytes.fromhex(match["key"]), entry
+                    elif tidy:
+                        with suppress(OSError):
+                            _remove_if_abandoned(entry.path)
 
     def estimate_size(self) -> int:
         """From a sixteenth of the files."""
@@ -152,12 +170,13 @@ class ChunkFiles:
     def _home(self, key: bytes) -> str:
         return self._folders[int.from_bytes(key[1:3], "big") % len(self._folders)]
 
-    def _entries(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        for folder in self._folders:
-            for shard in _list(folder):
-                if _SHARD.fullmatch(shard.name):
-                    entries = _list(shard.path)
-                    yield from ((folder, e) for e in entries if e.name.startswith(shard.name))
+    def _records(self) -> Iterator[tuple[int, bytes, int, int]]:
+        for number, key, entry in self.walk(tidy=True):
+            try:
+                stat = entry.stat(follow_symlinks=False)
+            except OSError:
+                continue
+            yield stat.st_mtime_ns, key, stat.st_size, number
 
     def _transfer(self, fd: int, slot: memoryview, writing: bool) -> None:
         direct = self._direct
@@ -177,6 +196,10 @@ class ChunkFiles:
                 self._direct = 0
                 log.info("UCM uses the page cache: this file system has no O_DIRECT")
             self._transfer(fd, slot, writing)
+
+
+def _path(folder: str, key: bytes) -> str:
+    return f"{folder}/{key[:1].hex()}/{key.hex()}.ucm"
 
 
 def _opens(folder: str) -> bool:

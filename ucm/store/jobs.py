@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ucm import runtime
+from ucm.monitor import Monitor
 
 STALL_SECONDS = 3.0
 SLOWEST_RATE = 30e6  # Bytes per second. Large chunks on a slow disk are no hang.
@@ -33,8 +34,11 @@ class Job:
 class Jobs:
     """All methods and callbacks run on the server's loop. Threads call only `wake`."""
 
-    def __init__(self, wake: Callable[[], object], threads: Mapping[str, int]) -> None:
-        self._wake, self._threads = wake, threads  # By kind of job.
+    def __init__(
+        self, tier: str, threads: Mapping[str, int], wake: Callable[[], object], monitor: Monitor
+    ) -> None:
+        self._tier, self._wake, self._monitor = tier, wake, monitor
+        self._threads = threads  # By kind of job.
         self._moved_at = 0.0  # When a read or write last ended.
         self._queues: dict[str, deque[Job]] = {kind: deque() for kind in threads}
         self._running: dict[Job, Future[Any]] = {}
@@ -61,8 +65,12 @@ class Jobs:
 
     def collect(self) -> None:
         for job in [job for job, future in self._running.items() if future.done()]:
-            self._moved_at = runtime.now() if job.size else self._moved_at
-            job.done(self._running.pop(job))
+            result = self._running.pop(job)
+            if job.size:
+                self._moved_at = now = runtime.now()
+                if not result.exception() and (job.kind == "write" or result.result()):
+                    self._monitor.moved(self._tier, job.kind, job.size, now - job.started)
+            job.done(result)
             job.release()
         for job in [job for job, future in self._stalled.items() if future.done()]:
             del self._stalled[job]
@@ -91,9 +99,14 @@ class Jobs:
         for job in queued:
             job.release()
 
+    def _limit(self, job: Job) -> int:
+        """Loads go before saves. One write still runs, so that saves are not starved."""
+        yields = job.kind == "write" and not job.urgent and self.count("read")
+        return 1 if yields else self._threads[job.kind]
+
     def _start(self) -> None:
         for kind, queue in self._queues.items():
-            while queue and self.count(kind) - len(queue) < self._threads[kind]:
+            while queue and self.count(kind) - len(queue) < self._limit(queue[0]):
                 job = queue.popleft()
                 job.started = runtime.now()
                 future = self._running[job] = runtime.spawn(job.work)

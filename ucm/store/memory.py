@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
+from ucm.monitor import Monitor
 from ucm.store.policy import Policy
 from ucm.store.pool import Pool
 
@@ -14,6 +15,7 @@ class Chunk:
     offset: int
     size: int  # Of its slot.
     length: int | None = None  # Of its payload; None until the slot is filled.
+    created_ns: int = 0
     dropped: bool = False
     holds: int = 0  # Leases, a reservation and file jobs. A held slot is never reused.
     leases: int = 0
@@ -24,13 +26,12 @@ class Chunk:
 
 
 class Memory:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pool, monitor: Monitor) -> None:
+        self.pool, self._monitor = pool, monitor
         self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()  # Least recently used first.
         self.unwritten: set[bytes] = set()  # Those that the disk tier is still owed.
         self.held_bytes = 0
         self.leased_bytes = 0
-        self.evictions = 0
         self._policy: Policy[bytes] = Policy()
         # Those of requests that have not ended, which the policy knows nothing of yet. Least
         # recently used first, with the number of chunks that had been added by then.
@@ -47,7 +48,7 @@ class Memory:
         while (offset := self.pool.allocate(size)) is None:
             if not (victim := self._victim(lambda chunk: not chunk.holds and not spare(chunk))):
                 return None
-            self.evictions += 1
+            self._monitor.count("evictions memory")
             self.drop(victim)
         chunk = self.chunks[key] = Chunk(key, offset, size)
         self._active[key] = self._added = self._added + 1

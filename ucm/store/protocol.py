@@ -17,6 +17,7 @@ LEASE_SHARE = 0.75  # Of the pool. The rest keeps saves moving.
 
 ABSENT, MEMORY, DISK, REMOTE = range(4)  # Tiers, from the fastest.
 TIER_NAMES = {MEMORY: "memory", DISK: "disk", REMOTE: "remote"}
+PAUSABLE = ("loads", "saves")
 STORED = -1  # In place of an offset: the store has this chunk already.
 
 
@@ -37,6 +38,7 @@ class Found(NamedTuple):
     # Whether the tier through which engines would hand chunks over is in order.
     readable: bool
     writable: bool
+    paused: bool = False
 
 
 class NewChunk(NamedTuple):
@@ -65,6 +67,27 @@ def _is_flag(value: Any) -> bool:
     return isinstance(value, bool)
 
 
+def _is_seconds(value: Any) -> bool:
+    return isinstance(value, int | float) and value >= 0
+
+
+def _is_counts(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(series, str) and isinstance(count, int) for series, count in value.items()
+    )
+
+
+def _is_choice(value: Any) -> bool:
+    match value:
+        case [str() | None, str() | None, str() | None, int() | None]:
+            return True
+    return False
+
+
+def _is_pausable(value: Any) -> bool:
+    return value in PAUSABLE
+
+
 def _is_new_chunk(value: Any) -> bool:
     match value:
         case [key, int(length), bytes(description)]:
@@ -88,6 +111,13 @@ ARGUMENTS: dict[str, tuple[Callable[[Any], bool], ...]] = {
     "finish": (_is_keys, _is_keys, _is_id),
     "commit": (_is_id,),
     "release": (_is_id,),
+    "pin": (_is_keys, _is_seconds),
+    "locate": (_is_keys,),
+    "report": (_is_counts,),
+    "status": (),
+    "pause": (_is_pausable, _is_flag),
+    "erase": (_is_choice, _is_flag),
+    "forget": (_is_keys,),
 }
 
 

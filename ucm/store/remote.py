@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ucm import runtime
+from ucm.monitor import Monitor
 from ucm.store import chunk, remotes
 from ucm.store.jobs import STALL_SECONDS, Job, Jobs, Stalled
 from ucm.store.memory import Chunk, Memory
@@ -38,14 +39,14 @@ def name_of(key: bytes) -> str:
 
 class Remote:
     def __init__(
-        self, url: str, memory: Memory, wake: Callable[[], object], faults: runtime.Faults
+        self, url: str, memory: Memory, wake: Callable[[], object], monitor: Monitor
     ) -> None:
-        self.jobs = Jobs(wake, THREADS)
+        self.jobs = Jobs("remote", THREADS, wake, monitor)
         self.speed = Speed()
         self.down = False
         self.refuses = False  # The last write failed.
         self.probes = 32  # Until the tier has said.
-        self._url, self._memory, self._faults = url, memory, faults
+        self._url, self._memory, self._monitor = url, memory, monitor
         self._tier: remotes.RemoteTier | None = None
         self._opening = threading.Lock()
         self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()  # Size, and since when.
@@ -82,7 +83,11 @@ class Remote:
         return len(starts)
 
     def read(
-        self, key: bytes, slot: memoryview, done: Callable[[int | None], None], release: Done
+        self,
+        key: bytes,
+        slot: memoryview,
+        done: Callable[[chunk.Header | None], None],
+        release: Done,
     ) -> None:
         def work() -> chunk.Header | None:
             if (value := self._open().read(name_of(key))) is None:
@@ -94,16 +99,21 @@ class Remote:
 
         def finished(result: Future[Any]) -> None:
             if isinstance(error := result.exception(), chunk.Damaged):
-                self._faults.note("damaged_chunks", f"recomputes remote {name_of(key)}: {error}")
+                message = f"recomputes remote {name_of(key)}: {error}"
+                self._monitor.note("damaged_chunks", message, error="remote damaged")
             elif self._went_well(result) and (header := result.result()):
                 self.speed.add(len(slot))
-                return done(header.length)
+                return done(header)
             self._known.pop(key, None)
             done(None)
 
         if not self.jobs.count("read"):
             self.speed.begin()
         self.jobs.submit(Job("read", work, finished, release, len(slot)))
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._known.pop(key, None)
 
     def publish(self, chunks: Iterable[Chunk], new: bool, urgent: bool) -> None:
         """See that it has these chunks. A new one is sent unasked, and replaces a damaged one."""
@@ -181,7 +191,8 @@ class Remote:
             for key, failed_at in self._take(self.owed, room).items():
                 each = self._memory.chunks.get(key)
                 if not each or each.length is None:
-                    self._faults.note("unsent_chunks", "evicted a chunk before it could be sent")
+                    self._settle(key)
+                    self._monitor.note("unsent_chunks", "evicted a chunk before it could be sent")
                 elif key not in self._sending:
                     self._write(each, failed_at)
 
@@ -197,14 +208,15 @@ class Remote:
             self._settle(key)
             self.refuses = bool(error := result.exception())
             if not error:
-                self._faults.counts["chunks_sent"] += 1
+                self._monitor.counts["chunks_sent"] += 1
                 return self._learn([key], [each.size])
             # One that fails again, while others have got through, is too large or the like.
-            if failed_at in (None, sent := self._faults.counts["chunks_sent"]):
+            if failed_at in (None, sent := self._monitor.counts["chunks_sent"]):
                 self.owed[key] = sent
             self._write_at = runtime.now() + RETRY_SECONDS[0]  # A full tier still serves reads.
             if not isinstance(error, Stalled):
-                self._faults.note("remote_write_errors", self._about("cannot save to", error))
+                message = self._about("cannot save to", error)
+                self._monitor.note("remote_write_errors", message, error="remote write")
 
         self._sending.add(key)
         self._memory.hold(each)
@@ -238,7 +250,8 @@ class Remote:
         return not error
 
     def _strike(self, cause: object) -> None:
-        self._faults.counts["remote_errors"] += 1
+        self._monitor.counts["remote_errors"] += 1
+        self._monitor.count("tier_errors remote read")
         self._strikes += 1
         if self._strikes >= MAX_STRIKES and not self.down:
             self._leave_out(cause)
@@ -247,7 +260,9 @@ class Remote:
         self.down, self._retry_at = True, runtime.now() + self._pause
         self._pause = min(2 * self._pause, RETRY_SECONDS[1])
         self._known.clear()  # It may come back empty.
-        self._faults.note("remote_outages", self._about("leaves out", cause))
+        self._monitor.note(
+            "remote_outages", self._about("leaves out", cause), error="remote outage"
+        )
 
     def _probe(self) -> None:
         def work() -> float:

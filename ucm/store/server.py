@@ -34,7 +34,9 @@ class Server:
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
-        self.service = Service(tiers, partial(os.eventfd_write, self._wakeup, 1))
+        self.service = Service(
+            tiers, partial(os.eventfd_write, self._wakeup, 1), door.name_of(address)
+        )
         self._listener = listener
         self._members: dict[int, tuple[socket.socket, bytes]] = {}  # By descriptor, with the token.
         self._endpoint = secrets.token_hex(16)
@@ -87,7 +89,7 @@ class Server:
         try:
             member, _ = self._listener.accept()
         except OSError as error:  # Such as no descriptor to spare. The caller goes on waiting.
-            self.service.faults.note("failed_accepts", f"cannot let a process in for now: {error}")
+            self.service.monitor.note("failed_accepts", f"cannot let a process in for now: {error}")
             return runtime.sleep(0.001)
         if (door.same_user(member) or not self._private) and len(self._members) < MAX_MEMBERS:
             self._members[member.fileno()] = (member, b"")

@@ -8,21 +8,28 @@ from functools import partial
 from typing import Any
 
 from ucm import runtime
+from ucm.monitor import Monitor
 from ucm.store import protocol
 from ucm.store.cache import Cache, Lease, Reservation
+from ucm.store.catalog import Choice
 from ucm.store.disk import Disk
 from ucm.store.files import ChunkFiles
+from ucm.store.lifetimes import Expiry, Pinned
 from ucm.store.memory import Memory
 from ucm.store.pool import Pool
 from ucm.store.protocol import Found, NewChunk, StoreError
 from ucm.store.remote import Remote
 from ucm.store.sizing import Tiers
+from ucm.store.status import Status
+
+log = logging.getLogger("vllm.ucm")
 
 
 @dataclass(eq=False)
 class Session:
     send: Callable[[bytes], None]
     holds: dict[int, Lease | Reservation] = field(default_factory=dict)  # By the id of their call.
+    is_engine: bool = False
     finding: int = 0
     flushing: list[int] = field(default_factory=list)
 
@@ -31,14 +38,17 @@ class Session:
 
 
 class Service:
-    def __init__(self, tiers: Tiers, wake: Callable[[], object]) -> None:
-        self.faults = runtime.Faults(logging.getLogger("vllm.ucm"))
-        memory, disk, remote = Memory(Pool(tiers.cpu_size)), None, None
+    def __init__(self, tiers: Tiers, wake: Callable[[], object], name: str = "") -> None:
+        self.monitor = Monitor(log)
+        memory, disk, remote = Memory(Pool(tiers.cpu_size), self.monitor), None, None
         if tiers.disk_path:
-            disk = Disk(ChunkFiles(tiers.disk_path), tiers.disk_size, wake, self.faults)
+            disk = Disk(ChunkFiles(tiers.disk_path), tiers.disk_size, wake, self.monitor)
         if tiers.remote_url:
-            remote = Remote(tiers.remote_url, memory, wake, self.faults)
+            remote = Remote(tiers.remote_url, memory, wake, self.monitor)
         self.cache = Cache(memory, disk, remote)
+        self._pinned = Pinned(self.cache, tiers, self.monitor)
+        self._expiry = Expiry(self.cache, tiers, self.monitor)
+        self.status = Status(name, tiers, self.cache, self._pinned, self.monitor)
         self.sessions: dict[bytes, Session] = {}
         self._populated: Future[None] | None = None
 
@@ -55,7 +65,7 @@ class Service:
                 case _:
                     raise StoreError("a call is [id, name, arguments...]")
         except StoreError as error:
-            self.faults.note("refused_calls", f"refused a call: {error}")
+            self.monitor.note("refused_calls", f"refused a call: {error}")
             session.reply(call, None, str(error))
 
     def populate(self) -> Future[None]:
@@ -63,7 +73,10 @@ class Service:
         return self._populated
 
     def tick(self) -> None:
+        self._expiry.tick()
+        self._pinned.tick()
         self.cache.tick()
+        self.status.tick()
         for session in self.sessions.values():
             while session.flushing and self.cache.flushed():
                 session.reply(session.flushing.pop(), not self.cache.owes())
@@ -74,11 +87,12 @@ class Service:
             "memory_size": memory.pool.size,
             "memory_used": memory.pool.used,
             "memory_held": memory.held_bytes,
-            "memory_evictions": memory.evictions,
+            "memory_evictions": self.monitor.totals["evictions memory"],
+            "disk_evictions": self.monitor.totals["evictions disk"],
             "disk_size": disk.quota if disk else 0,
             "disk_used": disk.used if disk else 0,
             "sessions": len(self.sessions),
-            **self.faults.counts,
+            **self.monitor.counts,
         }
 
     def _call(self, session: Session, call: int, name: str, arguments: list[Any]) -> None:
@@ -117,6 +131,25 @@ class Service:
                 reply(result)
             case ["finish", chain, ends, tokens]:
                 cache.memory.finish(chain, ends, tokens, cache.remote.owed if cache.remote else ())
+            case ["pin", chain, seconds]:
+                self._pinned.add(chain, seconds)
+            case ["locate", keys]:
+                reply(cache.locate(keys))
+            case ["report", counts]:
+                session.is_engine = True
+                reply([vars(self.status.exchange(counts)), cache.flushed()])
+            case ["status"]:
+                reply(self.status.describe(sum(each.is_engine for each in self.sessions.values())))
+            case ["pause", what, paused]:
+                (cache.paused.add if paused else cache.paused.discard)(what)
+                log.info("UCM has %s its %s", "paused" if paused else "resumed", what)
+                reply(None)
+            case ["erase", choice, pretend]:
+                erased = cache.erase(Choice(*choice), pretend)
+                reply([len(erased), sum(chunk.size for chunk in erased)])
+            case ["forget", keys]:
+                cache.forget(keys)
+                reply(None)
             case ["commit", held] if isinstance(hold := session.holds.get(held), Reservation):
                 del session.holds[held]
                 cache.commit(hold)

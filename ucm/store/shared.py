@@ -9,6 +9,7 @@ import socket
 import stat
 from contextlib import suppress
 
+from ucm.metrics import Exporter
 from ucm.settings import SettingError, Settings
 from ucm.store.server import Server
 from ucm.store.sizing import size_tiers
@@ -16,7 +17,7 @@ from ucm.store.sizing import size_tiers
 log = logging.getLogger("vllm.ucm")
 
 
-def serve(settings: Settings, group: str | None) -> None:
+def serve(settings: Settings, group: str | None, metrics: tuple[str, int] | None = None) -> None:
     """Runs until SIGTERM or SIGINT. Only the owner and `group` can reach the sockets."""
     path, group_id, tiers = settings.server, _group_id(group), size_tiers(settings)
     sockets = [path, f"{path}.calls"]
@@ -32,6 +33,8 @@ def serve(settings: Settings, group: str | None) -> None:
     os.umask(0o077)
     listener.bind(path)
     server = Server(listener, tiers)
+    if metrics:
+        _export(server, *metrics)
     for each in sockets:
         os.chown(each, -1, group_id)
         os.chmod(each, 0o600 if group is None else 0o660)
@@ -44,6 +47,20 @@ def serve(settings: Settings, group: str | None) -> None:
     server.run()
     for each in sockets:
         _remove_socket(each)
+
+
+def _export(server: Server, host: str, port: int) -> None:
+    try:
+        import prometheus_client
+    except ImportError:
+        raise SettingError(
+            "--metrics needs: pip install 'unified-cache-manager[metrics]'"
+        ) from None
+    server.service.status.exporter = Exporter(vars(prometheus_client))
+    try:
+        prometheus_client.start_http_server(port, host)
+    except OSError as error:
+        raise SettingError(f"--metrics: cannot listen on {host}:{port}: {error}") from None
 
 
 def _group_id(group: str | None) -> int:

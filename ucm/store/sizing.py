@@ -18,6 +18,7 @@ log = logging.getLogger("vllm.ucm")
 MAX_DEFAULT_POOL = 32 << 30
 MAX_DEFAULT_QUOTA = 1 << 40
 FOLDER_TIMEOUT = 10.0
+PIN_SHARE = 0.2  # Of the pool. With the share of leases, that still leaves room for saves.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Tiers:
     disk_path: tuple[str, ...]  # Empty when the disk tier is off.
     disk_size: int
     remote_url: str = field(default="", repr=False)
+    max_age: float = 0.0
+    pin_size: int = 0
+    max_pin_time: float = 0.0
 
     def __str__(self) -> str:
         disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
@@ -46,8 +50,19 @@ def size_tiers(settings: Settings) -> Tiers:
             f"UCM setting cpu_size: {format_size(cpu_size)} is more than 90% of the "
             f"{format_size(allowed)} that this host or container allows"
         )
+    if settings.pin_size > cpu_size * PIN_SHARE:
+        raise SettingError(
+            f"UCM setting pin_size: {format_size(settings.pin_size)} is more than a fifth of "
+            f"cpu_size, which is {format_size(cpu_size)}"
+        )
+    lifetimes = (settings.max_age, settings.pin_size, settings.max_pin_time)
+    folders, quota = _size_disk(settings)
+    return Tiers(cpu_size, folders, quota, url, *lifetimes)
+
+
+def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
     if settings.disk_size == 0:
-        return Tiers(cpu_size, (), 0, url)
+        return (), 0
     folders = settings.disk_path or (str(cache_home()),)
     try:
         quota = runtime.spawn(lambda: _open_folders(folders)).result(FOLDER_TIMEOUT)
@@ -56,8 +71,8 @@ def size_tiers(settings: Settings) -> Tiers:
         if settings.disk_path or settings.disk_size:
             raise SettingError(f"UCM setting disk_path: {cause}") from None
         log.warning("UCM has no disk tier: %s. Set disk_path to turn it on.", cause)
-        return Tiers(cpu_size, (), 0, url)
-    return Tiers(cpu_size, folders, settings.disk_size or quota, url)
+        return (), 0
+    return folders, settings.disk_size or quota
 
 
 def memory_limit(root: Path = Path("/")) -> int:

@@ -20,6 +20,7 @@ from ucm.connector import compat, facade
 from ucm.connector.facade import guarded
 from ucm.connector.geometry import Unsupported
 from ucm.connector.messages import Plan, Report
+from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import around, before, expect
 
 IDLE_SECONDS = 0.0005  # Between empty steps, on which old engines spin.
@@ -58,16 +59,19 @@ class UCMConnector(facade.UCMConnector):
         self._parked: dict[str, Any] = {}  # Requests that are loaded, and have not run yet.
         self._flights: list[list[tuple[Any, int]]] = []  # Each step's requests and tokens.
         self._was_empty = False
+        self.patch_scheduler(self._engine, host)
+
+    def patch_scheduler(self, engine: Engine, host: Any) -> None:
         expect(KVCacheManager, "free", ("request",))
         expect(KVCacheManager, "allocate_slots", ("request",))
         around(host, "has_requests", (), lambda call: call() or self._has_work())
         before(host, "schedule", (), self._before_schedule)
-        self._engine.patches += ["idle steps", "preemption", "finished loads", "block shortage"]
-        if not self._by_runner:
-            self._engine.patches.append("reports from all ranks")
+        engine.patches += ["idle steps", "preemption", "finished loads", "block shortage"]
+        if not compat.runner_carries_reports():
+            engine.patches.append("reports from all ranks")
         if not compat.COUNTS_IN_FLIGHT:
             before(host, "update_from_output", ("scheduler_output",), self._landed)
-            self._engine.patches.append("tokens in flight")
+            engine.patches.append("tokens in flight")
 
     # vLLM's hooks, where they differ.
 

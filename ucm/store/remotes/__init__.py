@@ -51,6 +51,9 @@ class RemoteTier(Protocol):
     def delete(self, names: Sequence[str]) -> None:
         """Those that are there. The system itself must remove what grows old."""
 
+    # A tier may also have `starts(prefix, size)`, which yields the name and the first bytes of each
+    # value whose name starts so. `ucm clear` needs it.
+
 
 def find_tier(url: str) -> EntryPoint:
     """Imports nothing. Raises ValueError if no tier serves the URL."""

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
@@ -52,6 +53,13 @@ class Tier:
 
     def write(self, name: str, value: memoryview) -> None:
         self._store.put(name, value, use_multipart=False)
+
+    def starts(self, prefix: str, size: int) -> Iterator[tuple[str, bytes]]:
+        for page in self._store.list(prefix):
+            for name, length in ((each["path"], min(each["size"], size)) for each in page):
+                with suppress(FileNotFoundError):
+                    start = self._store.get_range(name, start=0, length=length) if length else b""
+                    yield name, bytes(start)
 
     def delete(self, names: Sequence[str]) -> None:
         self._store.delete(list(names))

@@ -1,7 +1,7 @@
 """Valkey and Redis, alone or as a cluster."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -38,6 +38,10 @@ class Tier:
 
     def write(self, name: str, value: memoryview) -> None:
         self._client.set(f"ucm/{name}", value, ex=self._ttl)
+
+    def starts(self, prefix: str, size: int) -> Iterator[tuple[str, bytes]]:
+        for name in self._client.scan_iter(f"ucm/{prefix}*", count=1000):
+            yield name.decode().removeprefix("ucm/"), self._client.getrange(name, 0, size - 1)
 
     def delete(self, names: Sequence[str]) -> None:
         self._client.delete(*(f"ucm/{name}" for name in names))

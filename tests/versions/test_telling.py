@@ -1,0 +1,73 @@
+"""KV events and the log line, on every version of vLLM."""
+
+import pytest
+
+from tests.sim.engine import Shape
+from tests.sim.run import Simulation
+from tests.sim.versions import MINOR
+from ucm.connector import meter
+
+
+class Router:
+    """Follows the events as llm-d and Dynamo do: a block counts if its parent is known."""
+
+    def __init__(self, events):
+        self.media = {"GPU": {}, "CPU": {}, "STORAGE": {}}
+        for event in events:
+            known = self.media.get(getattr(event, "medium", None))
+            if type(event).__name__ == "BlockStored":
+                parent, size = event.parent_block_hash, event.block_size
+                assert parent is None or parent in known or event.medium == "GPU"
+                assert len(event.token_ids) == size * len(event.block_hashes)
+                for n, block in enumerate(event.block_hashes):
+                    assert block not in known or event.medium == "GPU"
+                    extras = getattr(event, "extra_keys", None)
+                    tokens = event.token_ids[n * size : (n + 1) * size]
+                    known[block], parent = (parent, tokens, extras and extras[n]), block
+            elif known is None:
+                self.media = {medium: {} for medium in self.media}
+            else:
+                for block in event.block_hashes:
+                    known.pop(block)
+
+
+def run(sim, prompt, **options):
+    sim.submit(prompt, **options)
+    sim.settle()
+    return Router(sim.engine.events).media
+
+
+if MINOR > 9:  # 0.9.1 takes no events from a connector.
+
+    @pytest.mark.parametrize("salt", [None, "tenant"])
+    def test_events_name_the_blocks_as_vllm_does(sim, salt):
+        sim.start(Shape(events=True))
+        media = run(sim, prompt := sim.text(130), salt=salt)
+        assert len(media["GPU"]) == 8 and media["CPU"] == media["STORAGE"] == media["GPU"]
+        media = run(sim, prompt[:48] + sim.text(50), salt=salt)  # It parts within a chunk.
+        assert len(media["GPU"]) == 11 and media["CPU"] == media["STORAGE"] == media["GPU"]
+        assert sim.engine.reset()
+        assert len(run(sim, prompt, salt=salt)["STORAGE"]) == 8
+
+    def test_events_follow_evictions_and_a_restart_of_the_store():
+        with Simulation(pool_slots=8, disk_slots=20) as sim:
+            sim.start(Shape(events=True))
+            for _ in range(8):
+                media = run(sim, sim.text(128))
+            assert (len(media["CPU"]), len(media["STORAGE"])) == (2 * 8, 2 * 20)
+            sim.kill_server()
+            run(sim, sim.text(5))
+            sim.world.run_for(3)
+            media = run(sim, sim.text(5))
+            assert not media["CPU"] and len(media["STORAGE"]) > 30
+
+
+def test_a_vllm_without_connector_metrics_gets_a_log_line(sim, monkeypatch):
+    lines = []
+    monkeypatch.setattr(meter.log, "info", lambda text, *values: lines.append(text % values))
+    sim.start(Shape())
+    sim.ask(prompt := sim.text(97))
+    sim.world.run_for(meter.LOG_SECONDS)
+    sim.ask(prompt)
+    last = "UCM so far: 50.0% of 192 tokens hit; hits: memory 96; misses: absent 96"
+    assert [line for line in lines if "so far" in line][-1:] == [last] * (MINOR < 22)

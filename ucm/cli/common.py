@@ -1,0 +1,92 @@
+"""Flags and output that several subcommands share."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ucm.bench.results import BenchmarkError, say
+from ucm.settings import PARSERS, Settings, read_settings
+
+T = TypeVar("T")
+
+PROBLEM, FAILED = 1, 2  # Exit codes.
+PROGRESS_SECONDS = 2.0
+
+
+def add_command(
+    commands: Any,
+    name: str,
+    about: str,
+    run: Callable[[argparse.Namespace], int],
+    json: bool = True,
+) -> Any:
+    parser = commands.add_parser(name, help=about, description=about)
+    if json:
+        parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        action = "append" if name == "disk_path" else "store"
+        about = f"the setting {name}, or UCM_{name.upper()}"
+        parser.add_argument(f"--{name.replace('_', '-')}", action=action, help=about)
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    return read_settings({k: v for k, v in vars(arguments).items() if k in PARSERS})
+
+
+def add_outputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="to write the figures to")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="such as plot.svg")
+
+
+def check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the long work, so that its results are not lost."""
+    if arguments.plot and not find_spec("matplotlib"):
+        raise BenchmarkError("--plot needs: pip install 'unified-cache-manager[plot]'")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise BenchmarkError("--plot needs a name that ends in .svg, .png or .pdf")
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.parent.is_dir():
+            raise BenchmarkError(f"there is no folder {path.parent}")
+
+
+def show(arguments: argparse.Namespace, data: object, lines: Iterable[str]) -> None:
+    """Names come from users and files, so a terminal gets none of their control characters."""
+    text = json.dumps(data) if arguments.json else "\n".join(map(printable, lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def progress(items: Iterable[T], what: str) -> Iterator[T]:
+    told = time.monotonic()
+    for count, item in enumerate(items):
+        if time.monotonic() - told > PROGRESS_SECONDS:
+            told = time.monotonic()
+            say(f"{count:,} {what}")
+        yield item
+
+
+def format_time(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

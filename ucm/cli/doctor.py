@@ -1,0 +1,204 @@
+"""`ucm doctor`: whether UCM can work here, and how to mend what is in the way."""
+
+import argparse
+import errno
+import fcntl
+import json
+import mmap
+import os
+import re
+import resource
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import TimeoutError as FutureTimeout
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ucm import runtime
+from ucm.bench.results import say
+from ucm.cli.common import PROBLEM, add_command, add_settings, settings_from, show
+from ucm.cli.stores import Store
+from ucm.connector import checkup
+from ucm.connector.checkup import Finding
+from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
+from ucm.store import remotes, sizing
+
+NAME = "unified-cache-manager"
+CHECKUP_SECONDS = 300.0
+STORAGE_SECONDS = 10.0
+
+
+def add_to(commands: Any) -> None:
+    about = "check this machine and suggest settings; exits with 1 on a problem"
+    parser = add_command(commands, "doctor", about, _run)
+    add_settings(
+        parser, "cpu_size", "disk_path", "disk_size", "remote_url", "server", "config_file"
+    )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    settings, suggested = settings_from(arguments), dict[str, Any]()
+    findings = [*_package(), *_engine(), *_allocator()]
+    if settings.server:
+        findings += _server(settings.server, suggested)
+    else:
+        findings += [*_memory(settings, suggested), *_disk(settings, suggested), *_remote(settings)]
+    config: dict[str, Any] = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
+    config |= {"kv_connector_module_path": "ucm.connector", "kv_connector_extra_config": suggested}
+    lines = []
+    for topic, verdict, found, fix in findings:
+        lines += [f"{verdict:8} {topic:14} {found}", *[f"{'':23} Fix: {fix}"] * bool(fix)]
+    lines += ["", "For one engine on this machine:"]
+    lines.append(f"  --kv-transfer-config {shlex.quote(json.dumps(config))}")
+    if settings.remote_url:
+        lines.append("  with the remote tier in UCM_REMOTE_URL, because vLLM logs its arguments")
+    checks = [dict(zip(("topic", "verdict", "found", "fix"), f, strict=True)) for f in findings]
+    show(arguments, {"checks": checks, "kv_transfer_config": config}, lines)
+    return PROBLEM if any(check["verdict"] == "problem" for check in checks) else 0
+
+
+def _package() -> Iterator[Finding]:
+    names = {each.lower().replace("_", "-") for each in _owners_of_the_package()}
+    if others := " ".join(sorted(names - {NAME})):
+        fix = f"pip uninstall {others}; then install UCM again with --force-reinstall"
+        yield "package", "problem", f"{others} also installs a package named ucm", fix
+    else:
+        yield "package", "ok", f"no other ucm than {Path(runtime.__file__).parent}", ""
+
+
+def _owners_of_the_package() -> Iterator[str]:
+    for each in metadata.distributions():
+        if re.search(r"^ucm(/|\.py,)", each.read_text("RECORD") or "", re.MULTILINE):
+            yield each.name
+
+
+def _engine() -> Iterator[Finding]:
+    if not find_spec("vllm"):
+        yield "vLLM", "problem", "it is not installed", "Install UCM into vLLM's environment"
+        if not find_spec("torch"):
+            return
+    say("Importing vLLM and torch")
+    command = [sys.executable, "-m", checkup.__name__]
+    try:
+        result = subprocess.run(command, capture_output=True, timeout=CHECKUP_SECONDS)
+    except subprocess.TimeoutExpired:
+        yield "vLLM", "problem", "its import hangs", "Try: python -c 'import vllm'"
+        return
+    for line in result.stdout.decode(errors="replace").splitlines():
+        if line.startswith(checkup.MARK):
+            yield tuple(json.loads(line.removeprefix(checkup.MARK)))
+    if result.returncode:
+        found = f"the checks ended with code {result.returncode}"
+        yield "vLLM", "problem", found, f"To see why, run: {shlex.join(command)}"
+
+
+def _allocator() -> Iterator[Finding]:
+    if "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
+        fix = "Take it out of PYTORCH_CUDA_ALLOC_CONF, or give vLLM --enable-cumem-allocator"
+        yield "allocator", "problem", "vLLM refuses a connector under expandable_segments:True", fix
+    else:
+        yield "allocator", "ok", "no setting that vLLM refuses", ""
+
+
+def _server(path: str, suggested: dict[str, Any]) -> Iterator[Finding]:
+    suggested["server"] = path
+    if error := Store(path).status().get("error"):
+        yield "server", "problem", error, f"Run: ucm serve --server {shlex.quote(path)}"
+    else:
+        yield "server", "ok", f"{path} answers; `ucm status` shows its tiers", ""
+
+
+def _memory(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
+    allowed = sizing.memory_limit()
+    match = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
+    free = min(int(match[1]) << 10, allowed) if match else allowed
+    size = settings.cpu_size or min(allowed // 4, free // 2)
+    fix = f"Set cpu_size to {_setting(min(allowed // 4, free // 2))}, or raise the limit"
+    try:
+        sizing.size_tiers(replace(settings, cpu_size=size, disk_size=0, remote_url=""))
+    except SettingError as error:
+        yield "memory", "problem", str(error), fix
+        return
+    suggested["cpu_size"] = _setting(size)
+    found = f"{format_size(allowed)} allowed, {format_size(free)} free"
+    yield ("memory", "ok", found, "") if size <= free else ("memory", "warning", found, fix)
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    found = f"ulimit -l is {'unlimited' if locked < 0 else format_size(locked)}"
+    if 0 <= locked < size and (
+        os.path.exists("/dev/kfd") or "protocol=rdma" in settings.remote_url
+    ):
+        fix = "ROCm and RDMA count pinned memory against it: ulimit -l unlimited"
+        yield "limits", "warning", found, fix
+    else:
+        yield "limits", "ok", found, ""
+
+
+def _disk(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
+    if settings.disk_size == 0:
+        suggested["disk_size"] = 0
+        return
+    folders = settings.disk_path or (str(cache_home()),)
+    given = replace(settings, disk_path=folders, cpu_size=MIB, pin_size=0, remote_url="")
+    try:
+        tiers = sizing.size_tiers(given)
+        direct = [runtime.spawn(partial(_has_o_direct, f)).result(STORAGE_SECONDS) for f in folders]
+    except (SettingError, OSError, FutureTimeout) as error:
+        fix = "Name a folder that this user can write to, with disk_path"
+        yield "disk", "problem", str(error) or "it does not answer", fix
+        return
+    suggested["disk_path"] = folders[0] if len(folders) == 1 else list(folders)
+    suggested["disk_size"] = _setting(tiers.disk_size)
+    yield "disk", "ok", f"{format_size(tiers.disk_size)} in {', '.join(folders)}", ""
+    if without := [folder for folder, has in zip(folders, direct, strict=True) if not has]:
+        fix = "Chunks will fill the page cache; prefer ext4 or XFS on a local drive"
+        yield "O_DIRECT", "warning", f"{', '.join(without)} has none", fix
+    else:
+        yield "O_DIRECT", "ok", "works", ""
+
+
+def _has_o_direct(folder: str) -> bool:
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            file.write(mmap.mmap(-1, 4096))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return False
+    return True
+
+
+def _remote(settings: Settings) -> Iterator[Finding]:
+    if not (url := settings.remote_url):
+        return
+
+    def round_trip() -> bool:
+        tier, name = (
+            remotes.find_tier(url).load()(url, STORAGE_SECONDS / 2),
+            f"doctor/{os.getpid()}",
+        )
+        tier.write(name, memoryview(b"ucm"))
+        same = bytes(tier.read(name) or b"") == b"ucm"
+        tier.delete([name])
+        return same
+
+    try:
+        cause = "" if runtime.spawn(round_trip).result(STORAGE_SECONDS) else "it lost a value"
+    except Exception as error:  # noqa: BLE001 - Each library has errors of its own.
+        cause = remotes.redact(" ".join(str(error).split()), url) or "it does not answer"
+    if cause:
+        fix = "Check its address and credentials, and that it takes writes"
+        yield "remote tier", "problem", f"{remotes.public(url)}: {cause:.400}", fix
+    else:
+        yield "remote tier", "ok", f"{remotes.public(url)} stores and reads", ""
+
+
+def _setting(size: int) -> str:
+    return f"{size >> 30}GiB" if size >> 32 or not size % (1 << 30) else f"{size >> 20}MiB"

@@ -1,0 +1,210 @@
+"""`ucm ls`, `verify` and `clear`: the chunks that are stored, in a live cache or a stopped one."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ucm.cli.common import (
+    PROBLEM,
+    add_command,
+    add_settings,
+    format_time,
+    progress,
+    show,
+    table,
+)
+from ucm.cli.stores import Store, add_store_flag, find_stores
+from ucm.settings import SettingError, cache_home, format_size, parse_time, read_settings
+from ucm.store import StoreError, catalog
+from ucm.store.catalog import Choice, Entry
+from ucm.store.protocol import MAX_KEYS
+
+VERIFY_THREADS = 4
+
+
+def add_to(commands: Any) -> None:
+    def add(name: str, about: str, run: Callable[[argparse.Namespace], int]) -> Any:
+        parser = add_command(commands, name, about, run)
+        add_settings(parser, "disk_path", "config_file")
+        add_store_flag(parser)
+        return parser
+
+    ls = add("ls", "list what the disk holds, by model and namespace", _ls)
+    verify = add("verify", "check every chunk on disk; exits with 1 if damage remains", _verify)
+    verify.add_argument("--repair", action="store_true", help="delete the damaged chunks")
+    about = "delete chunks from the disk and from running stores: all, or those that fit every flag"
+    clear = add("clear", about, _clear)
+    clear.add_argument("--remote-url", help="to delete from this tier too, or UCM_REMOTE_URL")
+    clear.add_argument("--dry-run", action="store_true", help="only count")
+    clear.add_argument("--yes", "-y", action="store_true", help="do not ask")
+    for parser in (ls, clear):
+        parser.add_argument("--model", type=catalog.label, help="as `ucm ls` names it")
+        parser.add_argument("--namespace", type=catalog.label, help="'' for those without one")
+        parser.add_argument("--salt", "--cache-salt", help="a tenant's cache_salt")
+        parser.add_argument("--older-than", metavar="TIME", help="since it was saved, such as 7d")
+
+
+class Target:
+    """The folders that the flags name, and the running stores that use them."""
+
+    def __init__(self, arguments: argparse.Namespace, live: bool = True) -> None:
+        given = ("disk_path", "config_file", "remote_url")
+        self.settings = read_settings({name: getattr(arguments, name, None) for name in given})
+        self.folders = self.settings.disk_path or ()
+        for folder in self.folders:
+            if not os.path.isdir(folder):
+                raise SettingError(f"there is no folder {folder}")
+        stores = find_stores(arguments.store) if live or arguments.store else []
+        statuses = {store: store.status() for store in stores}
+        self.warnings = [f"{s['store']}: {s['error']}" for s in statuses.values() if "error" in s]
+        if arguments.store and self.warnings:
+            raise StoreError(self.warnings[0])
+        if not arguments.store:
+            self.folders = self.folders or (str(cache_home()),)
+        elif not arguments.disk_path:
+            self.folders = statuses[stores[0]]["disk_path"]
+        real = set(map(os.path.realpath, self.folders))
+        self.stores: dict[Store, dict[str, Any]] = {
+            store: status
+            for store, status in statuses.items()
+            if arguments.store or real & set(map(os.path.realpath, status.get("disk_path", ())))
+        }
+
+    def entries(self, tidy: bool = False) -> Iterator[Entry]:
+        return progress(catalog.entries(self.folders, tidy), "chunks")
+
+    def forget(self, keys: list[bytes]) -> None:
+        """So that a store does not take the missing files for a fault."""
+        for store in self.stores:
+            for start in range(0, len(keys), MAX_KEYS):
+                store.ask("forget", keys[start : start + MAX_KEYS])
+
+
+def _choice(arguments: argparse.Namespace) -> Choice:
+    before = None
+    if arguments.older_than is not None:
+        try:
+            before = time.time_ns() - int(parse_time(arguments.older_than) * 1e9)
+        except ValueError as error:
+            raise SettingError(f"--older-than: {error}") from None
+    if arguments.salt == "":  # As from a variable that is not set.
+        raise SettingError("--salt is empty")
+    salt = arguments.salt and catalog.salt_label(arguments.salt)
+    return Choice(arguments.model, arguments.namespace, salt, before)
+
+
+def _ls(arguments: argparse.Namespace) -> int:
+    choice, target = _choice(arguments), Target(arguments, live=False)
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    for entry in (entry for entry in target.entries() if choice.takes(entry.header)):
+        labels = entry.header.description if entry.header else {"model": "(unreadable)"}
+        model, namespace = str(labels.get("model", "")), str(labels.get("namespace", ""))
+        saved, used = (entry.header.created_ns if entry.header else entry.used_ns), entry.used_ns
+        empty = {"chunks": 0, "bytes": 0, "oldest": saved / 1e9, "last_used": 0}
+        row = rows.setdefault((model, namespace), {"model": model, "namespace": namespace} | empty)
+        row["chunks"] += 1
+        row["bytes"] += entry.size
+        row["oldest"] = min(row["oldest"], saved / 1e9)
+        row["last_used"] = max(row["last_used"], used / 1e9)
+    ordered, lines = [rows[name] for name in sorted(rows)], []
+    for row in ordered:
+        ages = [f"{format_time(time.time() - row[when])} ago" for when in ("oldest", "last_used")]
+        sizes = [f"{row['chunks']:,}", format_size(row["bytes"])]
+        lines.append([row["model"] or "-", row["namespace"] or "-", *sizes, *ages])
+    text = table([["MODEL", "NAMESPACE", "CHUNKS", "SIZE", "OLDEST", "LAST USED"], *lines])
+    show(arguments, ordered, text if rows else [f"No chunks in {', '.join(target.folders)}."])
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    target = Target(arguments, live=arguments.repair)
+    entries, damaged, count, size = target.entries(tidy=arguments.repair), [], 0, 0
+    with ThreadPoolExecutor(VERIFY_THREADS) as threads:
+        while batch := list(islice(entries, 16 * VERIFY_THREADS)):
+            count, size = count + len(batch), size + sum(entry.size for entry in batch)
+            causes = zip(batch, threads.map(catalog.damage, batch), strict=True)
+            damaged += [(entry, cause) for entry, cause in causes if cause]
+    if arguments.repair:
+        for entry, _ in damaged:
+            Path(entry.path).unlink(missing_ok=True)
+        target.forget([entry.key for entry, _ in damaged])
+    outcome = " They are deleted." if arguments.repair else " `ucm verify --repair` deletes them."
+    lines = [f"{entry.path}: {cause}" for entry, cause in damaged]
+    lines.append(f"Checked {count:,} chunks, {format_size(size)}: {len(damaged):,} damaged.")
+    lines[-1] += outcome * bool(damaged)
+    files = [{"path": entry.path, "cause": cause} for entry, cause in damaged]
+    result = {"chunks": count, "bytes": size, "damaged": files, "repaired": arguments.repair}
+    show(arguments, result, lines)
+    return PROBLEM if damaged and not arguments.repair else 0
+
+
+def _clear(arguments: argparse.Namespace) -> int:
+    choice, target = _choice(arguments), Target(arguments)
+    if not arguments.dry_run and not arguments.yes:
+        if not sys.stdin.isatty():
+            raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
+        counted = _erase(Target(arguments), choice, pretend=True)
+        print(f"Delete {_amounts(counted)}? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise SettingError("nothing was deleted")
+    tiers = _erase(target, choice, arguments.dry_run)
+    lines = [f"{'Would delete' if arguments.dry_run else 'Deleted'} {_amounts(tiers)}."]
+    lines += [f"Not all is covered: {warning}" for warning in target.warnings]
+    show(arguments, tiers | {"dry_run": arguments.dry_run, "warnings": target.warnings}, lines)
+    return PROBLEM if target.warnings else 0
+
+
+def _erase(target: Target, choice: Choice, pretend: bool) -> dict[str, Any]:
+    """Memory goes first, or it would fill the lower tiers again. And last, for what was read from
+    them meanwhile."""
+    tiers = {name: {"chunks": 0, "bytes": 0} for name in ("memory", "disk", "remote")}
+    keys, unreadable = [], 0
+
+    def count(tier: str, chunks: int, size: int) -> None:
+        tiers[tier]["chunks"] += chunks
+        tiers[tier]["bytes"] += size
+
+    for store, status in target.stores.items():
+        count("memory", *store.ask("erase", choice, pretend))
+        if (remote := status["tiers"].get("remote")) and not target.settings.remote_url:
+            target.warnings.append(f"{remote['url']} keeps its copies; name it with --remote-url")
+        with suppress(StoreError):  # A busy store may never have written all.
+            store.ask("ping" if pretend else "flush")
+    for entry in target.entries(tidy=not pretend):
+        if choice.takes(entry.header):
+            count("disk", 1, entry.size)
+            keys.append(entry.key)
+            if not pretend:
+                Path(entry.path).unlink(missing_ok=True)
+        elif not entry.header:
+            unreadable += 1
+    if unreadable:
+        target.warnings.append(f"{unreadable} chunks have no readable header; use `ucm verify`")
+    try:
+        url = target.settings.remote_url
+        for key, size in progress(
+            catalog.erase_remote(url, choice, pretend) if url else (), "keys"
+        ):
+            count("remote", 1, size)
+            keys.append(key)
+    except StoreError as error:
+        target.warnings.append(str(error))
+    if not pretend:
+        target.forget(keys)
+        for store in target.stores:
+            store.ask("erase", choice, False)
+    return tiers
+
+
+def _amounts(tiers: dict[str, Any]) -> str:
+    found = {name: tier for name, tier in tiers.items() if tier["chunks"] or name == "disk"}
+    return ", ".join(
+        f"{t['chunks']:,} chunks ({format_size(t['bytes'])}) from {n}" for n, t in found.items()
+    )

@@ -1,0 +1,123 @@
+"""Brings an engine's readings together with its store's, for vLLM's /metrics or for the log."""
+
+import logging
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ucm import metrics, runtime
+from ucm.connector import compat
+from ucm.connector.link import Link
+from ucm.monitor import Monitor, Readings
+from ucm.store.connection import Call
+
+log = logging.getLogger("vllm.ucm")
+
+REPORT_SECONDS = 1.0
+# An idle engine calls no hook. So after its last request it steps on for up to this long, until its
+# store has written all and said so.
+LINGER_SECONDS = 1.0
+LINGER_REPORT_SECONDS = 0.02
+LOG_SECONDS = 10.0
+
+
+class Meter:
+    def __init__(self, link: Link, monitor: Monitor) -> None:
+        self._link, self._monitor = link, monitor
+        self._call: Call | None = None
+        self._asked_at = self._active_at = self._logged_at = -math.inf
+        self._lingers = False
+        self._told: Counter[str] = Counter()  # To the store.
+        self._logged = 0
+        self._up: bool | None = None
+        self._exported = False
+
+    def step(self, active: bool, owes: bool) -> None:
+        """An engine that `owes` KV events lingers for those too."""
+        now, connection = runtime.now(), self._link.ready
+        if active:
+            self._active_at, self._lingers = now, True
+        if (up := bool(connection and not connection.silent)) != self._up:
+            self._up = self._monitor.readings.levels["up"] = up
+        if (call := self._call) and call.done:
+            self._call = None
+            readings, flushed = call.result or ({}, True)
+            self._monitor.readings.add(Readings(**readings))
+            self._lingers &= owes or not flushed or self._asked_at <= self._active_at
+            if not self._exported and now - self._logged_at >= LOG_SECONDS:
+                self._log()
+        self._lingers &= active or up
+        settling = (
+            self._asked_at <= self._active_at or now - self._asked_at >= LINGER_REPORT_SECONDS
+        )
+        due = now - self._asked_at >= REPORT_SECONDS or (settling and not active)
+        if connection and due and not self._call:
+            news, self._told = self._monitor.totals - self._told, self._monitor.totals.copy()
+            self._call, self._asked_at = connection.call("report", news), now
+
+    def busy(self) -> bool:
+        return self._lingers and runtime.now() - self._active_at < LINGER_SECONDS
+
+    def rest(self) -> None:
+        self._lingers = False
+
+    def take(self) -> "Stats | None":
+        self._exported = compat.EXPORTS_METRICS
+        if not self._exported or not self._monitor.readings:
+            return None
+        return Stats(vars(self._monitor.take()))
+
+    def _log(self) -> None:
+        totals = self._monitor.totals
+        if totals["asked_tokens"] != self._logged:
+            self._logged, self._logged_at = totals["asked_tokens"], runtime.now()
+            log.info("UCM so far: %s", metrics.summarize(totals))
+
+
+@dataclass
+class Stats(compat.ConnectorStats):
+    """Readings, as vLLM carries them to its API server."""
+
+    data: dict[str, Any]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        readings = Readings()
+        readings.add(Readings(**self.data))
+        readings.add(Readings(**other.data))
+        return Stats(vars(readings))
+
+    def reduce(self) -> dict[str, int]:
+        """For vLLM's log line."""
+        counts = Readings(**self.data).counts.items()
+        return {f"ucm_{k.replace(' ', '_')}": n for k, n in sorted(counts) if "tier_bytes" not in k}
+
+    def is_empty(self) -> bool:
+        return not Readings(**self.data)
+
+
+class Prometheus:
+    """In vLLM's API server."""
+
+    _last: ClassVar[metrics.Exporter | None] = None
+
+    def __init__(self, types: dict[type, type], labels: list[str], engines: dict[int, Any]) -> None:
+        from prometheus_client import REGISTRY
+
+        # When vLLM builds its metrics again in one process, it first removes only its own.
+        for family in Prometheus._last.families.values() if Prometheus._last else ():
+            with suppress(KeyError):
+                REGISTRY.unregister(family)
+        classes = {kind.__name__: stand_in for kind, stand_in in types.items()}
+        self._exporter = Prometheus._last = metrics.Exporter(classes, labels, [*engines.values()])
+        self._engines, self._monitor = engines, Monitor(log)
+
+    def observe(self, data: dict[str, Any], engine_idx: int = 0) -> None:
+        try:
+            self._exporter.observe(Readings(**data), self._engines[engine_idx])
+        except Exception:  # noqa: BLE001 - It would end the API server.
+            self._monitor.note("unexpected_errors", "could not export metrics", traceback=True)

@@ -1,0 +1,1 @@
+"""Module paths that other projects have taught their users."""

@@ -1,0 +1,109 @@
+"""Whose chunks are stored, and since when: for `ucm ls`, `verify` and `clear`, and for `max_age`.
+
+All here blocks, and works beside a running server.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ucm.store import chunk, remotes
+from ucm.store.files import ChunkFiles
+from ucm.store.protocol import StoreError
+from ucm.store.remote import TIMEOUT, name_of
+
+MAX_LABEL_BYTES = 512
+
+
+def label(text: str) -> str:
+    """A model's or a namespace's name, as it fits into a header."""
+    data = text.encode(errors="replace")
+    if len(data) > MAX_LABEL_BYTES:
+        data = b"%s... %s" % (data[:100], hashlib.sha256(data).hexdigest()[:16].encode())
+    return data.decode(errors="replace")
+
+
+def salt_label(salt: str) -> str:
+    """A salt is a secret, so a header has only this of it."""
+    return hashlib.sha256(b"ucm salt " + salt.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+class Choice(NamedTuple):
+    """The chunks that have all of these labels. None stands for any."""
+
+    model: str | None = None
+    namespace: str | None = None
+    salt: str | None = None
+    before_ns: int | None = None  # Of their creation.
+
+    def takes(self, header: chunk.Header | None) -> bool:
+        """A chunk without a readable header is taken only with all others."""
+        if header is None:
+            return self == Choice()
+        wanted = {"model": self.model, "namespace": self.namespace, "salt": self.salt}
+        return (self.before_ns is None or header.created_ns < self.before_ns) and all(
+            value in (None, header.description.get(name, "")) for name, value in wanted.items()
+        )
+
+
+class Entry(NamedTuple):
+    path: str
+    key: bytes
+    size: int
+    used_ns: int
+    header: chunk.Header | None
+
+
+def entries(folders: Sequence[str], tidy: bool = False) -> Iterator[Entry]:
+    """With `tidy`, it also removes what dead writers have left."""
+    for _, key, file in ChunkFiles(folders).walk(tidy):
+        try:
+            stat = file.stat(follow_symlinks=False)
+            with open(file.path, "rb", buffering=0) as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
+                start = opened.read(chunk.HEADER_BYTES)
+        except FileNotFoundError:  # Evicted meanwhile.
+            continue
+        except PermissionError:
+            raise
+        except OSError:
+            stat, start = os.lstat(file.path), b""
+        yield Entry(file.path, key, stat.st_size, stat.st_mtime_ns, chunk.header_or_none(start))
+
+
+def damage(entry: Entry) -> str | None:
+    """What is wrong with a file, read from the drive and not from the page cache."""
+    if not entry.header:
+        return "its header cannot be read"
+    if entry.size != chunk.slot_size(entry.header.length):
+        return "its size differs from its header's"
+    try:
+        with open(entry.path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            data = file.read(entry.size + 1)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        chunk.verify(memoryview(data), entry.key)
+    except FileNotFoundError:
+        pass
+    except (OSError, chunk.Damaged) as error:
+        return str(error)
+    return None
+
+
+def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[bytes, int]]:
+    """Yields the key and size of each chunk that it deletes."""
+    try:
+        tier = remotes.find_tier(url).load()(url, TIMEOUT)
+        if not hasattr(tier, "starts"):
+            raise ValueError("it cannot list what it holds")
+        for name, start in tier.starts(name_of(b""), chunk.HEADER_BYTES):
+            header = chunk.header_or_none(start)
+            if (key := re.fullmatch(r"v\d+/([0-9a-f]{64})", name)) and choice.takes(header):
+                if not pretend:
+                    tier.delete([name])
+                yield bytes.fromhex(key[1]), chunk.slot_size(header.length) if header else 0
+    except Exception as error:  # noqa: BLE001 - Each library has errors of its own.
+        cause = remotes.redact(str(error), url)
+        raise StoreError(f"{remotes.public(url)} keeps its copies: {cause:.400}") from None
