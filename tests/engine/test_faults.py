@@ -17,6 +17,7 @@ import torch
 
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_serve import ask
+from tests.waiting import until
 from ucm.bench.engine import Engine
 from ucm.bench.ttft import find_store
 from ucm.store import chunk
@@ -47,13 +48,6 @@ def engine(folder):
         assert "unexpected error" not in engine.log.read_text()
 
 
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def files(folder):
     return set(folder.glob("*/*/*.ucm"))
 
@@ -78,7 +72,7 @@ def restart_store(engine):
 
 def await_store(engine):
     prompt = tokens(129, next(_seeds))
-    eventually(lambda: ask(engine, prompt, 1)[1])
+    until(lambda: ask(engine, prompt, 1)[1])
 
 
 def on_disk_alone(engine, folder):
@@ -89,7 +83,7 @@ def on_disk_alone(engine, folder):
     for length in (257, 513, 769):
         before = files(folder)
         ask(engine, prompt[:length], 1)
-        eventually(lambda before=before: files(folder) - before)
+        until(lambda before=before: files(folder) - before)
         chunks += files(folder) - before
     restart_store(engine)
     return prompt, cold, chunks
@@ -128,7 +122,7 @@ def test_a_damaged_chunk_is_a_shorter_hit_and_is_written_again(engine, folder, d
     answer, loaded = ask(engine, prompt)
     assert loaded == {"disk": 256} and close(answer, cold)
     assert engine.log.read_text()[logged:].count(f"UCM recomputes {folder}") == 1
-    eventually(lambda: intact(chunks[1]))
+    until(lambda: intact(chunks[1]))
     answer, loaded = ask(engine, prompt)
     assert sum(loaded.values()) == 768 and close(answer, cold)
 
@@ -138,7 +132,7 @@ def test_a_folder_that_was_removed_comes_back(engine, folder):
     shutil.rmtree(folder)
     answer, loaded = ask(engine, prompt)
     assert not loaded and close(answer, cold)
-    eventually(lambda: files(folder) >= set(chunks))
+    until(lambda: files(folder) >= set(chunks))
 
 
 def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(engine, folder):
@@ -152,7 +146,7 @@ def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(engine, folder):
         aside.rename(chunks[0])
     before = files(folder)
     ask(engine, tokens(257, next(_seeds)))
-    eventually(lambda: files(folder) - before)
+    until(lambda: files(folder) - before)
     restart_store(engine)
     answer, loaded = ask(engine, prompt)
     assert loaded == {"disk": 768} and close(answer, cold)
@@ -162,12 +156,12 @@ def test_what_a_disk_refused_is_written_when_it_works_again(engine, folder):
     store, prompt = find_store(engine), tokens(257, next(_seeds))
     store.rlimit(resource.RLIMIT_FSIZE, (2 * MIB, resource.RLIM_INFINITY))  # Writes end halfway.
     cold, _ = ask(engine, prompt)
-    eventually(lambda: os.strerror(errno.EFBIG) in engine.log.read_text())
+    until(lambda: os.strerror(errno.EFBIG) in engine.log.read_text())
     answer, loaded = ask(engine, prompt)
     assert loaded == {"memory": 256} and close(answer, cold)
     before = files(folder)
     store.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-    eventually(lambda: files(folder) - before)
+    until(lambda: files(folder) - before)
     restart_store(engine)
     answer, loaded = ask(engine, prompt)
     assert loaded == {"disk": 256} and close(answer, cold)
@@ -228,6 +222,6 @@ def test_hundreds_of_overlapping_requests_with_disconnects(engine, folder):
             waits = [choose.random() * 0.3 if choose.random() < 0.2 else None for _ in indexes]
             assert max(clients.map(one, indexes, waits)) <= 110 * MIB
             assert all(engine.hits()[tier] > before[tier] for tier in ("memory", "disk"))
-    eventually(lambda: engine.metric("vllm:kv_cache_usage_perc") == 0)
+    until(lambda: engine.metric("vllm:kv_cache_usage_perc") == 0)
     assert not engine.metric("vllm:request_success_total", 'finished_reason="error"')
     assert find_store(engine).memory_info().rss < 48 * MIB + 150e6

@@ -1,4 +1,4 @@
-"""Real Valkey, SeaweedFS and Mooncake servers, on loopback."""
+"""Real Valkey, SeaweedFS, Mooncake and Prometheus servers, on loopback."""
 
 import json
 import os
@@ -8,10 +8,13 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.parse
+import urllib.request
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from tests.waiting import until
 from ucm.store import remotes
 
 PASSWORD = "made-up-p4ssword"
@@ -31,19 +34,6 @@ def free_port():
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             socket.create_server(("127.0.0.1", port + 10000)).close()
             return port
-
-
-def until(action, seconds=60):
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            if result := action():
-                return result
-        except Exception:
-            if time.monotonic() > deadline:
-                raise
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 class Server:
@@ -188,3 +178,26 @@ time.sleep(1e6)
         (self.folder / "lending").unlink(missing_ok=True)
         self.run(sys.executable, "-c", self.LENDER, f"127.0.0.1:{self.port}", self.size)
         until((self.folder / "lending").exists)
+
+
+class Prometheus(Server):
+    def __init__(self, folder, target, rules):
+        super().__init__(folder)
+        job = {"job_name": "vllm", "static_configs": [{"targets": [target]}]}
+        config = {"global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"}}
+        config |= {"rule_files": [str(rules)], "scrape_configs": [job]}
+        (self.folder / "prometheus.yml").write_text(json.dumps(config))
+
+    def start(self):
+        self.run("prometheus", f"--web.listen-address=127.0.0.1:{self.port}")
+        until(lambda: self.query("up == 1"))
+
+    def query(self, expression):
+        query = urllib.parse.urlencode({"query": expression})
+        return json.loads(fetch(self.port, f"/api/v1/query?{query}"))["data"]["result"]
+
+
+def fetch(port, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
+        return response.read().decode()

@@ -22,7 +22,8 @@ import torch
 
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_faults import close
-from tests.fleet.servers import Valkey, until
+from tests.fleet.servers import Valkey
+from tests.waiting import until
 from ucm.bench.engine import Engine, Router
 
 pytestmark = pytest.mark.engine
@@ -158,6 +159,29 @@ def test_the_engines_of_one_host_share_their_chunks_in_memory(fleet, storage):
     one.forget()  # Waits for its saves.
     before, hit = two.hits(), two.complete(prompt, 6)
     assert two.hits()["memory"] - before["memory"] == 512 and close(hit, cold)
+
+
+def test_metrics_count_once_over_ranks_and_engines(fleet, storage):
+    def readings():
+        named = [("asked_tokens_total", ""), ("hit_tokens_total", "")]
+        named += [
+            ("tier_bytes_total", f'operation="write",tier="{t}"') for t in ("memory", storage[0])
+        ]
+        return [sum(e.metric(f"ucm_{n}", label) for e in fleet.prefillers) for n, label in named]
+
+    one, two = fleet.prefillers
+    for engine in (one, two):  # So that each has reported all that came before.
+        engine.complete([1], 1)
+    time.sleep(2)
+    before = readings()
+    two.complete(prompt := tokens(513, next(_seeds)), 1)
+    two.forget()
+    assert one.complete(prompt, 1).cached_tokens == 512
+    size = 512 * 4 * 2 * 2 * 64 * 4
+    expected = [1024, 512, size, size + 2 * 4096]
+    until(
+        lambda: [now - then for now, then in zip(readings(), before, strict=True)] == expected, 10
+    )
 
 
 def test_with_the_storage_lost_the_decoder_still_answers_rightly(fleet, storage):

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.fleet.servers import until
 from tests.store.test_parts import KEY, sample
 from tests.store.test_server import MIB, chunk_files, server_of, value
+from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, peers
 from ucm.store.files import ChunkFiles

@@ -8,8 +8,9 @@ import threading
 import pytest
 
 from tests.fleet import servers
-from tests.fleet.servers import PASSWORD, until
+from tests.fleet.servers import PASSWORD
 from tests.store.test_server import value
+from tests.waiting import until
 from ucm import cli
 from ucm.bench import store as bench
 from ucm.store import Client, remotes
@@ -62,6 +63,28 @@ def test_what_one_host_stores_another_reads(server, host):
         assert other.find(["odd"]) == ["memory"]
         assert other.put("odd", values["odd"]) and other.flush()
         assert "chunks_sent" not in other.stats()
+
+
+def test_clear_deletes_a_namespace_where_the_tier_can_list(server, host, tmp_path, capfd):
+    for name in ("leaves", "stays"):
+        with host(server.url, namespace=name) as store:
+            assert store.put("a", value(1)) and store.put("b", b"") and store.flush()
+    flags = ["--disk-path", str(tmp_path), "--remote-url", server.url, "--namespace", "leaves"]
+    lists = not isinstance(server, servers.Mooncake)
+    assert cli.main(["clear", "--yes", *flags]) == (0 if lists else 1)
+    host.log = "".join(capfd.readouterr())
+    assert ("2 chunks (204 KiB) from remote" if lists else "cannot list") in host.log
+    for name, kept in (("leaves", not lists), ("stays", True)):
+        with host(server.url, namespace=name) as store:
+            assert store.get("a") == (value(1) if kept else None)
+
+
+def test_doctor_tries_the_tier_and_shows_no_password(valkey, host, monkeypatch, capfd):
+    monkeypatch.setattr("ucm.cli.doctor._engine", list)
+    assert cli.main(["doctor", "--remote-url", valkey.url]) == 0
+    assert cli.main(["doctor", "--remote-url", valkey.url.replace(PASSWORD, PASSWORD * 2)]) == 1
+    host.log = "".join(capfd.readouterr())
+    assert "stores and reads" in host.log and "Check its address and credentials" in host.log
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "swapped"])

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.fleet.servers import until
+from tests.fleet.servers import fetch, free_port
 from tests.store.test_server import chunk_files, value
+from tests.waiting import until
 from ucm.connector.link import Link
 from ucm.monitor import Monitor
 from ucm.settings import SettingError, Settings
@@ -52,6 +53,16 @@ def test_clients_share_one_copy_which_outlives_them(path):
             assert server.wait(20) == 0
     assert len(chunk_files(path.parent.parent / "kv")) == 2
     assert [file.name for file in path.parent.iterdir()] == ["ucm.sock.lock"]
+
+
+def test_it_serves_its_own_metrics(path):
+    port = free_port()
+    with serving(path, "--metrics", str(port)), Client(server=path) as store:
+        assert store.put("a", bytes(4096)) and store.flush()
+        until(lambda: '{operation="write",tier="disk"} 8192.0' in fetch(port, "/metrics"))
+        assert f'{path}",tier="memory"}} 6.7108864e+07' in fetch(port, "/metrics")
+        engine = store._connection  # It would get them too, and they would count twice.
+        assert not any(engine.wait(engine.call("report", {}), 10)[0].values())
 
 
 def test_a_client_that_dies_loses_its_leases(path):

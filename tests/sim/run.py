@@ -21,9 +21,9 @@ from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence
 from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
 from tests.sim.world import World
-from ucm.monitor import Monitor
-from ucm.metrics import labelled
 from ucm.connector.wishes import Wishes
+from ucm.metrics import labelled
+from ucm.monitor import Monitor
 from ucm.store.catalog import Choice
 from ucm.store.sizing import Tiers
 

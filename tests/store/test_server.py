@@ -13,6 +13,7 @@ import psutil
 import pytest
 import zmq
 
+from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, StoreError, connection, door, protocol
 from ucm.store.connection import Connection, Wire
@@ -31,13 +32,6 @@ def chunk_files(folder):
 
 def server_of(client):
     return psutil.Process(client._connection.wire._member.server_pid)
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.fixture
@@ -66,7 +60,7 @@ def test_values_come_from_memory_and_after_a_restart_from_disk(start):
 def test_saves_reach_the_disk_unasked_and_only_their_owner_can_read_them(start):
     with start() as store:
         store.put("key", value(1))
-        eventually(lambda: chunk_files(start.folder))
+        until(lambda: chunk_files(start.folder))
     assert {path.stat().st_mode & 0o077 for path in (start.folder, *start.folder.rglob("*"))} == {0}
 
 
@@ -148,7 +142,7 @@ def test_the_quota_holds_in_a_burst_and_across_restarts_and_spares_other_files(s
                 assert size() <= 11 * MIB
         assert 9 * MIB < size() <= 10 * MIB + 4
     with start(disk_size="2MiB") as store:
-        eventually(lambda: size() <= 2 * MIB)
+        until(lambda: size() <= 2 * MIB)
         assert store.find(["1 149", "1 110"]) == ["disk", None]
     assert [file.read_text() for file in theirs] == ["mine"] * 3
 
@@ -160,7 +154,7 @@ def test_chunks_stripe_over_folders_and_survive_a_change_of_the_list(start, tmp_
         assert all(store.put(key, key.encode()) for key in keys)
     assert chunk_files(first) and chunk_files(second)
     with start(disk_path=[third, second, first]) as store:
-        eventually(lambda: store.stats()["disk_used"] == 30 * 8192)
+        until(lambda: store.stats()["disk_used"] == 30 * 8192)
         assert [store.get(key) for key in keys] == [key.encode() for key in keys]
 
 
@@ -180,11 +174,11 @@ def test_a_folder_that_takes_no_writes_costs_no_memory_hit_and_catches_up(start,
         for shard in shards:
             shard.touch()  # Stops root too, which permissions would not.
         assert store.put("a", value(1))
-        eventually(lambda: store.stats().get("write_errors"))
+        until(lambda: store.stats().get("write_errors"))
         assert not store.flush() and store.get("a") == value(1)
         for shard in shards:
             shard.unlink()
-        eventually(store.flush)
+        until(store.flush)
     assert capfd.readouterr().err.count("cannot save to disk") == 1
     with start() as store:
         assert store.find(["a"]) == ["disk"]
@@ -196,15 +190,15 @@ def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(start, capfd):
         (file,) = chunk_files(start.folder)
         assert store.put("fine", value(1))
     with start(load_timeout=60) as store:
-        eventually(lambda: store.stats()["disk_used"] > 200_000)
+        until(lambda: store.stats()["disk_used"] > 200_000)
         file.unlink()
         os.mkfifo(file)  # Opening it blocks, as on a frozen mount.
         assert store.get("hangs") is None
         assert store.stats()["disk_hangs"] == 1 and store.find(["fine"]) == [None]
         assert store.put("meanwhile", b"x") and store.get("meanwhile") == b"x"
-        eventually(lambda: store.get("fine") == value(1))
+        until(lambda: store.get("fine") == value(1))
         os.close(os.open(file, os.O_WRONLY))
-        eventually(lambda: store.stats()["memory_held"] == 0)
+        until(lambda: store.stats()["memory_held"] == 0)
     assert capfd.readouterr().err.count("leaves the disk out") == 1
 
 
@@ -216,7 +210,7 @@ def test_a_stopped_server_is_an_error_until_it_goes_on(start, monkeypatch):
         with pytest.raises(StoreError, match="does not answer"):
             store.get("a")
         server_of(store).resume()
-        eventually(lambda: store._connection.poll() or not store._connection.silent)
+        until(lambda: store._connection.poll() or not store._connection.silent)
         assert store.get("a") == b"x"
 
 
@@ -249,13 +243,13 @@ def test_kill_9_leaves_nothing_behind_and_no_half_chunk(victim, start):
     command = [sys.executable, "-c", WRITER, start.folder]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as writer:
         server = psutil.Process(int(writer.stdout.readline()))
-        eventually(lambda: len(chunk_files(start.folder)) > 3)
+        until(lambda: len(chunk_files(start.folder)) > 3)
         os.kill(writer.pid if victim == "client" else server.pid, signal.SIGKILL)
         await_exit(server)
     assert traces() <= before
     Path(f"{chunk_files(start.folder)[0]}.0123456789abcdef.tmp").write_bytes(b"half")
     with start() as store:
-        eventually(lambda: not list(start.folder.rglob("*.tmp")))
+        until(lambda: not list(start.folder.rglob("*.tmp")))
         found = [n for n, tier in enumerate(store.find([str(n) for n in range(2000)])) if tier]
         assert len(found) == len(chunk_files(start.folder))
         assert all(store.get(str(n)) == n.to_bytes(4, "big") * 1_000_000 for n in found)
@@ -275,7 +269,7 @@ def test_clients_at_one_address_share_a_server_and_holds_end_with_their_session(
     time.sleep(0.3)
     assert held() == 8192  # The worker may still be writing.
     worker.close()
-    eventually(lambda: held() == 0)
+    until(lambda: held() == 0)
     assert second.wait(second.call("find", [bytes(32)]), 10)[0] == bytes([protocol.ABSENT])
     second.close()
 

@@ -1,0 +1,6 @@
+# vLLM's official image, with UCM: docker build -t vllm-with-ucm .
+ARG VLLM_VERSION=0.35.0
+FROM vllm/vllm-openai:v${VLLM_VERSION}
+
+ARG EXTRAS=valkey,s3
+RUN --mount=type=bind,target=/tmp/ucm uv pip install --system --no-cache "/tmp/ucm[${EXTRAS}]"

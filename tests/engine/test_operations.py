@@ -1,0 +1,177 @@
+"""One real engine, as an operator meets it. It starts on another project's settings."""
+
+import json
+import re
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+
+import msgspec
+import pytest
+import yaml
+import zmq
+from vllm.distributed.kv_events import KVEventBatch
+
+from tests.engine.models import tokens
+from tests.engine.test_serve import ask
+from tests.fleet.servers import Prometheus
+from tests.test_commands import ucm
+from tests.versions.test_telling import Router
+from tests.waiting import until
+from ucm.bench.engine import Engine
+from ucm.metrics import METRICS
+
+pytestmark = pytest.mark.engine
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+THEIR_FILE = """
+ucm_connectors:
+  - ucm_connector_name: "UcmPipelineStore"
+    ucm_connector_config:
+      store_pipeline: "Cache|Posix"
+      storage_backends: "{}"
+      io_direct: true
+      stream_number: 8
+      cache_buffer_capacity_gb: 0.0625
+      posix_capacity_gb: 1
+"""
+_seeds = count()
+
+
+@pytest.fixture(scope="module")
+def engine(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("operations")
+    (theirs := folder / "kv/data/ab/abcdef").parent.mkdir(parents=True)
+    theirs.write_text("their block")
+    (folder / "ucm.yaml").write_text(THEIR_FILE.format(folder / "kv"))
+    config = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
+    config["kv_connector_module_path"] = "ucm.integration.vllm.ucm_connector"
+    config["kv_connector_extra_config"] = {"UCM_CONFIG_FILE": str(folder / "ucm.yaml")}
+    config["kv_load_failure_policy"] = "recompute"
+    events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{folder}/events"}
+    arguments = [
+        "--kv-transfer-config",
+        json.dumps(config),
+        "--kv-events-config",
+        json.dumps(events),
+    ]
+    arguments += ["--dtype", "float32", "--served-model-name", 'my "model"']
+    arguments += ["--chat-template", "{% for m in messages %}{{ m['content'] }} {% endfor %}"]
+    arguments += ["--chat-template-content-format", "string"]
+    with Engine(str(llama), None, folder / "log", arguments, {"UCM_PIN_SIZE": "8MiB"}) as engine:
+        engine.folder, engine.disk = folder, ["--disk-path", folder / "kv"]
+        yield engine
+    assert theirs.read_text() == "their block" and "unexpected" not in engine.log.read_text()
+
+
+def status(engine):
+    (store,) = [s for s in ucm("status", "--json").json if s["disk_path"] == [str(engine.disk[1])]]
+    return store
+
+
+def written(engine, prompt, **options):
+    """A cold answer, once its chunks are on disk."""
+    before = engine.metric("ucm_tier_seconds_count", 'operation="write",tier="disk"')
+    answer = engine.complete(prompt, 4, **options)
+    expected = before + len(prompt) // 256
+    until(
+        lambda: engine.metric("ucm_tier_seconds_count", 'operation="write",tier="disk"') >= expected
+    )
+    engine.forget()
+    return answer
+
+
+def test_a_hit_shows_in_the_metrics_and_in_status(engine):
+    cold = written(engine, prompt := tokens(513, next(_seeds)))
+    hit, loaded = ask(engine, prompt)
+    assert loaded == {"memory": 512} and hit.same_as(cold)
+    until(lambda: status(engine)["hit_rate"] == 0.5)
+    assert engine.metric("ucm_asked_tokens_total") == 1024 and engine.metric("ucm_up") == 1
+    assert engine.metric("ucm_hit_tokens_total", 'tier="memory"') == 512
+    assert engine.metric("ucm_missed_tokens_total", 'reason="absent"') == 512
+    assert engine.metric("ucm_tier_capacity_bytes") == (64 << 20) + (1 << 30)
+    (row,) = ucm("ls", "--json", *engine.disk).json
+    assert (row["model"], row["chunks"]) == ('my "model"', 2)
+    assert engine.metric("ucm_tier_used_bytes", 'tier="disk"') == row["bytes"]
+    assert engine.log.read_text().count("UCM ignores") == 1
+
+
+def test_events_reach_a_subscriber_of_vllms_publisher(engine):
+    with zmq.Context() as context, context.socket(zmq.SUB) as socket:
+        socket.connect(f"ipc://{engine.folder}/events")
+        socket.subscribe(b"")
+        until(lambda: engine.forget() or socket.poll(200) or not engine.complete([1], 1))
+        events, prompt = [], tokens(513, next(_seeds))
+        engine.complete(prompt, 1)
+        while len(Router(events).media["STORAGE"]) < 4:
+            assert socket.poll(30_000)
+            events += msgspec.msgpack.decode(socket.recv_multipart()[-1], type=KVEventBatch).events
+    media = Router(events).media
+    assert media["CPU"] == media["STORAGE"] and len(media["CPU"]) == 4
+    assert [token for _, block, _ in media["CPU"].values() for token in block] == prompt[:512]
+    assert media["CPU"] in media.values() and list(media.values()).count(media["CPU"]) == 3
+
+
+def test_a_tenant_is_erased_from_memory_and_disk_while_the_engine_runs(engine):
+    prompt = tokens(513, next(_seeds))
+    cold = [written(engine, prompt, cache_salt=salt) for salt in ("leaves", "stays")]
+    cleared = ucm("clear", "--salt", "leaves", "--yes", "--json", *engine.disk).json
+    assert cleared["memory"]["chunks"] == cleared["disk"]["chunks"] == 2
+    again = [engine.complete(prompt, 4, cache_salt=salt) for salt in ("leaves", "stays")]
+    assert [answer.cached_tokens for answer in again] == [0, 512] and not status(engine)["faults"]
+    assert all(one.same_as(other) for one, other in zip(cold, again, strict=True))
+
+
+def test_a_request_and_an_operator_can_each_turn_loads_off(engine):
+    cold, store = written(engine, prompt := tokens(513, next(_seeds))), status(engine)["store"]
+    assert not engine.complete(prompt, 4, kv_transfer_params={"max_load_tokens": 0}).cached_tokens
+    ucm("pause", "loads", "--store", store)
+    assert ask(engine, prompt)[1] == {}
+    ucm("resume", "--store", store)
+    hit, loaded = ask(engine, prompt)
+    assert loaded == {"memory": 512} and hit.same_as(cold)
+
+
+def test_the_example_warms_and_pins_documents(engine, tmp_path):
+    document = tokens(600, next(_seeds))
+    (tmp_path / "a.txt").write_text(" ".join(f"t{token}" for token in document))
+    command = [sys.executable, EXAMPLES / "warm_documents.py", "--url", engine.url]
+    subprocess.run([*command, "--pin-seconds", "600", tmp_path / "a.txt"], check=True)
+    until(lambda: status(engine)["pinned_bytes"] > 2 << 20)
+    for _ in range(6):  # More than the pool.
+        engine.complete(tokens(3000, next(_seeds)), 1)
+    hit, loaded = ask(engine, question := document + tokens(20))
+    assert loaded == {"memory": 512} and hit.same_as(engine.complete(question, 4))
+
+
+def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
+    rules = EXAMPLES / "monitoring/alerts.yml"
+    alerts = {
+        r["alert"]: r["expr"] for r in yaml.safe_load(rules.read_text())["groups"][0]["rules"]
+    }
+    dashboard = json.loads((EXAMPLES / "monitoring/dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    assert {name for name in METRICS if f"ucm_{name}" not in str(queries)} == {"faults"}
+
+    def raised():
+        return {alert["metric"]["alertname"] for alert in prometheus.query("ALERTS")}
+
+    with Prometheus(tmp_path, engine.url.removeprefix("http://"), rules) as prometheus:
+        written(engine, prompt := tokens(3073, next(_seeds)))
+        for query in queries:
+            query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
+            until(lambda query=query: prometheus.query(query))
+        for expression in alerts.values():  # Less its threshold.
+            assert prometheus.query(re.sub(r" (>|==) [\d.]+$", "", expression))
+        assert not raised()
+
+        for _ in range(6):  # Out of memory with it.
+            engine.complete(tokens(3000, next(_seeds)), 1)
+        for file in (engine.folder / "kv").glob("v1/*/*.ucm"):
+            with file.open("r+b") as opened:
+                opened.write(b"damaged!")
+        assert ask(engine, prompt)[1] == {}
+        ucm("pause", "saves", "--store", status(engine)["store"])
+        until(lambda: engine.complete([1], 1) and len(raised()) == 3)
+        assert raised() == {"UcmDamagedChunks", "UcmLosingHits", "UcmLeftPaused"}

@@ -1,0 +1,189 @@
+"""The `ucm` command, as a process, on real stores and files."""
+
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from importlib.metadata import PathDistribution
+
+import pytest
+
+from tests.store.test_server import DAMAGE, chunk_files, server_of, value
+from tests.waiting import until
+from ucm import cli
+from ucm.settings import read_settings
+from ucm.store import Client
+from ucm.store.sizing import size_tiers
+
+COMMAND = [sys.executable, "-m", "ucm"]
+ODD = "tëam \x1b[31m,\n" + "x" * 600
+
+
+def ucm(*arguments, exits=0, stdin=subprocess.DEVNULL):
+    result = subprocess.run([*COMMAND, *arguments], stdin=stdin, capture_output=True, text=True)
+    assert result.returncode == exits and "Traceback" not in result.stderr, result
+    result.json = json.loads(result.stdout) if "--json" in arguments else None
+    return result
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """With two chunks in each of three namespaces, and files that are not UCM's."""
+    folder, name = tmp_path / "kv é", f"00/{'0' * 63}"
+    for namespace in ("", "team", ODD):
+        with Client(cpu_size="8MiB", disk_path=folder, namespace=namespace) as store:
+            assert store.put("a", value(1)) and store.put("b", value(2))
+    theirs = [folder / path for path in ("notes", "v1/00/thesis.ucm", f"v2/{name}0.ucm")]
+    theirs += [tmp_path / "linked", folder / f"v1/{name}1.ucm/inside"]
+    for file in theirs:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("mine")
+    (link := folder / f"v1/{name}2.ucm").symlink_to(tmp_path / "linked")
+    yield folder
+    assert {file.read_text() for file in (*theirs, link)} == {"mine"}
+
+
+def listed(folder, *flags):
+    rows = ucm("ls", "--json", "--disk-path", folder, *flags).json
+    return {row["namespace"][:4]: row["chunks"] for row in rows}
+
+
+def ours(folder):
+    return [file for file in chunk_files(folder) if file.stat().st_size > 100_000]
+
+
+def test_ls_groups_and_selects(folder):
+    assert listed(folder) == {"": 2, "team": 2, "tëam": 2}
+    assert listed(folder, "--namespace", ODD) == {"tëam": 2}
+    assert listed(folder, "--namespace", "") == {"": 2} and not listed(folder, "--model", "other")
+    text = ucm("ls", "--disk-path", folder).stdout
+    assert len(text.splitlines()) == 4 and "\x1b" not in text and "400 KiB" in text
+
+
+@pytest.mark.parametrize("how", [how for how in DAMAGE if DAMAGE[how]])
+def test_verify_finds_damage_and_repair_deletes_only_that(folder, how):
+    victim, other, *_ = ours(folder)
+    victim.write_bytes(DAMAGE[how](victim.read_bytes(), other.read_bytes()))
+    found = ucm("verify", "--json", "--disk-path", folder, exits=1).json
+    assert found["chunks"] == 6 and [file["path"] for file in found["damaged"]] == [str(victim)]
+    assert (
+        victim.exists() and "1 damaged" in ucm("verify", "--repair", "--disk-path", folder).stdout
+    )
+    assert "5 chunks, 1000 KiB: 0 damaged" in ucm("verify", "--disk-path", folder).stdout
+
+
+def test_clear_deletes_only_when_told_to(folder):
+    assert "add --yes" in ucm("clear", "--disk-path", folder, exits=2).stderr
+    assert "Would delete 6 chunks" in ucm("clear", "--dry-run", "--disk-path", folder).stdout
+    for answer, exits, left in ((b"\n", 2, 6), (b"y\n", 0, 0)):
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, answer)
+        assert "Delete 6" in ucm("clear", "--disk-path", folder, exits=exits, stdin=terminal).stderr
+        assert len(ours(folder)) == left
+
+
+def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder):
+    time.sleep(2)
+    between = time.time()
+    time.sleep(2)
+    with Client(cpu_size="8MiB", disk_path=folder, namespace="team") as store:
+        assert store.get("a") and store.put("new", value(3))
+    ucm("clear", "--yes", "--older-than", f"{time.time() - between}s", "--disk-path", folder)
+    assert listed(folder) == {"team": 1}
+
+
+def test_clear_reaches_the_memory_of_a_live_store_and_spares_a_reader(folder, tmp_path):
+    with (
+        Client(cpu_size="8MiB", disk_path=folder, namespace="team") as store,
+        Client(cpu_size="8MiB", disk_path=tmp_path / "other", namespace="team") as other,
+    ):
+        assert other.put("a", value(1))
+        with store.lease(["a"]) as (view,):
+            ucm("clear", "--yes", "--namespace", "team", "--disk-path", folder)
+            assert store.find(["a", "b"]) == [None, None] and other.find(["a"]) == ["memory"]
+            assert store.put("c", value(3)) and view == value(1)
+        assert store.flush() and listed(folder) == {"": 2, "team": 1, "tëam": 2}
+        assert store.stats()["disk_used"] == 5 * 204_800
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["verify", "--disk-path", "/nowhere"], "there is no folder /nowhere"),
+        (["clear", "--yes", "--salt", ""], "--salt is empty"),
+        (["clear", "--yes", "--older-than", "3 moons"], "no unit of time"),
+        (["pause", "--store", "private-nobody"], "no store named private-nobody"),
+        (["doctor", "--cpu-size", "8"], "add a unit"),
+    ],
+)
+def test_bad_arguments_name_their_cause(arguments, cause):
+    assert cause in ucm(*arguments, exits=2).stderr
+
+
+def test_status_finds_a_private_store_and_tells_its_health(tmp_path):
+    def mine(*flags, exits=0):
+        return [s for s in ucm("status", "--json", *flags, exits=exits).json if s.get("pid") == pid]
+
+    with Client(cpu_size="8MiB", disk_path=tmp_path) as store:
+        pid = server_of(store).pid
+        assert store.put("a", value(1)) and store.flush()
+        (status,) = mine()
+        assert status["healthy"] and status["tiers"]["disk"]["used"] == 204_800
+        only = ["--store", status["store"]]
+        ucm("pause", "saves", *only)
+        assert not store.put("b", b"") and "paused  saves" in ucm("status", *only).stdout
+        ucm("resume", *only)
+        for shard in (tmp_path / f"v1/{n:02x}" for n in range(256)):
+            shard.touch()
+        assert store.put("b", b"")
+        until(lambda: store.stats().get("write_errors"))
+        assert "disk    takes no writes" in ucm("status", *only, exits=1).stdout
+        server_of(store).suspend()
+        assert "cannot reach" in ucm("status", *only, exits=1).stdout
+        server_of(store).resume()
+        watch = [*COMMAND, "status", "--watch", "--json", *only]
+        with subprocess.Popen(watch, stdout=subprocess.PIPE) as watcher:
+            assert [json.loads(watcher.stdout.readline())[0]["pid"] for _ in "12"] == [pid, pid]
+            watcher.send_signal(signal.SIGINT)
+
+
+def test_max_age_empties_an_idle_store(tmp_path):
+    with Client(cpu_size="8MiB", disk_path=tmp_path, max_age="2s") as store:
+        assert store.put("a", value(1)) and store.flush() and chunk_files(tmp_path)
+        until(lambda: not store.stats()["disk_used"] + store.stats()["memory_used"])
+        assert not chunk_files(tmp_path)
+
+
+def test_no_command_but_a_benchmark_imports_a_tensor_library(folder):
+    script = "import sys, ucm.cli; ucm.cli.main(sys.argv[1:]); assert 'numpy' not in sys.modules"
+    for arguments in (["status"], ["verify", "--disk-path", folder]):
+        subprocess.run([sys.executable, "-c", script, *arguments], check=True)
+
+
+def test_doctor_passes_here_and_suggests_settings_that_work(tmp_path):
+    text = ucm("doctor", "--disk-path", tmp_path / "it's").stdout
+    assert "weight updates" in text and "native" in text and "problem" not in text
+    _, config = shlex.split(text.splitlines()[-1])
+    tiers = size_tiers(read_settings(json.loads(config)["kv_connector_extra_config"]))
+    assert tiers.disk_path == (str(tmp_path / "it's"),)
+
+
+def test_doctor_names_each_problem_with_its_fix(tmp_path, monkeypatch, capsys):
+    (clash := tmp_path / "uc_manager-1.dist-info").mkdir()
+    (clash / "METADATA").write_text("Name: uc-manager\nVersion: 1\n")
+    (clash / "RECORD").write_text("ucm/__init__.py,,\n")
+    monkeypatch.setattr("importlib.metadata.distributions", lambda: [PathDistribution(clash)])
+    monkeypatch.setattr("ucm.cli.doctor.find_spec", lambda name: None)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    flags = ["--cpu-size", "1PiB", "--disk-path", str(clash / "RECORD")]
+    assert cli.main(["doctor", "--json", *flags]) == 1
+    checks = json.loads(capsys.readouterr().out)["checks"]
+    fixes = {check["topic"]: check["fix"] for check in checks if check["verdict"] == "problem"}
+    assert fixes.keys() == {"package", "vLLM", "allocator", "memory", "disk"} and all(
+        fixes.values()
+    )
+    assert "pip uninstall uc-manager" in fixes["package"]
