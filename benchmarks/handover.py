@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ucm.bench.engine import DEFAULT_MODEL, Engine, Router
+from ucm.bench.engine import Engine, Router
+from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.ttft import random_tokens
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from ucm.bench import ttft
-from ucm.bench.engine import DEFAULT_MODEL, Engine
+from ucm.bench.engine import Engine
+from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.results import BenchmarkError, say
 
 TOKENS = 4097

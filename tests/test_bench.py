@@ -5,15 +5,17 @@ import json
 import pytest
 
 from ucm import cli
-from ucm.bench import store
 from ucm.bench.results import Group
-from ucm.cli.bench import MODELS
 
 
 @pytest.mark.parametrize(
     "arguments, ours",
-    [(["kernels", "--mib", "1"], "gather"), (["store", "--mib", "2", "--chunk-kib", "64"], "UCM")],
-    ids=["kernels", "store"],
+    [
+        (["kernels", "--mib", "1"], "gather"),
+        (["store", "--mib", "2", "--chunk-kib", "64", "--concurrency", "1,3"], "UCM, 3 at a time"),
+        (["store", "--memory", "--mib", "2", "--chunk-kib", "3,64"], "UCM"),
+    ],
+    ids=["kernels", "disk", "memory"],
 )
 def test_a_benchmark_writes_its_table_json_and_plot_and_nothing_else(
     arguments, ours, tmp_path, monkeypatch, capsys
@@ -48,7 +50,3 @@ def test_the_p99_of_a_rate_is_its_slow_side():
 def test_bad_arguments_are_refused_before_any_work(arguments, cause, capsys):
     assert cli.main(["bench", "store", *arguments]) == 2
     assert cause in capsys.readouterr().err
-
-
-def test_the_command_offers_every_model():
-    assert list(store.MODELS) == MODELS

@@ -110,6 +110,19 @@ def test_clear_reaches_the_memory_of_a_live_store_and_spares_a_reader(folder, tm
         assert store.stats()["disk_used"] == 5 * 204_800
 
 
+def test_without_a_folder_it_takes_those_of_all_running_stores(folder):
+    options = {"cpu_size": "8MiB", "namespace": (namespace := str(folder))}
+    with Client(disk_size=0, **options) as one, Client(disk_path=folder, **options) as other:
+        assert one.put("a", value(1)) and other.put("a", value(1))
+        assert ucm("clear", "--yes", "--json", "--namespace", namespace).json["disk"]["chunks"] == 1
+        assert one.find(["a"]) == other.find(["a"]) == [None]
+
+
+def test_clear_says_what_it_has_left_out(folder, tmp_path):
+    with Client(cpu_size="8MiB", disk_path=[folder, tmp_path / "second"]):
+        assert "second" in ucm("clear", "--yes", "--disk-path", folder, exits=1).stdout
+
+
 @pytest.mark.parametrize(
     "arguments, cause",
     [

@@ -7,7 +7,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from ucm.bench.engine import DEFAULT_MODEL, Engine, EngineError, Router
+from ucm.bench.engine import Engine, EngineError, Router
+from ucm.bench.models import DEFAULT_MODEL
 
 PROMPT = "The harbour's log says: " + "a ship came in, a ship went out, " * 100 + "and then"
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.engine.models import tokens
-from ucm.bench.engine import DEFAULT_MODEL, Engine, EngineError
+from ucm.bench.engine import Engine, EngineError
+from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.ttft import await_exit, find_store
 
 pytestmark = pytest.mark.engine

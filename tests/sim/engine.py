@@ -44,6 +44,7 @@ class Shape:
     prefix_caching: bool = True
     blocks: int = 120
     batch_tokens: int = 128
+    seats: int = 12  # Requests that run at once.
     connectors: tuple = ("ucm",)  # Several make a MultiConnector.
     role: str = "kv_both"
     recomputes: bool = False  # A failed load.
@@ -57,6 +58,7 @@ def make_config(shape, folder, settings):
     model.mkdir(exist_ok=True)
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": shape.kv_heads}
+    sizes["max_position_embeddings"] = max(MAX_TOKENS, 2048)
     llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY}
     (model / "config.json").write_text(json.dumps(llama | sizes | {"torch_dtype": "float16"}))
     model_config = configs.ModelConfig(
@@ -89,7 +91,7 @@ def make_config(shape, folder, settings):
         target_parallel_config=configs.ParallelConfig(),
     )
     limits = {"max_num_batched_tokens": shape.batch_tokens, "max_model_len": MAX_TOKENS}
-    limits |= {"max_num_seqs": 12, "enable_chunked_prefill": True}
+    limits |= {"max_num_seqs": shape.seats, "enable_chunked_prefill": True}
     if MINOR >= 22:
         limits["is_encoder_decoder"] = False
     elif not versions.SAMPLES_APART:

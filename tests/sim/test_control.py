@@ -131,6 +131,18 @@ def test_loads_and_saves_pause_apart(sim):
     assert misses(sim, unsaved) == {"absent": 99} and not faults(sim)["dropped_saves"]
 
 
+def test_an_engine_that_is_paused_with_its_requests_comes_to_rest(sim):
+    sim.start(Shape())
+    sim.submit(sim.text(100), 200)
+    for _ in range(30):
+        sim.step()
+    sim.engine.core.pause_scheduler("keep", clear_cache=False)
+    sim.drain()
+    assert sim.replies
+    sim.engine.core.resume_scheduler()
+    sim.settle()
+
+
 def test_a_miss_names_its_reason(sim):
     sim.start(Shape())
     assert misses(sim, prompt := sim.text(100)) == {"absent": 99} and not misses(sim, prompt)

@@ -66,9 +66,23 @@ def test_a_stream_may_break_at_any_step(small, fault):
         elif name in small.replies:
             small.abort(name)
         small.settle()
-        broken += totals(small)["missed_tokens unreadable"] == 384
+        reason = "not_wanted" if fault in ("abort", "reset") else "unreadable"
+        broken += totals(small)[f"missed_tokens {reason}"] == 384
         small.remove_folder()
     assert broken >= 3
+
+
+def test_a_failed_stream_saves_the_damaged_chunk_again():
+    with Simulation(pool_slots=16, disk_slots=0, remote=True, chunk_tokens=16) as sim:
+        prompt = stored(sim, shape := Shape(recomputes=True, batch_tokens=64))
+        values = sim.world.remote.values
+        name = list(values)[12]
+        values[name] = bytes(len(values[name]))
+        sim.submit(prompt)
+        sim.settle()
+        assert totals(sim)["missed_tokens unreadable"] == 384
+        sim.start(shape)
+        assert sim.ask(prompt)[0] == {"remote": 384}
 
 
 def test_many_requests_for_one_prefix_read_it_once(sim):

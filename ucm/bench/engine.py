@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 
 from ucm.bench.results import BenchmarkError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_SECONDS = 900.0
 REQUEST_SECONDS = 600.0
 

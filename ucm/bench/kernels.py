@@ -1,4 +1,4 @@
-"""`ucm bench kernels`: gather and scatter beside one big copy, and beside torch's indexing."""
+"""`ucm bench kernels`: gather and scatter beside one big copy, torch's indexing and vLLM's own."""
 
 import mmap
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ucm.bench.results import BenchmarkError, Results, race, say
+from ucm.connector.yardstick import block_copy
 from ucm.kernels import pinning
 from ucm.kernels.kernel import Kernel, NativeKernel, best_kernel
 from ucm.kernels.layout import Layout, Place
@@ -95,6 +96,11 @@ def _measure(
         "torch gather": torch_gather,
         "torch scatter": torch_scatter,
     }
+    if copy := block_copy():  # Within the cache.
+        pairs = list(
+            zip(table.tolist(), np.setdiff1d(np.arange(2 * blocks), table).tolist(), strict=True)
+        )
+        contestants["vLLM's block copy"] = partial(copy, list(layers), 2 * blocks, pairs)
     trips = [("gather", "scatter")]
     if device.type != "cpu":
         pool = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)

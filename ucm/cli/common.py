@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 PROBLEM, FAILED = 1, 2  # Exit codes.
 PROGRESS_SECONDS = 2.0
+MAX_NUMBERS = 64  # In one flag.
 
 
 def add_command(
@@ -41,6 +42,18 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     return read_settings({k: v for k, v in vars(arguments).items() if k in PARSERS})
+
+
+def whole_number(text: str, least: int = 1, most: int = 1 << 20) -> int:
+    if not text.strip().isdecimal() or len(text) > 40 or not least <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+    return int(text)
+
+
+def whole_numbers(text: str, least: int, most: int) -> list[int]:
+    if len(words := text.strip(", ").split(",")) > MAX_NUMBERS:
+        raise argparse.ArgumentTypeError(f"write up to {MAX_NUMBERS} numbers")
+    return sorted({whole_number(word, least, most) for word in words})
 
 
 def add_outputs(parser: argparse.ArgumentParser) -> None:

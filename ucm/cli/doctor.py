@@ -28,7 +28,8 @@ from ucm.cli.stores import Store
 from ucm.connector import checkup
 from ucm.connector.checkup import Finding
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import remotes, sizing
+from ucm.store import StoreError, remotes, sizing
+from ucm.store.remote import name_of
 
 NAME = "unified-cache-manager"
 CHECKUP_SECONDS = 300.0
@@ -182,7 +183,7 @@ def _remote(settings: Settings) -> Iterator[Finding]:
     def round_trip() -> bool:
         tier, name = (
             remotes.find_tier(url).load()(url, STORAGE_SECONDS / 2),
-            f"doctor/{os.getpid()}",
+            name_of(os.urandom(32)),
         )
         tier.write(name, memoryview(b"ucm"))
         same = bytes(tier.read(name) or b"") == b"ucm"
@@ -190,12 +191,12 @@ def _remote(settings: Settings) -> Iterator[Finding]:
         return same
 
     try:
-        cause = "" if runtime.spawn(round_trip).result(STORAGE_SECONDS) else "it lost a value"
-    except Exception as error:  # noqa: BLE001 - Each library has errors of its own.
-        cause = remotes.redact(" ".join(str(error).split()), url) or "it does not answer"
-    if cause:
+        with remotes.failures_as(StoreError, url):
+            if not runtime.spawn(round_trip).result(STORAGE_SECONDS):
+                raise ValueError("it lost a value")
+    except StoreError as error:
         fix = "Check its address and credentials, and that it takes writes"
-        yield "remote tier", "problem", f"{remotes.public(url)}: {cause:.400}", fix
+        yield "remote tier", "problem", str(error), fix
     else:
         yield "remote tier", "ok", f"{remotes.public(url)} stores and reads", ""
 

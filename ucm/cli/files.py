@@ -16,13 +16,14 @@ from ucm.cli.common import (
     add_command,
     add_settings,
     format_time,
+    printable,
     progress,
     show,
     table,
 )
-from ucm.cli.stores import Store, add_store_flag, find_stores
+from ucm.cli.stores import add_store_flag, find_stores
 from ucm.settings import SettingError, cache_home, format_size, parse_time, read_settings
-from ucm.store import StoreError, catalog
+from ucm.store import StoreError, catalog, remotes
 from ucm.store.catalog import Choice, Entry
 from ucm.store.protocol import MAX_KEYS
 
@@ -52,30 +53,39 @@ def add_to(commands: Any) -> None:
 
 
 class Target:
-    """The folders that the flags name, and the running stores that use them."""
+    """The folders that the flags name, and the running stores that use them. Without such flags,
+    the default folder, and every running store with its own."""
 
-    def __init__(self, arguments: argparse.Namespace, live: bool = True) -> None:
+    def __init__(self, arguments: argparse.Namespace) -> None:
         given = ("disk_path", "config_file", "remote_url")
         self.settings = read_settings({name: getattr(arguments, name, None) for name in given})
-        self.folders = self.settings.disk_path or ()
-        for folder in self.folders:
+        folders, url = list(self.settings.disk_path or ()), self.settings.remote_url
+        for folder in folders:
             if not os.path.isdir(folder):
                 raise SettingError(f"there is no folder {folder}")
-        stores = find_stores(arguments.store) if live or arguments.store else []
-        statuses = {store: store.status() for store in stores}
-        self.warnings = [f"{s['store']}: {s['error']}" for s in statuses.values() if "error" in s]
-        if arguments.store and self.warnings:
-            raise StoreError(self.warnings[0])
-        if not arguments.store:
-            self.folders = self.folders or (str(cache_home()),)
-        elif not arguments.disk_path:
-            self.folders = statuses[stores[0]]["disk_path"]
-        real = set(map(os.path.realpath, self.folders))
-        self.stores: dict[Store, dict[str, Any]] = {
-            store: status
-            for store, status in statuses.items()
-            if arguments.store or real & set(map(os.path.realpath, status.get("disk_path", ())))
-        }
+        running = {store: store.status() for store in find_stores(None)}
+        chosen = {} if folders else {s: status for s, status in running.items() if "pid" in status}
+        if arguments.store:
+            (store,) = find_stores(arguments.store)
+            if "error" in (status := store.status()):
+                raise StoreError(status["error"])
+            chosen = {store: status}
+        if not folders or (arguments.store and not arguments.disk_path):
+            folders = [str(cache_home())] * (not arguments.store)
+            folders += [folder for status in chosen.values() for folder in status["disk_path"]]
+        self.folders = list(dict.fromkeys(map(os.path.realpath, folders)))
+        self.stores, self.warnings = chosen, []
+        for store, status in running.items():
+            if "error" in status:
+                self.warnings.append(f"{store.name}: {status['error']}")
+                continue
+            apart = [f for f in status["disk_path"] if os.path.realpath(f) not in self.folders]
+            same_remote = url and status["tiers"].get("remote", {}).get("url") == remotes.public(
+                url
+            )
+            if store not in chosen and (same_remote or len(apart) < len(status["disk_path"])):
+                self.stores[store] = status
+                self.warnings += [f"{store.name} also keeps chunks in {folder}" for folder in apart]
 
     def entries(self, tidy: bool = False) -> Iterator[Entry]:
         return progress(catalog.entries(self.folders, tidy), "chunks")
@@ -101,7 +111,7 @@ def _choice(arguments: argparse.Namespace) -> Choice:
 
 
 def _ls(arguments: argparse.Namespace) -> int:
-    choice, target = _choice(arguments), Target(arguments, live=False)
+    choice, target = _choice(arguments), Target(arguments)
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for entry in (entry for entry in target.entries() if choice.takes(entry.header)):
         labels = entry.header.description if entry.header else {"model": "(unreadable)"}
@@ -124,7 +134,7 @@ def _ls(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    target = Target(arguments, live=arguments.repair)
+    target = Target(arguments)
     entries, damaged, count, size = target.entries(tidy=arguments.repair), [], 0, 0
     with ThreadPoolExecutor(VERIFY_THREADS) as threads:
         while batch := list(islice(entries, 16 * VERIFY_THREADS)):
@@ -151,7 +161,10 @@ def _clear(arguments: argparse.Namespace) -> int:
         if not sys.stdin.isatty():
             raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
         counted = _erase(Target(arguments), choice, pretend=True)
-        print(f"Delete {_amounts(counted)}? [y/N] ", end="", file=sys.stderr, flush=True)
+        where = printable(", ".join(target.folders))
+        print(
+            f"Delete {_amounts(counted)}, in {where}? [y/N] ", end="", file=sys.stderr, flush=True
+        )
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise SettingError("nothing was deleted")
     tiers = _erase(target, choice, arguments.dry_run)

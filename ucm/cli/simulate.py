@@ -2,13 +2,12 @@
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ucm.bench import trace
-from ucm.cli.common import add_outputs, check_outputs
-
-MAX_CAPACITIES = 64
+from ucm.cli.common import add_outputs, check_outputs, whole_numbers
 
 
 def add_to(commands: Any) -> None:
@@ -16,18 +15,10 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("simulate", help=about, description=about)
     parser.add_argument("trace", type=Path, help="in Mooncake's JSONL format")
     about = "capacities, in the trace's blocks of 512 tokens; by default from 1%% to 30%% of them"
-    parser.add_argument("--blocks", type=_capacities, metavar="N,N,...", help=about)
+    kind = partial(whole_numbers, least=1, most=10**12)
+    parser.add_argument("--blocks", type=kind, metavar="N,N,...", help=about)
     add_outputs(parser)
     parser.set_defaults(run=_run)
-
-
-def _capacities(text: str) -> list[int]:
-    words = [word.strip() for word in text.strip(", ").split(",")]
-    if len(words) > MAX_CAPACITIES or not all(w.isdecimal() and w[0] != "0" for w in words):
-        raise argparse.ArgumentTypeError(
-            f"write up to {MAX_CAPACITIES} numbers above 0, such as 2000,5000,10000"
-        )
-    return sorted(set(map(int, words)))
 
 
 def _run(arguments: argparse.Namespace) -> int:

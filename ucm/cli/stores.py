@@ -3,6 +3,7 @@
 import argparse
 import os
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 from ucm.settings import read_settings
@@ -13,13 +14,17 @@ JOIN_SECONDS = 2.0
 CALL_SECONDS = 30.0
 
 
+@dataclass(frozen=True)
 class Store:
-    def __init__(self, address: str) -> None:
-        self._address, self.name = address, door.name_of(address)
+    address: str
+
+    @property
+    def name(self) -> str:
+        return door.name_of(self.address)
 
     def ask(self, name: str, *arguments: object) -> Any:
         """In a session of its own, because a private store lives as long as any session."""
-        with closing(Connection(Wire(self._address, None, JOIN_SECONDS))) as connection:
+        with closing(Connection(Wire(self.address, None, JOIN_SECONDS))) as connection:
             return connection.wait(connection.call(name, *arguments), CALL_SECONDS)
 
     def status(self) -> dict[str, Any]:

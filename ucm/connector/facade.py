@@ -159,7 +159,12 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded()
     def get_kv_connector_stats(self) -> meter.Stats | None:
-        return None if self.role == compat.Role.WORKER else self._scheduler.meter.take()
+        if self.role != compat.Role.WORKER:
+            return self._scheduler.meter.take()
+        if not compat.EXPORTS_METRICS:
+            return None
+        # 0.11.1 asks the scheduler side only in a step in which a worker has answered.
+        return meter.take_stats(self.monitor) or (meter.Stats({}) if compat.IS_OLDER else None)
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> meter.Stats:

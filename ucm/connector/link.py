@@ -40,6 +40,8 @@ class Link:
         tiers = None if settings.server else size_tiers(settings)
         self.description = str(tiers or f"the store at {settings.server}")
         if settings.server:
+            if settings.max_age:  # To ignore it would keep data for longer than was meant.
+                raise SettingError("UCM setting max_age: with `server`, give it to `ucm serve`")
             _check_version(settings.server)
         self._dial = partial(Wire, settings.server or store_address(engine_id, settings), tiers)
         self._ranks, self._monitor = ranks, monitor

@@ -19,7 +19,7 @@ from ucm.store.protocol import MEMORY, Slot
 class Load:
     def __init__(self, grid: Grid, lookup: Lookup, table: tuple[list[int], ...]) -> None:
         self.began = runtime.now()
-        self.good = True
+        self.miss: str | None = None  # Why it failed.
         self.size = 0  # Bytes.
         self.tokens: dict[int, int] = {}  # By tier.
         self._grid, self._lookup, self._table = grid, lookup, table
@@ -55,7 +55,7 @@ class Load:
 
     def parts(self) -> Iterator[tuple[Call, list[Move]]]:
         """Those that have been read since the last call, each with its lease."""
-        while self._reading and self._reading[0][0].done and self.good:
+        while self._reading and self._reading[0][0].done:
             lease, spans = self._reading.popleft()
             answers = zip(spans, takewhile(bool, lease.result or ()), strict=False)
             slots = {span: Slot(*answer) for span, answer in answers}
@@ -69,7 +69,7 @@ class Load:
         while self._rest and len(self._reading) + self._copying < WINDOWS:
             spans = self._lookup.window(self._rest)
             del self._rest[: len(spans)]
-            self._reading.append((self._lookup.lease(spans), spans))
+            self._reading.append((self._lookup.lease_part(spans), spans))
 
     def copied(self, lease: Call) -> None:
         self._lookup.connection.release(lease)
@@ -79,9 +79,9 @@ class Load:
     def streaming(self) -> bool:
         return bool(self._rest or self._reading or self._copying)
 
-    def fail(self) -> None:
+    def fail(self, miss: str = "unreadable") -> None:
         """Read no more. vLLM hears of it once the workers have ended the parts that they have."""
-        self.good, self._rest = False, []
+        self.miss, self._rest = self.miss or miss, []
         while self._reading:
             self._lookup.connection.release(self._reading.pop()[0])
 

@@ -128,14 +128,14 @@ class Loader:
         """That request's, or all."""
         for name, load in self._streams.items():
             if request_id in (name, None):
-                load.fail()
+                load.fail("not_wanted")
 
     def finished(self, request_id: str) -> None:
         if not (load := self.loads.pop(request_id, None)):
             return
         load.end()
-        if not load.good:
-            return self._monitor.count("missed_tokens unreadable", sum(load.tokens.values()))
+        if load.miss:
+            return self._monitor.count(f"missed_tokens {load.miss}", sum(load.tokens.values()))
         self._monitor.moved("memory", "read", load.size, runtime.now() - load.began)
         for tier, tokens in load.tokens.items():
             self._monitor.count(f"hit_tokens {TIER_NAMES[tier]}", tokens)
@@ -159,7 +159,7 @@ class Loader:
             for lease, moves in load.parts():
                 self._add_part(load, lease, moves)
             if not load.streaming:  # vLLM takes a load's end only from the workers.
-                self.moves[name] = [] if self._streams.pop(name).good else None
+                self.moves[name] = None if self._streams.pop(name).miss else []
         tokens = output.total_num_scheduled_tokens
         # Unless all requests decode, as they mostly do.
         if tokens - len(output.num_scheduled_tokens) >= PROBE_TOKENS - 1 and not self._probe:

@@ -10,7 +10,7 @@ from ucm.connector.keys import Chain
 from ucm.monitor import Monitor
 from ucm.store.chunk import slot_size
 from ucm.store.connection import Call, Connection
-from ucm.store.protocol import ABSENT, MAX_KEYS, MEMORY, REMOTE, Found, Slot
+from ucm.store.protocol import ABSENT, MAX_KEYS, MAX_TIMEOUT, MEMORY, REMOTE, Found, Slot
 
 MIN_GAIN = 16  # Tokens. Fewer are computed sooner than the step that a load costs.
 MAX_ENDS = 512  # Block ends tried for a model with windows or states.
@@ -117,9 +117,9 @@ class Lookup:
         """The first part of a stream of these."""
         return spans[: self._fit(spans, self._room // WINDOWS) or 1]
 
-    def lease(self, spans: list[Span], timeout: float | None = None) -> Call:
-        keys = [self._chain.key(span) for span in spans]
-        return self.connection.call("lease", keys, self._timeout if timeout is None else timeout)
+    def lease_part(self, spans: list[Span]) -> Call:
+        """It may have to wait for the reads of the parts before it."""
+        return self._call_lease(spans, min(WINDOWS * self._timeout, MAX_TIMEOUT))
 
     def _run(self) -> Steps:
         grid = self._grid
@@ -140,10 +140,10 @@ class Lookup:
                 yield from self._find_run(needed)
         if self.found and not self.found.readable:
             self.miss = "paused" if self.found.paused else "unavailable"
-        yield from self._rest(frontier or 0)
+        yield from self._next_step_if_long(frontier or 0)
         yield from self._lease_furthest(ends)
         self.stored = self._first_gap(whole) if grid.full else 0
-        yield from self._rest(self.hit.end)
+        yield from self._next_step_if_long(self.hit.end)
 
     def _lease_furthest(self, ends: list[int]) -> Steps:
         leases = 0
@@ -157,7 +157,7 @@ class Lookup:
             if not all(span in self.hit.slots for span in head):
                 if (leases := leases + 1) > MAX_LEASES:
                     break
-                yield from self._rest(end)
+                yield from self._next_step_if_long(end)
                 yield from self._lease(head)
             slots = self.hit.slots
             if len(own := {span: slots[span] for span in head if span in slots}) == len(head):
@@ -303,11 +303,16 @@ class Lookup:
         """Hash this far, a step's worth at a time."""
         while position - self._chain.hashed > STEP_TOKENS + self._grid.chunk:
             self._chain.hash_to(self._chain.hashed + STEP_TOKENS)
-            yield from self._wait(NextStep())
+            yield from self._next_step()
 
-    def _rest(self, tokens: int) -> Steps:
+    def _next_step_if_long(self, tokens: int) -> Steps:
         if tokens - self.have > STEP_TOKENS:
-            yield from self._wait(NextStep())
+            yield from self._next_step()
+
+    def _next_step(self) -> Steps:
+        began = runtime.now()
+        yield from self._wait(NextStep())
+        self._deadline += runtime.now() - began  # That was no wait for storage.
 
     def _wait(self, until: Call | Pause | NextStep, long: bool = True) -> Steps:
         self.takes_long = long
@@ -330,7 +335,7 @@ class Lookup:
         hashed = self._chain.hashed
         call = self.connection.call(name, [self._chain.key(s) for s in spans], *arguments)
         if self._top > STEP_TOKENS and self._chain.hashed - hashed > STEP_TOKENS // 2:
-            yield from self._wait(NextStep())
+            yield from self._next_step()
         yield from self._wait(call, long=name == "probe")
         if call.error:
             self._probes, self.found, self.miss = 0, None, "unavailable"
@@ -339,14 +344,17 @@ class Lookup:
         tiers, self._rates, self._probes, *_ = self.found
         self._tiers.update(zip(spans, tiers, strict=True))
 
+    def _call_lease(self, spans: list[Span], timeout: float) -> Call:
+        return self.connection.call("lease", [self._chain.key(span) for span in spans], timeout)
+
     def _lease(self, spans: list[Span]) -> Steps:
         tiers, before = self._tiers, self.hit.lease
-        call = self.lease(spans, max(self._deadline - runtime.now(), 0.0))
+        call = self._call_lease(spans, max(self._deadline - runtime.now(), 0.0))
         self.hit = Hit(lease=call)
         if before:
             self.connection.release(before)
         self._read |= (lower := {span: tiers[span] for span in spans if tiers[span] > MEMORY})
-        yield from self._rest(spans[-1].stop if spans else 0)
+        yield from self._next_step_if_long(spans[-1].stop if spans else 0)
         yield from self._wait(call, long=bool(lower))
         for span, answer in zip(spans, call.result or [None] * len(spans), strict=True):
             if answer and (slot := Slot(*answer)).length == self._grid.length(span):

@@ -24,15 +24,15 @@ LOG_SECONDS = 10.0
 
 
 class Meter:
-    def __init__(self, link: Link, monitor: Monitor) -> None:
-        self._link, self._monitor = link, monitor
+    def __init__(self, link: Link, monitor: Monitor, exports: bool) -> None:
+        self._link, self._monitor, self._may_export = link, monitor, exports
         self._call: Call | None = None
         self._asked_at = self._active_at = self._logged_at = -math.inf
         self._lingers = False
         self._told: Counter[str] = Counter()  # To the store.
         self._logged = 0
         self._up: bool | None = None
-        self._exported = False
+        self._exported = False  # vLLM has been seen to take the readings.
 
     def step(self, active: bool, owes: bool) -> None:
         """An engine that `owes` KV events lingers for those too."""
@@ -64,10 +64,8 @@ class Meter:
         self._lingers = False
 
     def take(self) -> "Stats | None":
-        self._exported = compat.EXPORTS_METRICS
-        if not self._exported or not self._monitor.readings:
-            return None
-        return Stats(vars(self._monitor.take()))
+        self._exported = self._may_export
+        return take_stats(self._monitor) if self._exported else None
 
     def _log(self) -> None:
         totals = self._monitor.totals
@@ -98,6 +96,10 @@ class Stats(compat.ConnectorStats):
 
     def is_empty(self) -> bool:
         return not Readings(**self.data)
+
+
+def take_stats(monitor: Monitor) -> Stats | None:
+    return Stats(vars(monitor.take())) if monitor.readings else None
 
 
 class Prometheus:

@@ -122,6 +122,7 @@ class Saver:
         else:
             connection.release(copy.reservation)
             copy.save.track.saving = False
+            self._monitor.count("dropped_saves")
 
     def unpin_copies(self) -> None:
         """For when the workers are known to be idle, though their reports are still on the way."""

@@ -55,7 +55,9 @@ class Scheduler:
         self._link = Link(config.kv_transfer_config.engine_id, settings, self._ranks, monitor)
         self._handover = Handover(config.kv_transfer_config.kv_role, monitor)
         self.keyring = Keyring(config, settings, engine, monitor)
-        self.meter = Meter(self._link, monitor)
+        self.meter = Meter(
+            self._link, monitor, compat.EXPORTS_METRICS and (not engine or engine.logs_stats)
+        )
         self._agenda, self._prefetcher = Agenda(), Prefetcher()
         self._step_tokens = 1 + compat.drafts(config).tokens  # At most, for a request that decodes.
         self._tracks: dict[str, Track] = {}
@@ -197,7 +199,8 @@ class Scheduler:
             self._saver.crowded = self._unplaced or self._manager.block_pool.get_usage() > CROWDED
             self._unplaced = False
             self._advance_saves()
-        active = bool(self._tracks or self._link.joining or self._saves())
+        # Not for a request that only waits: vLLM's pause ends when no connector is busy.
+        active = bool(output.total_num_scheduled_tokens or self.awaits_workers() or self._saves())
         if ready and (connection := self._link.ready):
             if self._prefetcher.waiting:
                 self._prefetcher.step(len(connection.wire.pool), self._prefetch)
@@ -282,9 +285,11 @@ class Scheduler:
         return self._announcer.take() if self._announcer else []
 
     def load_failed(self, request_id: str) -> None:
-        self._loader.fail(request_id)
+        if self._grid:
+            self._loader.fail(request_id)
         if track := self._tracks.get(request_id):
             track.load_failed, track.loaded = True, {}
+            track.held = track.saved = 0  # What the store seemed to have may be damaged.
 
     def busy(self) -> bool:
         """Whether an engine without requests must go on stepping."""

@@ -54,27 +54,30 @@ class Entry(NamedTuple):
     size: int
     used_ns: int
     header: chunk.Header | None
+    failure: OSError | None  # Of reading that.
 
 
 def entries(folders: Sequence[str], tidy: bool = False) -> Iterator[Entry]:
     """With `tidy`, it also removes what dead writers have left."""
     for _, key, file in ChunkFiles(folders).walk(tidy):
+        start, failure = b"", None
         try:
-            stat = file.stat(follow_symlinks=False)
             with open(file.path, "rb", buffering=0) as opened:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
                 start = opened.read(chunk.HEADER_BYTES)
+        except OSError as error:
+            failure = error
+        try:
+            stat, header = file.stat(follow_symlinks=False), chunk.header_or_none(start)
         except FileNotFoundError:  # Evicted meanwhile.
             continue
-        except PermissionError:
-            raise
-        except OSError:
-            stat, start = os.lstat(file.path), b""
-        yield Entry(file.path, key, stat.st_size, stat.st_mtime_ns, chunk.header_or_none(start))
+        yield Entry(file.path, key, stat.st_size, stat.st_mtime_ns, header, failure)
 
 
 def damage(entry: Entry) -> str | None:
     """What is wrong with a file, read from the drive and not from the page cache."""
+    if isinstance(entry.failure, PermissionError):  # It may be sound, and must not be deleted.
+        raise entry.failure
     if not entry.header:
         return "its header cannot be read"
     if entry.size != chunk.slot_size(entry.header.length):
@@ -94,7 +97,7 @@ def damage(entry: Entry) -> str | None:
 
 def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[bytes, int]]:
     """Yields the key and size of each chunk that it deletes."""
-    try:
+    with remotes.failures_as(StoreError, url):
         tier = remotes.find_tier(url).load()(url, TIMEOUT)
         if not hasattr(tier, "starts"):
             raise ValueError("it cannot list what it holds")
@@ -104,6 +107,3 @@ def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[byte
                 if not pretend:
                     tier.delete([name])
                 yield bytes.fromhex(key[1]), chunk.slot_size(header.length) if header else 0
-    except Exception as error:  # noqa: BLE001 - Each library has errors of its own.
-        cause = remotes.redact(str(error), url)
-        raise StoreError(f"{remotes.public(url)} keeps its copies: {cause:.400}") from None

@@ -22,7 +22,7 @@ RESCAN_SECONDS = 60.0  # Finds what others have added or removed.
 NEWS_SECONDS = 1.0  # Between looks at the other servers' notes.
 NEWS_SHARE = 0.01  # Of the quota: having written this much, a server looks at once.
 PROBES = 32  # Files that one lookup may ask a shared folder about.
-THREADS = {"read": 4, "write": 4, "look": 32, "stamp": 1, "scan": 1, "probe": 1, "news": 1}
+THREADS = {"read": 16, "write": 16, "look": 32, "stamp": 1, "scan": 1, "probe": 1, "news": 1}
 
 Victim = tuple[bytes, int]  # A key, and the size of its file.
 

@@ -38,7 +38,7 @@ class Jobs:
         self, tier: str, threads: Mapping[str, int], wake: Callable[[], object], monitor: Monitor
     ) -> None:
         self._tier, self._wake, self._monitor = tier, wake, monitor
-        self._threads = threads  # By kind of job.
+        self.threads = dict(threads)  # By kind of job.
         self._moved_at = 0.0  # When a read or write last ended.
         self._queues: dict[str, deque[Job]] = {kind: deque() for kind in threads}
         self._running: dict[Job, Future[Any]] = {}
@@ -102,7 +102,7 @@ class Jobs:
     def _limit(self, job: Job) -> int:
         """Loads go before saves. One write still runs, so that saves are not starved."""
         yields = job.kind == "write" and not job.urgent and self.count("read")
-        return 1 if yields else self._threads[job.kind]
+        return 1 if yields else self.threads[job.kind]
 
     def _start(self) -> None:
         for kind, queue in self._queues.items():

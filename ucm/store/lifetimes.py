@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
 
 from ucm import runtime
@@ -18,6 +17,8 @@ MAX_SWEEP_SECONDS = 3600.0  # Between two sweeps of the disk, unless one takes s
 PIN_READ_SECONDS = 10.0
 MAX_PIN_READS = 64
 
+Sweep = tuple[list[bytes], BaseException | None]  # The keys deleted, and what stopped any other.
+
 
 class Expiry:
     """Removes what is older than `max_age`. The cache itself refuses to read such a chunk."""
@@ -25,7 +26,7 @@ class Expiry:
     def __init__(self, cache: Cache, tiers: Tiers, monitor: Monitor) -> None:
         self._cache, self._tiers, self._monitor = cache, tiers, monitor
         self._check_at = self._sweep_at = self._began = 0.0
-        self._sweep: Future[list[bytes]] | None = None
+        self._sweep: Future[Sweep] | None = None
 
     def tick(self) -> None:
         now, max_age, memory = runtime.now(), self._tiers.max_age, self._cache.memory
@@ -43,20 +44,22 @@ class Expiry:
             sweep, self._sweep = self._sweep, None
             self._sweep_at = now + min(max_age / 10, MAX_SWEEP_SECONDS)
             self._sweep_at = max(self._sweep_at, now + 10 * (now - self._began - CHECK_SECONDS))
-            if error := sweep.exception():
-                self._monitor.note("expiry_errors", f"cannot delete old chunks: {error}")
-            else:
-                disk.forget(sweep.result())
+            gone, error = ([], sweep.exception()) if sweep.exception() else sweep.result()
+            disk.forget(gone)
+            if error:
+                self._monitor.note("expiry_errors", f"cannot delete all old chunks: {error}")
 
-    def _delete(self, cutoff_ns: int) -> list[bytes]:
+    def _delete(self, cutoff_ns: int) -> Sweep:
         """Blocks."""
-        gone = []
+        gone, failure = [], None
         for entry in catalog.entries(self._tiers.disk_path):
             if (entry.header.created_ns if entry.header else entry.used_ns) < cutoff_ns:
-                with suppress(FileNotFoundError):
-                    Path(entry.path).unlink()
-                gone.append(entry.key)
-        return gone
+                try:
+                    Path(entry.path).unlink(missing_ok=True)
+                    gone.append(entry.key)
+                except OSError as error:
+                    failure = error
+        return gone, failure
 
 
 class Pinned:

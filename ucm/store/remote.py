@@ -187,7 +187,7 @@ class Remote:
         self.jobs.submit(Job("check", partial(self._sizes, keys), checked))
 
     def _send(self) -> None:
-        while self.owed and (room := THREADS["write"] - self.jobs.count("write")) > 0:
+        while self.owed and (room := self.jobs.threads["write"] - self.jobs.count("write")) > 0:
             for key, failed_at in self._take(self.owed, room).items():
                 each = self._memory.chunks.get(key)
                 if not each or each.length is None:

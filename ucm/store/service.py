@@ -45,6 +45,8 @@ class Service:
             disk = Disk(ChunkFiles(tiers.disk_path), tiers.disk_size, wake, self.monitor)
         if tiers.remote_url:
             remote = Remote(tiers.remote_url, memory, wake, self.monitor)
+        for jobs in [tier.jobs for tier in (disk, remote) if tier and tiers.threads]:
+            jobs.threads.update(read=tiers.threads, write=tiers.threads)
         self.cache = Cache(memory, disk, remote)
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)

@@ -30,6 +30,7 @@ class Tiers:
     max_age: float = 0.0
     pin_size: int = 0
     max_pin_time: float = 0.0
+    threads: int = 0  # For reads, and for writes, in place of each tier's own. For benchmarks.
 
     def __str__(self) -> str:
         disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
@@ -54,6 +55,10 @@ def size_tiers(settings: Settings) -> Tiers:
         raise SettingError(
             f"UCM setting pin_size: {format_size(settings.pin_size)} is more than a fifth of "
             f"cpu_size, which is {format_size(cpu_size)}"
+        )
+    if url and settings.max_age:
+        log.warning(
+            "UCM reads nothing past max_age from a remote tier, but only that tier deletes it"
         )
     lifetimes = (settings.max_age, settings.pin_size, settings.max_pin_time)
     folders, quota = _size_disk(settings)

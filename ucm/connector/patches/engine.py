@@ -19,6 +19,7 @@ class Engine:
 
     def __init__(self, core: Any, connector: Any) -> None:
         self._core, self._connector = core, connector
+        self.logs_stats: bool = getattr(core, "log_stats", True)
         self.patches: list[str] = []  # For the start-up line.
 
     @classmethod

@@ -27,7 +27,7 @@ IDLE_SECONDS = 0.0005  # Between empty steps, on which old engines spin.
 
 
 @dataclass
-class Load:
+class Loading:
     request: Any
     status: Any  # The request's, before.
     end: int
@@ -55,7 +55,7 @@ class UCMConnector(facade.UCMConnector):
         self._can_ask_again = compat.can_ask_again(host)
         self._asked: tuple[Any, int] = (None, 0)  # The last request, and its tokens on the device.
         self._deferred = None  # The last request, if its answer was "ask again".
-        self._loads: dict[str, Load] = {}
+        self._loads: dict[str, Loading] = {}
         self._parked: dict[str, Any] = {}  # Requests that are loaded, and have not run yet.
         self._flights: list[list[tuple[Any, int]]] = []  # Each step's requests and tokens.
         self._was_empty = False
@@ -102,7 +102,7 @@ class UCMConnector(facade.UCMConnector):
             compat.hold_blocks(self._manager.block_pool, held)
             end = self._asked[1] + num_external_tokens
             ranks = self._vllm_config.parallel_config.world_size
-            self._loads[request.request_id] = Load(request, request.status, end, held, ranks)
+            self._loads[request.request_id] = Loading(request, request.status, end, held, ranks)
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     @guarded(Plan)
@@ -214,7 +214,7 @@ class UCMConnector(facade.UCMConnector):
                 self._deliver(self._loads.pop(name))
         self._scheduler.hear(None, done)
 
-    def _deliver(self, load: Load) -> None:
+    def _deliver(self, load: Loading) -> None:
         request, name = load.request, load.request.request_id
         self._manager.block_pool.free_blocks(load.blocks[::-1])
         if self._host.requests.get(name) is not request:  # Aborted and freed.

@@ -1,7 +1,8 @@
 """The interface of a remote tier, and how a URL finds one."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Protocol
@@ -84,6 +85,16 @@ def public(url: str) -> str:
     """For logs: without the user, the password and the options."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+@contextmanager
+def failures_as(kind: type[Exception], url: str) -> Iterator[None]:
+    """For a command that calls a tier itself."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - Each library has errors of its own.
+        cause = redact(" ".join(str(error).split()), url) or "it does not answer"
+        raise kind(f"{public(url)}: {cause:.400}") from None
 
 
 def secrets_in(url: str) -> list[str]:

@@ -1,0 +1,112 @@
+"""Time in the scheduler's hooks, with 256 requests decoding and when a 128k-token prompt arrives.
+
+vLLM's real scheduler and connector drivers run with a real store, and a pause for the model.
+Run from the repository's root: python -m benchmarks.hooks
+"""
+
+import argparse
+import gc
+import random
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from vllm.sampling_params import SamplingParams
+
+from tests.sim import engine as simulated
+from tests.sim.model import VOCABULARY
+from tests.sim.run import quiet
+from ucm.bench.results import BenchmarkError, Results, say
+from ucm.cli.bench import add_benchmark, run_alone
+from ucm.connector import compat
+
+LONG = 1 << 17
+STEP_SECONDS = 0.005
+
+
+class Rig:
+    def __init__(self, folder):
+        simulated.MAX_TOKENS = LONG + 4096
+        shape = simulated.Shape(blocks=80_000, batch_tokens=8192, seats=260, prefix_caching=False)
+        settings = {"model_id": "none", "cpu_size": "512MiB", "disk_path": f"{folder}/kv"}
+        world = SimpleNamespace(random=random.Random(0), run_for=lambda _: time.sleep(STEP_SECONDS))
+        self.engine = simulated.Engine(world, shape, Path(folder), settings, Counter())
+        self.engine.workers[0].layers = []
+        self._seconds, self._depth = 0.0, 0
+        (connector,) = self.engine.connectors
+        for name in vars(compat.Connector):
+            if not name.startswith("_") and callable(hook := getattr(connector, name, None)):
+                setattr(connector, name, self._timed(hook))
+
+    def submit(self, prompt, reply, **wishes):
+        name, tokens = f"r{len(self.engine.sequences)}", np.array([*prompt, *[1] * (reply + 16)])
+        self.engine.sequences[name] = SimpleNamespace(tokens=tokens, prefill=0)
+        extra = {"kv_transfer_params": wishes}
+        self.engine.submit(name, prompt, SamplingParams(max_tokens=reply, extra_args=extra))
+        return name
+
+    def step(self):
+        """Seconds in the hooks since the last step's end."""
+        self.engine.step()
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def slowest_step(self, prompt):
+        name, times = self.submit(prompt, 1), []
+        while name in self.engine.scheduler.requests:
+            times.append(self.step())
+        return max(*times, *(self.step() for _ in range(10)))
+
+    def _timed(self, hook):
+        def timed(*args, **kwargs):
+            self._depth += 1
+            began = time.perf_counter()
+            result = hook(*args, **kwargs)
+            self._depth -= 1
+            self._seconds += 0 if self._depth else time.perf_counter() - began
+            return result
+
+        return timed
+
+
+def text(length):
+    return np.random.default_rng(random.getrandbits(32)).integers(VOCABULARY, size=length).tolist()
+
+
+def measure(arguments):
+    random.seed(0)
+    results = Results("Time in the scheduler's hooks")
+    steps = results.group("A step of 256 decoding requests", "µs")
+    slowest = results.group("The slowest step of a 128k-token prompt", "ms")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        quiet(),
+        simulated.Engine.patches(lambda: rig.engine),
+    ):
+        rig = Rig(folder)
+        gc.freeze()  # As vLLM does.
+        while rig.engine.has_work():
+            rig.step()
+        for number in range(arguments.rounds):
+            say(f"Round {number + 1} of {arguments.rounds}")
+            for name, wishes in (("none saves", {"max_offload_tokens": 0}), ("all save", {})):
+                for _ in range(256):
+                    rig.submit(text(random.randrange(20, 276)), 400, **wishes)
+                for seconds in [rig.step() for _ in range(356)][100:]:
+                    steps.add(name, seconds * 1e6)
+                while rig.engine.has_work():
+                    rig.step()
+            prompt, before = text(LONG), rig.engine.counts["host"]
+            slowest.add("a miss, and its saves", rig.slowest_step(prompt) * 1e3)
+            slowest.add("a hit", rig.slowest_step(prompt) * 1e3)
+            if rig.engine.counts["host"] - before != LONG - 1:
+                raise BenchmarkError("the long prompt did not hit")
+        rig.engine.core.shutdown()
+    return results
+
+
+if __name__ == "__main__":
+    run_alone(add_benchmark(argparse.ArgumentParser(description=__doc__), measure, rounds=3))

@@ -1,0 +1,117 @@
+"""Drives one peer's storage layer. It imports nothing of UCM's, whose name one peer shares.
+
+Each line of input gives a pass's number of reads, and is answered with the pass's seconds.
+"""
+
+import ctypes
+import mmap
+import os
+import select
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+Chunks = dict[bytes, memoryview]
+Move = Callable[[Chunks, Chunks], None]  # Reads the first and writes the second, at the same time.
+
+ROOT = Path("kv").resolve()
+
+
+def vllm(size: int) -> Move:
+    """The engine gives all of a request's chunks to one thread. This lets all 32 work."""
+    from vllm.v1.kv_offload.tiering.fs import io, thread_pool
+
+    pool, direct = thread_pool.DualQueueThreadPool(16, 16), io.probe_o_direct(str(ROOT))
+
+    def move(reads: Chunks, writes: Chunks) -> None:
+        ways = [(writes, pool.enqueue_store, io.batch_store_block)]
+        for chunks, enqueue, job in [*ways, (reads, pool.enqueue_load, io.batch_load_block)]:
+            for key, view in chunks.items():
+                path = f"{ROOT}/{key.hex()[:3]}/{key.hex()[3:5]}_g0/{key.hex()}.bin"
+                enqueue(key, 1, [partial(job, [path], view, [0], size, direct)])
+        pool.wait_idle()
+        assert all(good for _, good, _ in pool.get_finished())
+
+    return move
+
+
+def lmcache(size: int) -> Move:
+    from lmcache.lmcache_fs import LMCacheFSClient
+
+    client = LMCacheFSClient(str(ROOT), 32, "", True, 0, 256, 0)  # As its server makes it.
+
+    def move(reads: Chunks, writes: Chunks) -> None:
+        left = 0
+        for chunks, submit in ((writes, client.submit_batch_set), (reads, client.submit_batch_get)):
+            if chunks:
+                submit([f"model@00000000@0@{key.hex()}" for key in chunks], list(chunks.values()))
+                left += 1
+        while left:
+            select.select([client.event_fd()], [], [])
+            for _, good, *error in client.drain_completions():
+                assert good, error
+                left -= 1
+
+    return move
+
+
+def uc_manager(size: int, engine: str) -> Move:
+    fake_torch: Any = SimpleNamespace(Tensor=object)  # Only its annotations need one.
+    sys.modules["torch"] = fake_torch
+    from importlib import import_module
+
+    config: dict[str, Any] = dict.fromkeys(["tensor_size", "shard_size", "block_size"], size)
+    config |= {"store_pipeline": "Posix", "storage_backends": [str(ROOT)], "device_id": 0}
+    config |= {"io_direct": True, "posix_io_engine": engine}
+    store = import_module("ucm.store.pipeline.connector").UcmPipelineStore(config)
+
+    def submit(start: Any, chunks: Chunks) -> Any:
+        addresses = [[ctypes.addressof(ctypes.c_char.from_buffer(v))] for v in chunks.values()]
+        return start(list(chunks), [0] * len(chunks), addresses)
+
+    def move(reads: Chunks, writes: Chunks) -> None:
+        ways = ((store.dump_data, writes), (store.load_data, reads))
+        for task in [submit(start, chunks) for start, chunks in ways if chunks]:
+            store.wait(task)
+        while writes and not store.lookup(list(writes)).all():
+            time.sleep(0.0005)
+
+    return move
+
+
+def main() -> None:
+    kind, size, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # The peers log there.
+    ROOT.mkdir()
+    move = {"vllm": vllm, "lmcache": lmcache}.get(kind, partial(uc_manager, engine=kind))(size)
+    sources, targets = ([memoryview(mmap.mmap(-1, size)) for _ in range(count)] for _ in "st")
+    noise = os.urandom(size + count)
+    for number, source in enumerate(sources):
+        source[:] = noise[number : number + size]
+    for line in sys.stdin:
+        split, chunks = int(line), [(os.urandom(16), source) for source in sources]
+        move({}, dict(chunks[:split]))
+        for file in filter(Path.is_file, ROOT.rglob("*")):
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for target in targets:
+            target[:] = bytes(size)
+        reads = {key: target for (key, _), target in zip(chunks[:split], targets, strict=False)}
+        began = time.perf_counter()
+        move(reads, dict(chunks[split:]))
+        seconds = time.perf_counter() - began
+        assert all(bytes(targets[n]) == bytes(sources[n]) for n in range(split))
+        for file in filter(Path.is_file, ROOT.rglob("*")):
+            file.unlink()
+        print(seconds, file=answers)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

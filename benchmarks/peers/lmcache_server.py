@@ -1,0 +1,96 @@
+"""LMCache in server mode, with its fastest documented settings that need no GPU."""
+
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers import HOME, QUIET
+from ucm.bench.engine import Engine, free_port
+from ucm.bench.results import BenchmarkError
+from ucm.bench.ttft import Start
+
+ENVIRONMENT = QUIET | {"PYTHONPATH": str(HOME / "lmcache")}
+
+
+class LmCache:
+    name = "LMCache"
+    tiers = ("memory", "disk")
+
+    def __init__(self) -> None:
+        self._server: subprocess.Popen[bytes] | None = None
+        self._engine: Engine | None = None
+
+    def start(self, start: Start, folder: Path, tier: str) -> Engine:
+        port, self._http, self._log = free_port(), free_port(), folder / "server log"
+        disk = {"type": "fs_native", "base_path": str(folder / "kv")}
+        command = [sys.executable, "-m", "lmcache.v1.multiprocess.http_server"]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--http-host", "127.0.0.1"]
+        command += ["--http-port", str(self._http), "--supported-transfer-mode", "engine_driven"]
+        command += ["--shm-name", f"bench{secrets.token_hex(4)}", "--no-l1-use-lazy"]
+        command += ["--l1-size-gb", "2", "--eviction-policy", "LRU", "--max-workers", "4"]
+        command += ["--l2-adapter", json.dumps(disk | {"num_workers": 32, "use_odirect": True})]
+        with self._log.open("wb") as log:
+            environment = os.environ | ENVIRONMENT
+            self._server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        self._until(lambda: self._get("/healthcheck"))
+        extra = {"host": "tcp://127.0.0.1", "port": port, "mp_transfer_mode": "engine_driven"}
+        config = {
+            "kv_connector": "LMCacheMPConnector",
+            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {f"lmcache.mp.{k}": v for k, v in extra.items()},
+        }
+        flags = ["--kv-transfer-config", json.dumps(config)]
+        self._engine = start(None, folder / "log", flags, ENVIRONMENT)
+        if "EngineDrivenContextShm" not in self._engine.log.read_text():
+            raise BenchmarkError("LMCache does not use shared memory; /dev/shm needs 2 GiB free")
+        return self._engine
+
+    def kill(self) -> None:
+        if self._engine:
+            self._engine.kill()
+        if self._server:
+            self._server.terminate()  # A kill would leave its pool in /dev/shm.
+            self._server.wait()
+        self._engine = self._server = None
+
+    def settle(self) -> None:
+        def idle() -> bool:
+            status = self._get("/status")["storage_manager"]
+            stores, memory = status["store_controller"], status["l1_manager"]
+            busy = stores["pending_keys_count"] + stores["in_flight_task_count"]
+            return not busy + memory["write_locked_count"]
+
+        time.sleep(0.1)
+        self._until(idle)
+
+    def empty_memory(self) -> None:
+        self._get("/cache/clear", b"")
+
+    def hits(self) -> dict[str, int]:
+        """In chunks."""
+        found = re.findall(r"retained keys \((\d+) L1, (\d+) L2\)", self._log.read_text())
+        return {tier: sum(int(row[n]) for row in found) for n, tier in enumerate(self.tiers)}
+
+    def _get(self, path: str, body: bytes | None = None) -> Any:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self._http}{path}", body, 60) as response:
+            return json.load(response)
+
+    def _until(self, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                if condition():
+                    return
+            time.sleep(0.05)
+        raise BenchmarkError(f"LMCache's server does not answer:\n{self._log.read_text()[-2000:]}")

@@ -1,0 +1,50 @@
+"""The peers' storage layers, without an engine. Each runs in a process of its own, in layers.py."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.peers import HOME, QUIET
+from ucm.bench.limits import Work
+from ucm.bench.results import BenchmarkError
+
+LAYERS = {
+    "vLLM's file tier, a job for each chunk": "vllm",
+    "LMCache's fs_native": "lmcache",
+    "uc-manager's Posix store, psync": "psync",
+    "uc-manager's Posix store, aio": "aio",
+}
+
+
+class Layer:
+    def __init__(self, name: str, folder: str, work: Work, stack: ExitStack) -> None:
+        self.name, self._work, kind = name, work, LAYERS[name]
+        python = HOME / "uc-manager/bin/python" if name.startswith("uc") else sys.executable
+        command = [python, Path(__file__).with_name("layers.py"), kind]
+        (home := Path(folder, kind)).mkdir()
+        self._log = home / "log.txt"
+        process = subprocess.Popen(
+            [*command, str(work.chunk_bytes), str(work.count)],
+            cwd=home,
+            env=os.environ | QUIET | {"PYTHONPATH": str(HOME / kind)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stack.enter_context(self._log.open("w")),
+            text=True,
+            bufsize=1,
+        )
+        self._process = stack.enter_context(process)
+
+    def measure(self) -> float:
+        assert self._process.stdin and self._process.stdout
+        print(len(self._work.reads), file=self._process.stdin)
+        if not (line := self._process.stdout.readline()):
+            raise BenchmarkError(f"{self.name} failed:\n{self._log.read_text()[-2000:]}")
+        return float(json.loads(line))
+
+
+def start_all(folder: str, work: Work, stack: ExitStack) -> list[Layer]:
+    return [Layer(name, folder, work, stack) for name in LAYERS]
