@@ -2,10 +2,12 @@
 `runtime.now()` and do not import them by name."""
 
 import ctypes
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -33,6 +35,12 @@ def spawn(work: Callable[[], T]) -> Future[T]:
 def lane(name: str) -> Executor:
     """One thread that runs its jobs in order."""
     return ThreadPoolExecutor(1, f"ucm-{name}")
+
+
+def unbind() -> None:
+    """Let this thread run on any core. vLLM's CPU engine binds the one that started it to one."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
 def populate(address: int, size: int) -> None:

@@ -76,8 +76,9 @@ class World:
 
     def patches(self):
         def wait(jobs, timeout):
-            self.run_until(lambda: all(job.done() for job in jobs))
-            return SimpleNamespace(not_done=())
+            if not all(job.done() for job in jobs):
+                self.run_for(timeout, lambda: all(job.done() for job in jobs))
+            return SimpleNamespace(not_done=[job for job in jobs if not job.done()])
 
         transfer = ChunkFiles._transfer
 
@@ -93,6 +94,7 @@ class World:
             patch.object(runtime, "sleep", self.run_for),
             patch.object(runtime, "spawn", self.spawn),
             patch.object(runtime, "lane", lambda name: Lane(self)),
+            patch.object(runtime, "unbind", lambda: None),
             patch.object(door, "join", self.join),
             patch.object(ChunkFiles, "_transfer", faulty_transfer),
             patch("ucm.store.disk.time", SimpleNamespace(time_ns=self.time_ns)),

@@ -33,6 +33,7 @@ class Plan(compat.Metadata):
     loads: dict[str, list[Move] | None] = field(default_factory=dict)
     saves: dict[int, list[Move]] = field(default_factory=dict)
     parts: dict[int, list[Move]] = field(default_factory=dict)  # Of loads that stream.
+    idle: bool = False  # No request computes, so the step may wait a little for its loads.
 
     def __bool__(self) -> bool:
         """vllm-gaudi takes any metadata that is true for that of another connector."""

@@ -21,6 +21,7 @@ from ucm.store.protocol import StoreError
 
 SHUTDOWN_SECONDS = 3.0  # vLLM gives a worker five.
 DRAIN_SECONDS = 60.0
+IDLE_WAIT_SECONDS = 0.025
 
 
 class Worker:
@@ -29,6 +30,8 @@ class Worker:
         self._device, self._monitor = caches.device, monitor
         self._transfers = transfers_for(caches.device)
         self._load_lane, self._save_lane = runtime.lane("load"), runtime.lane("save")
+        for lane in (self._load_lane, self._save_lane) if caches.device.type == "cpu" else ():
+            lane.submit(runtime.unbind)
         self._joins: dict[door.Ticket, Future[bool]] = {}
         self._loads: dict[str, Future[bool]] = {}
         self._parts: dict[int, Future[bool]] = {}
@@ -53,6 +56,8 @@ class Worker:
             self._parts[number] = self._load_lane.submit(self._move, moves, after, saving=False)
         for number, moves in plan.saves.items():
             self._saves[number] = self._save_lane.submit(self._move, moves, after, saving=True)
+        if plan.idle and plan.loads:  # Or vLLM would poll with empty steps, which take the cores.
+            wait([self._loads[request] for request in plan.loads], IDLE_WAIT_SECONDS)
 
     def finished_loads(self) -> list[tuple[str, bool]]:
         return self._finished(self._loads, "failed_loads", "could not load into the KV cache")

@@ -66,7 +66,7 @@ class NativeKernel(Kernel):
 
         self._native = _native
         self._instruction_set = instruction_set or _native.instruction_sets()[0]
-        self._threads = threads or min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        self._threads = threads
         self.name = f"native {self._instruction_set}"
 
     def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
@@ -78,7 +78,7 @@ class NativeKernel(Kernel):
             buffer.numpy(),
             to_cache,
             self._instruction_set,
-            self._threads,
+            self._threads or min(len(os.sched_getaffinity(0)), MAX_THREADS),
         )
 
 

@@ -122,7 +122,7 @@ def main() -> None:
     logging.basicConfig(
         level=logging.INFO, format="(store pid=%(process)d) %(levelname)s %(message)s"
     )
-    os.sched_setaffinity(0, range(os.cpu_count() or 1))  # vLLM may have bound its own to one core.
+    runtime.unbind()
     tiers = Tiers(**json.loads(os.environ.pop(door.TIERS_VARIABLE)))
     server = Server(socket.socket(fileno=int(sys.argv[1])), tiers)
     signal.signal(signal.SIGTERM, server.stop)
