@@ -55,10 +55,11 @@ class Rig:
         return seconds
 
     def slowest_step(self, prompt):
-        name, times = self.submit(prompt, 1), []
-        while name in self.engine.scheduler.requests:
+        times = []
+        self.submit(prompt, 1)
+        while self.engine.has_work():
             times.append(self.step())
-        return max(*times, *(self.step() for _ in range(10)))
+        return max(times)
 
     def _timed(self, hook):
         def timed(*args, **kwargs):
@@ -82,7 +83,7 @@ def measure(arguments):
     steps = results.group("A step of 256 decoding requests", "µs")
     slowest = results.group("The slowest step of a 128k-token prompt", "ms")
     with (
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         quiet(),
         simulated.Engine.patches(lambda: rig.engine),
     ):

@@ -5,6 +5,7 @@ import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import groupby
 
 from ucm.connector.grid import Span
 
@@ -12,6 +13,7 @@ VERSION = 1
 
 _ESCAPE = b"\xff\xff\xff\xff"  # No token has this id, so a mark cannot pass for tokens.
 _SUFFIX = struct.Struct(">HI")  # The group, and the number of tokens.
+_LINK_BYTES = 32 - _SUFFIX.size
 
 Mark = tuple[int, bytes]  # A position, and what stands there besides its token id.
 
@@ -40,8 +42,9 @@ class Chain:
         self._between: dict[int, bytes] = {}
 
     def key(self, span: Span) -> bytes:
-        link = self._link(span.stop + self._lookahead)
-        return link[: -_SUFFIX.size] + _SUFFIX.pack(span.group, span.stop - span.start)
+        group, start, stop = span
+        link = self._between.get(stop + self._lookahead) or self._link(stop + self._lookahead)
+        return link[:_LINK_BYTES] + _SUFFIX.pack(group, stop - start)
 
     @property
     def hashed(self) -> int:
@@ -52,14 +55,15 @@ class Chain:
 
     def prepare(self, ends: range) -> None:
         """Hash in one pass for many ends that lie close together."""
-        hasher, at = None, 0
-        for end in ends:
-            position = end + self._lookahead
-            if hasher is None or position // self._chunk != at // self._chunk:
-                at = position // self._chunk * self._chunk
-                hasher = hashlib.sha256(self._link(at))
-            hasher.update(self._stream(at, position))
-            self._between[at := position] = hasher.digest()
+        positions = (end + self._lookahead for end in ends)
+        for index, within in groupby(positions, lambda position: position // self._chunk):
+            stops, start = list(within), index * self._chunk
+            at, hasher = start, hashlib.sha256(self._link(start))
+            ids = b"" if self._marks else self._stream(start, stops[-1])
+            for stop in stops:
+                plain = ids[4 * (at - start) : 4 * (stop - start)]
+                hasher.update(plain or self._stream(at, stop))
+                self._between[at := stop] = hasher.digest()
 
     def _link(self, position: int) -> bytes:
         index, rest = divmod(position, self._chunk)
@@ -69,7 +73,7 @@ class Chain:
             links.append(self._extend(links[-1], start, start + self._chunk))
         if not rest:
             return links[index]
-        return self._between.get(position) or self._extend(links[index], position - rest, position)
+        return self._extend(links[index], position - rest, position)
 
     def _extend(self, link: bytes, start: int, stop: int) -> bytes:
         return hashlib.sha256(link + self._stream(start, stop)).digest()

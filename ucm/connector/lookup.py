@@ -17,7 +17,7 @@ MAX_ENDS = 512  # Block ends tried for a model with windows or states.
 MAX_LEASES = 4  # Tries, each after the last found a chunk gone.
 PROBE_SECONDS = 1.0  # For the tiers that others write to, to say what they have.
 PAUSE_SECONDS = (0.002, 0.05)  # Between looks for a prefiller's chunks: at first, and at most.
-STEP_TOKENS = 24576  # Hashed in one step. A longer prompt takes several, so that no step is slow.
+STEP_TOKENS = 16384  # Hashed in one step. A longer prompt takes several, so that no step is slow.
 FIRST_CHUNKS = 16  # Of such a prompt, asked about first: a miss then costs no more.
 WINDOWS = 3  # Parts of a stream that are leased at a time.
 
@@ -148,6 +148,7 @@ class Lookup:
     def _lease_furthest(self, ends: list[int]) -> Steps:
         leases = 0
         for end, spans, fits in self._fitting(ends):
+            yield from self._next_step_if_long(end)
             yield from self._find(spans)
             if self._probes:
                 yield from self._probe([span for span in spans if self._unknown(span)])
@@ -157,7 +158,6 @@ class Lookup:
             if not all(span in self.hit.slots for span in head):
                 if (leases := leases + 1) > MAX_LEASES:
                     break
-                yield from self._next_step_if_long(end)
                 yield from self._lease(head)
             slots = self.hit.slots
             if len(own := {span: slots[span] for span in head if span in slots}) == len(head):
@@ -332,10 +332,8 @@ class Lookup:
             yield from self._ask(spans, "probe", min(left, PROBE_SECONDS))
 
     def _ask(self, spans: list[Span], name: str, *arguments: float) -> Steps:
-        hashed = self._chain.hashed
         call = self.connection.call(name, [self._chain.key(s) for s in spans], *arguments)
-        if self._top > STEP_TOKENS and self._chain.hashed - hashed > STEP_TOKENS // 2:
-            yield from self._next_step()
+        yield from self._next_step_if_long(self._top if name == "find" else 0)
         yield from self._wait(call, long=name == "probe")
         if call.error:
             self._probes, self.found, self.miss = 0, None, "unavailable"

@@ -1,6 +1,5 @@
 """References on vLLM's blocks, which keep them from being reused until they are saved."""
 
-from collections import Counter
 from typing import Any
 
 from ucm.connector import compat
@@ -12,25 +11,28 @@ class Pins:
 
     def __init__(self, block_pool: Any) -> None:
         self._block_pool = block_pool
-        self._counts: Counter[int] = Counter()
+        self._counts: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._counts)
 
     def add(self, pieces: Pieces) -> None:
-        blocks = _blocks(pieces)
-        new = {block.block_id: block for block in blocks if block.block_id not in self._counts}
-        compat.hold_blocks(self._block_pool, list(new.values()))
-        self._counts.update(block.block_id for block in blocks)
+        counts, new = self._counts, []
+        for block in _blocks(pieces):
+            counts[block.block_id] = count = counts.get(block.block_id, 0) + 1
+            if count == 1:
+                new.append(block)
+        compat.hold_blocks(self._block_pool, new)
 
     def remove(self, pieces: Pieces) -> None:
-        freed = []
+        counts, freed = self._counts, []
         for block in reversed(_blocks(pieces)):  # vLLM reuses first what is freed first.
-            self._counts[block.block_id] -= 1
-            if not self._counts[block.block_id]:
-                del self._counts[block.block_id]
+            if count := counts.pop(block.block_id) - 1:
+                counts[block.block_id] = count
+            else:
                 freed.append(block)
-        self._block_pool.free_blocks(freed)
+        if freed:
+            self._block_pool.free_blocks(freed)
 
     def are_last(self, pieces: Pieces) -> bool:
         """Whether any of these blocks is in use by nothing but UCM."""

@@ -16,6 +16,7 @@ from ucm.store.protocol import StoreError
 from ucm.store.sizing import Tiers
 
 PING_SECONDS = 0.25  # Of silence while a call waits, before the server is asked for a sign of life.
+IDLE_WATCH_SECONDS = 0.1  # Between looks for its end while no call waits. Each is a system call.
 SILENT_SECONDS = 2.0  # Without that sign, before calls fail.
 KILL_SECONDS = 10.0  # Without it, before the server is ended, to make way for a new one.
 
@@ -81,7 +82,7 @@ class Connection:
         self.lost = False
         self._ids = count(1)
         self._calls: dict[int, Call] = {}
-        self._quiet_since = 0.0
+        self._quiet_since = self._watched_at = 0.0
         self._ping: tuple[int, float] | None = None  # Its id, and when it went.
 
     def call(self, name: str, *arguments: object) -> Call:
@@ -142,6 +143,9 @@ class Connection:
     def _watch(self) -> None:
         # Judged by a ping's age after reading, so a caller that was itself busy blames nobody.
         now = runtime.now()
+        if not self._calls and not self._ping and now < self._watched_at + IDLE_WATCH_SECONDS:
+            return
+        self._watched_at = now
         if self._ping and now - self._ping[1] > KILL_SECONDS:
             self.wire.kill_server()
             self.lost = True
