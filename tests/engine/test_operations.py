@@ -71,9 +71,9 @@ def status(engine):
 
 
 def written(engine, prompt, **options):
-    """A cold answer, once its chunks are on disk."""
+    """The answer of vLLM's own hit, once the prompt's chunks are on disk."""
     before = engine.metric("ucm_tier_seconds_count", 'operation="write",tier="disk"')
-    answer = engine.complete(prompt, 4, **options)
+    _, answer = (engine.complete(prompt, 4, **options) for _ in range(2))
     expected = before + len(prompt) // 256
     until(
         lambda: engine.metric("ucm_tier_seconds_count", 'operation="write",tier="disk"') >= expected
@@ -83,9 +83,9 @@ def written(engine, prompt, **options):
 
 
 def test_a_hit_shows_in_the_metrics_and_in_status(engine):
-    cold = written(engine, prompt := tokens(513, next(_seeds)))
+    own = written(engine, prompt := tokens(513, next(_seeds)))
     hit, loaded = ask(engine, prompt)
-    assert loaded == {"memory": 512} and hit.same_as(cold)
+    assert loaded == {"memory": 512} and hit.same_as(own)
     until(lambda: status(engine)["hit_rate"] == 0.5)
     assert engine.metric("ucm_asked_tokens_total") == 1024 and engine.metric("ucm_up") == 1
     assert engine.metric("ucm_hit_tokens_total", 'tier="memory"') == 512
@@ -115,22 +115,22 @@ def test_events_reach_a_subscriber_of_vllms_publisher(engine):
 
 def test_a_tenant_is_erased_from_memory_and_disk_while_the_engine_runs(engine):
     prompt = tokens(513, next(_seeds))
-    cold = [written(engine, prompt, cache_salt=salt) for salt in ("leaves", "stays")]
+    own = [written(engine, prompt, cache_salt=salt) for salt in ("leaves", "stays")]
     cleared = ucm("clear", "--salt", "leaves", "--yes", "--json", *engine.disk).json
     assert cleared["memory"]["chunks"] == cleared["disk"]["chunks"] == 2
     again = [engine.complete(prompt, 4, cache_salt=salt) for salt in ("leaves", "stays")]
     assert [answer.cached_tokens for answer in again] == [0, 512] and not status(engine)["faults"]
-    assert all(one.same_as(other) for one, other in zip(cold, again, strict=True))
+    assert again[0].tokens == own[0].tokens and again[1].same_as(own[1])
 
 
 def test_a_request_and_an_operator_can_each_turn_loads_off(engine):
-    cold, store = written(engine, prompt := tokens(513, next(_seeds))), status(engine)["store"]
+    own, store = written(engine, prompt := tokens(513, next(_seeds))), status(engine)["store"]
     assert not engine.complete(prompt, 4, kv_transfer_params={"max_load_tokens": 0}).cached_tokens
     ucm("pause", "loads", "--store", store)
     assert ask(engine, prompt)[1] == {}
     ucm("resume", "--store", store)
     hit, loaded = ask(engine, prompt)
-    assert loaded == {"memory": 512} and hit.same_as(cold)
+    assert loaded == {"memory": 512} and hit.same_as(own)
 
 
 def test_the_example_warms_and_pins_documents(engine, tmp_path):

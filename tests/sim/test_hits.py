@@ -62,7 +62,8 @@ def test_speculation_stores_accepted_tokens_and_the_drafts_layers(sim, drafts):
     sim.start(shape)
     _, whole = sim.ask(sim.text(100), 50)
     sim.start(shape)
-    assert sim.ask(whole + sim.text(5))[0] == {"disk": 149}
+    # The reply's last token has KV if it was an accepted draft, and its key needs no later one.
+    assert sim.ask(whole + sim.text(5))[0]["disk"] in (149, 150 if drafts == "ngram" else 149)
     # A draft's KV for a token depends on the next one, so with another there the hit is shorter.
     other = [*whole[:96], whole[96] ^ 1, *sim.text(9)]
     assert sim.ask(other)[0] == {"host": 64 if drafts == "eagle" else 96}

@@ -99,7 +99,7 @@ def test_a_request_in_the_queue_is_read_before_vllm_asks_about_it(sim):
     prompt = stored(sim, Shape(), 257)
     for _ in range(12):  # As many as may run.
         sim.submit(sim.text(5), 60)
-    for _ in range(10):
+    while len(sim.engine.scheduler.running) < 12:
         sim.step()
     name = sim.submit(prompt)
     for _ in range(30):

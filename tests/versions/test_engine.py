@@ -11,6 +11,7 @@ import torch
 
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.sim.versions import MINOR, PATCH
+from tests.waiting import until
 from ucm.bench.engine import Engine
 from ucm.bench.ttft import await_exit, find_store
 from ucm.store import chunk
@@ -101,6 +102,11 @@ def test_a_hit_after_a_restart_is_vllms_own_hit(restarted):
     forget(engine)
     assert ask(engine, PROMPTS["hit"]) == own["hit"]
     assert "patches: weight updates" in engine.log.read_text()
+    if (MINOR, PATCH) > (11, 0):
+        until(lambda: engine.metric("ucm_hit_tokens_total", 'tier="memory"') == 768)
+        assert engine.metric("ucm_hit_tokens_total", 'tier="disk"') == 768
+    else:
+        until(lambda: "hits: disk 768" in engine.log.read_text())
 
 
 def test_the_output_comes_from_the_stored_bytes(restarted):

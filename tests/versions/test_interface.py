@@ -9,7 +9,7 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.sim.versions import MINOR
-from ucm.connector import UCMConnector, compat, register
+from ucm.connector import UCMConnector, checkup, compat, register
 
 BASES = [base for base in UCMConnector.__mro__ if base.__module__.startswith("vllm.")]
 OURS = {
@@ -25,6 +25,7 @@ def parameters(kind, name):
     member = inspect.getattr_static(kind, name)
     if isinstance(member, property):
         return "a property"
+    member = getattr(member, "__func__", member)
     return [(p.name, p.kind) for p in inspect.signature(member).parameters.values()]
 
 
@@ -44,7 +45,7 @@ if MINOR >= 32:
 
     def test_no_hook_has_been_renamed():
         later = {"unregister_kv_caches", "restore_kv_caches"} if MINOR < 35 else set()
-        assert OURS - set(OVERRIDES) == {"run_plan"} | later
+        assert OURS - set(OVERRIDES) == {"run_plan", "patch"} | later
 
 
 def test_the_plugin_registers_once_however_often_it_is_loaded():
@@ -76,3 +77,8 @@ if MINOR < 11:
         register()
         with pytest.raises(ValueError, match="set VLLM_USE_V1=1"):
             KVConnectorFactory._registry["UCMConnector"]()
+
+
+def test_doctor_tries_the_patches():
+    ((_, verdict, patches, _),) = checkup.check_patches()
+    assert verdict == "ok" and "shutdown" in patches and ("idle steps" in patches) == (MINOR < 32)

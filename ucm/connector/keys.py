@@ -55,7 +55,7 @@ class Chain:
 
     def prepare(self, ends: range) -> None:
         """Hash in one pass for many ends that lie close together."""
-        positions = (end + self._lookahead for end in ends)
+        positions = (end + self._lookahead for end in ends if (end + self._lookahead) % self._chunk)
         for index, within in groupby(positions, lambda position: position // self._chunk):
             stops, start = list(within), index * self._chunk
             at, hasher = start, hashlib.sha256(self._link(start))
