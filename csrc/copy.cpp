@@ -20,24 +20,49 @@ void copy_portable(char* to, const char* from, size_t size, const char*) {
 
 constexpr size_t kLine = 64;
 
-// The hardware prefetcher cannot guess the next page of a block table, so the loop reads kAhead
-// bytes ahead by itself across the jump, and within a page too where that measured faster.
+// The hardware prefetcher cannot guess the next page of a block table, so each loop reads ahead by
+// itself, across the jump to `next`. The loops differ as they measured fastest.
+inline const char* ahead(const char* from, size_t size, const char* next, size_t at) {
+  return at < size ? from + at : next + (at - size);
+}
+
 struct Avx512 {
-  static constexpr size_t kAhead = 2048;
-  static constexpr bool kWithinPage = true;
-  __attribute__((target("avx512f"))) static void line(char* to, const char* from) {
-    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), _mm512_loadu_si512(from));
+  __attribute__((target("avx512f"))) static void lines(char* to, const char* from, size_t size,
+                                                       const char* next) {
+    const size_t distance = std::min<size_t>(size, 2048);
+    for (size_t at = 0; at < size; at += kLine) {
+      __builtin_prefetch(ahead(from, size, next, at + distance));
+      _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), _mm512_loadu_si512(from + at));
+    }
   }
 };
 
 struct Avx2 {
-  static constexpr size_t kAhead = 1024;
-  static constexpr bool kWithinPage = false;
   __attribute__((target("avx2"))) static void line(char* to, const char* from) {
-    auto* out = reinterpret_cast<__m256i*>(to);
     auto* in = reinterpret_cast<const __m256i*>(from);
-    _mm256_stream_si256(out, _mm256_loadu_si256(in));
-    _mm256_stream_si256(out + 1, _mm256_loadu_si256(in + 1));
+    const __m256i low = _mm256_loadu_si256(in), high = _mm256_loadu_si256(in + 1);
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), low);
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + 1, high);
+  }
+
+  __attribute__((target("avx2"))) static void lines(char* to, const char* from, size_t size,
+                                                    const char* next) {
+    // Both halves of a large page at once keep more reads in flight.
+    const size_t half = size < (32 << 10) ? 0 : size / (4 * kLine) * (2 * kLine);
+    for (size_t at = 0; at < half; at += 2 * kLine) {
+      for (size_t start : {size_t{0}, half}) {
+        for (size_t offset : {at, at + kLine}) {
+          __builtin_prefetch(ahead(from, half, next, offset + 512) + start);
+          line(to + start + offset, from + start + offset);
+        }
+      }
+    }
+    // The first lines of the next 4 KiB are enough to start the hardware on it.
+    const size_t distance = std::min<size_t>(size, 4096);
+    for (size_t at = 2 * half; at < size; at += kLine) {
+      if (at % 4096 < 512) __builtin_prefetch(ahead(from, size, next, at + distance), 0, 2);
+      line(to + at, from + at);
+    }
   }
 };
 
@@ -45,18 +70,11 @@ struct Avx2 {
 // They pay only on whole, aligned lines; the ragged ends go through memcpy.
 template <typename Isa>
 inline void stream(char* to, const char* from, size_t size, const char* next) {
-  size_t at = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
-  if (at) std::memcpy(to, from, at);
-  const size_t ahead = std::min(size, Isa::kAhead);
-  for (; at + kLine <= size; at += kLine) {
-    if (at + ahead >= size) {
-      __builtin_prefetch(next + (at + ahead - size));
-    } else if (Isa::kWithinPage) {
-      __builtin_prefetch(from + at + ahead);
-    }
-    Isa::line(to + at, from + at);
-  }
-  if (at < size) std::memcpy(to + at, from + at, size - at);
+  const size_t start = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
+  const size_t stop = size - (size - start) % kLine;
+  if (start) std::memcpy(to, from, start);
+  Isa::lines(to + start, from + start, stop - start, next);
+  if (stop < size) std::memcpy(to + stop, from + stop, size - stop);
 }
 
 __attribute__((target("avx512f"), flatten)) void copy_avx512(char* to, const char* from,
