@@ -1,5 +1,6 @@
 """Ask a real vLLM about a long document, kill it, and ask the next one. See `scripts/demo`."""
 
+import argparse
 import random
 import sys
 import tempfile
@@ -12,13 +13,12 @@ from ucm.bench.engine import Engine
 from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.results import BenchmarkError, say
 
-TOKENS = 4097
 QUESTION = (
     "\nQuestion: What is the code of the harbour gate?\nAnswer: The code of the harbour gate is"
 )
 
 
-def long_document() -> list[int]:
+def long_document(tokens: int) -> list[int]:
     choose = random.Random(0)
     ships = ["Petrel", "Halcyon", "Marigold", "Osprey", "Tern", "Corsair"]
     goods = ["timber", "salt", "wool", "coffee", "slate", "barley"]
@@ -29,12 +29,15 @@ def long_document() -> list[int]:
     ]
     encode = AutoTokenizer.from_pretrained(DEFAULT_MODEL).encode
     ending = encode("\nThe code of the harbour gate is 7291.\n" + "".join(days[-9:]) + QUESTION)
-    return [*encode("".join(days))[: TOKENS - len(ending)], *ending]
+    return [*encode("".join(days))[: tokens - len(ending)], *ending]
 
 
 def main() -> int:
-    print(f"A harbour's log of {TOKENS} tokens, and a question about it.", flush=True)
-    prompt, answers = long_document(), {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=4097, choices=[513, 1025, 2049, 4097])
+    tokens = parser.parse_args().tokens
+    print(f"A harbour's log of {tokens} tokens, and a question about it.", flush=True)
+    prompt, answers = long_document(tokens), {}
     with tempfile.TemporaryDirectory() as folder:
 
         def start() -> Engine:

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ucm.metrics import METRICS, MISS_REASONS
 from ucm.settings import PARSERS, SettingError, Settings, read_settings
 from ucm.store.sizing import memory_limit, size_tiers
 
@@ -188,6 +189,19 @@ def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
     assert re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE) == list(PARSERS)
     assert {field.name for field in fields(Settings)} == set(PARSERS) - {"config_file"}
+
+
+def test_the_manual_has_the_defaults_that_do_not_depend_on_the_host():
+    manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    stated = dict(re.findall(r"^\| `(\w+)` \| ([\d.]+(?: \w+)?) \|", manual, re.MULTILINE))
+    assert stated.keys() >= {f.name for f in fields(Settings) if f.default}
+    assert read(**stated) == Settings()
+
+
+def test_the_manual_lists_every_metric_and_reason():
+    manual = (Path(__file__).parents[1] / "docs/operations.md").read_text()
+    assert re.findall(r"^\| `ucm_(\w+?)(?:_total)?` \|", manual, re.MULTILINE) == list(METRICS)
+    assert all(f"| `{reason}` |" in manual for reason in MISS_REASONS)
 
 
 def test_a_json_file_may_escape_an_emoji(tmp_path):

@@ -43,6 +43,12 @@ def unbind() -> None:
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
+def trim() -> None:
+    """Give freed memory back to the system, where the C library can."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def populate(address: int, size: int) -> None:
     """Back memory with pages, without changing it. A kernel before 5.14 faults them in on use."""
     madvise = ctypes.CDLL(None).madvise  # Unlike mmap.madvise, this drops the interpreter lock.

@@ -1,5 +1,5 @@
 # One store on each GPU node, which the engines there share, and Valkey between the nodes.
-# The image is vLLM's, with `pip install '.[valkey]'` of this repository on top.
+# The image comes from this repository's Dockerfile.
 #   kubectl create secret generic ucm --from-literal=url=valkey://:PASSWORD@valkey:6379
 apiVersion: apps/v1
 kind: DaemonSet

@@ -15,7 +15,7 @@ import cloudpickle
 
 from ucm.bench.engine import transfer_config
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
@@ -54,7 +54,7 @@ class Offline:
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, arguments))
         before = os.environ.copy()
-        os.environ.update(_ENVIRONMENT)
+        os.environ.update(ENVIRONMENT)
         try:
             self._process.start()
         finally:

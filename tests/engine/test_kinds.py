@@ -6,6 +6,7 @@ import torch
 
 from tests.engine.models import save_model, tokens
 from tests.engine.offline import Offline, zero_the_pool
+from tests.engine.test_faults import close
 
 pytestmark = pytest.mark.engine
 
@@ -88,11 +89,6 @@ def test_what_one_tensor_parallel_size_wrote_another_reads(kv_heads, tmp_path, d
 
     def start(size):
         return Offline(model, disk, tensor_parallel_size=size, dtype="float32")
-
-    def close(one, another):
-        return one.tokens == another.tokens and one.logprobs == pytest.approx(
-            another.logprobs, abs=1e-3
-        )
 
     with start(2) as engine:
         engine.ask(PROMPT)

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from ucm import runtime
 from ucm.connector.grid import Grid, Span
-from ucm.connector.lookup import WINDOWS, Lookup
+from ucm.connector.lookup import Lookup
 from ucm.connector.messages import Move
 from ucm.store.connection import Call
 from ucm.store.protocol import MEMORY, Slot
@@ -26,7 +26,7 @@ class Load:
         self._have = 0
         self._rest = list(lookup.hit.rest)
         self._reading: deque[tuple[Call, list[Span]]] = deque()
-        self._copying = 0
+        self._leases: dict[Call, int] = {}  # Being read or copied, with their bytes.
 
     def begin(self, have: int, end: int) -> list[Move]:
         """The moves for what is leased already. It fills the tokens from `have` to `end`."""
@@ -50,7 +50,7 @@ class Load:
         hit = self._lookup.hit
         lease, hit.lease = hit.lease, None
         assert lease
-        self._copying += 1
+        self._leases[lease] = self._lookup.size(hit.slots)
         return lease
 
     def parts(self) -> Iterator[tuple[Call, list[Move]]]:
@@ -61,29 +61,31 @@ class Load:
             slots = {span: Slot(*answer) for span, answer in answers}
             self._rest[:0] = spans[len(slots) :]  # They may only have lacked room.
             if slots and all(slot.length == self._grid.length(s) for s, slot in slots.items()):
-                self._copying += 1
                 yield lease, self._moves(slots)
             else:
-                self._lookup.connection.release(lease)
+                self.release(lease)
                 self.fail()
-        while self._rest and len(self._reading) + self._copying < WINDOWS:
-            spans = self._lookup.window(self._rest)
+        while self._rest:
+            size = self._lookup.size(spans := self._lookup.window(self._rest))
+            if self._leases and size + sum(self._leases.values()) > self._lookup.room:
+                break
             del self._rest[: len(spans)]
-            self._reading.append((self._lookup.lease_part(spans), spans))
+            self._reading.append((lease := self._lookup.lease_part(spans), spans))
+            self._leases[lease] = size
 
-    def copied(self, lease: Call) -> None:
+    def release(self, lease: Call) -> None:
         self._lookup.connection.release(lease)
-        self._copying -= 1
+        del self._leases[lease]
 
     @property
     def streaming(self) -> bool:
-        return bool(self._rest or self._reading or self._copying)
+        return bool(self._rest or self._leases)
 
     def fail(self, miss: str = "unreadable") -> None:
         """Read no more. vLLM hears of it once the workers have ended the parts that they have."""
         self.miss, self._rest = self.miss or miss, []
         while self._reading:
-            self._lookup.connection.release(self._reading.pop()[0])
+            self.release(self._reading.pop()[0])
 
     def end(self) -> None:
         self._lookup.release()

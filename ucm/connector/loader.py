@@ -118,7 +118,7 @@ class Loader:
         if not good:
             part.load.fail()
         if not part.ranks_left:
-            part.load.copied(self._parts.pop(number).lease)
+            part.load.release(self._parts.pop(number).lease)
 
     def fail(self, request_id: str) -> None:
         if load := self.loads.get(request_id):

@@ -19,7 +19,7 @@ PROBE_SECONDS = 1.0  # For the tiers that others write to, to say what they have
 PAUSE_SECONDS = (0.002, 0.05)  # Between looks for a prefiller's chunks: at first, and at most.
 STEP_TOKENS = 16384  # Hashed in one step. A longer prompt takes several, so that no step is slow.
 FIRST_CHUNKS = 16  # Of such a prompt, asked about first: a miss then costs no more.
-WINDOWS = 3  # Parts of a stream that are leased at a time.
+WINDOWS = 4  # Parts of a stream that fit into the room for leases.
 
 
 class Pause:
@@ -81,7 +81,7 @@ class Lookup:
         self.takes_long = False  # Its next answer is not worth waiting for within a step.
         self.found: Found | None = None  # The store's last answer.
         self._grid, self._chain, self._content, self._monitor = grid, chain, content, monitor
-        self._tokens, self._room, self._streams = tokens, room, streams
+        self._tokens, self.room, self._streams = tokens, room, streams
         self._top = grid.reach(tokens, min(content.limit, have + most + grid.lookahead))
         if self._top < grid.reach(tokens, tokens):
             self.miss = "unkeyable" if content.limit <= have + most else "not_wanted"
@@ -111,11 +111,14 @@ class Lookup:
         self.done = True
 
     def bytes_read(self) -> int:
-        return sum(slot_size(self._grid.length(span)) for span in self.sources)
+        return self.size(self.sources)
+
+    def size(self, spans: Iterable[Span]) -> int:
+        return sum(slot_size(self._grid.length(span)) for span in spans)
 
     def window(self, spans: list[Span]) -> list[Span]:
         """The first part of a stream of these."""
-        return spans[: self._fit(spans, self._room // WINDOWS) or 1]
+        return spans[: self._fit(spans, self.room // WINDOWS) or 1]
 
     def lease_part(self, spans: list[Span]) -> Call:
         """It may have to wait for the reads of the parts before it."""
@@ -180,7 +183,7 @@ class Lookup:
             if not self._tiers[missing[0]]:
                 ready = [s for s in spans[: spans.index(missing[0])] if self._tiers[s] > MEMORY]
                 if ready and not fetching:  # Read those while the rest is on its way.
-                    yield from self._lease(ready[: self._fit(ready, self._room)])
+                    yield from self._lease(ready[: self._fit(ready, self.room)])
                     self._end_lease()  # Others may need the room meanwhile.
                     fetching = True
                 yield from self._wait(Pause(pause))
@@ -243,7 +246,7 @@ class Lookup:
                 continue
             spans = grid.spans(end, after=self.have)
             bad = next((n for n, s in enumerate(spans) if self._tiers.get(s) == ABSENT), len(spans))
-            fit = self._fit(spans, self._room)
+            fit = self._fit(spans, self.room)
             if fit < bad and not (self._streams and fit):
                 advice = "" if self._streams else ", or set kv_load_failure_policy to recompute"
                 self._note(

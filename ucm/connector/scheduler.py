@@ -233,7 +233,9 @@ class Scheduler:
             return Plan()
         loader, saver = self._loader, self._saver
         plan = Plan(None, loader.moves, saver.moves, loader.part_moves)
-        plan.idle = bool(plan.loads) and all(track.began is None for track in self._tracks.values())
+        plan.idle = bool(plan.loads or plan.parts) and all(
+            track.began is None for track in self._tracks.values()
+        )
         loader.moves, saver.moves, loader.part_moves = {}, {}, {}
         idle = not loader.loads and not saver.copies and not saver.queue
         if idle and not self._declined and (ticket := self._link.renew()):

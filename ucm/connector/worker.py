@@ -56,8 +56,8 @@ class Worker:
             self._parts[number] = self._load_lane.submit(self._move, moves, after, saving=False)
         for number, moves in plan.saves.items():
             self._saves[number] = self._save_lane.submit(self._move, moves, after, saving=True)
-        if plan.idle and plan.loads:  # Or vLLM would poll with empty steps, which take the cores.
-            wait([self._loads[request] for request in plan.loads], IDLE_WAIT_SECONDS)
+        if plan.idle:  # Or vLLM would poll with empty steps, which take the cores.
+            wait([*self._loads.values(), *self._parts.values()], IDLE_WAIT_SECONDS)
 
     def finished_loads(self) -> list[tuple[str, bool]]:
         return self._finished(self._loads, "failed_loads", "could not load into the KV cache")

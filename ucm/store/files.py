@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, starmap
 
+from ucm import runtime
 from ucm.store import chunk
 
 log = logging.getLogger("vllm.ucm")
@@ -131,6 +132,8 @@ class ChunkFiles:
             if len(self._folders) > 1 and folder != self._home(key):
                 strays[key] = folder
         self._strays = strays
+        runs.clear()
+        runtime.trim()
         return found
 
     def walk(self, tidy: bool) -> Iterator[tuple[int, bytes, os.DirEntry[str]]]:
