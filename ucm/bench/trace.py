@@ -42,7 +42,9 @@ def read(path: Path) -> list[Request]:
                 if total > MAX_BLOCKS:
                     raise ValueError(f"a trace may have {MAX_BLOCKS:,} blocks")
             except (ValueError, RecursionError) as error:
-                raise BenchmarkError(f"{path}, line {number}: {error}") from None
+                is_json = not isinstance(error, json.JSONDecodeError)
+                cause = error if is_json else "each line must be one request, as a JSON object"
+                raise BenchmarkError(f"{path}, line {number}: {cause}") from None
     if not any(request.tokens for request in requests):
         raise BenchmarkError(f"{path} holds no request with a prompt")
     return requests

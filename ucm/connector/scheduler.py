@@ -45,12 +45,8 @@ class Scheduler:
     def __init__(
         self, config: Any, settings: Settings, engine: Engine | None, monitor: Monitor
     ) -> None:
-        self._config, self._settings, self._engine, self._monitor = (
-            config,
-            settings,
-            engine,
-            monitor,
-        )
+        self._config, self._settings = config, settings
+        self._engine, self._monitor = engine, monitor
         self._ranks: int = config.parallel_config.world_size
         self._link = Link(config.kv_transfer_config.engine_id, settings, self._ranks, monitor)
         self._handover = Handover(config.kv_transfer_config.kv_role, monitor)
