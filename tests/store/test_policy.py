@@ -96,7 +96,7 @@ def test_the_command_counts_leading_whole_blocks(tmp_path, encoding, end):
 @pytest.mark.parametrize(
     "line, cause",
     [
-        ('{"input_length": 600', "line 2: Expecting"),
+        ('{"input_length": 600', "line 2: each line must be one request"),
         ("[1]", "line 2: each line must be one request"),
         ('{"input_length": -1, "hash_ids": []}', "input_length must be a whole number"),
         ('{"input_length": 32, "hash_ids": [1, 2, 3]}', "one id for each 512"),
