@@ -4,7 +4,7 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
-from tests.sim.versions import MINOR
+from tests.sim.versions import MINOR, PATCH
 from ucm.connector import meter
 
 
@@ -70,4 +70,4 @@ def test_a_vllm_without_connector_metrics_gets_a_log_line(sim, monkeypatch):
     sim.world.run_for(meter.LOG_SECONDS)
     sim.ask(prompt)
     last = "UCM so far: 50.0% of 192 tokens hit; hits: memory 96; misses: absent 96"
-    assert [line for line in lines if "so far" in line][-1:] == [last] * (MINOR < 22)
+    assert [line for line in lines if "so far" in line][-1:] == [last] * ((MINOR, PATCH) < (11, 1))
