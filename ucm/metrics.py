@@ -100,8 +100,8 @@ def summarize(counts: Mapping[str, int]) -> str:
     def listed(name: str) -> str:
         return ", ".join(f"{label} {n:,}" for label, n in labelled(counts, name).items()) or "none"
 
-    asked, hit = counts.get("asked_tokens", 0), sum(labelled(counts, "hit_tokens").values())
-    if not asked:
+    hit, missed = (sum(labelled(counts, f"{each}_tokens").values()) for each in ("hit", "missed"))
+    if not (asked := hit + missed):  # Without those that are still being loaded.
         return "no tokens were asked for"
     return (
         f"{hit / asked:.1%} of {asked:,} tokens hit; "

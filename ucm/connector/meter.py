@@ -30,7 +30,7 @@ class Meter:
         self._asked_at = self._active_at = self._logged_at = -math.inf
         self._lingers = False
         self._told: Counter[str] = Counter()  # To the store.
-        self._logged = 0
+        self._logged = metrics.summarize({})
         self._up: bool | None = None
         self._exported = False  # vLLM has been seen to take the readings.
 
@@ -68,10 +68,9 @@ class Meter:
         return take_stats(self._monitor) if self._exported else None
 
     def _log(self) -> None:
-        totals = self._monitor.totals
-        if totals["asked_tokens"] != self._logged:
-            self._logged, self._logged_at = totals["asked_tokens"], runtime.now()
-            log.info("UCM so far: %s", metrics.summarize(totals))
+        if (summary := metrics.summarize(self._monitor.totals)) != self._logged:
+            self._logged, self._logged_at = summary, runtime.now()
+            log.info("UCM so far: %s", summary)
 
 
 @dataclass
