@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from vllm import config as configs
+from vllm.distributed import kv_events
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.v1.engine import core
 from vllm.v1.executor.abstract import Executor
@@ -327,6 +328,11 @@ class Engine:
         stack = ExitStack()
         for name in ("freeze_gc_heap", "cleanup_dist_env_and_memory", "enable_envs_cache"):
             stack.enter_context(patch.object(core, name, create=True))  # Slow, or for good.
+        if MINOR == 11:  # 0.11.0 cannot make its own null publisher.
+            null = kv_events.NullEventPublisher
+            stack.enter_context(
+                patch.object(kv_events.EventPublisherFactory, "create", lambda *_: null())
+            )
         if MINOR < 11:  # Its structured outputs want a tokenizer.
             stack.enter_context(patch.object(core, "StructuredOutputManager", Unstructured))
         if OLDER:  # It has no metric of a hit's tier.
