@@ -19,7 +19,7 @@ from vllm.v1.engine import FinishReason
 
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence
-from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
+from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import World
 from ucm.connector.wishes import Wishes
 from ucm.metrics import labelled
@@ -354,6 +354,7 @@ def random_shape(choose, model=None):
     pp = 1 if drafts or model.kind == "two block sizes" else choose.choice([1, 1, 1, 2])
     prefix_caching = model.kind == "mamba" or choose.random() < 0.7
     may_run_ahead = MINOR > 9 and pp == 1 and drafts != "ngram"
+    may_run_ahead &= not drafts or (MINOR, PATCH) > (11, 0)  # vLLM itself refuses it.
     may_run_ahead &= not (OLDER and drafts and model.kind not in ("full", "mla"))  # Declined.
     return replace(
         model,
