@@ -7,14 +7,13 @@ import secrets
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from benchmarks.peers import HOME, QUIET
-from ucm.bench.engine import Engine, free_port
+from ucm.bench.engine import LOOPBACK, Engine, free_port
 from ucm.bench.results import BenchmarkError
 from ucm.bench.ttft import Start
 
@@ -82,8 +81,7 @@ class LmCache:
         return {tier: sum(int(row[n]) for row in found) for n, tier in enumerate(self.tiers)}
 
     def _get(self, path: str, body: bytes | None = None) -> Any:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{self._http}{path}", body, 60) as response:
+        with LOOPBACK.open(f"http://127.0.0.1:{self._http}{path}", body, 60) as response:
             return json.load(response)
 
     def _until(self, condition: Callable[[], object]) -> None:

@@ -9,12 +9,12 @@ import subprocess
 import sys
 import time
 import urllib.parse
-import urllib.request
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from tests.waiting import until
+from ucm.bench.engine import LOOPBACK
 from ucm.store import remotes
 
 PASSWORD = "made-up-p4ssword"
@@ -198,6 +198,5 @@ class Prometheus(Server):
 
 
 def fetch(port, path):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
+    with LOOPBACK.open(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
         return response.read().decode()

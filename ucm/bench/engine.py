@@ -30,7 +30,7 @@ _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "",  # Or every start may compile all of vLLM again.
     "VLLM_USE_V1": "1",  # vLLM 0.9.1 may choose its older engine.
 }
-_LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Self = TypeVar("Self", bound="Endpoint")
 
@@ -98,7 +98,7 @@ class Endpoint:
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
-        return _LOOPBACK.open(request, timeout=REQUEST_SECONDS)
+        return LOOPBACK.open(request, timeout=REQUEST_SECONDS)
 
     def post(self, path: str, body: Any) -> Any:
         with self.open(path, body) as response:

@@ -58,8 +58,8 @@ class Work:
 class Contestant(Protocol):
     name: str
 
-    def measure(self) -> float | None:
-        """The seconds for one pass, or None if it cannot do such a pass."""
+    def measure(self) -> float:
+        """The seconds for one pass."""
 
 
 class Memcpy:

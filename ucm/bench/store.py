@@ -52,13 +52,7 @@ def run(
             sizes = {"cpu_size": pool, "disk_path": scratch, "disk_size": (1 << 60) * bool(scratch)}
             tiers = size_tiers(Settings(remote_url=url, **sizes))  # type: ignore[arg-type]
             ours = [_Store(replace(tiers, threads=n), work, stack) for n in concurrencies]
-            limit = (
-                Library(url, work)
-                if url
-                else Fio.find(scratch[0], work)
-                if scratch
-                else Memcpy(work)
-            )
+            limit = _limit(url, scratch, work)
             others = rivals(scratch[0], work, stack) if scratch else ()
             for percent in read_percents:
                 what = {0: "Writing", 100: "Reading"}.get(percent, f"{percent}% reads")
@@ -67,7 +61,8 @@ def run(
                     say(f"{group.title}: round {number} of {rounds}")
                     for each in filter(None, (limit, *ours, *others)):
                         work.renew(percent)
-                        if (seconds := each.measure()) and number:
+                        seconds = each.measure()
+                        if number:
                             group.add(each.name, work.size / seconds / 1e9)
                 if percent == 100:
                     best[chunk_bytes] = max(group.median(each.name) for each in ours) * 1e9
@@ -86,6 +81,12 @@ def drop_from_page_cache(folder: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _limit(url: str, scratch: Sequence[str], work: Work) -> Contestant | None:
+    if url:
+        return Library(url, work)
+    return Fio.find(scratch[0], work) if scratch else Memcpy(work)
 
 
 def _scratch(parent: str, stack: ExitStack) -> str:

@@ -116,7 +116,7 @@ def _ls(arguments: argparse.Namespace) -> int:
     for entry in (entry for entry in target.entries() if choice.takes(entry.header)):
         labels = entry.header.description if entry.header else {"model": "(unreadable)"}
         model, namespace = str(labels.get("model", "")), str(labels.get("namespace", ""))
-        saved, used = (entry.header.created_ns if entry.header else entry.used_ns), entry.used_ns
+        saved, used = entry.saved_ns, entry.used_ns
         empty = {"chunks": 0, "bytes": 0, "oldest": saved / 1e9, "last_used": 0}
         row = rows.setdefault((model, namespace), {"model": model, "namespace": namespace} | empty)
         row["chunks"] += 1
@@ -188,8 +188,9 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> dict[str, Any]:
         count("memory", *store.ask("erase", choice, pretend))
         if (remote := status["tiers"].get("remote")) and not target.settings.remote_url:
             target.warnings.append(f"{remote['url']} keeps its copies; name it with --remote-url")
-        with suppress(StoreError):  # A busy store may never have written all.
-            store.ask("ping" if pretend else "flush")
+        if not pretend:
+            with suppress(StoreError):  # A busy store may never have written all.
+                store.ask("flush")
     for entry in target.entries(tidy=not pretend):
         if choice.takes(entry.header):
             count("disk", 1, entry.size)

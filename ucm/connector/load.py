@@ -30,7 +30,7 @@ class Load:
 
     def begin(self, have: int, end: int) -> list[Move]:
         """The moves for what is leased already. It fills the tokens from `have` to `end`."""
-        chunk, hit, tokens = self._grid.chunk, self._lookup.hit, Counter[int]()
+        chunk, hit = self._grid.chunk, self._lookup.hit
         # A token counts for the slowest tier that it needed.
         slowest: dict[int, int] = {}
         for span, tier in self._lookup.sources.items():
@@ -39,10 +39,10 @@ class Load:
         others = max(slowest.values(), default=MEMORY) if not self._grid.full else MEMORY
         first, last = have // chunk, (end - 1) // chunk
         tiers = [slowest.get(cell, others) for cell in range(first, last + 1)]
-        tokens.update({tier: count * chunk for tier, count in Counter(tiers).items()})
+        tokens = {tier: count * chunk for tier, count in Counter(tiers).items()}
         tokens[tiers[0]] -= have % chunk
         tokens[tiers[-1]] -= -end % chunk
-        self._have, self.tokens = have, dict(tokens)
+        self._have, self.tokens = have, tokens
         return self._moves(hit.slots)
 
     def first_part(self) -> Call:

@@ -76,7 +76,7 @@ class Lookup:
         self.hit = Hit()
         self.miss = "absent"  # Why the hit goes no further.
         self.stored = 0  # Whole chunks of full attention up to here need no save.
-        self.sources: dict[Span, int] = {}  # The hit's chunks that are not from memory.
+        self.sources: dict[Span, int] = {}  # Tiers of the hit's chunks; memory if not named.
         self.done = False
         self.takes_long = False  # Its next answer is not worth waiting for within a step.
         self.found: Found | None = None  # The store's last answer.

@@ -13,9 +13,6 @@ class Pins:
         self._block_pool = block_pool
         self._counts: dict[int, int] = {}
 
-    def __len__(self) -> int:
-        return len(self._counts)
-
     def add(self, pieces: Pieces) -> None:
         counts, new = self._counts, []
         for block in _blocks(pieces):

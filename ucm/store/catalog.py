@@ -56,6 +56,11 @@ class Entry(NamedTuple):
     header: chunk.Header | None
     failure: OSError | None  # Of reading that.
 
+    @property
+    def saved_ns(self) -> int:
+        """Without a header, its last use is all that is known."""
+        return self.header.created_ns if self.header else self.used_ns
+
 
 def entries(folders: Sequence[str], tidy: bool = False) -> Iterator[Entry]:
     """With `tidy`, it also removes what dead writers have left."""

@@ -53,7 +53,7 @@ class Expiry:
         """Blocks."""
         gone, failure = [], None
         for entry in catalog.entries(self._tiers.disk_path):
-            if (entry.header.created_ns if entry.header else entry.used_ns) < cutoff_ns:
+            if entry.saved_ns < cutoff_ns:
                 try:
                     Path(entry.path).unlink(missing_ok=True)
                     gone.append(entry.key)
