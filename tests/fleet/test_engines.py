@@ -23,7 +23,7 @@ import torch
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_faults import close
 from tests.fleet.servers import Valkey
-from tests.waiting import until
+from tests.waiting import settles_at, until
 from ucm.bench.engine import Engine, Router
 
 pytestmark = pytest.mark.engine
@@ -163,6 +163,9 @@ def test_the_engines_of_one_host_share_their_chunks_in_memory(fleet, storage):
 
 def test_metrics_count_once_over_ranks_and_engines(fleet, storage):
     def readings():
+        for engine in fleet.prefillers:  # An idle engine reports nothing.
+            engine.complete([1], 1)
+        time.sleep(0.5)
         named = [("asked_tokens_total", ""), ("hit_tokens_total", "")]
         named += [
             ("tier_bytes_total", f'operation="write",tier="{t}"') for t in ("memory", storage[0])
@@ -170,18 +173,13 @@ def test_metrics_count_once_over_ranks_and_engines(fleet, storage):
         return [sum(e.metric(f"ucm_{n}", label) for e in fleet.prefillers) for n, label in named]
 
     one, two = fleet.prefillers
-    for engine in (one, two):  # So that each has reported all that came before.
-        engine.complete([1], 1)
-    time.sleep(2)
-    before = readings()
+    before = until(lambda: (first := readings()) == readings() and first)
     two.complete(prompt := tokens(513, next(_seeds)), 1)
     two.forget()
     assert one.complete(prompt, 1).cached_tokens == 512
     size = 512 * 4 * 2 * 2 * 64 * 4
     expected = [1024, 512, size, size + 2 * 4096]
-    until(
-        lambda: [now - then for now, then in zip(readings(), before, strict=True)] == expected, 10
-    )
+    settles_at(readings, [then + more for then, more in zip(before, expected, strict=True)])
 
 
 def test_with_the_storage_lost_the_decoder_still_answers_rightly(fleet, storage):

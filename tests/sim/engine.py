@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -262,6 +263,7 @@ class Engine:
         self.touched_asleep = False
         self.lenient = False  # While vLLM itself mixes the KV of old and new weights.
         self.counts = counts
+        self.exported = Counter()  # What vLLM has taken for its /metrics, by series.
         self._last_batch = []
         self.workers = [Worker(self, s, r) for s in range(shape.pp) for r in range(shape.tp)]
         engine = self
@@ -353,7 +355,9 @@ class Engine:
             self.core.post_step(executed)
         self.world.run_for(0.02 if executed else 0.002)
         for batch in () if OLDER else (outputs or {}).values():
-            if (stats := batch.scheduler_stats) and (hits := stats.connector_prefix_cache_stats):
+            if (stats := batch.scheduler_stats) and stats.kv_connector_stats:
+                self.exported.update(stats.kv_connector_stats.get("counts"))
+            if stats and (hits := stats.connector_prefix_cache_stats):
                 for source, tokens in hits.hits_by_source.items():
                     self.counts[source.value.replace("external_unspecified", "remote")] += tokens
         return [output for batch in (outputs or {}).values() for output in batch.outputs]

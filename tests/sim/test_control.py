@@ -143,6 +143,20 @@ def test_an_engine_that_is_paused_with_its_requests_comes_to_rest(sim):
     sim.settle()
 
 
+@pytest.mark.parametrize("steps", range(6))
+def test_a_reset_right_after_a_request_holds_none_of_its_metrics_back(sim, steps):
+    sim.start(Shape())
+    sim.submit(sim.text(97))
+    while sim.replies:
+        sim.step()
+    for _ in range(steps):
+        sim.step()
+    assert sim.engine.reset()
+    sim.settle()
+    written = labelled(sim.engine.exported, "tier_bytes")
+    assert written["disk write"] == 4 * SLOT and written["memory write"] > 0
+
+
 def test_a_miss_names_its_reason(sim):
     sim.start(Shape())
     assert misses(sim, prompt := sim.text(100)) == {"absent": 99} and not misses(sim, prompt)

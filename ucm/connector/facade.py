@@ -202,6 +202,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     @guarded()
     def _before_sleep(self) -> None:
         self._settle()
+        self._scheduler.meter.rest()
         self._scheduler.keyring.doubt_device()  # vLLM 0.9.1 may keep its prefix cache.
         assert self._engine
         self._engine.on_connectors("unregister_kv_caches")

@@ -36,26 +36,18 @@ class Meter:
 
     def step(self, active: bool, owes: bool) -> None:
         """An engine that `owes` KV events lingers for those too."""
-        now, connection = runtime.now(), self._link.ready
-        if active:
-            self._active_at, self._lingers = now, True
+        connection = self._link.ready
         if (up := bool(connection and not connection.silent)) != self._up:
             self._up = self._monitor.readings.levels["up"] = up
-        if (call := self._call) and call.done:
-            self._call = None
-            readings, flushed = call.result or ({}, True)
-            self._monitor.readings.add(Readings(**readings))
-            self._lingers &= owes or not flushed or self._asked_at <= self._active_at
-            if not self._exported and now - self._logged_at >= LOG_SECONDS:
-                self._log()
-        self._lingers &= active or up
-        settling = (
-            self._asked_at <= self._active_at or now - self._asked_at >= LINGER_REPORT_SECONDS
-        )
-        due = now - self._asked_at >= REPORT_SECONDS or (settling and not active)
-        if connection and due and not self._call:
+        if active:
+            self._active_at, self._lingers = runtime.now(), True
+        elif not up:
+            self._lingers = False
+        if self._call and self._call.done:
+            self._hear(self._call, owes)
+        if connection and not self._call and self._is_due(active):
             news, self._told = self._monitor.totals - self._told, self._monitor.totals.copy()
-            self._call, self._asked_at = connection.call("report", news), now
+            self._call, self._asked_at = connection.call("report", news), runtime.now()
 
     def busy(self) -> bool:
         return self._lingers and runtime.now() - self._active_at < LINGER_SECONDS
@@ -66,6 +58,25 @@ class Meter:
     def take(self) -> "Stats | None":
         self._exported = self._may_export
         return take_stats(self._monitor) if self._exported else None
+
+    @property
+    def _asked_since_active(self) -> bool:
+        return self._asked_at > self._active_at
+
+    def _is_due(self, active: bool) -> bool:
+        waited = runtime.now() - self._asked_at
+        if active:
+            return waited >= REPORT_SECONDS
+        return waited >= LINGER_REPORT_SECONDS or not self._asked_since_active
+
+    def _hear(self, call: Call, owes: bool) -> None:
+        self._call = None
+        readings, flushed = call.result or ({}, True)
+        self._monitor.readings.add(Readings(**readings))
+        if flushed and self._asked_since_active and not owes:
+            self._lingers = False
+        if not self._exported and runtime.now() - self._logged_at >= LOG_SECONDS:
+            self._log()
 
     def _log(self) -> None:
         if (summary := metrics.summarize(self._monitor.totals)) != self._logged:

@@ -311,7 +311,6 @@ class Scheduler:
 
     def flush(self) -> None:
         """Finish the transfers without steps, and give vLLM all its blocks back."""
-        self.meter.rest()
         if self._grid:
             self._loader.stop_streams()
             self._holder.drop_all()
