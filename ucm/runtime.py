@@ -1,5 +1,5 @@
-"""The clock, threads and paging. The simulator replaces the first two, so call them as
-`runtime.now()` and do not import them by name."""
+"""The clock and threads. The simulator replaces them, so call them as `runtime.now()` and do not
+import them by name."""
 
 import ctypes
 import os
@@ -14,8 +14,6 @@ T = TypeVar("T")
 
 now = time.monotonic
 sleep = time.sleep
-
-_MADV_POPULATE_WRITE = 23
 
 
 def spawn(work: Callable[[], T]) -> Future[T]:
@@ -47,12 +45,3 @@ def trim() -> None:
     """Give freed memory back to the system, where the C library can."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def populate(address: int, size: int) -> None:
-    """Back memory with pages, without changing it. A kernel before 5.14 faults them in on use."""
-    madvise = ctypes.CDLL(None).madvise  # Unlike mmap.madvise, this drops the interpreter lock.
-    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    step = 8 << 20  # The call holds off the process's own mmap and munmap.
-    for start in range(0, size, step):
-        madvise(address + start, min(step, size - start), _MADV_POPULATE_WRITE)

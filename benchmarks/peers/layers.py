@@ -83,13 +83,21 @@ def uc_manager(size: int, engine: str) -> Move:
     return move
 
 
+def buffers(size: int, count: int, pages: str) -> list[memoryview]:
+    """A peer's pool has small pages, unless its operator reserves huge ones."""
+    memory = mmap.mmap(-1, size * count, mmap.MAP_PRIVATE if pages == "huge" else mmap.MAP_SHARED)
+    if pages == "huge":
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return [memoryview(memory)[number * size :][:size] for number in range(count)]
+
+
 def main() -> None:
-    kind, size, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    kind, pages, size, count = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # The peers log there.
     ROOT.mkdir()
     move = {"vllm": vllm, "lmcache": lmcache}.get(kind, partial(uc_manager, engine=kind))(size)
-    sources, targets = ([memoryview(mmap.mmap(-1, size)) for _ in range(count)] for _ in "st")
+    sources, targets = buffers(size, count, pages), buffers(size, count, pages)
     noise = os.urandom(size + count)
     for number, source in enumerate(sources):
         source[:] = noise[number : number + size]

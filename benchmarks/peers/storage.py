@@ -20,11 +20,11 @@ LAYERS = {
 
 
 class Layer:
-    def __init__(self, name: str, folder: str, work: Work, stack: ExitStack) -> None:
-        self.name, self._work, kind = name, work, LAYERS[name]
+    def __init__(self, name: str, pages: str, folder: str, work: Work, stack: ExitStack) -> None:
+        self.name, self._work, kind = f"{name}, {pages} pages", work, LAYERS[name]
         python = HOME / "uc-manager/bin/python" if name.startswith("uc") else sys.executable
-        command = [python, Path(__file__).with_name("layers.py"), kind]
-        (home := Path(folder, kind)).mkdir()
+        command = [python, Path(__file__).with_name("layers.py"), kind, pages]
+        (home := Path(folder, f"{kind} {pages}")).mkdir()
         self._log = home / "log.txt"
         process = subprocess.Popen(
             [*command, str(work.chunk_bytes), str(work.count)],
@@ -47,4 +47,6 @@ class Layer:
 
 
 def start_all(folder: str, work: Work, stack: ExitStack) -> list[Layer]:
-    return [Layer(name, folder, work, stack) for name in LAYERS]
+    return [
+        Layer(name, pages, folder, work, stack) for pages in ("small", "huge") for name in LAYERS
+    ]

@@ -1,6 +1,5 @@
 """`ucm bench kernels`: gather and scatter beside one big copy, torch's indexing and vLLM's own."""
 
-import mmap
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ucm import paging
 from ucm.bench.results import BenchmarkError, Results, race, say
 from ucm.connector.yardstick import block_copy
 from ucm.kernels import pinning
@@ -65,7 +65,8 @@ def _measure(
     pages = cache.view(case.layers, 2 * blocks, *page, case.row_bytes)
     axis = 1 if case.heads_first else 2
     layout = Layout.dense([layer.select(axis, h) for h in range(case.heads) for layer in pages])
-    buffer = torch.zeros(size, dtype=torch.uint8, device=device)
+    pool = torch.frombuffer(paging.allocate(size), dtype=torch.uint8)
+    buffer = pool.to(device)  # On the CPU, the kernels work on the pool itself.
     table = np.random.default_rng(0).permutation(2 * blocks)[:blocks]
     runs = [
         layout.by_block_table(part, Place(n * chunk_bytes, CHUNK_TOKENS))
@@ -103,8 +104,6 @@ def _measure(
         contestants["vLLM's block copy"] = partial(copy, list(layers), 2 * blocks, pairs)
     trips = [("gather", "scatter")]
     if device.type != "cpu":
-        pool = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
-        pinning.prefault(pool, device)
         if not pinning.pin(pool, device):
             raise BenchmarkError("the pool could not be pinned")
         transfers, pinned = transfers_for(device), buffer.cpu().pin_memory()

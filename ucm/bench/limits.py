@@ -1,7 +1,7 @@
 """The work of `ucm bench store`, and what each tier can do with it when UCM is not in the way."""
 
 import json
-import mmap
+import os
 import secrets
 import subprocess
 import time
@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
+from ucm import paging
 from ucm.bench.results import BenchmarkError, say
 from ucm.store import remotes
 from ucm.store.protocol import MAX_KEYS
 from ucm.store.remote import THREADS, TIMEOUT, name_of
 
 FIO_SWEEP = [(1, 8), (1, 32), (2, 16), (4, 4), (4, 16), (16, 1)]  # Jobs, and depth.
+HUGE_BUFFERS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # As the pool has. From glibc 2.35 on.
 
 
 class Work:
@@ -26,7 +28,7 @@ class Work:
         self.chunk_bytes, self.count, self.size = chunk_bytes, count, chunk_bytes * count
         self.reads: dict[bytes, memoryview] = {}
         self.writes: dict[bytes, memoryview] = {}
-        self._sources, self._targets = memoryview(mmap.mmap(-1, self.size)), memoryview(b"")
+        self._sources, self._targets = paging.allocate(self.size), memoryview(b"")
         noise = memoryview(secrets.token_bytes(chunk_bytes + count))
         for number in range(count):
             self._part(self._sources, number)[:] = noise[number : number + chunk_bytes]
@@ -40,10 +42,7 @@ class Work:
 
     def target(self, number: int) -> memoryview:
         """Memory to read a chunk into."""
-        if not self._targets:
-            self._targets = memoryview(
-                mmap.mmap(-1, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-            )
+        self._targets = self._targets or paging.allocate(self.size)
         return self._part(self._targets, number)
 
     def check(self, values: Sequence[bytes | memoryview | None]) -> None:
@@ -97,9 +96,14 @@ class Library:
                 list(writers.map(tier.write, reads, work.reads.values()))
                 began = time.perf_counter()
                 written = writers.map(tier.write, writes, work.writes.values())
-                list(readers.map(lambda name: len(tier.read(name) or b""), reads))
+                size = sum(readers.map(lambda name: len(tier.read(name) or b""), reads))
                 list(written)
-                return time.perf_counter() - began
+                seconds = time.perf_counter() - began
+                # To keep the timed values would make each read wait for new pages.
+                work.check(list(readers.map(tier.read, reads)))
+                if size != len(reads) * work.chunk_bytes:
+                    raise BenchmarkError("a chunk did not come back whole")
+                return seconds
             finally:
                 tier.delete([*reads, *writes])
 
@@ -138,6 +142,8 @@ class Fio:
         command += [f"--bs={block}", f"--size={size}", f"--numjobs={jobs}", f"--iodepth={depth}"]
         command += ["--ioengine=libaio", "--direct=1", "--thread", "--group_reporting"]
         command += ["--unlink=1", "--output-format=json"]
-        output = subprocess.run(command, cwd=self._folder, check=True, capture_output=True).stdout
+        output = subprocess.check_output(
+            command, cwd=self._folder, env=os.environ | HUGE_BUFFERS, stderr=subprocess.DEVNULL
+        )
         (job,) = json.loads(output[output.index(b"{") :])["jobs"]
         return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ucm import runtime
+from ucm import paging
 
 # The driver holds a lock while it pins, so small pieces let the model run in between.
 PIECE = 256 << 20
@@ -29,7 +29,7 @@ def prefault(buffer: torch.Tensor, device: torch.device) -> None:
     NUMA node, where Linux then places the pages."""
     with suppress(OSError, AttributeError, ValueError):
         os.sched_setaffinity(0, _cpus_near(device))
-    runtime.populate(buffer.data_ptr(), len(buffer))
+    paging.populate(buffer.data_ptr(), len(buffer))
 
 
 def pin(buffer: torch.Tensor, device: torch.device) -> bool:

@@ -15,9 +15,8 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass
 
-from ucm import runtime
+from ucm import paging, runtime
 from ucm.store import protocol
-from ucm.store.pool import map_pool
 from ucm.store.protocol import StoreError
 from ucm.store.sizing import Tiers
 
@@ -133,7 +132,7 @@ def join(address: str, token: bytes, timeout: float = TIMEOUT) -> Membership:
                 "install the same release of UCM for both"
             )
         endpoint, pid = rest
-        return Membership(Ticket(address, token, endpoint), pid, map_pool(fds[0]), door)
+        return Membership(Ticket(address, token, endpoint), pid, paging.map_shared(fds[0]), door)
     except (OSError, StoreError) as error:
         door.close()
         kind = WrongVersion if isinstance(error, WrongVersion) else StoreError

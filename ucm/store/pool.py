@@ -1,12 +1,10 @@
 """The pool: shared memory, handed out in slots of any size."""
 
 import bisect
-import ctypes
 import fcntl
-import mmap
 import os
 
-from ucm import runtime
+from ucm import paging
 from ucm.store.chunk import ALIGNMENT
 
 
@@ -17,7 +15,7 @@ class Pool:
         self.fd = os.memfd_create("ucm-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, self.size)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        self.memory = map_pool(self.fd)
+        self.memory = paging.map_shared(self.fd)
         self.used = 0
         self._holes: list[tuple[int, int]] = []  # (size, start), sorted
         self._stop_by_start: dict[int, int] = {}
@@ -48,7 +46,7 @@ class Pool:
 
     def populate(self) -> None:
         """Blocks. Maps every page now, because a read into new pages runs at half the speed."""
-        runtime.populate(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)), self.size)
+        paging.populate(paging.address_of(self.memory), self.size)
 
     def _add_hole(self, start: int, stop: int) -> None:
         bisect.insort(self._holes, (stop - start, start))
@@ -60,7 +58,3 @@ class Pool:
         del self._start_by_stop[stop]
         del self._holes[bisect.bisect_left(self._holes, (stop - start, start))]
         return stop
-
-
-def map_pool(fd: int) -> memoryview:
-    return memoryview(mmap.mmap(fd, 0))

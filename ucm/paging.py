@@ -1,0 +1,89 @@
+"""Shared memory in huge pages, where Linux grants them.
+
+A disk takes a huge page in one piece where it takes small ones 4 KiB at a time, so `O_DIRECT` can
+run twice as fast. These need no reservation and no privilege: MADV_COLLAPSE, from Linux 6.1 on,
+makes them whatever the system's setting for shared memory is.
+"""
+
+import ctypes
+import mmap
+import os
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+HUGE_PAGE = 2 << 20
+STEP = 8 << 20  # A call holds off the process's own mmap and munmap.
+# Linux may compact memory for a huge page. After so many steps in a row that failed or were this
+# slow, the rest stays in small pages.
+MAX_STRIKES = 16
+SLOW_SECONDS = 0.05
+
+_POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+
+# Unlike the mmap module, these take an address, and drop the interpreter lock.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def map_shared(fd: int) -> memoryview:
+    """The whole file, at the start of a huge page. It is unmapped with its last view."""
+    size = os.fstat(fd).st_size
+    room = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    start = room + -room % HUGE_PAGE
+    memory = (ctypes.c_ubyte * size).from_address(start)
+    # Not at exit, when a thread may still be copying.
+    weakref.finalize(memory, _libc.munmap, room, size + HUGE_PAGE).atexit = False
+    _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    return memoryview(memory).cast("B")
+
+
+def allocate(size: int) -> memoryview:
+    """Memory of the pool's kind, backed already."""
+    with open(os.memfd_create("ucm-buffer"), "rb") as file:
+        os.ftruncate(file.fileno(), size)
+        memory = map_shared(file.fileno())
+    populate(address_of(memory), size)
+    return memory
+
+
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def populate(address: int, size: int) -> None:
+    """Back memory with pages, without changing it. A kernel before 5.14 faults them in on use."""
+    strikes = 0 if _allows_huge_pages() else MAX_STRIKES
+    for start in range(address, address + size, STEP):
+        length = min(STEP, address + size - start)
+        if strikes < MAX_STRIKES:
+            strikes = 0 if _collapse(start, length) else strikes + 1
+        _libc.madvise(start, length, _MADV_POPULATE_WRITE)
+
+
+def _collapse(start: int, length: int) -> bool:
+    """Whether it worked, and promptly."""
+    began = time.monotonic()
+    # Each needs one small page first, whose NUMA node it then takes.
+    for page in range(start, start + length, HUGE_PAGE):
+        _libc.madvise(page, 1, _MADV_POPULATE_WRITE)
+    failed = _libc.madvise(start, length, _MADV_COLLAPSE)
+    return not failed and time.monotonic() - began < SLOW_SECONDS
+
+
+def _allows_huge_pages() -> bool:
+    """Linux would grant them even where the operator has said `never`."""
+    with suppress(OSError):
+        return "[never]" not in _POLICY.read_text()
+    return False
+
+
+def _map(address: int, size: int, protection: int, flags: int, fd: int) -> int:
+    if (start := _libc.mmap(address, size, protection, flags, fd, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(start)
