@@ -125,7 +125,7 @@ def test_the_benchmark_measures_it_and_cleans_up(server, monkeypatch, capsys):
 def test_a_server_that_is_stopped_costs_hits_and_is_used_again(server, host):
     with host(server.url) as one, host(server.url, load_timeout=1) as other:
         assert one.put("before", value(1)) and one.flush()
-        assert other.find(["before"]) == ["remote"]
+        until(lambda: other.find(["before"]) == ["remote"])
         server.signal(signal.SIGSTOP)
         try:
             assert other.get("before") is None and other.get("absent") is None
@@ -142,7 +142,7 @@ def test_a_server_killed_in_mid_transfer_gives_no_wrong_byte_and_comes_back(serv
     values = {str(n): value(n, 2 << 20) for n in range(20)}
     with host(server.url) as one, host(server.url, load_timeout=2) as other:
         assert all(one.put(key, data) for key, data in values.items()) and one.flush()
-        assert all(other.find(list(values)))
+        until(lambda: all(other.find(list(values))))
         (killer := threading.Timer(0.01, server.kill)).start()
         with other.lease(list(values)) as views:
             assert all(
@@ -235,7 +235,10 @@ def test_a_missing_library_is_named(host, monkeypatch):
 def test_a_third_party_adds_a_tier_by_an_entry_point(host, tmp_path, monkeypatch):
     (tmp_path / "shelf.py").write_text(
         textwrap.dedent("""
+        import time
         from pathlib import Path
+
+        time.sleep(1.2)  # A library that is slow to load does not make its tier slow.
 
         class Tier:
             probes = 8
@@ -258,3 +261,4 @@ def test_a_third_party_adds_a_tier_by_an_entry_point(host, tmp_path, monkeypatch
         assert one.put("a", value(1))
     with host(f"shelf://{tmp_path}") as other:
         assert other.find(["a"]) == ["remote"] and other.get("a") == value(1)
+        assert "remote_errors" not in other.stats()

@@ -57,7 +57,7 @@ class Remote:
         self._sending: set[bytes] = set()
         self._urgent: dict[bytes, Chunk] = {}  # Held until they are there, or cannot be.
         self._strikes = 0
-        self._retry_at = self._write_at = 0.0
+        self._retry_at = self._write_at = self._opened_at = 0.0
         self._pause = RETRY_SECONDS[0]
         self._probe()
 
@@ -160,10 +160,12 @@ class Remote:
             keys += asked[-1].keys
 
         def looked(result: Future[Sequence[int]]) -> None:
-            if runtime.now() - began > SLOW_LOOK_SECONDS and not result.exception():
-                self._strike(f"a lookup took over {SLOW_LOOK_SECONDS:g} s")
-            elif self._went_well(result):
+            if not result.exception():
                 self._learn(keys, result.result())
+            if self._is_slow(began) and not result.exception():
+                self._strike(f"a lookup took over {SLOW_LOOK_SECONDS:g} s")
+            else:
+                self._went_well(result)
             for question in asked:
                 question.done()
 
@@ -249,6 +251,10 @@ class Remote:
             self._strike(error)
         return not error
 
+    def _is_slow(self, began: float) -> bool:
+        """Loading its library does not count."""
+        return runtime.now() - max(began, self._opened_at) > SLOW_LOOK_SECONDS
+
     def _strike(self, cause: object) -> None:
         self._monitor.counts["remote_errors"] += 1
         self._monitor.count("tier_errors remote read")
@@ -265,19 +271,15 @@ class Remote:
         )
 
     def _probe(self) -> None:
-        def work() -> float:
-            self._open()
-            began = runtime.now()
-            self._sizes([bytes(chunk.KEY_BYTES)])
-            return runtime.now() - began
+        began = runtime.now()
 
-        def probed(result: Future[float]) -> None:
-            if (error := result.exception()) or result.result() > SLOW_LOOK_SECONDS:
+        def probed(result: Future[Sequence[int]]) -> None:
+            if (error := result.exception()) or self._is_slow(began):
                 return self._leave_out(error or "it is slow")
             assert self._tier
             self.down, self._strikes, self.probes = False, 0, self._tier.probes
 
-        self.jobs.submit(Job("probe", work, probed))
+        self.jobs.submit(Job("probe", partial(self._sizes, [bytes(chunk.KEY_BYTES)]), probed))
 
     def _about(self, what: str, cause: object) -> str:
         line = " ".join(str(cause).split()) or repr(cause)
@@ -287,7 +289,9 @@ class Remote:
 
     def _open(self) -> remotes.RemoteTier:
         with self._opening:
-            self._tier = self._tier or remotes.find_tier(self._url).load()(self._url, TIMEOUT)
+            if not self._tier:
+                self._tier = remotes.find_tier(self._url).load()(self._url, TIMEOUT)
+                self._opened_at = runtime.now()
             return self._tier
 
     def _sizes(self, keys: Sequence[bytes]) -> Sequence[int]:
