@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 from importlib.metadata import PathDistribution
+from types import SimpleNamespace
 
 import pytest
 
 from tests.store.test_server import DAMAGE, chunk_files, server_of, value
 from tests.waiting import until
 from ucm import cli
+from ucm.cli.stores import Store
 from ucm.settings import read_settings
 from ucm.store import Client
 from ucm.store.sizing import size_tiers
@@ -86,14 +88,28 @@ def test_clear_deletes_only_when_told_to(folder):
         assert len(ours(folder)) == left
 
 
-def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder):
-    time.sleep(2)
-    between = time.time()
-    time.sleep(2)
+def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder, monkeypatch):
+    an_hour_later = time.time_ns() + 3600 * 10**9
     with Client(cpu_size="8MiB", disk_path=folder, namespace="team") as store:
         assert store.get("a") and store.put("new", value(3))
-    ucm("clear", "--yes", "--older-than", f"{time.time() - between}s", "--disk-path", folder)
+    monkeypatch.setattr("ucm.cli.files.time", SimpleNamespace(time_ns=lambda: an_hour_later))
+    assert cli.main(["clear", "--yes", "--older-than", "1h", "--disk-path", str(folder)]) == 0
     assert listed(folder) == {"team": 1}
+
+
+@pytest.mark.parametrize("call", ["status", "erase", "forget"])
+def test_a_store_that_ends_meanwhile_does_not_stop_clear(folder, monkeypatch, call):
+    def ask(found, name, *arguments, ask=Store.ask):
+        if name == call and server.is_running():
+            server.kill()
+            until(lambda: not server.is_running())
+        return ask(found, name, *arguments)
+
+    with Client(cpu_size="8MiB", disk_path=folder) as store:
+        server = server_of(store)
+        monkeypatch.setattr(Store, "ask", ask)
+        assert cli.main(["clear", "--yes", "--disk-path", str(folder)]) == 0
+        assert not server.is_running() and not ours(folder)
 
 
 def test_clear_reaches_the_memory_of_a_live_store_and_spares_a_reader(folder, tmp_path):

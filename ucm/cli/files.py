@@ -21,7 +21,7 @@ from ucm.cli.common import (
     show,
     table,
 )
-from ucm.cli.stores import add_store_flag, find_stores
+from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.settings import SettingError, cache_home, format_size, parse_time, read_settings
 from ucm.store import StoreError, catalog, remotes
 from ucm.store.catalog import Choice, Entry
@@ -63,7 +63,7 @@ class Target:
         for folder in folders:
             if not os.path.isdir(folder):
                 raise SettingError(f"there is no folder {folder}")
-        running = {store: store.status() for store in find_stores(None)}
+        running = statuses(None)
         chosen = {} if folders else {s: status for s, status in running.items() if "pid" in status}
         if arguments.store:
             (store,) = find_stores(arguments.store)
@@ -94,7 +94,7 @@ class Target:
         """So that a store does not take the missing files for a fault."""
         for store in self.stores:
             for start in range(0, len(keys), MAX_KEYS):
-                store.ask("forget", keys[start : start + MAX_KEYS])
+                store.ask_unless_ended("forget", keys[start : start + MAX_KEYS])
 
 
 def _choice(arguments: argparse.Namespace) -> Choice:
@@ -160,34 +160,34 @@ def _clear(arguments: argparse.Namespace) -> int:
     if not arguments.dry_run and not arguments.yes:
         if not sys.stdin.isatty():
             raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
-        counted = _erase(Target(arguments), choice, pretend=True)
+        counted, _ = _erase(target, choice, pretend=True)
         where = printable(", ".join(target.folders))
         print(
             f"Delete {_amounts(counted)}, in {where}? [y/N] ", end="", file=sys.stderr, flush=True
         )
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise SettingError("nothing was deleted")
-    tiers = _erase(target, choice, arguments.dry_run)
+    tiers, warnings = _erase(target, choice, arguments.dry_run)
     lines = [f"{'Would delete' if arguments.dry_run else 'Deleted'} {_amounts(tiers)}."]
-    lines += [f"Not all is covered: {warning}" for warning in target.warnings]
-    show(arguments, tiers | {"dry_run": arguments.dry_run, "warnings": target.warnings}, lines)
-    return PROBLEM if target.warnings else 0
+    lines += [f"Not all is covered: {warning}" for warning in warnings]
+    show(arguments, tiers | {"dry_run": arguments.dry_run, "warnings": warnings}, lines)
+    return PROBLEM if warnings else 0
 
 
-def _erase(target: Target, choice: Choice, pretend: bool) -> dict[str, Any]:
-    """Memory goes first, or it would fill the lower tiers again. And last, for what was read from
-    them meanwhile."""
+def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[dict[str, Any], list[str]]:
+    """Returns the amounts by tier, and what was left out. Memory goes first, or it would fill the
+    lower tiers again. And last, for what was read from them meanwhile."""
     tiers = {name: {"chunks": 0, "bytes": 0} for name in ("memory", "disk", "remote")}
-    keys, unreadable = [], 0
+    keys, unreadable, warnings = [], 0, list(target.warnings)
 
     def count(tier: str, chunks: int, size: int) -> None:
         tiers[tier]["chunks"] += chunks
         tiers[tier]["bytes"] += size
 
     for store, status in target.stores.items():
-        count("memory", *store.ask("erase", choice, pretend))
+        count("memory", *store.ask_unless_ended("erase", choice, pretend) or (0, 0))
         if (remote := status["tiers"].get("remote")) and not target.settings.remote_url:
-            target.warnings.append(f"{remote['url']} keeps its copies; name it with --remote-url")
+            warnings.append(f"{remote['url']} keeps its copies; name it with --remote-url")
         if not pretend:
             with suppress(StoreError):  # A busy store may never have written all.
                 store.ask("flush")
@@ -200,7 +200,7 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> dict[str, Any]:
         elif not entry.header:
             unreadable += 1
     if unreadable:
-        target.warnings.append(f"{unreadable} chunks have no readable header; use `ucm verify`")
+        warnings.append(f"{unreadable} chunks have no readable header; use `ucm verify`")
     try:
         url = target.settings.remote_url
         for key, size in progress(
@@ -209,12 +209,12 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> dict[str, Any]:
             count("remote", 1, size)
             keys.append(key)
     except StoreError as error:
-        target.warnings.append(str(error))
+        warnings.append(str(error))
     if not pretend:
         target.forget(keys)
         for store in target.stores:
-            store.ask("erase", choice, False)
-    return tiers
+            store.ask_unless_ended("erase", choice, False)
+    return tiers, warnings
 
 
 def _amounts(tiers: dict[str, Any]) -> str:

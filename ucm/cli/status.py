@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ucm.cli.common import PROBLEM, add_command, format_time, show
-from ucm.cli.stores import add_store_flag, find_stores
+from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.metrics import labelled, summarize
 from ucm.settings import format_size
 from ucm.store import StoreError
@@ -34,7 +34,7 @@ def add_to(commands: Any) -> None:
 
 def _status(arguments: argparse.Namespace) -> int:
     while True:
-        stores = [_with_verdicts(store.status()) for store in find_stores(arguments.store)]
+        stores = [_with_verdicts(status) for status in statuses(arguments.store).values()]
         if arguments.watch and sys.stdout.isatty() and not arguments.json:
             print("\x1b[H\x1b[2J", end="")
         lines = [line for store in stores for line in (*_describe(store), "")]
@@ -91,9 +91,12 @@ def _pause(arguments: argparse.Namespace) -> int:
                 store.ask("pause", what, arguments.paused)
             results.append({"store": store.name, "paused": store.ask("status")["paused"]})
         except StoreError as error:
-            results.append({"store": store.name, "error": str(error)})
-    states = (
-        r.get("error") or f"paused: {' and '.join(r['paused']) or 'nothing'}" for r in results
-    )
-    show(arguments, results, map("{0.name}: {1}".format, stores, states))
+            if not store.has_ended():
+                results.append({"store": store.name, "error": str(error)})
+    show(arguments, results, map(_describe_pause, results))
     return PROBLEM if any("error" in result for result in results) else 0
+
+
+def _describe_pause(result: dict[str, Any]) -> str:
+    state = result.get("error") or f"paused: {' and '.join(result['paused']) or 'nothing'}"
+    return f"{result['store']}: {state}"

@@ -27,6 +27,18 @@ class Store:
         with closing(Connection(Wire(self.address, None, JOIN_SECONDS))) as connection:
             return connection.wait(connection.call(name, *arguments), CALL_SECONDS)
 
+    def has_ended(self) -> bool:
+        """As a private store does with its engine. A shared one is expected back."""
+        return door.is_private(self.address) and self.address not in door.find_servers()
+
+    def ask_unless_ended(self, name: str, *arguments: object) -> Any:
+        try:
+            return self.ask(name, *arguments)
+        except StoreError:
+            if not self.has_ended():
+                raise
+        return None
+
     def status(self) -> dict[str, Any]:
         """With an `error` in place of the rest, if it does not answer."""
         try:
@@ -34,6 +46,12 @@ class Store:
         except StoreError as error:
             return {"store": self.name, "error": str(error)}
         return {"store": self.name, **status, "disk_path": [*map(os.fsdecode, status["disk_path"])]}
+
+
+def statuses(name: str | None) -> dict[Store, dict[str, Any]]:
+    """Of `find_stores`, less those that have ended since."""
+    found = {store: store.status() for store in find_stores(name)}
+    return {s: status for s, status in found.items() if "error" not in status or not s.has_ended()}
 
 
 def add_store_flag(parser: argparse.ArgumentParser) -> None:
