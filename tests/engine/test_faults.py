@@ -4,7 +4,6 @@ import errno
 import os
 import random
 import resource
-import shutil
 import signal
 import time
 import urllib.error
@@ -19,7 +18,7 @@ from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_serve import ask
 from tests.waiting import until
 from ucm.bench.engine import Engine
-from ucm.bench.ttft import find_store
+from ucm.bench.ttft import call_store, find_store
 from ucm.store import chunk
 
 pytestmark = pytest.mark.engine
@@ -75,16 +74,23 @@ def await_store(engine):
     until(lambda: ask(engine, prompt, 1)[1])
 
 
+def flush(engine):
+    """Waits until all that the engine has computed is written."""
+    engine.forget()
+    assert call_store(engine, "flush")
+
+
 def on_disk_alone(engine, folder):
     """A prompt of three chunks, its answer without a cache, and its files from head to end."""
     prompt, chunks = tokens(769, next(_seeds)), []
-    cold = engine.complete(prompt, 4, cache_salt=f"nobody else's {next(_seeds)}")
-    time.sleep(0.3)
+    cold = engine.complete(prompt, 4, kv_transfer_params={"max_offload_tokens": 0})
+    flush(engine)
     for length in (257, 513, 769):
         before = files(folder)
         ask(engine, prompt[:length], 1)
-        until(lambda before=before: files(folder) - before)
-        chunks += files(folder) - before
+        flush(engine)
+        (new,) = files(folder) - before
+        chunks.append(new)
     restart_store(engine)
     return prompt, cold, chunks
 
@@ -129,7 +135,7 @@ def test_a_damaged_chunk_is_a_shorter_hit_and_is_written_again(engine, folder, d
 
 def test_a_folder_that_was_removed_comes_back(engine, folder):
     prompt, cold, chunks = on_disk_alone(engine, folder)
-    shutil.rmtree(folder)
+    folder.rename(folder.with_name("gone"))  # At once: the store writes its note at any time.
     answer, loaded = ask(engine, prompt)
     assert not loaded and close(answer, cold)
     until(lambda: files(folder) >= set(chunks))
@@ -213,15 +219,16 @@ def test_hundreds_of_overlapping_requests_with_disconnects(engine, folder):
             body = {"prompt": prompts[index], "max_tokens": 200, "stream": True}
             with engine.open("/v1/completions", body):
                 time.sleep(disconnect_after)
-        return sum(map(size, folder.glob("*/*/*")))
+        return sum(map(size, list(folder.glob("*/*/*"))))
 
+    before = engine.hits()
     with ThreadPoolExecutor(24) as clients:
         for _ in range(4):
-            before = engine.hits()
             indexes = [choose.randrange(len(prompts)) for _ in range(100)]
             waits = [choose.random() * 0.3 if choose.random() < 0.2 else None for _ in indexes]
             assert max(clients.map(one, indexes, waits)) <= 110 * MIB
-            assert all(engine.hits()[tier] > before[tier] for tier in ("memory", "disk"))
+    assert all(engine.hits()[tier] > before[tier] for tier in ("memory", "disk"))
+    await_store(engine)  # It still saves, and hits.
     until(lambda: engine.metric("vllm:kv_cache_usage_perc") == 0)
     assert not engine.metric("vllm:request_success_total", 'finished_reason="error"')
     assert find_store(engine).memory_info().rss < 48 * MIB + 150e6

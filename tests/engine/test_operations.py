@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -18,8 +19,9 @@ from tests.engine.test_serve import ask
 from tests.fleet.servers import Prometheus
 from tests.test_commands import ucm
 from tests.versions.test_telling import Router
-from tests.waiting import until
+from tests.waiting import settles_at, until
 from ucm.bench.engine import Engine
+from ucm.bench.ttft import call_store
 from ucm.metrics import METRICS
 
 pytestmark = pytest.mark.engine
@@ -72,13 +74,9 @@ def status(engine):
 
 def written(engine, prompt, **options):
     """The answer of vLLM's own hit, once the prompt's chunks are on disk."""
-    before = engine.metric("ucm_tier_seconds_count", 'operation="write",tier="disk"')
     _, answer = (engine.complete(prompt, 4, **options) for _ in range(2))
-    expected = before + len(prompt) // 256
-    until(
-        lambda: engine.metric("ucm_tier_seconds_count", 'operation="write",tier="disk"') >= expected
-    )
     engine.forget()
+    assert call_store(engine, "flush")
     return answer
 
 
@@ -86,7 +84,8 @@ def test_a_hit_shows_in_the_metrics_and_in_status(engine):
     own = written(engine, prompt := tokens(513, next(_seeds)))
     hit, loaded = ask(engine, prompt)
     assert loaded == {"memory": 512} and hit.same_as(own)
-    until(lambda: status(engine)["hit_rate"] == 0.5)
+    until(lambda: engine.complete([1], 1) and status(engine)["hit_rate"] == 0.5)
+    engine.complete([1], 1)  # An idle engine reports nothing.
     assert engine.metric("ucm_asked_tokens_total") == 1024 and engine.metric("ucm_up") == 1
     assert engine.metric("ucm_hit_tokens_total", 'tier="memory"') == 512
     assert engine.metric("ucm_missed_tokens_total", 'reason="absent"') == 512
@@ -105,7 +104,7 @@ def test_events_reach_a_subscriber_of_vllms_publisher(engine):
         events, prompt = [], tokens(513, next(_seeds))
         engine.complete(prompt, 1)
         while len(Router(events).media["STORAGE"]) < 4:
-            assert socket.poll(30_000)
+            until(lambda: socket.poll(1000) or not engine.complete([1], 1))
             events += msgspec.msgpack.decode(socket.recv_multipart()[-1], type=KVEventBatch).events
     media = Router(events).media
     assert media["CPU"] == media["STORAGE"] and len(media["CPU"]) == 4
@@ -161,17 +160,19 @@ def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
         written(engine, prompt := tokens(3073, next(_seeds)))
         for query in queries:
             query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
-            until(lambda query=query: prometheus.query(query))
+            until(lambda query=query: engine.complete([1], 1) and prometheus.query(query))
         for expression in alerts.values():  # Less its threshold.
-            assert prometheus.query(re.sub(r" (>|==) [\d.]+$", "", expression))
+            until(partial(prometheus.query, re.sub(r" (>|==) [\d.]+$", "", expression)))
         assert not raised()
 
         for _ in range(6):  # Out of memory with it.
             engine.complete(tokens(3000, next(_seeds)), 1)
+        engine.forget()
+        assert call_store(engine, "flush")
         for file in (engine.folder / "kv").glob("v1/*/*.ucm"):
             with file.open("r+b") as opened:
                 opened.write(b"damaged!")
         assert ask(engine, prompt)[1] == {}
         ucm("pause", "saves", "--store", status(engine)["store"])
-        until(lambda: engine.complete([1], 1) and len(raised()) == 3)
-        assert raised() == {"UcmDamagedChunks", "UcmLosingHits", "UcmLeftPaused"}
+        expected = {"UcmDamagedChunks", "UcmLosingHits", "UcmLeftPaused"}
+        settles_at(lambda: engine.complete([1], 1) and raised(), expected, 60)

@@ -11,6 +11,7 @@ import time
 import urllib.parse
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 
 from tests.waiting import until
@@ -25,12 +26,13 @@ ENVIRONMENT = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "GLOG_minloglevel": "2",
 }
+_ports = cycle(random.SystemRandom().sample(range(20000, 22500), 2500))  # None is given twice.
 
 
 def free_port():
     """One whose twin 10,000 higher is free too, for a cluster bus or gRPC."""
     while True:
-        port = random.SystemRandom().randrange(20000, 22500)
+        port = next(_ports)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             socket.create_server(("127.0.0.1", port + 10000)).close()
             return port

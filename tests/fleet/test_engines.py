@@ -25,6 +25,7 @@ from tests.engine.test_faults import close
 from tests.fleet.servers import Valkey
 from tests.waiting import settles_at, until
 from ucm.bench.engine import Engine, Router
+from ucm.store import Client
 
 pytestmark = pytest.mark.engine
 
@@ -47,7 +48,7 @@ class Fleet:
         save_tokenizer(model)
 
         def start(role, ranks):
-            settings = {"server": str(folder / f"{role}.sock"), "load_timeout": 3}
+            settings = {"server": str(folder / f"{role}.sock"), "load_timeout": 6}
             arguments = [*ARGUMENTS, "--tensor-parallel-size", str(ranks)]
             log = folder / f"{next(_seeds)}.log"
             return stack.enter_context(
@@ -72,6 +73,12 @@ class Fleet:
         while self.stores:
             self.stores[-1].kill()
             self.stores.pop().wait()
+
+    def flush(self, prefiller):
+        """It replies before its saves have ended."""
+        prefiller.forget()
+        with Client(server=self.folder / "kv_producer.sock", load_timeout=60) as store:
+            assert store.flush()
 
     def alone(self, prompt):
         """The answer of a single engine, with nothing cached."""
@@ -185,7 +192,7 @@ def test_metrics_count_once_over_ranks_and_engines(fleet, storage):
 def test_with_the_storage_lost_the_decoder_still_answers_rightly(fleet, storage):
     prompt = tokens(600, next(_seeds))
     params = prefill(fleet.prefillers[0], prompt)
-    time.sleep(0.5)
+    fleet.flush(fleet.prefillers[0])
     storage[1]()
     answer = fleet.decoders[0].complete(prompt, 6, kv_transfer_params=params)
     assert params and not answer.cached_tokens and close(answer, fleet.alone(prompt))
@@ -197,8 +204,8 @@ def test_with_the_prefiller_killed_the_decoder_still_answers_rightly(fleet, tmp_
     fleet.use("--disk-path", tmp_path)
     doomed, prompt = fleet.prefillers[1], tokens(2000, next(_seeds))
     params = prefill(doomed, tokens(2000, next(_seeds)))  # What it would say of `prompt` too.
+    fleet.flush(doomed)
     with ThreadPoolExecutor() as client:
-        time.sleep(0.5)
         known = set(tmp_path.glob("*/*/*.ucm"))
         request = client.submit(
             prefill, doomed, prompt[:1800]

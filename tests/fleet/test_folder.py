@@ -4,13 +4,13 @@ import errno
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from tests.store.test_parts import KEY, sample
-from tests.store.test_server import MIB, chunk_files, server_of, value
+from tests.store.test_server import MIB, chunk_files, server_of, size_on_disk, value
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, peers
@@ -30,14 +30,6 @@ def hosts(tmp_path):
         yield start
 
 
-def size(folder):
-    total = 0
-    for file in folder.glob("v1/*/*.ucm*"):
-        with suppress(FileNotFoundError):
-            total += file.stat().st_size
-    return total
-
-
 def test_each_sees_at_once_what_another_has_written(hosts):
     one, other = hosts(2)
     for n in range(20):
@@ -55,13 +47,13 @@ def test_they_keep_one_quota_between_them(hosts, tmp_path, writers):
         most = 0
         for n in range(900 // writers):
             assert stores[number].put(f"{number} {n}", value(1)) and stores[number].flush()
-            most = max(most, size(tmp_path)) if n % 10 == 0 else most
+            most = max(most, size_on_disk(tmp_path)) if n % 10 == 0 else most
         return most
 
     with ThreadPoolExecutor() as threads:
         assert max(threads.map(write, range(writers))) <= 66 * MIB
     assert writers > 1 or write(2) <= 66 * MIB  # One that has none of the files in its index.
-    assert size(tmp_path) > 50 * MIB
+    assert size_on_disk(tmp_path) > 50 * MIB
     assert not any("read_errors" in store.stats() for store in stores)
 
 

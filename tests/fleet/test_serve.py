@@ -127,5 +127,6 @@ def test_a_client_never_ends_a_shared_server(path, monkeypatch):
         with pytest.raises(StoreError):
             store.get("a")
         server.send_signal(signal.SIGCONT)
+        monkeypatch.undo()
         with Client(server=path) as again:
             assert again.put("a", b"x")

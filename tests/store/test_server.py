@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -30,14 +31,26 @@ def chunk_files(folder):
     return sorted(Path(folder).glob("v1/*/*.ucm"))
 
 
+def size_on_disk(folder):
+    """Listed first, so that a file and the one that replaces it never both count."""
+    total = 0
+    for file in list(folder.glob("v1/*/*.ucm*")):
+        with suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
+
+
 def server_of(client):
     return psutil.Process(client._connection.wire._member.server_pid)
 
 
 @pytest.fixture
 def start(tmp_path):
-    def start(**settings):
-        return Client(**{"cpu_size": "8MiB", "disk_path": str(tmp_path / "kv é"), **settings})
+    def start(scanned=False, **settings):
+        store = Client(**{"cpu_size": "8MiB", "disk_path": str(tmp_path / "kv é"), **settings})
+        if scanned:
+            until(lambda: store._ask("locate", []) is not None)
+        return store
 
     start.folder = tmp_path / "kv é"
     return start
@@ -78,7 +91,7 @@ def test_a_leased_value_outlasts_a_flood_and_the_rest_is_evicted(start):
 
 def test_a_lease_larger_than_the_pool_is_shortened(start):
     keys = [str(n) for n in range(12)]
-    with start() as store:
+    with start(scanned=True) as store:
         assert all(store.put(key, value(int(key), MIB - 4096)) for key in keys)
         store.flush()
         with store.lease(keys) as views:
@@ -110,7 +123,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(how, when, start, capfd):
         assert store.put("a", value(1)) and store.put("b", value(2))
     if when == "stopped":
         damage()
-    with start() as store:
+    with start(scanned=True) as store:
         if when == "running":
             assert store.find(["a", "b"]) == ["disk", "disk"]
             damage()
@@ -124,13 +137,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(how, when, start, capfd):
 
 
 def test_the_quota_holds_in_a_burst_and_across_restarts_and_spares_other_files(start):
-    def size():
-        total = 0
-        for file in start.folder.glob("v1/*/*.ucm*"):
-            with suppress(FileNotFoundError):
-                total += file.stat().st_size
-        return total
-
+    size = partial(size_on_disk, start.folder)
     theirs = [start.folder / name for name in ("notes.txt", "v1/00/thesis.ucm", "v1/00/a.tmp")]
     theirs[1].parent.mkdir(parents=True)
     for file in theirs:
@@ -161,7 +168,7 @@ def test_chunks_stripe_over_folders_and_survive_a_change_of_the_list(start, tmp_
 def test_a_removed_folder_comes_back(start):
     with start() as store:
         assert store.put("a", value(1)) and store.flush()
-        subprocess.run(["rm", "-r", start.folder], check=True)
+        start.folder.rename(start.folder.with_name("gone"))
         assert store.put("b", value(2)) and store.flush()
     with start() as store:
         assert store.get("b") == value(2)

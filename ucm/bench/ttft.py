@@ -1,7 +1,6 @@
 """`ucm bench ttft`: time to first token on a real engine, without a cache and from each tier."""
 
 import fcntl
-import mmap
 import os
 import random
 import secrets
@@ -16,6 +15,7 @@ from typing import Any, Protocol
 
 import psutil
 
+from ucm import paging
 from ucm.bench.engine import Answer, Engine
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.store import drop_from_page_cache
@@ -164,9 +164,7 @@ class _Race:
         """As many of UCM's files as a document has."""
         files = sorted((self._scratch / "UCM").rglob("*.ucm"))
         files = files[number % len(self._known) :: len(self._known)]
-        buffers = [
-            mmap.mmap(-1, f.stat().st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE) for f in files
-        ]
+        buffers = [paging.allocate(file.stat().st_size) for file in files]
         drop_from_page_cache(self._scratch / "UCM")
         time.sleep(QUIET_SECONDS)
         with ThreadPoolExecutor(len(files)) as threads:
@@ -196,7 +194,7 @@ class _Race:
         )
 
 
-def _read(path: Path, buffer: mmap.mmap) -> None:
+def _read(path: Path, buffer: memoryview) -> None:
     with path.open("rb", buffering=0) as file:
         with suppress(OSError):
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
@@ -232,18 +230,19 @@ class Ucm:
 
     def settle(self) -> None:
         time.sleep(0.1)
-        self._ask("flush")
+        assert self._engine
+        call_store(self._engine, "flush")
 
     def empty_memory(self) -> None:
-        self._ask("erase", catalog.Choice(), False)
+        assert self._engine
+        call_store(self._engine, "erase", catalog.Choice(), False)
 
-    def _ask(self, name: str, *arguments: object) -> None:
-        names = {
-            str(each.laddr).replace("@", "\0", 1) for each in self._store.net_connections("unix")
-        }
-        (address,) = names.intersection(door.find_servers())
-        with closing(Connection(Wire(address, None))) as connection:
-            connection.wait(connection.call(name, *arguments), 60)
+
+def call_store(engine: Engine, name: str, *arguments: object) -> Any:
+    sockets = find_store(engine).net_connections("unix")
+    (address,) = {str(s.laddr).replace("@", "\0", 1) for s in sockets} & {*door.find_servers()}
+    with closing(Connection(Wire(address, None))) as connection:
+        return connection.wait(connection.call(name, *arguments), 60)
 
 
 def find_store(engine: Engine) -> psutil.Process:
@@ -255,7 +254,8 @@ def find_store(engine: Engine) -> psutil.Process:
 def await_exit(process: psutil.Process, timeout: float = 30) -> None:
     deadline = time.monotonic() + timeout
     try:
-        while process.status() != psutil.STATUS_ZOMBIE:
+        # Its files stay open for as long as any of its threads lives.
+        while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
             if time.monotonic() > deadline:
                 raise BenchmarkError("the store has outlived its engine")
             time.sleep(0.05)
