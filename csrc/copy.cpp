@@ -47,8 +47,9 @@ struct Avx2 {
 
   __attribute__((target("avx2"))) static void lines(char* to, const char* from, size_t size,
                                                     const char* next) {
-    // Both halves of a large page at once keep more reads in flight.
-    const size_t half = size < (32 << 10) ? 0 : size / (4 * kLine) * (2 * kLine);
+    // Both halves of a large page at once keep more reads in flight. Were they a multiple of 4 KiB
+    // apart, the stores of one could stall the loads of the other, down to a third of the speed.
+    const size_t half = size < (16 << 10) ? 0 : size / 8192 * 4096 - 2048;
     for (size_t at = 0; at < half; at += 2 * kLine) {
       for (size_t start : {size_t{0}, half}) {
         for (size_t offset : {at, at + kLine}) {

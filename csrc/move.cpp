@@ -1,6 +1,7 @@
 #include "move.h"
 
 #include <algorithm>
+#include <atomic>
 #include <stdexcept>
 #include <system_error>
 #include <thread>
@@ -10,6 +11,8 @@ namespace {
 
 // Below this, starting a thread costs more than it saves.
 constexpr int64_t kBytesPerThread = 4 << 20;
+// Threads take the work in pieces, so that one which has to share its core holds up no other.
+constexpr int64_t kBytesPerPiece = 1 << 20;
 
 // Returns the number of bytes that the batch moves.
 int64_t check(const Batch& batch) {
@@ -62,8 +65,7 @@ class Copier {
 };
 
 // Moves the (run, plane) pairs numbered from `first` up to `last`.
-void move_some(const Batch& batch, bool to_cache, Copy copy, int64_t first, int64_t last) {
-  Copier copier(copy, to_cache);
+void move_some(const Batch& batch, Copier& copier, int64_t first, int64_t last) {
   for (int64_t i = first; i < last; ++i) {
     const Run& run = batch.runs[i / batch.num_planes];
     const Plane& plane = batch.planes[i % batch.num_planes];
@@ -84,21 +86,23 @@ void move_some(const Batch& batch, bool to_cache, Copy copy, int64_t first, int6
 }  // namespace
 
 void move(const Batch& batch, bool to_cache, Copy copy, int threads) {
-  const int64_t parts = std::clamp<int64_t>(check(batch) / kBytesPerThread, 1, std::max(threads, 1));
-  const int64_t pairs = batch.num_runs * batch.num_planes;
-  const auto move_part = [&](int64_t part) {
-    move_some(batch, to_cache, copy, pairs * part / parts, pairs * (part + 1) / parts);
+  const int64_t bytes = check(batch), pairs = batch.num_runs * batch.num_planes;
+  const int64_t workers = std::clamp<int64_t>(bytes / kBytesPerThread, 1, std::max(threads, 1));
+  const int64_t piece = pairs / (bytes / kBytesPerPiece + 1) + 1;
+  std::atomic<int64_t> next{0};
+  const auto work = [&] {
+    Copier copier(copy, to_cache);
+    for (int64_t first; (first = next.fetch_add(piece)) < pairs;) {
+      move_some(batch, copier, first, std::min(first + piece, pairs));
+    }
   };
   std::vector<std::thread> helpers;
-  helpers.reserve(parts);
-  for (int64_t part = 1; part < parts; ++part) {
-    try {
-      helpers.emplace_back(move_part, part);
-    } catch (const std::system_error&) {  // The process is at its limit of threads.
-      move_part(part);
-    }
+  helpers.reserve(workers);
+  try {
+    for (int64_t n = 1; n < workers; ++n) helpers.emplace_back(work);
+  } catch (const std::system_error&) {  // The process is at its limit of threads.
   }
-  move_part(0);
+  work();
   for (auto& helper : helpers) helper.join();
 }
 

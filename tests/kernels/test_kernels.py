@@ -71,6 +71,20 @@ def test_pages_wider_than_a_tile_and_batches_split_over_threads(kernel, device):
     assert torch.equal(buffer, cache[:, blocks].flatten())
 
 
+@pytest.mark.parametrize("name", _native.instruction_sets())
+@pytest.mark.parametrize("width", [4096, 16320, 16384, 16447, 24575, 65536])
+def test_the_native_loops_agree_at_their_borders_and_in_many_pieces(name, width):
+    count, kernel = (9 << 20) // width, NativeKernel(name, 3)
+    source, blocks = noise(count * width, Random(width)), Random(0).sample(range(count), count)
+    for shift in (0, 1, 64):
+        memory = torch.zeros(len(source) + 128, dtype=torch.uint8)
+        cache = memory[shift : shift + len(source)].view(count, 1, width)
+        layout = Layout.dense([cache])
+        kernel.scatter(layout, layout.by_block_table(blocks, Place(0, count)), source)
+        assert torch.equal(cache[blocks].flatten(), source)
+        assert not memory[:shift].any() and not memory[shift + len(source) :].any()
+
+
 def sparse(size, device):
     if device != CPU:
         return torch.zeros(size, dtype=torch.uint8, device=device)
