@@ -1,5 +1,6 @@
 """Runs a tier's work on threads, so that the server never blocks, and notices when it hangs."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -39,6 +40,7 @@ class Jobs:
     ) -> None:
         self._tier, self._wake, self._monitor = tier, wake, monitor
         self.threads = dict(threads)  # By kind of job.
+        self.read_bytes = math.inf  # With so many being read, the next read waits.
         self._moved_at = 0.0  # When a read or write last ended.
         self._queues: dict[str, deque[Job]] = {kind: deque() for kind in threads}
         self._running: dict[Job, Future[Any]] = {}
@@ -101,6 +103,9 @@ class Jobs:
 
     def _limit(self, job: Job) -> int:
         """Loads go before saves. One write still runs, so that saves are not starved."""
+        if job.kind == "read":
+            reading = sum(each.size for each in self._running if each.kind == "read")
+            return self.threads["read"] if reading < self.read_bytes else 0
         yields = job.kind == "write" and not job.urgent and self.count("read")
         return 1 if yields else self.threads[job.kind]
 

@@ -1,6 +1,7 @@
 """Turns each session's messages into calls on the cache, and frees what a session leaves."""
 
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -24,6 +25,10 @@ from ucm.store.status import Status
 
 log = logging.getLogger("vllm.ucm")
 
+# Of the pool. Reads that run together end together, and a stream whose parts all did so would leave
+# the disk idle while they are copied.
+READ_SHARE = 1 / 3
+
 
 @dataclass(eq=False)
 class Session:
@@ -43,10 +48,12 @@ class Service:
         memory, disk, remote = Memory(Pool(tiers.cpu_size), self.monitor), None, None
         if tiers.disk_path:
             disk = Disk(ChunkFiles(tiers.disk_path), tiers.disk_size, wake, self.monitor)
+            disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
         if tiers.remote_url:
             remote = Remote(tiers.remote_url, memory, wake, self.monitor)
         for jobs in [tier.jobs for tier in (disk, remote) if tier and tiers.threads]:
             jobs.threads.update(read=tiers.threads, write=tiers.threads)
+            jobs.read_bytes = math.inf
         self.cache = Cache(memory, disk, remote)
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)
