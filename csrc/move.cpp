@@ -13,6 +13,8 @@ namespace {
 constexpr int64_t kBytesPerThread = 4 << 20;
 // Threads take the work in pieces, so that one which has to share its core holds up no other.
 constexpr int64_t kBytesPerPiece = 1 << 20;
+// So many runs go through one plane before the next, as their bytes lie in a chunk.
+constexpr int64_t kRunsPerTile = 16;
 
 // Returns the number of bytes that the batch moves.
 int64_t check(const Batch& batch) {
@@ -66,9 +68,14 @@ class Copier {
 
 // Moves the (run, plane) pairs numbered from `first` up to `last`.
 void move_some(const Batch& batch, Copier& copier, int64_t first, int64_t last) {
+  // Planes whose rows alternate within a page are better moved side by side.
+  const int64_t tile = batch.planes[0].row_stride == batch.planes[0].width ? kRunsPerTile : 1;
   for (int64_t i = first; i < last; ++i) {
-    const Run& run = batch.runs[i / batch.num_planes];
-    const Plane& plane = batch.planes[i % batch.num_planes];
+    const int64_t head = i / (tile * batch.num_planes) * tile;
+    const int64_t runs = std::min(tile, batch.num_runs - head);
+    const int64_t within = i - head * batch.num_planes;
+    const Run& run = batch.runs[head + within % runs];
+    const Plane& plane = batch.planes[within / runs];
     char* cache = reinterpret_cast<char*>(plane.address) + run.block * plane.block_stride +
                   run.row * plane.row_stride;
     char* buffer =
