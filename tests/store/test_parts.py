@@ -186,6 +186,18 @@ def store(tmp_path):
         yield lambda pool, disk: Store(world, tmp_path, pool, disk)
 
 
+@pytest.mark.parametrize("pool, at_once", [(12, 4), (400, 9)])
+def test_reads_under_way_take_about_a_third_of_the_pool_at_most(store, pool, at_once):
+    both = store(pool=pool, disk=20)
+    both.save("a", 9)
+    both.restart()
+    assert both.tiers_of("a", 9) == "d" * 9
+    jobs, running = both.world.server.service.cache.disk.jobs, []
+    lease = both.connection.call("lease", both.chain("a", 9), 10)
+    both.world.run_for(1, lambda: running.append(sum(j.kind == "read" for j in jobs._running)))
+    assert all(both.connection.wait(lease, 10)) and max(running) == at_once
+
+
 def test_a_tier_too_small_for_two_prompts_keeps_the_head_of_the_older(store):
     memory = store(pool=10, disk=0)
     memory.save("a", 7)

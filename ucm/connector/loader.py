@@ -8,7 +8,7 @@ from ucm import runtime
 from ucm.connector.grid import Grid
 from ucm.connector.link import Link
 from ucm.connector.load import Load
-from ucm.connector.lookup import Lookup
+from ucm.connector.lookup import Limits, Lookup, Question
 from ucm.connector.messages import Move
 from ucm.connector.track import Track
 from ucm.monitor import Monitor
@@ -63,7 +63,10 @@ class Loader:
                 return 0
             if len(self._looking) + len(self.loads) >= MAX_LOOKUPS:
                 return None
-            track.lookup = self.look_up(track, have)
+            assert connection
+            room = int(len(connection.wire.pool) * LEASE_SHARE)
+            limits = Limits(room, self._may_stream, self._timeout, self._prefill_rate)
+            track.lookup = self._look_up(track, have, track.promised or 0, limits, self._monitor)
             self._looking[track] = None
             track.promised = 0  # It is waited for once.
         lookup = track.lookup
@@ -73,25 +76,9 @@ class Loader:
         track.miss = lookup.miss
         return max(min(lookup.hit.end, track.request.num_tokens - 1) - have, 0)
 
-    def look_up(self, track: Track, have: int = 0, prefetch_room: int = 0) -> Lookup:
-        connection = self._link.ready
-        assert connection and track.chain
-        return Lookup(
-            connection,
-            self._grid,
-            track.chain,
-            track.content.result(),
-            None if prefetch_room else self._monitor,
-            have=have,
-            tokens=track.request.num_tokens,
-            most=track.wishes.max_load_tokens,
-            room=prefetch_room or int(len(connection.wire.pool) * LEASE_SHARE),
-            streams=self._may_stream and not prefetch_room,
-            timeout=self._timeout,
-            prefill_rate=self._prefill_rate,
-            promised=0 if prefetch_room else track.promised or 0,
-            read_before=track.read,
-        )
+    def prefetch(self, track: Track, room: int) -> Lookup:
+        """It counts no fault, and waits for no prefiller."""
+        return self._look_up(track, 0, 0, Limits(room, False, self._timeout, self._prefill_rate), None)
 
     def start(self, track: Track, table: tuple[list[int], ...], tokens: int) -> None:
         """vLLM has allocated blocks for the last `tokens` of the hit."""
@@ -181,6 +168,15 @@ class Loader:
             or track.request.is_finished()
         ):
             self._probe = None
+
+    def _look_up(
+        self, track: Track, have: int, promised: int, limits: Limits, monitor: Monitor | None
+    ) -> Lookup:
+        assert self._link.ready and track.chain
+        content, tokens = track.content.result(), track.request.num_tokens
+        most = track.wishes.max_load_tokens
+        question = Question(track.chain, content, tokens, have, most, promised, track.read)
+        return Lookup(self._link.ready, self._grid, question, limits, monitor)
 
     def _advance(self, lookup: Lookup) -> None:
         """Memory hits and misses are worth a short wait, because "ask again" costs a step."""

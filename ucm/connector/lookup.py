@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ucm import runtime
 from ucm.connector.content import Content
@@ -46,32 +47,38 @@ class Hit:
     rest: list[Span] = field(default_factory=list)  # Stored, but not leased: the hit is a stream.
 
 
-class Lookup:
-    """`have` tokens are on the device already, and at `most` so many more are wanted. `advance`
-    until it is done, then read `hit`.
+class Question(NamedTuple):
+    """What a request asks for."""
 
-    Its chunks must fit into `room` bytes, unless it `streams`. A prefiller may have `promised` the
-    tokens up to some end, which are then waited for. `read_before` keeps the tier of each chunk
-    that was read for this request, from one lookup to the next."""
+    chain: Chain
+    content: Content
+    tokens: int
+    have: int  # On the device already.
+    most: int  # Wanted beyond those.
+    promised: int  # By a prefiller. Up to this end, chunks are waited for.
+    read: dict[Span, int]  # The tier of each chunk read for it, kept from one lookup to the next.
+
+
+class Limits(NamedTuple):
+    room: int  # Bytes that it may lease.
+    streams: bool  # Whether a hit may be larger than that.
+    timeout: float
+    prefill_rate: float  # Tokens per second, which a read must beat. 0 if unknown.
+
+
+class Lookup:
+    """`advance` until it is done, then read `hit`."""
 
     def __init__(
         self,
         connection: Connection,
         grid: Grid,
-        chain: Chain,
-        content: Content,
+        question: Question,
+        limits: Limits,
         monitor: Monitor | None,
-        *,
-        have: int,
-        tokens: int,
-        most: int,
-        room: int,
-        streams: bool,
-        timeout: float,
-        prefill_rate: float,
-        promised: int,
-        read_before: dict[Span, int],
     ) -> None:
+        chain, content, tokens, have, most, promised, self._read = question
+        self.room, self._streams, timeout, prefill_rate = limits
         self.connection, self.have = connection, have
         self.hit = Hit()
         self.miss = "absent"  # Why the hit goes no further.
@@ -81,7 +88,7 @@ class Lookup:
         self.takes_long = False  # Its next answer is not worth waiting for within a step.
         self.found: Found | None = None  # The store's last answer.
         self._grid, self._chain, self._content, self._monitor = grid, chain, content, monitor
-        self._tokens, self.room, self._streams = tokens, room, streams
+        self._tokens = tokens
         self._top = grid.reach(tokens, min(content.limit, have + most + grid.lookahead))
         if self._top < grid.reach(tokens, tokens):
             self.miss = "unkeyable" if content.limit <= have + most else "not_wanted"
@@ -92,7 +99,6 @@ class Lookup:
         self._probes = 0
         self._tiers: dict[Span, int] = {}
         self._probed: set[Span] = set()
-        self._read = read_before
         self._steps = self._run()
         self._call: Call | Pause | NextStep | None = None
 

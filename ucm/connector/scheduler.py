@@ -222,7 +222,7 @@ class Scheduler:
     def _prefetch(self, track: Track, room: int) -> Lookup | None:
         assert self._grid
         keyed = self.keyring.give_chain(track, self._grid)
-        return self._loader.look_up(track, prefetch_room=room) if keyed else None
+        return self._loader.prefetch(track, room) if keyed else None
 
     def plan(self) -> Plan:
         if not self._grid:

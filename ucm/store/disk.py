@@ -1,7 +1,6 @@
-"""The disk tier: which chunks it has, which must go, and whether it works at all."""
+"""The disk tier: its reads, writes and scans, its quota, and whether it works at all."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -12,19 +11,17 @@ from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store.chunk import Damaged, Header
 from ucm.store.files import ChunkFiles
+from ucm.store.index import Index, Sizes, Victim
 from ucm.store.jobs import STALL_SECONDS, Job, Jobs, Stalled
 from ucm.store.peers import News, Peers
 from ucm.store.speed import Speed
 
-MAX_CHUNKS = 2_000_000  # Bounds the index, at under 200 bytes each.
 RETRY_SECONDS = 2.0  # After a failed write or scan, or a hang.
 RESCAN_SECONDS = 60.0  # Finds what others have added or removed.
 NEWS_SECONDS = 1.0  # Between looks at the other servers' notes.
 NEWS_SHARE = 0.01  # Of the quota: having written this much, a server looks at once.
 PROBES = 32  # Files that one lookup may ask a shared folder about.
 THREADS = {"read": 16, "write": 16, "look": 32, "stamp": 1, "scan": 1, "probe": 1, "news": 1}
-
-Victim = tuple[bytes, int]  # A key, and the size of its file.
 
 
 class Disk:
@@ -40,13 +37,10 @@ class Disk:
         self.missed: list[bytes] = []  # Were used, but their files had gone. The caller empties it.
         self.scanned = False
         self._files, self._monitor = files, monitor
-        self._index: OrderedDict[bytes, int] = OrderedDict()  # Sizes, least recently used first.
-        self._sizes: dict[int, int] = {}  # One object for each size.
+        self._index = Index()
         self._writing: set[bytes] = set()
         self._stamps: dict[bytes, int] = {}  # Uses that the files' times do not show yet.
-        self._changed: OrderedDict[bytes, None] | None = None  # Since the running scan began.
         self._scan_at = self._retry_at = 0.0
-        self._indexed = 0  # Bytes.
         self._unindexed = 0  # What other servers have added since the last scan, less the indexed.
         self._added_in_scan = 0  # By them.
         self._total = 0  # What this server has added, less what it has removed.
@@ -57,7 +51,7 @@ class Disk:
 
     @property
     def used(self) -> int:
-        return self._indexed + self._unindexed
+        return self._index.total + self._unindexed
 
     @property
     def writable(self) -> bool:
@@ -69,7 +63,7 @@ class Disk:
 
     def size_of(self, key: bytes) -> int | None:
         """The size of a file that can be read now."""
-        return None if self.hung or key in self._writing else self._index.get(key)
+        return None if self.hung or key in self._writing else self._index.sizes.get(key)
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
         """Make `size_of` right for these keys. Returns how often `done` will be called."""
@@ -81,7 +75,7 @@ class Disk:
 
         def looked(result: Future[dict[bytes, int]]) -> None:
             for key, size in () if result.exception() else result.result().items():
-                if key not in self._index:
+                if not self.has(key):
                     self._add(key, size)
                     self._unindexed -= size * self.shared
             done()
@@ -122,14 +116,13 @@ class Disk:
 
     def has(self, key: bytes, size: int | None = None) -> bool:
         """Whether the chunk is on disk or on its way there."""
-        return key in self._index and size in (None, self._index[key])
+        return key in self._index.sizes and size in (None, self._index.sizes[key])
 
     def forget(self, keys: Iterable[bytes]) -> None:
         """Their files have been deleted, or are to be written again."""
         for key in keys:
             if key not in self._writing:
-                self._total -= self._index.get(key, 0)
-                self._forget(key)
+                self._total -= self._forget(key)
 
     def write(
         self,
@@ -179,9 +172,7 @@ class Disk:
         """Mark a chain as used, its head last, so that its end is evicted first."""
         stamp = self._now_ns()
         for position in reversed(range(len(chain))):
-            if (key := chain[position]) in self._index:
-                self._index.move_to_end(key)
-                self._note_change(key)
+            if self._index.touch(key := chain[position]):
                 self._stamps[key] = stamp - position * 100  # Some file systems round to 100 ns.
 
     def tick(self) -> None:
@@ -205,7 +196,8 @@ class Disk:
         if self._unindexed > self.quota / 4:  # Only what is in the index can be evicted.
             self._scan_soon()
         if self._news and now >= self._scan_at and not jobs.count("scan"):
-            self._changed, self._added_in_scan = OrderedDict(), 0
+            self._index.begin_scan()
+            self._added_in_scan = 0
             jobs.submit(Job("scan", self._files.scan, lambda result: self._scanned(result, now)))
         if not jobs.count("stamp"):
             due = islice((key for key in self._stamps if key not in self._writing), 256)
@@ -242,9 +234,9 @@ class Disk:
                 self._lose(key)
                 self.missed.append(key)
 
-    def _scanned(self, result: Future[OrderedDict[bytes, int]], began: float) -> None:
-        changed, self._changed = self._changed or (), None
+    def _scanned(self, result: Future[Sizes], began: float) -> None:
         if error := result.exception():
+            self._index.abandon_scan()
             self._scan_at = runtime.now() + RETRY_SECONDS
             if not isinstance(error, Stalled):
                 self._monitor.note(
@@ -254,13 +246,8 @@ class Disk:
         # Scanning takes at most a hundredth of the time.
         self._scanned_at, self._scan_seconds = runtime.now(), runtime.now() - began
         self._scan_at = runtime.now() + max(RESCAN_SECONDS, 100 * self._scan_seconds)
-        found = result.result()
-        for key in (*self._writing, *self._stamps, *changed):  # Here the index knows better.
-            found.pop(key, None)
-            if key in self._index:
-                found[key] = self._index[key]
-        self._index, self._indexed, self.scanned = found, sum(found.values()), True
-        self._unindexed = self._added_in_scan
+        self._index.end_scan(result.result(), (*self._writing, *self._stamps))
+        self.scanned, self._unindexed = True, self._added_in_scan
         self.shared = bool(self._added_in_scan or (self._news and self._news.present))
         victims = self._evict(0, ()) or []
         for start in range(0, len(victims), 64):
@@ -278,38 +265,21 @@ class Disk:
             self._total += result.result()
 
     def _lose(self, key: bytes) -> None:
-        self._unindexed += self._index.get(key, 0) * self.shared
-        self._forget(key)
+        self._unindexed += self._forget(key) * self.shared
 
     def _evict(self, size: int, keep: Container[bytes]) -> list[Victim] | None:
         """Drop enough from the index to make room. The caller deletes the files."""
-        victims: list[Victim] = []
         excess = self.used + size - self.quota
-        for key, victim_size in self._index.items():
-            if excess <= 0 and len(self._index) - len(victims) < MAX_CHUNKS:
-                break
-            if key not in keep and key not in self._writing:
-                victims.append((key, victim_size))
-                excess -= victim_size
-        if excess > 0:
-            return None
-        for key, victim_size in victims:
-            self._forget(key)
-            self._total -= victim_size
-        self._monitor.count("evictions disk", len(victims))
+        victims = self._index.victims(excess, lambda key: key in keep or key in self._writing)
+        for key, _ in victims or ():
+            self._total -= self._forget(key)
+        self._monitor.count("evictions disk", len(victims or ()))
         return victims
 
     def _add(self, key: bytes, size: int) -> None:
-        self._forget(key)
-        self._index[key] = self._sizes.setdefault(size, size)
-        self._indexed += size
-
-    def _forget(self, key: bytes) -> None:
-        self._indexed -= self._index.pop(key, 0)
         self._stamps.pop(key, None)
-        self._note_change(key)
+        self._index.add(key, size)
 
-    def _note_change(self, key: bytes) -> None:
-        if self._changed is not None:
-            self._changed[key] = None
-            self._changed.move_to_end(key)
+    def _forget(self, key: bytes) -> int:
+        self._stamps.pop(key, None)
+        return self._index.remove(key)
