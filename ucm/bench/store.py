@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from ucm.bench.limits import Contestant, Fio, Library, Memcpy, Work
@@ -54,12 +55,15 @@ def run(
             ours = [_Store(replace(tiers, threads=n), work, stack) for n in concurrencies]
             limit = _limit(url, scratch, work)
             others = rivals(scratch[0], work, stack) if scratch else ()
+            order = [each for each in (limit, *ours, *others) if each]
             for percent in read_percents:
                 what = {0: "Writing", 100: "Reading"}.get(percent, f"{percent}% reads")
                 group = results.group(f"{what}, chunks of {format_size(chunk_bytes)}", "GB/s")
                 for number in range(rounds + 1):
                     say(f"{group.title}: round {number} of {rounds}")
-                    for each in filter(None, (limit, *ours, *others)):
+                    # A disk may still be busy with the pass before, so none always follows another.
+                    shuffled = Random(number).sample(order, len(order))
+                    for each in order if number == 1 else shuffled:  # The first sets the table's.
                         work.renew(percent)
                         seconds = each.measure()
                         if number:
