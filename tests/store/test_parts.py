@@ -4,6 +4,8 @@ import errno
 import mmap
 import os
 import random
+import threading
+import time
 from pathlib import Path
 
 import msgpack
@@ -13,9 +15,11 @@ from hypothesis import strategies as st
 
 from tests.sim.world import Server, Wire, World
 from tests.test_settings import fuzz
+from tests.waiting import until
+from ucm import runtime
 from ucm.store import chunk, protocol
 from ucm.store.connection import Connection
-from ucm.store.files import ChunkFiles
+from ucm.store.files import TURN_SECONDS, ChunkFiles
 from ucm.store.pool import Pool
 from ucm.store.service import Service, Session
 from ucm.store.sizing import Tiers
@@ -77,6 +81,24 @@ def test_a_file_system_without_o_direct_is_used_through_the_page_cache(tmp_path,
     files, slot = ChunkFiles([str(tmp_path)]), memoryview(bytearray(8192))
     files.write(KEY, sample())
     assert files.read(KEY, slot).length == 768 and slot == GOLDEN.read_bytes()
+
+
+def test_a_transfer_waits_for_its_turn_but_not_for_one_that_hangs(tmp_path, monkeypatch):
+    def transfer(*arguments, real=ChunkFiles._transfer, **options):
+        began.append(time.monotonic())
+        if len(began) == 1:
+            assert thaw.wait(60)
+        real(*arguments, **options)
+
+    files, began, thaw = ChunkFiles([str(tmp_path)], depth=1), [], threading.Event()
+    monkeypatch.setattr(ChunkFiles, "_transfer", transfer)
+    hanging = runtime.spawn(lambda: files.write(KEY, sample()))
+    until(lambda: began)
+    files.write(KEY, sample())
+    assert not hanging.done() and began[1] - began[0] >= TURN_SECONDS
+    thaw.set()
+    hanging.result(60)
+    assert files.read(KEY, sample()).length == 768
 
 
 def test_slots_never_overlap_and_holes_merge_again():

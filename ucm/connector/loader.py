@@ -78,7 +78,9 @@ class Loader:
 
     def prefetch(self, track: Track, room: int) -> Lookup:
         """It counts no fault, and waits for no prefiller."""
-        return self._look_up(track, 0, 0, Limits(room, False, self._timeout, self._prefill_rate), None)
+        return self._look_up(
+            track, 0, 0, Limits(room, False, self._timeout, self._prefill_rate), None
+        )
 
     def start(self, track: Track, table: tuple[list[int], ...], tokens: int) -> None:
         """vLLM has allocated blocks for the last `tokens` of the hit."""

@@ -21,7 +21,7 @@ RESCAN_SECONDS = 60.0  # Finds what others have added or removed.
 NEWS_SECONDS = 1.0  # Between looks at the other servers' notes.
 NEWS_SHARE = 0.01  # Of the quota: having written this much, a server looks at once.
 PROBES = 32  # Files that one lookup may ask a shared folder about.
-THREADS = {"read": 16, "write": 16, "look": 32, "stamp": 1, "scan": 1, "probe": 1, "news": 1}
+THREADS = {"look": 32, "stamp": 1, "scan": 1, "probe": 1, "news": 1}
 
 
 class Disk:
@@ -29,7 +29,9 @@ class Disk:
         self, files: ChunkFiles, quota: int, wake: Callable[[], object], monitor: Monitor
     ) -> None:
         self.quota = quota
-        self.jobs = Jobs("disk", THREADS, wake, monitor)
+        # Half of the threads wait for their turn, so that the disk never waits for a checksum.
+        movers = dict.fromkeys(("read", "write"), 2 * files.depth)
+        self.jobs = Jobs("disk", movers | THREADS, wake, monitor)
         self.speed = Speed()
         self.shared = False  # Other servers may have written what the index lacks.
         self.hung = False

@@ -8,9 +8,10 @@ import os
 import re
 import secrets
 import struct
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice, starmap
 
 from ucm import runtime
@@ -24,12 +25,17 @@ _FILE = re.compile(r"(?P<key>[0-9a-f]{64})\.ucm(?P<temporary>\.[0-9a-f]{16}\.tmp
 _GONE = (errno.ENOENT, errno.ESTALE)
 _RECORD = struct.Struct("q32sQB")  # Last use, key, size and folder.
 
+DEPTH = 8  # Reads at a time, and as many writes.
+TURN_SECONDS = 0.5  # Then a transfer starts anyway: those before it may hang for good.
+
 
 class ChunkFiles:
-    def __init__(self, folders: Sequence[str]) -> None:
+    def __init__(self, folders: Sequence[str], depth: int = DEPTH) -> None:
         self._folders = [os.path.join(folder, f"v{chunk.VERSION}") for folder in folders]
         self.first_folder = self._folders[0]
+        self.depth = depth
         self._direct = os.O_DIRECT
+        self._reads, self._writes = threading.Semaphore(depth), threading.Semaphore(depth)
         self._strays: dict[bytes, str] = {}  # Written under another list of folders.
 
     def path(self, key: bytes) -> str:
@@ -48,7 +54,8 @@ class ChunkFiles:
         with open(self.path(key), "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size != len(slot):
                 raise chunk.Damaged("its size has changed")
-            self._transfer(file.fileno(), slot, writing=False)
+            with _turn(self._reads):
+                self._transfer(file.fileno(), slot, writing=False)
         return chunk.verify(slot, key)
 
     def write(self, key: bytes, slot: memoryview) -> None:
@@ -70,7 +77,8 @@ class ChunkFiles:
         try:
             with suppress(OSError):  # Some mounts have no locks.
                 fcntl.flock(fd, fcntl.LOCK_EX)  # Tells a scan that the writer is alive.
-            self._transfer(fd, slot, writing=True)
+            with _turn(self._writes):
+                self._transfer(fd, slot, writing=True)
             os.close(os.dup(fd))  # NFS sends the bytes on any close, and the lock stays.
             os.rename(temporary, path)
         except OSError:
@@ -199,6 +207,16 @@ class ChunkFiles:
                 self._direct = 0
                 log.info("UCM uses the page cache: this file system has no O_DIRECT")
             self._transfer(fd, slot, writing)
+
+
+@contextmanager
+def _turn(turns: threading.Semaphore) -> Iterator[None]:
+    taken = turns.acquire(timeout=TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if taken:
+            turns.release()
 
 
 def _path(folder: str, key: bytes) -> str:

@@ -1,7 +1,6 @@
 """Turns each session's messages into calls on the cache, and frees what a session leaves."""
 
 import logging
-import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from ucm.store import protocol
 from ucm.store.cache import Cache, Lease, Reservation
 from ucm.store.catalog import Choice
 from ucm.store.disk import Disk
-from ucm.store.files import ChunkFiles
+from ucm.store.files import DEPTH, ChunkFiles
 from ucm.store.lifetimes import Expiry, Pinned
 from ucm.store.memory import Memory
 from ucm.store.pool import Pool
@@ -47,13 +46,14 @@ class Service:
         self.monitor = Monitor(log)
         memory, disk, remote = Memory(Pool(tiers.cpu_size), self.monitor), None, None
         if tiers.disk_path:
-            disk = Disk(ChunkFiles(tiers.disk_path), tiers.disk_size, wake, self.monitor)
-            disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
+            files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH)
+            disk = Disk(files, tiers.disk_size, wake, self.monitor)
+            if not tiers.threads:
+                disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
         if tiers.remote_url:
             remote = Remote(tiers.remote_url, memory, wake, self.monitor)
-        for jobs in [tier.jobs for tier in (disk, remote) if tier and tiers.threads]:
-            jobs.threads.update(read=tiers.threads, write=tiers.threads)
-            jobs.read_bytes = math.inf
+            if tiers.threads:
+                remote.jobs.threads.update(read=tiers.threads, write=tiers.threads)
         self.cache = Cache(memory, disk, remote)
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)

@@ -30,7 +30,7 @@ class Tiers:
     max_age: float = 0.0
     pin_size: int = 0
     max_pin_time: float = 0.0
-    threads: int = 0  # For reads, and for writes, in place of each tier's own. For benchmarks.
+    threads: int = 0  # Reads at a time, and writes, in place of each tier's own. For benchmarks.
 
     def __str__(self) -> str:
         disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
