@@ -15,10 +15,10 @@ from pathlib import Path
 
 HUGE_PAGE = 2 << 20
 STEP = 8 << 20  # A call holds off the process's own mmap and munmap.
-# Linux may compact memory for a huge page. After so many steps in a row that failed or were this
-# slow, the rest stays in small pages.
-MAX_STRIKES = 16
-SLOW_SECONDS = 0.05
+# Linux may compact memory for a huge page, which is slow. Once that has taken this long, and this
+# much more for each byte that it won, the rest stays in small pages.
+PATIENCE_SECONDS = 5.0
+SECONDS_PER_BYTE = 2.0 / (1 << 30)
 
 _POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
@@ -58,22 +58,21 @@ def address_of(memory: memoryview) -> int:
 
 def populate(address: int, size: int) -> None:
     """Back memory with pages, without changing it. A kernel before 5.14 faults them in on use."""
-    strikes = 0 if _allows_huge_pages() else MAX_STRIKES
+    patience = PATIENCE_SECONDS if _allows_huge_pages() else 0.0
     for start in range(address, address + size, STEP):
         length = min(STEP, address + size - start)
-        if strikes < MAX_STRIKES:
-            strikes = 0 if _collapse(start, length) else strikes + 1
+        if patience > 0:
+            began = time.monotonic()
+            won = length if _collapse(start, length) else 0
+            patience += won * SECONDS_PER_BYTE - (time.monotonic() - began)
         _libc.madvise(start, length, _MADV_POPULATE_WRITE)
 
 
 def _collapse(start: int, length: int) -> bool:
-    """Whether it worked, and promptly."""
-    began = time.monotonic()
-    # Each needs one small page first, whose NUMA node it then takes.
+    # A huge page needs one small page first, whose NUMA node it then takes.
     for page in range(start, start + length, HUGE_PAGE):
         _libc.madvise(page, 1, _MADV_POPULATE_WRITE)
-    failed = _libc.madvise(start, length, _MADV_COLLAPSE)
-    return not failed and time.monotonic() - began < SLOW_SECONDS
+    return not _libc.madvise(start, length, _MADV_COLLAPSE)
 
 
 def _allows_huge_pages() -> bool:

@@ -238,7 +238,7 @@ def test_a_third_party_adds_a_tier_by_an_entry_point(host, tmp_path, monkeypatch
         import time
         from pathlib import Path
 
-        time.sleep(1.2)  # A library that is slow to load does not make its tier slow.
+        time.sleep(1.1)  # A library that is slow to load does not make its tier slow.
 
         class Tier:
             probes = 8

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -155,6 +156,19 @@ def test_a_reset_right_after_a_request_holds_none_of_its_metrics_back(sim, steps
     sim.settle()
     written = labelled(sim.engine.exported, "tier_bytes")
     assert written["disk write"] == 4 * SLOT and written["memory write"] > 0
+
+
+def test_a_report_in_the_step_of_a_save_is_not_the_last(sim, monkeypatch):
+    def now():  # As a real clock does, it moves within a step.
+        sim.world.time += 1e-7
+        return sim.world.time
+
+    monkeypatch.setattr("ucm.connector.meter.REPORT_SECONDS", 0)
+    monkeypatch.setattr("ucm.connector.meter.runtime", SimpleNamespace(now=now))
+    sim.start(Shape())
+    for number in range(1, 6):
+        sim.ask(sim.text(97))
+        assert sim.engine.exported["tier_bytes disk write"] == number * 4 * SLOT
 
 
 def test_a_miss_names_its_reason(sim):

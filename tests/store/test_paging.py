@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,31 +29,43 @@ def fd():
     os.close(fd)
 
 
-@pytest.mark.parametrize("policy", ["always [madvise] never", "always madvise [never]"])
-def test_populate_makes_huge_pages_if_allowed_and_keeps_the_bytes(
-    fd, policy, tmp_path, monkeypatch
-):
-    grants = LINUX >= (6, 1) and platform.machine() == "x86_64" and paging._allows_huge_pages()
+def allow(policy, tmp_path, monkeypatch):
     (tmp_path / "enabled").write_text(policy)
     monkeypatch.setattr(paging, "_POLICY", tmp_path / "enabled")
-    ours, theirs = paging.map_shared(fd), paging.map_shared(fd)
+
+
+def test_populate_asks_for_huge_pages_and_keeps_the_bytes(fd, tmp_path, monkeypatch):
+    def collapse(*arguments, real=paging._collapse):
+        granted.append(real(*arguments))
+        return granted[-1]
+
+    allow("always [madvise] never", tmp_path, monkeypatch)
+    monkeypatch.setattr(paging, "_collapse", collapse)
+    ours, theirs, granted = paging.map_shared(fd), paging.map_shared(fd), []
     theirs[5 * MIB : 5 * MIB + 4] = b"kept"
     paging.populate(address := paging.address_of(ours), len(ours))
+    sizes = mapping(address)
+    assert granted and address % paging.HUGE_PAGE == 0
+    assert sizes["Rss"] == 21 or LINUX < (5, 14)
+    if all(granted) and platform.machine() == "x86_64":  # Linux may refuse them.
+        assert sizes["ShmemPmdMapped"] == 20
     theirs[-4:] = b"seen"
     assert bytes(ours) == bytes(5 * MIB) + b"kept" + bytes(16 * MIB - 8) + b"seen"
-    assert address % paging.HUGE_PAGE == 0 and mapping(address)["Rss"] == 21
-    if grants:
-        assert bool(mapping(address)["ShmemPmdMapped"]) == ("[never]" not in policy)
 
 
-def test_where_huge_pages_fail_it_soon_stops_asking(fd, monkeypatch):
-    asked = []
-    monkeypatch.setattr(paging, "_allows_huge_pages", lambda: True)
-    monkeypatch.setattr(paging, "_collapse", lambda start, _: asked.append(start))
+@pytest.mark.parametrize(
+    "policy, granted, steps",
+    [("[never]", True, 0), ("[always]", False, 5), ("[always]", True, 6)],
+    ids=["forbidden", "refused slowly", "granted slowly"],
+)
+def test_it_stops_asking(fd, policy, granted, steps, tmp_path, monkeypatch):
+    allow(policy, tmp_path, monkeypatch)
+    asked, memory = [], paging.map_shared(fd)
+    monkeypatch.setattr(paging, "_collapse", lambda start, _: asked.append(start) or granted)
+    monkeypatch.setattr(paging, "time", SimpleNamespace(monotonic=lambda: len(asked)))
     monkeypatch.setattr(paging, "STEP", MIB)
-    memory = paging.map_shared(fd)
     paging.populate(address := paging.address_of(memory), len(memory))
-    assert len(asked) == paging.MAX_STRIKES and mapping(address)["Rss"] == 21
+    assert len(asked) == steps and (mapping(address)["Rss"] == 21 or LINUX < (5, 14))
 
 
 def test_a_mapping_lasts_exactly_as_long_as_its_last_view(fd):

@@ -96,6 +96,8 @@ def test_a_transfer_waits_for_its_turn_but_not_for_one_that_hangs(tmp_path, monk
     until(lambda: began)
     files.write(KEY, sample())
     assert not hanging.done() and began[1] - began[0] >= TURN_SECONDS
+    monkeypatch.setattr("ucm.store.files.TURN_SECONDS", None)  # The turn is back.
+    runtime.spawn(lambda: files.write(KEY, sample())).result(30)
     thaw.set()
     hanging.result(60)
     assert files.read(KEY, sample()).length == 768

@@ -36,18 +36,18 @@ class Meter:
 
     def step(self, active: bool, owes: bool) -> None:
         """An engine that `owes` KV events lingers for those too."""
-        connection = self._link.ready
+        now, connection = runtime.now(), self._link.ready
         if (up := bool(connection and not connection.silent)) != self._up:
             self._up = self._monitor.readings.levels["up"] = up
         if active:
-            self._active_at, self._lingers = runtime.now(), True
+            self._active_at, self._lingers = now, True
         elif not up:
             self._lingers = False
         if self._call and self._call.done:
             self._hear(self._call, owes)
         if connection and not self._call and self._is_due(active):
             news, self._told = self._monitor.totals - self._told, self._monitor.totals.copy()
-            self._call, self._asked_at = connection.call("report", news), runtime.now()
+            self._call, self._asked_at = connection.call("report", news), now
 
     def busy(self) -> bool:
         return self._lingers and runtime.now() - self._active_at < LINGER_SECONDS

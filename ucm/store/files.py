@@ -8,11 +8,11 @@ import os
 import re
 import secrets
 import struct
-import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice, starmap
+from threading import BoundedSemaphore
 
 from ucm import runtime
 from ucm.store import chunk
@@ -35,7 +35,7 @@ class ChunkFiles:
         self.first_folder = self._folders[0]
         self.depth = depth
         self._direct = os.O_DIRECT
-        self._reads, self._writes = threading.Semaphore(depth), threading.Semaphore(depth)
+        self._reads, self._writes = BoundedSemaphore(depth), BoundedSemaphore(depth)
         self._strays: dict[bytes, str] = {}  # Written under another list of folders.
 
     def path(self, key: bytes) -> str:
@@ -210,12 +210,12 @@ class ChunkFiles:
 
 
 @contextmanager
-def _turn(turns: threading.Semaphore) -> Iterator[None]:
-    taken = turns.acquire(timeout=TURN_SECONDS)
+def _turn(turns: BoundedSemaphore) -> Iterator[None]:
+    turns.acquire(timeout=TURN_SECONDS)
     try:
         yield
     finally:
-        if taken:
+        with suppress(ValueError):  # One that began anyway gives back a turn that a hang has taken.
             turns.release()
 
 
