@@ -17,8 +17,10 @@ from tests.sim.world import Server, Wire, World
 from tests.test_settings import fuzz
 from tests.waiting import until
 from ucm import runtime
+from ucm.monitor import Monitor
 from ucm.store import chunk, protocol
 from ucm.store.connection import Connection
+from ucm.store.disk import Disk
 from ucm.store.files import TURN_SECONDS, ChunkFiles
 from ucm.store.pool import Pool
 from ucm.store.service import Service, Session
@@ -101,6 +103,32 @@ def test_a_transfer_waits_for_its_turn_but_not_for_one_that_hangs(tmp_path, monk
     thaw.set()
     hanging.result(60)
     assert files.read(KEY, sample()).length == 768
+
+
+def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path, monkeypatch):
+    def delete(key):
+        assert listed.wait(60)
+        return ChunkFiles.delete(files, key)
+
+    def scan():
+        found = ChunkFiles.scan(files)
+        listed.set()
+        assert written.wait(60)
+        return found
+
+    files, listed, written = ChunkFiles([str(tmp_path)]), threading.Event(), threading.Event()
+    files.write(victim := bytes(32), sample())
+    disk = Disk(files, 8192, lambda: None, monitor := Monitor(None))
+    until(lambda: disk.tick() or disk.scanned)
+    monkeypatch.setattr(files, "delete", delete)
+    monkeypatch.setattr(files, "scan", scan)
+    assert disk.write(KEY, sample(), (), lambda _: None, lambda: None)
+    disk._scan_at = 0
+    until(lambda: disk.tick() or not disk.busy())
+    written.set()
+    until(lambda: disk.tick() or not disk.jobs.count("scan"))
+    assert disk.size_of(KEY) == disk.used == 8192
+    assert not disk.has(victim) and monitor.totals["evictions disk"] == 1
 
 
 def test_slots_never_overlap_and_holes_merge_again():

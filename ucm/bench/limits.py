@@ -47,8 +47,10 @@ class Work:
 
     def check(self, values: Sequence[bytes | memoryview | None]) -> None:
         for value, written in zip(values, self.reads.values(), strict=True):
-            if bytes(value or b"") != bytes(written):
-                raise BenchmarkError("a chunk did not come back as it was written")
+            if not value:
+                raise BenchmarkError("a chunk that was written did not come back")
+            if bytes(value) != bytes(written):
+                raise BenchmarkError("a chunk came back with other bytes")
 
     def _part(self, whole: memoryview, number: int) -> memoryview:
         return whole[number * self.chunk_bytes : (number + 1) * self.chunk_bytes]

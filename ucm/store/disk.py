@@ -41,6 +41,7 @@ class Disk:
         self._files, self._monitor = files, monitor
         self._index = Index()
         self._writing: set[bytes] = set()
+        self._deleting: set[bytes] = set()
         self._stamps: dict[bytes, int] = {}  # Uses that the files' times do not show yet.
         self._scan_at = self._retry_at = 0.0
         self._unindexed = 0  # What other servers have added since the last scan, less the indexed.
@@ -152,8 +153,8 @@ class Disk:
         def finished(result: Future[int]) -> None:
             self._writing.discard(key)
             self.refuses = bool(error := result.exception())
+            self._deleted(victims, result)
             if not error:
-                self._deleted(result)
                 self._monitor.counts["chunks_written"] += 1
                 self._stamps.setdefault(key, self._now_ns())
             else:
@@ -198,7 +199,7 @@ class Disk:
         if self._unindexed > self.quota / 4:  # Only what is in the index can be evicted.
             self._scan_soon()
         if self._news and now >= self._scan_at and not jobs.count("scan"):
-            self._index.begin_scan()
+            self._index.begin_scan((*self._deleting, *self._writing, *self._stamps))
             self._added_in_scan = 0
             jobs.submit(Job("scan", self._files.scan, lambda result: self._scanned(result, now)))
         if not jobs.count("stamp"):
@@ -248,20 +249,23 @@ class Disk:
         # Scanning takes at most a hundredth of the time.
         self._scanned_at, self._scan_seconds = runtime.now(), runtime.now() - began
         self._scan_at = runtime.now() + max(RESCAN_SECONDS, 100 * self._scan_seconds)
-        self._index.end_scan(result.result(), (*self._writing, *self._stamps))
+        self._index.end_scan(result.result())
         self.scanned, self._unindexed = True, self._added_in_scan
         self.shared = bool(self._added_in_scan or (self._news and self._news.present))
         victims = self._evict(0, ()) or []
         for start in range(0, len(victims), 64):
-            work = partial(self._delete, victims[start : start + 64])
-            self.jobs.submit(Job("write", work, self._deleted))
+            some = victims[start : start + 64]
+            self.jobs.submit(
+                Job("write", partial(self._delete, some), partial(self._deleted, some))
+            )
 
     def _delete(self, victims: list[Victim]) -> int:
         """Blocks. Returns the bytes of those that were gone already."""
         return sum(size for key, size in victims if not self._files.delete(key))
 
-    def _deleted(self, result: Future[int]) -> None:
-        """A file that another server removed counts in that one's note."""
+    def _deleted(self, victims: list[Victim], result: Future[int]) -> None:
+        self._deleting.difference_update(key for key, _ in victims)
+        # A file that another server removed counts in that one's note.
         if not result.exception() and self.shared:
             self._unindexed += result.result()
             self._total += result.result()
@@ -275,6 +279,7 @@ class Disk:
         victims = self._index.victims(excess, lambda key: key in keep or key in self._writing)
         for key, _ in victims or ():
             self._total -= self._forget(key)
+            self._deleting.add(key)
         self._monitor.count("evictions disk", len(victims or ()))
         return victims
 

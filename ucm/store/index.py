@@ -46,15 +46,16 @@ class Index:
                 excess -= size
         return victims if excess <= 0 else None
 
-    def begin_scan(self) -> None:
-        self._changed = OrderedDict()
+    def begin_scan(self, unsettled: Iterable[bytes]) -> None:
+        """The files of the `unsettled` are about to change, perhaps once the scan has passed."""
+        self._changed = OrderedDict.fromkeys(unsettled)
 
     def abandon_scan(self) -> None:
         self._changed = None
 
-    def end_scan(self, found: Sizes, unsettled: Iterable[bytes]) -> None:
-        """Of the `unsettled`, and of what has changed meanwhile, the index knows better."""
-        for key in (*unsettled, *(self._changed or ())):
+    def end_scan(self, found: Sizes) -> None:
+        """Of what has changed meanwhile, the index knows better."""
+        for key in self._changed or ():
             found.pop(key, None)
             if key in self.sizes:
                 found[key] = self.sizes[key]
