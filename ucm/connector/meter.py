@@ -45,7 +45,7 @@ class Meter:
             self._lingers = False
         if self._call and self._call.done:
             self._hear(self._call, owes)
-        if connection and not self._call and self._is_due(active):
+        if connection and not self._call and self._is_due(now - self._asked_at, active):
             news, self._told = self._monitor.totals - self._told, self._monitor.totals.copy()
             self._call, self._asked_at = connection.call("report", news), now
 
@@ -63,8 +63,7 @@ class Meter:
     def _asked_since_active(self) -> bool:
         return self._asked_at > self._active_at
 
-    def _is_due(self, active: bool) -> bool:
-        waited = runtime.now() - self._asked_at
+    def _is_due(self, waited: float, active: bool) -> bool:
         if active:
             return waited >= REPORT_SECONDS
         return waited >= LINGER_REPORT_SECONDS or not self._asked_since_active
