@@ -15,13 +15,13 @@ import zmq
 from vllm.distributed.kv_events import KVEventBatch
 
 from tests.engine.models import tokens
+from tests.engine.test_faults import flush
 from tests.engine.test_serve import ask
 from tests.fleet.servers import Prometheus
 from tests.test_commands import ucm
 from tests.versions.test_telling import Router
 from tests.waiting import settles_at, until
 from ucm.bench.engine import Engine
-from ucm.bench.ttft import call_store
 from ucm.metrics import METRICS
 
 pytestmark = pytest.mark.engine
@@ -74,9 +74,11 @@ def status(engine):
 
 def written(engine, prompt, **options):
     """The answer of vLLM's own hit, once the prompt's chunks are on disk."""
+    writes = partial(engine.metric, "ucm_tier_seconds_count", 'operation="write",tier="disk"')
+    expected = writes() + len(prompt) // 256
     _, answer = (engine.complete(prompt, 4, **options) for _ in range(2))
-    engine.forget()
-    assert call_store(engine, "flush")
+    flush(engine)
+    until(lambda: engine.complete([1], 1) and writes() >= expected)
     return answer
 
 
@@ -167,8 +169,7 @@ def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
 
         for _ in range(6):  # Out of memory with it.
             engine.complete(tokens(3000, next(_seeds)), 1)
-        engine.forget()
-        assert call_store(engine, "flush")
+        flush(engine)
         for file in (engine.folder / "kv").glob("v1/*/*.ucm"):
             with file.open("r+b") as opened:
                 opened.write(b"damaged!")
