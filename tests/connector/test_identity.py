@@ -53,11 +53,16 @@ def flip_a_bit(file):
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def test_an_engine_is_described_as_in_format_1(model):
+@pytest.mark.parametrize("avx512_bf16", [False, True])
+def test_an_engine_is_described_as_in_format_1(model, avx512_bf16, monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: avx512_bf16)
+    expected = json.loads(GOLDEN.read_text())
+    if avx512_bf16:  # There vLLM's CPU platform sets this for every model.
+        expected["cache"]["mamba_ssm_cache_dtype"] = "float32"
     described = json.loads(describe(config_of(model)))
     # vLLM's version, and the model's own configuration as transformers reads it.
     assert described.pop("vllm") and json.loads(described["models"][0].pop("config"))["head_dim"]
-    assert described == json.loads(GOLDEN.read_text())
+    assert described == expected
 
 
 def test_a_moved_model_is_the_same_model(model, copy):
