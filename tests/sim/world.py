@@ -14,6 +14,7 @@ from ucm import runtime
 from ucm.store import door
 from ucm.store.files import ChunkFiles
 from ucm.store.protocol import StoreError
+from ucm.store.remote import Remote
 from ucm.store.service import Service, Session
 
 
@@ -143,7 +144,7 @@ class World:
 
     def spawn(self, work):
         future, server = Pending(self), self._acting_server
-        is_remote = "Remote." in getattr(work, "func", work).__qualname__
+        is_remote = getattr(work, "func", work).__module__ == Remote.__module__
 
         def run():
             if server and server.dead:
