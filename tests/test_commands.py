@@ -19,7 +19,7 @@ from ucm import cli
 from ucm.cli.stores import Store
 from ucm.settings import read_settings
 from ucm.store import Client
-from ucm.store.sizing import size_tiers
+from ucm.store.config import size_tiers
 
 COMMAND = [sys.executable, "-m", "ucm"]
 ODD = "tëam \x1b[31m,\n" + "x" * 600

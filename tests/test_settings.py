@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ucm.metrics import METRICS, MISS_REASONS
 from ucm.settings import PARSERS, SettingError, Settings, read_settings
-from ucm.store.sizing import memory_limit, size_tiers
+from ucm.store.config import memory_limit, size_tiers
 
 fuzz = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 

@@ -31,7 +31,7 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True)
 class Settings:
-    """None stands for a default that depends on the host; see ucm/store/sizing.py."""
+    """None stands for a default that depends on the host; see ucm/store/config.py."""
 
     cpu_size: int | None = None
     disk_path: tuple[str, ...] | None = None

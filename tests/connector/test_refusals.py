@@ -9,7 +9,7 @@ from vllm.v1 import kv_cache_interface as specs
 
 from tests.sim.engine import Shape, make_config
 from ucm.connector import UCMConnector
-from ucm.connector.geometry import Unsupported
+from ucm.connector.layout.groups import Unsupported
 from ucm.connector.patches.wrapping import before
 from ucm.settings import SettingError
 
@@ -66,7 +66,7 @@ def test_a_bad_setting_is_refused_by_name(config):
 )
 def test_a_model_that_cannot_resume_runs_without_a_cache(config, part, name, reason, monkeypatch):
     warnings = []
-    monkeypatch.setattr("ucm.connector.facade.log.warning", lambda _, why: warnings.append(why))
+    monkeypatch.setattr("ucm.connector.connector.log.warning", lambda _, why: warnings.append(why))
     setattr(getattr(config, part), name or "enable_return_routed_experts", True)
     assert build(config).get_num_new_matched_tokens(None, 0) == (0, False)
     assert reason in warnings[0]

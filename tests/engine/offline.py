@@ -21,7 +21,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
 }
-_PRELOAD = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "ucm.connector.facade"]
+_PRELOAD = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "ucm.connector.connector"]
 
 
 class Reply(NamedTuple):
@@ -128,7 +128,7 @@ def _serve(pipe, arguments):
     from vllm import LLM
     from vllm.v1.executor import multiproc_executor
 
-    from ucm.connector import scheduler
+    from ucm.connector.scheduler import scheduler
 
     scheduler.GRACE_SECONDS = 60  # On a busy machine, the first request would not wait for UCM.
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.waiting import until
 from ucm.bench.engine import LOOPBACK
-from ucm.store import remotes
+from ucm.store.tiers.remote import backends
 
 PASSWORD = "made-up-p4ssword"
 ENVIRONMENT = {
@@ -59,7 +59,7 @@ class Server:
             self.processes.pop().wait()
 
     def tier(self):
-        return remotes.find_tier(self.url).load()(self.url, 5)
+        return backends.find_tier(self.url).load()(self.url, 5)
 
     def __enter__(self):
         try:

@@ -13,8 +13,9 @@ from tests.store.test_parts import KEY, sample
 from tests.store.test_server import MIB, chunk_files, server_of, size_on_disk, value
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
-from ucm.store import Client, peers
-from ucm.store.files import ChunkFiles
+from ucm.store import Client
+from ucm.store.tiers.disk import peers
+from ucm.store.tiers.disk.files import ChunkFiles
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ from tests.store.test_server import value
 from tests.waiting import until
 from ucm import cli
 from ucm.bench import store as bench
-from ucm.store import Client, remotes
-from ucm.store.remote import name_of
+from ucm.store import Client
+from ucm.store.tiers.remote import backends
+from ucm.store.tiers.remote.tier import name_of
 
 KINDS = [
     servers.Valkey,
@@ -227,7 +228,7 @@ def test_a_bad_url_is_refused_without_its_password(host, url, cause):
 
 
 def test_a_missing_library_is_named(host, monkeypatch):
-    monkeypatch.setattr(remotes, "find_spec", lambda _: None)
+    monkeypatch.setattr(backends, "find_spec", lambda _: None)
     with pytest.raises(ValueError, match=r"pip install 'unified-cache-manager\[s3\]'"):
         host("s3://bucket")
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from ucm import runtime
-from ucm.kernels import pinning
+from ucm.kernels import host_memory
 from ucm.kernels.layout import Layout, Place
 from ucm.kernels.transfer import transfers_for
 
@@ -90,8 +90,8 @@ def test_a_device_other_than_cuda_needs_nothing_of_it(monkeypatch):
         patch.setattr(torch, "get_device_module", {"xpu": FakeDevice()}.get)
         patch.setattr(torch, "empty", lambda *size, dtype, device: empty(*size, dtype=dtype))
         transfers = transfers_for(device)
-        runtime.spawn(lambda: pinning.prefault(pool, device)).result()
-        assert not pinning.pin(pool, device) and transfers.kernel.name == "torch"
+        runtime.spawn(lambda: host_memory.prefault(pool, device)).result()
+        assert not host_memory.register(pool, device) and transfers.kernel.name == "torch"
         transfers.save(layout, [layout.by_block_table([1], Place(0, 4))], pool, transfers.mark())
         transfers.load(layout, [layout.by_block_table([0], Place(0, 4))], pool, transfers.mark())
     assert cache[0].flatten().tolist() == list(range(64, 128))
@@ -100,4 +100,4 @@ def test_a_device_other_than_cuda_needs_nothing_of_it(monkeypatch):
 def test_a_cuda_like_runtime_without_host_registration_leaves_the_pool_pageable(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "cudart", object)
-    assert not pinning.pin(torch.empty(64, dtype=torch.uint8), torch.device("cuda"))
+    assert not host_memory.register(torch.empty(64, dtype=torch.uint8), torch.device("cuda"))

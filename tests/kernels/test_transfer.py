@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.caches import DEVICE, GPU, noise, random_cache, slots_of
-from ucm.kernels import pinning
+from ucm.kernels import host_memory
 from ucm.kernels.kernel import TorchKernel
 from ucm.kernels.layout import Layout, Place
 from ucm.kernels.streams import Streams
@@ -120,7 +120,7 @@ def staged(slot_bytes):
 
 @pytest.mark.parametrize("saving", [True, False], ids=["save", "load"])
 def test_a_share_crosses_whole_whatever_the_slots_and_pinned_pieces(saving, monkeypatch):
-    monkeypatch.setattr(pinning, "PIECE", 4096)
+    monkeypatch.setattr(host_memory, "PIECE", 4096)
     for seed in range(40):
         random = Random(seed)
         cache = random_cache(random)
@@ -147,15 +147,15 @@ def test_a_share_crosses_whole_whatever_the_slots_and_pinned_pieces(saving, monk
 
 def test_a_shared_pool_takes_a_round_trip_behind_a_busy_model():
     """With a GPU this runs the real streams, on a pool that is pinned in several pieces."""
-    pool = torch.frombuffer(mmap.mmap(-1, pinning.PIECE + (64 << 20)), dtype=torch.uint8)
+    pool = torch.frombuffer(mmap.mmap(-1, host_memory.PIECE + (64 << 20)), dtype=torch.uint8)
     pool[:4] = 9
-    pinning.prefault(pool, DEVICE)
+    host_memory.prefault(pool, DEVICE)
     assert pool[:5].tolist() == [9, 9, 9, 9, 0]
-    assert pinning.pin(pool, DEVICE) == GPU
+    assert host_memory.register(pool, DEVICE) == GPU
     cache = torch.zeros(4, 64, 16, 16384, dtype=torch.uint8, device=DEVICE)
     data = noise(cache.numel(), Random(0)).view(cache.shape).to(DEVICE)
     layout, transfers = Layout.dense(list(cache)), transfers_for(DEVICE)
-    start = pinning.PIECE - (5 << 20)
+    start = host_memory.PIECE - (5 << 20)
     tables = torch.arange(64).view(8, 8)
     chunks = [layout.by_block_table(t, Place(start + (n << 23), 128)) for n, t in enumerate(tables)]
 
@@ -171,4 +171,4 @@ def test_a_shared_pool_takes_a_round_trip_behind_a_busy_model():
 
     assert torch.equal(cache, data)
     if GPU:
-        pinning.unpin(pool)
+        host_memory.unregister(pool)

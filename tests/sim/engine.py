@@ -20,8 +20,8 @@ from vllm.v1.executor.abstract import Executor
 from tests.sim import versions
 from tests.sim.model import GARBAGE, VOCABULARY, Layer, WrongBytes, layer_caches
 from tests.sim.versions import MINOR, OLDER
-from ucm.connector.caches import Rank
-from ucm.connector.loader import Loader
+from ucm.connector.scheduler.load.manager import LoadManager
+from ucm.connector.worker.kv_caches import Rank
 from ucm.kernels.transfer import Direct
 from ucm.store.protocol import MEMORY
 
@@ -213,7 +213,7 @@ class Worker:
         engine, shape, kv_cache_config = self.engine, self.engine.shape, self.cache_config
         context = engine.config.compilation_config.static_forward_context
         context.update(dict.fromkeys(self.caches, attention_layer(shape.backend)))
-        with patch("ucm.connector.caches.find_rank", lambda _: Rank(self.rank, shape.tp)):
+        with patch("ucm.connector.connector.find_rank", lambda _: Rank(self.rank, shape.tp)):
             kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
             parts, self.hooks = (shape.plugin or versions).start_runner(self, kv_cache_config)
         self.layers = []
@@ -322,7 +322,7 @@ class Engine:
 
             return run
 
-        def start_load(loader, track, *args, start=Loader.start):
+        def start_load(loader, track, *args, start=LoadManager.start):
             start(loader, track, *args)
             for tier, tokens in track.loaded.items():
                 current().counts[["host", "disk", "remote"][tier - MEMORY]] += tokens
@@ -338,7 +338,7 @@ class Engine:
         if MINOR < 11:  # Its structured outputs want a tokenizer.
             stack.enter_context(patch.object(core, "StructuredOutputManager", Unstructured))
         if OLDER:  # It has no metric of a hit's tier.
-            stack.enter_context(patch.object(Loader, "start", start_load))
+            stack.enter_context(patch.object(LoadManager, "start", start_load))
         for name in ("save", "load"):
             stack.enter_context(patch.object(Direct, name, watched(getattr(Direct, name))))
         stack.enter_context(patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", None))

@@ -21,11 +21,11 @@ from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import World
-from ucm.connector.wishes import Wishes
+from ucm.connector.scheduler.params import RequestParams
 from ucm.metrics import labelled
 from ucm.monitor import Monitor
 from ucm.store.catalog import Choice
-from ucm.store.sizing import Tiers
+from ucm.store.config import Tiers
 
 TIERS = ("host", "disk", "remote")
 SLOT = 8192  # What nearly every chunk here takes.
@@ -60,7 +60,9 @@ class Simulation:
         self.tiers = Tiers(pool, folders, quota, self._remote_url, max_age)
         self._stack.enter_context(self.world.patches())
         self._stack.enter_context(Engine.patches(lambda: self.engine))
-        self._stack.enter_context(patch("ucm.connector.link.size_tiers", lambda _: self.tiers))
+        self._stack.enter_context(
+            patch("ucm.connector.scheduler.store_link.size_tiers", lambda _: self.tiers)
+        )
         return self
 
     def __exit__(self, *error):
@@ -187,7 +189,9 @@ class Simulation:
             prompt = self.text(choose.randint(1, 200))
         salt = choose.choice([None] * 8 + ["a", "b"])
         unread = {"prompt_logprobs": 0} if choose.random() < 0.02 else {}
-        wishes = {key: choose.randrange(200) for key in Wishes._fields if choose.random() < 0.04}
+        wishes = {
+            key: choose.randrange(200) for key in RequestParams._fields if choose.random() < 0.04
+        }
         name = self.submit(prompt, reply, salt, wishes=wishes, **unread)
         whole = self.engine.sequences[name].tokens[: len(prompt) + reply].tolist()
         self._texts = [*self._texts[-30:], choose.choice([prompt, whole])]

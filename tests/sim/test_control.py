@@ -163,8 +163,8 @@ def test_a_report_in_the_step_of_a_save_is_not_the_last(sim, monkeypatch):
         sim.world.time += 1e-7
         return sim.world.time
 
-    monkeypatch.setattr("ucm.connector.meter.REPORT_SECONDS", 0)
-    monkeypatch.setattr("ucm.connector.meter.runtime", SimpleNamespace(now=now))
+    monkeypatch.setattr("ucm.connector.scheduler.stats.REPORT_SECONDS", 0)
+    monkeypatch.setattr("ucm.connector.scheduler.stats.runtime", SimpleNamespace(now=now))
     sim.start(Shape())
     for number in range(1, 6):
         sim.ask(sim.text(97))

@@ -6,7 +6,10 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation, episode
-from ucm.connector import content, holder, keys, pins, saver, scheduler, track, weights
+from ucm.connector.keys import hashing, weights
+from ucm.connector.scheduler import scheduler, state
+from ucm.connector.scheduler.save import block_refs, planner
+from ucm.connector.scheduler.save import manager as saver
 from ucm.store import chunk
 
 
@@ -23,22 +26,22 @@ def test_a_seed_replays():
 
 
 def saves_the_last_sampled_token(patch):
-    computed = track.Track.computed.fget
-    patch.setattr(track.Track, "computed", property(lambda self: computed(self) + 1))
+    computed = state.RequestState.computed.fget
+    patch.setattr(state.RequestState, "computed", property(lambda self: computed(self) + 1))
 
 
 def saves_from_blocks_that_it_does_not_hold(patch):
-    patch.setattr(pins.Pins, "add", lambda self, pieces: None)
-    patch.setattr(pins.Pins, "remove", lambda self, pieces: None)
+    patch.setattr(block_refs.BlockRefs, "add", lambda self, pieces: None)
+    patch.setattr(block_refs.BlockRefs, "remove", lambda self, pieces: None)
 
 
 def leaves_the_salt_out_of_the_key(patch):
-    patch.setattr(content.keys, "field", lambda tag, value: b"")
+    patch.setattr(hashing, "field", lambda tag, value: b"")
 
 
 def leaves_the_next_token_out_of_a_draft_models_key(patch):
-    init = keys.Chain.__init__
-    patch.setattr(keys.Chain, "__init__", lambda self, *args: init(self, *args[:-1], 0))
+    init = hashing.Chain.__init__
+    patch.setattr(hashing.Chain, "__init__", lambda self, *args: init(self, *args[:-1], 0))
 
 
 def trusts_files(patch):
@@ -46,14 +49,14 @@ def trusts_files(patch):
 
 
 def commits_at_the_first_rank(patch):
-    copied = saver.Saver.copied
+    copied = saver.SaveManager.copied
 
     def at_once(self, number, good, connection):
         if number in self.copies:
-            self.copies[number].ranks_left = 1
+            self.copies[number].pending_count = 1
             copied(self, number, good, connection)
 
-    patch.setattr(saver.Saver, "copied", at_once)
+    patch.setattr(saver.SaveManager, "copied", at_once)
 
 
 def overlooks_new_weights(patch):
@@ -61,11 +64,11 @@ def overlooks_new_weights(patch):
 
 
 def keeps_the_blocks_of_an_aborted_request(patch):
-    patch.setattr(holder.Holder, "drop", lambda self, track: None)
+    patch.setattr(planner.SavePlanner, "drop", lambda self, track: None)
 
 
 def keeps_the_lease_of_a_cancelled_request(patch):
-    patch.setattr(scheduler.Loader, "release", lambda self, track: None)
+    patch.setattr(scheduler.LoadManager, "release", lambda self, track: None)
 
 
 DAMAGE = {"faults": [Simulation.damage_files, Simulation.kill_server], "fault_rate": 0.1}

@@ -210,7 +210,7 @@ def test_a_producers_chunks_overtake_others_on_their_way_out(sim):
     for _ in range(10):
         sim.submit(sim.text(380))
     sim.drain()
-    backlog, sim.engine = sim.world.server.service.cache.remote.owed, None
+    backlog, sim.engine = sim.world.server.service.cache.remote.dirty, None
     sim.start(Shape(role="kv_producer"))  # On the same store.
     sim.submit(sim.text(65))
     sim.drain()

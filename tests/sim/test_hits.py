@@ -8,7 +8,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS, RUNNERS
-from ucm.connector.worker import Worker
+from ucm.connector.worker.worker import Worker
 from ucm.store import chunk
 
 ROW = 8  # Bytes of one token in one head of one layer.
@@ -181,7 +181,7 @@ def test_a_window_or_state_is_kept_at_checkpoints_and_ends_only(sim, kind, each)
 def test_a_hit_ends_where_every_group_has_its_chunks(sim):
     sim.start(shape := Shape("window"))
     sim.ask(prompt := sim.text(200))
-    full = sim.engine.connectors[0]._scheduler._grid.full
+    full = sim.engine.connectors[0]._scheduler._layout.full
     sim.stop()
     for file in sim.disk.glob("*/*/*.ucm"):
         header = chunk.verify(memoryview(file.read_bytes()), bytes.fromhex(file.stem))

@@ -10,8 +10,8 @@ from vllm.v1.request import Request
 from tests.sim.engine import Shape
 from tests.sim.model import Sequence
 from tests.sim.run import Simulation
-from ucm.connector import loader
-from ucm.store import speed
+from ucm.connector.scheduler.load import manager as loader
+from ucm.store.tiers import throughput
 
 
 def faults(sim):
@@ -43,7 +43,7 @@ def test_a_request_cancelled_in_the_queue_stores_nothing_and_keeps_no_lease(sim)
     looked_up, unseen = sim.submit(known + sim.text(50)), sim.submit(sim.text(300))
     for _ in range(8):
         sim.step()
-    assert sim.engine.connectors[0]._scheduler._tracks[looked_up].lookup.hit.end == 300
+    assert sim.engine.connectors[0]._scheduler._states[looked_up].lookup.hit.end == 300
     for name in (looked_up, unseen, hog):
         sim.abort(name)
     sim.settle()
@@ -83,7 +83,7 @@ def test_a_preempted_request_resumes_from_the_cache(sim):
         sim.step()
     assert sim.engine.core.reset_prefix_cache(reset_running_requests=True)
     sim.step()
-    while not (track := sim.engine.connectors[0]._scheduler._tracks["r0"]).loaded:
+    while not (track := sim.engine.connectors[0]._scheduler._states["r0"]).loaded:
         sim.step()
     assert sum(track.loaded.values()) == 160
     sim.settle()
@@ -340,5 +340,5 @@ def test_a_load_slower_than_recomputing_is_recomputed(sim, monkeypatch):
     assert sim.ask(prompts[0])[0] == {"disk": 299}  # Shows how slow the disk is.
     assert sim.ask(prompts[1])[0] == {}
     assert faults(sim)["slow_loads"] == 1
-    sim.world.run_for(speed.BELIEF_SECONDS)
+    sim.world.run_for(throughput.BELIEF_SECONDS)
     assert sim.ask(prompts[2])[0] == {"disk": 299}

@@ -4,7 +4,8 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
-from ucm.connector import keys, lookup
+from ucm.connector.keys import hashing
+from ucm.connector.scheduler.load import lookup
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_a_prefix_of_six_pools_streams_if_vllm_recomputes_failed_loads(small, sh
 def test_under_the_default_policy_it_is_shortened_and_the_log_names_the_setting(small, monkeypatch):
     prompt, lines = stored(small, Shape(batch_tokens=64)), []
     monkeypatch.setattr(
-        "ucm.connector.facade.log.warning", lambda *words, **_: lines.append(words[1])
+        "ucm.connector.connector.log.warning", lambda *words, **_: lines.append(words[1])
     )
     assert small.ask(prompt)[0] == {"disk": 48} and totals(small)["missed_tokens too_large"] == 336
     assert any("kv_load_failure_policy" in line for line in lines)
@@ -104,7 +105,7 @@ def test_a_request_in_the_queue_is_read_before_vllm_asks_about_it(sim):
     name = sim.submit(prompt)
     for _ in range(30):
         sim.step()
-    assert not sim.engine.connectors[0]._scheduler._tracks[name].asked
+    assert not sim.engine.connectors[0]._scheduler._states[name].asked
     sim.remove_folder()
     sim.settle()
     assert sim.counts["disk"] == 256
@@ -125,7 +126,7 @@ def test_reading_ahead_takes_at_most_a_quarter_of_the_pool():
 
 
 def test_a_long_prompt_is_hashed_over_several_steps_and_a_miss_hardly_at_all(sim, monkeypatch):
-    prompt, hashed, extend = stored(sim, Shape()), [0], keys.Chain._extend
+    prompt, hashed, extend = stored(sim, Shape()), [0], hashing.Chain._extend
     monkeypatch.setattr(lookup, "STEP_TOKENS", 64)
     monkeypatch.setattr(lookup, "FIRST_CHUNKS", 1)
 
@@ -141,7 +142,7 @@ def test_a_long_prompt_is_hashed_over_several_steps_and_a_miss_hardly_at_all(sim
             sim.step()
         return list(hashed)
 
-    monkeypatch.setattr(keys.Chain, "_extend", counted)
+    monkeypatch.setattr(hashing.Chain, "_extend", counted)
     before = sim.counts["disk"]
     hit = steps_before_it_runs(prompt)
     assert sim.counts["disk"] - before == 384 <= sum(hit) and max(hit) <= 96

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from ucm import runtime
-from ucm.store import door
-from ucm.store.files import ChunkFiles
+from ucm.store import handshake
 from ucm.store.protocol import StoreError
-from ucm.store.remote import Remote
-from ucm.store.service import Service, Session
+from ucm.store.server.service import Service, Session
+from ucm.store.tiers.disk.files import ChunkFiles
+from ucm.store.tiers.remote.tier import Remote
 
 
 class Pending(Future):
@@ -96,21 +96,24 @@ class World:
             patch.object(runtime, "spawn", self.spawn),
             patch.object(runtime, "lane", lambda name: Lane(self)),
             patch.object(runtime, "unbind", lambda: None),
-            patch.object(door, "join", self.join),
+            patch.object(handshake, "join", self.join),
             patch.object(ChunkFiles, "_transfer", faulty_transfer),
-            patch("ucm.store.disk.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.cache.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.lifetimes.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.peers.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.peers._file_time_ns", lambda fd: self.time_ns()),
+            patch("ucm.store.tiers.disk.tier.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.cache.manager.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.cache.retention.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.tiers.disk.peers.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.tiers.disk.peers._file_time_ns", lambda fd: self.time_ns()),
             patch(
-                "ucm.store.remotes.find_tier", lambda url: SimpleNamespace(load=self.remote.load)
+                "ucm.store.tiers.remote.backends.find_tier",
+                lambda url: SimpleNamespace(load=self.remote.load),
             ),
-            patch("ucm.connector.link.Wire", lambda address, tiers: Wire(self, tiers)),
-            patch("ucm.connector.worker.wait", wait),
-            patch("ucm.store.pool.Pool.populate", lambda pool: None),
-            patch("ucm.store.policy.LESSON", 100),  # Episodes are short.
-            patch("ucm.kernels.pinning.prefault", lambda buffer, device: None),
+            patch(
+                "ucm.connector.scheduler.store_link.Wire", lambda address, tiers: Wire(self, tiers)
+            ),
+            patch("ucm.connector.worker.worker.wait", wait),
+            patch("ucm.store.tiers.memory.pool.Pool.populate", lambda pool: None),
+            patch("ucm.store.eviction.policy.LESSON", 100),  # Episodes are short.
+            patch("ucm.kernels.host_memory.prefault", lambda buffer, device: None),
         ):
             stack.enter_context(patcher)
         stack.callback(lambda: [server.kill() for server in self.servers])
@@ -161,7 +164,7 @@ class World:
         server = next((s for s in self.servers if token in s.service.sessions), None)
         if not server or server.dead:
             raise StoreError("cannot reach the store")
-        ticket = door.Ticket(address, token, server.endpoint)
+        ticket = handshake.Ticket(address, token, server.endpoint)
         return SimpleNamespace(ticket=ticket, pool=server.pool, close=lambda: None)
 
 
@@ -248,7 +251,7 @@ class Wire:
         self._replies = deque()
         token = world.random.randbytes(8)
         self._server.service.sessions[token] = Session(self._replies.append)
-        self.ticket = door.Ticket("simulated", token, self._server.endpoint)
+        self.ticket = handshake.Ticket("simulated", token, self._server.endpoint)
         self.pool = self._server.pool
 
     def send(self, message):

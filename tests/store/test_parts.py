@@ -19,12 +19,12 @@ from tests.waiting import until
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import chunk, protocol
+from ucm.store.config import Tiers
 from ucm.store.connection import Connection
-from ucm.store.disk import Disk
-from ucm.store.files import TURN_SECONDS, ChunkFiles
-from ucm.store.pool import Pool
-from ucm.store.service import Service, Session
-from ucm.store.sizing import Tiers
+from ucm.store.server.service import Service, Session
+from ucm.store.tiers.disk.files import TURN_SECONDS, ChunkFiles
+from ucm.store.tiers.disk.tier import Disk
+from ucm.store.tiers.memory.pool import Pool
 
 GOLDEN = Path(__file__).parents[1] / "golden/chunk-v1.ucm"
 KEY, PAYLOAD = bytes(range(32)), bytes(range(256)) * 3
@@ -98,7 +98,7 @@ def test_a_transfer_waits_for_its_turn_but_not_for_one_that_hangs(tmp_path, monk
     until(lambda: began)
     files.write(KEY, sample())
     assert not hanging.done() and began[1] - began[0] >= TURN_SECONDS
-    monkeypatch.setattr("ucm.store.files.TURN_SECONDS", None)  # The turn is back.
+    monkeypatch.setattr("ucm.store.tiers.disk.files.TURN_SECONDS", None)  # The turn is back.
     runtime.spawn(lambda: files.write(KEY, sample())).result(30)
     thaw.set()
     hanging.result(60)

@@ -7,7 +7,7 @@ import pytest
 
 from ucm import cli
 from ucm.bench import trace
-from ucm.store import policy
+from ucm.store.eviction import policy
 
 
 def chats(choose):

@@ -16,9 +16,9 @@ import zmq
 
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
-from ucm.store import Client, StoreError, connection, door, protocol
+from ucm.store import Client, StoreError, connection, handshake, protocol
+from ucm.store.config import Tiers
 from ucm.store.connection import Connection, Wire
-from ucm.store.sizing import Tiers
 
 MIB = 1 << 20
 
@@ -263,7 +263,7 @@ def test_kill_9_leaves_nothing_behind_and_no_half_chunk(victim, start):
 
 
 def test_clients_at_one_address_share_a_server_and_holds_end_with_their_session():
-    address, tiers = door.address_of(f"test-{os.getpid()}"), Tiers(MIB, (), 0)
+    address, tiers = handshake.address_of(f"test-{os.getpid()}"), Tiers(MIB, (), 0)
     first, second = Connection(Wire(address, tiers)), Connection(Wire(address, tiers))
     assert first.wire.ticket.endpoint == second.wire.ticket.endpoint
 
@@ -271,7 +271,7 @@ def test_clients_at_one_address_share_a_server_and_holds_end_with_their_session(
         return second.wait(second.call("stats"), 10)["memory_held"]
 
     first.wait(first.call("reserve", [], [(bytes(32), 100, b"")], False), 10)
-    worker = door.join(address, first.wire.ticket.token)
+    worker = handshake.join(address, first.wire.ticket.token)
     first.close()
     time.sleep(0.3)
     assert held() == 8192  # The worker may still be writing.
@@ -284,7 +284,7 @@ def test_clients_at_one_address_share_a_server_and_holds_end_with_their_session(
 def test_the_server_opens_no_port_and_ignores_who_has_no_token(start):
     with start() as store, zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.setsockopt(zmq.LINGER, 0)
-        stranger.connect(door.calls_address("\0", store._connection.wire.ticket.endpoint))
+        stranger.connect(handshake.calls_address("\0", store._connection.wire.ticket.endpoint))
         stranger.send(protocol.encode(1, "stats"))
         assert not stranger.poll(500)
         assert store.put("a", b"x")

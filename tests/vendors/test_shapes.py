@@ -11,7 +11,7 @@ from tests.sim import versions
 from tests.sim.engine import Shape, attention_layer
 from tests.sim.versions import OLDER
 from ucm.connector import compat
-from ucm.connector.geometry import Unsupported
+from ucm.connector.layout.groups import Unsupported
 from ucm.kernels import transfer
 from ucm.kernels.kernel import TorchKernel
 

@@ -9,7 +9,8 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.sim.versions import MINOR
-from ucm.connector import UCMConnector, checkup, compat, register
+from ucm.connector import UCMConnector, compat, register
+from ucm.connector.diagnostics import doctor
 
 BASES = [base for base in UCMConnector.__mro__ if base.__module__.startswith("vllm.")]
 OURS = {
@@ -80,5 +81,5 @@ if MINOR < 11:
 
 
 def test_doctor_tries_the_patches():
-    ((_, verdict, patches, _),) = checkup.check_patches()
+    ((_, verdict, patches, _),) = doctor.check_patches()
     assert verdict == "ok" and "shutdown" in patches and ("idle steps" in patches) == (MINOR < 32)

@@ -119,7 +119,7 @@ def wrapped(monkeypatch):
 
     monkeypatch.setattr(wrapping, "around", noted)
     if OLDER:
-        monkeypatch.setattr("ucm.connector.patches.older.around", noted)
+        monkeypatch.setattr("ucm.connector.patches.legacy.around", noted)
     return names
 
 

@@ -10,7 +10,7 @@ from vllm.v1.worker.block_table import MultiGroupBlockTable
 
 from tests.sim.engine import Shape
 from tests.sim.versions import MINOR, PATCH
-from ucm.connector.messages import Move
+from ucm.connector.metadata import Move
 from ucm.kernels import layout
 
 TOKENS = 75

@@ -5,7 +5,7 @@ import pytest
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.versions import MINOR, PATCH
-from ucm.connector import meter
+from ucm.connector.scheduler import stats
 
 
 class Router:
@@ -64,10 +64,10 @@ if MINOR > 9:  # 0.9.1 takes no events from a connector.
 
 def test_a_vllm_without_connector_metrics_gets_a_log_line(sim, monkeypatch):
     lines = []
-    monkeypatch.setattr(meter.log, "info", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(stats.log, "info", lambda text, *values: lines.append(text % values))
     sim.start(Shape())
     sim.ask(prompt := sim.text(97))
-    sim.world.run_for(meter.LOG_SECONDS)
+    sim.world.run_for(stats.LOG_SECONDS)
     sim.ask(prompt)
     last = "UCM so far: 50.0% of 192 tokens hit; hits: memory 96; misses: absent 96"
     assert [line for line in lines if "so far" in line][-1:] == [last] * ((MINOR, PATCH) < (11, 1))

@@ -9,8 +9,8 @@ import torch
 
 from ucm import paging
 from ucm.bench.results import BenchmarkError, Results, race, say
-from ucm.connector.yardstick import block_copy
-from ucm.kernels import pinning
+from ucm.connector.diagnostics.baseline_copy import block_copy
+from ucm.kernels import host_memory
 from ucm.kernels.kernel import Kernel, NativeKernel, best_kernel
 from ucm.kernels.layout import Layout, Place
 from ucm.kernels.transfer import transfers_for
@@ -104,7 +104,7 @@ def _measure(
         contestants["vLLM's block copy"] = partial(copy, list(layers), 2 * blocks, pairs)
     trips = [("gather", "scatter")]
     if device.type != "cpu":
-        if not pinning.pin(pool, device):
+        if not host_memory.register(pool, device):
             raise BenchmarkError("the pool could not be pinned")
         transfers, pinned = transfers_for(device), buffer.cpu().pin_memory()
         contestants |= {
@@ -127,7 +127,7 @@ def _measure(
     finished = {name: partial(_then, work, synchronize) for name, work in contestants.items()}
     race(results.group(case.title, "GB/s"), finished, rounds, size)
     if device.type != "cpu":
-        pinning.unpin(pool)
+        host_memory.unregister(pool)
 
 
 def _then(first: Callable[[], object], second: Callable[[], object]) -> None:

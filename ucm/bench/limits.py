@@ -11,9 +11,9 @@ from typing import Protocol
 
 from ucm import paging
 from ucm.bench.results import BenchmarkError, say
-from ucm.store import remotes
 from ucm.store.protocol import MAX_KEYS
-from ucm.store.remote import THREADS, TIMEOUT, name_of
+from ucm.store.tiers.remote import backends
+from ucm.store.tiers.remote.tier import THREADS, TIMEOUT, name_of
 
 FIO_SWEEP = [(1, 8), (1, 32), (2, 16), (4, 4), (4, 16), (16, 1)]  # Jobs, and depth.
 HUGE_BUFFERS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # As the pool has. From glibc 2.35 on.
@@ -83,14 +83,14 @@ class Library:
 
     def __init__(self, url: str, work: Work) -> None:
         self._work, self._url = work, url
-        with remotes.failures_as(BenchmarkError, url):
-            self.tier: remotes.RemoteTier = remotes.find_tier(url).load()(url, TIMEOUT)
+        with backends.failures_as(BenchmarkError, url):
+            self.tier: backends.RemoteTier = backends.find_tier(url).load()(url, TIMEOUT)
 
     def measure(self) -> float:
         work, tier = self._work, self.tier
         reads, writes = (list(map(name_of, keys)) for keys in (work.reads, work.writes))
         with (
-            remotes.failures_as(BenchmarkError, self._url),
+            backends.failures_as(BenchmarkError, self._url),
             ThreadPoolExecutor(THREADS["read"]) as readers,
             ThreadPoolExecutor(THREADS["write"]) as writers,
         ):

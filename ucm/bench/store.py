@@ -15,13 +15,14 @@ from ucm.bench.limits import Contestant, Fio, Library, Memcpy, Work
 from ucm.bench.models import MODELS
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.settings import MIB, Settings, format_size
-from ucm.store import door, remotes
+from ucm.store import handshake
 from ucm.store.catalog import Choice
 from ucm.store.chunk import slot_size
+from ucm.store.config import Tiers, size_tiers
 from ucm.store.connection import Call, Connection, Wire
 from ucm.store.protocol import Slot
-from ucm.store.remote import name_of
-from ucm.store.sizing import Tiers, size_tiers
+from ucm.store.tiers.remote import backends
+from ucm.store.tiers.remote.tier import name_of
 
 SECONDS = 600.0  # For any one pass.
 
@@ -43,7 +44,7 @@ def run(
     A concurrency of 0 stands for the store's own."""
     url, parents = settings.remote_url, settings.disk_path or (".",)
     parents = () if url or settings.disk_size == 0 else parents
-    where = remotes.public(url) if url else ", ".join(parents) or "memory"
+    where = backends.public(url) if url else ", ".join(parents) or "memory"
     results, best = Results(f"{format_size(total)} a pass, at {where}"), {}
     for chunk_bytes in chunk_sizes:
         work = Work(chunk_bytes, max(total // chunk_bytes, 2))
@@ -105,7 +106,7 @@ class _Store:
         self.name = f"UCM, {tiers.threads} at a time" if tiers.threads else "UCM"
         folders = tuple(f"{folder}/ucm-{tiers.threads}" for folder in tiers.disk_path)
         self._tiers, self._work = replace(tiers, disk_path=folders), work
-        wire = Wire(door.address_of(secrets.token_hex(16)), self._tiers)
+        wire = Wire(handshake.address_of(secrets.token_hex(16)), self._tiers)
         self._store, self._pool = stack.enter_context(closing(Connection(wire))), wire.pool
         self._is_memory = not tiers.disk_path and not tiers.remote_url
         self._library = Library(tiers.remote_url, work) if tiers.remote_url else None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ucm.bench.results import BenchmarkError, say
-from ucm.store.policy import Policy
+from ucm.store.eviction.policy import Policy
 
 BLOCK_TOKENS = 512  # In Mooncake's format.
 MAX_LINE = 1 << 20

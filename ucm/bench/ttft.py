@@ -19,7 +19,7 @@ from ucm import paging
 from ucm.bench.engine import Answer, Engine
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.store import drop_from_page_cache
-from ucm.store import catalog, door
+from ucm.store import catalog, handshake
 from ucm.store.connection import Connection, Wire
 
 REPLY_TOKENS = 64
@@ -240,7 +240,7 @@ class Ucm:
 
 def call_store(engine: Engine, name: str, *arguments: object) -> Any:
     sockets = find_store(engine).net_connections("unix")
-    (address,) = {str(s.laddr).replace("@", "\0", 1) for s in sockets} & {*door.find_servers()}
+    (address,) = {str(s.laddr).replace("@", "\0", 1) for s in sockets} & {*handshake.find_servers()}
     with closing(Connection(Wire(address, None))) as connection:
         return connection.wait(connection.call(name, *arguments), 60)
 

@@ -25,11 +25,12 @@ from ucm import runtime
 from ucm.bench.results import say
 from ucm.cli.common import PROBLEM, add_command, add_settings, settings_from, show
 from ucm.cli.stores import Store
-from ucm.connector import checkup
-from ucm.connector.checkup import Finding
+from ucm.connector.diagnostics import doctor
+from ucm.connector.diagnostics.doctor import Finding
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import StoreError, remotes, sizing
-from ucm.store.remote import name_of
+from ucm.store import StoreError, config
+from ucm.store.tiers.remote import backends
+from ucm.store.tiers.remote.tier import name_of
 
 NAME = "unified-cache-manager"
 CHECKUP_SECONDS = 300.0
@@ -86,15 +87,15 @@ def _engine() -> Iterator[Finding]:
         if not find_spec("torch"):
             return
     say("Importing vLLM and torch")
-    command = [sys.executable, "-m", checkup.__name__]
+    command = [sys.executable, "-m", doctor.__name__]
     try:
         result = subprocess.run(command, capture_output=True, timeout=CHECKUP_SECONDS)
     except subprocess.TimeoutExpired:
         yield "vLLM", "problem", "its import hangs", "Try: python -c 'import vllm'"
         return
     for line in result.stdout.decode(errors="replace").splitlines():
-        if line.startswith(checkup.MARK):
-            yield tuple(json.loads(line.removeprefix(checkup.MARK)))
+        if line.startswith(doctor.MARK):
+            yield tuple(json.loads(line.removeprefix(doctor.MARK)))
     if result.returncode:
         found = f"the checks ended with code {result.returncode}"
         yield "vLLM", "problem", found, f"To see why, run: {shlex.join(command)}"
@@ -117,13 +118,13 @@ def _server(path: str, suggested: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _memory(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
-    allowed = sizing.memory_limit()
+    allowed = config.memory_limit()
     match = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
     free = min(int(match[1]) << 10, allowed) if match else allowed
     size = settings.cpu_size or min(allowed // 4, free // 2)
     fix = f"Set cpu_size to {_setting(min(allowed // 4, free // 2))}, or raise the limit"
     try:
-        sizing.size_tiers(replace(settings, cpu_size=size, disk_size=0, remote_url=""))
+        config.size_tiers(replace(settings, cpu_size=size, disk_size=0, remote_url=""))
     except SettingError as error:
         yield "memory", "problem", str(error), fix
         return
@@ -148,7 +149,7 @@ def _disk(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
     folders = settings.disk_path or (str(cache_home()),)
     given = replace(settings, disk_path=folders, cpu_size=MIB, pin_size=0, remote_url="")
     try:
-        tiers = sizing.size_tiers(given)
+        tiers = config.size_tiers(given)
         direct = [runtime.spawn(partial(_has_o_direct, f)).result(STORAGE_SECONDS) for f in folders]
     except (SettingError, OSError, FutureTimeout) as error:
         fix = "Name a folder that this user can write to, with disk_path"
@@ -182,7 +183,7 @@ def _remote(settings: Settings) -> Iterator[Finding]:
 
     def round_trip() -> bool:
         tier, name = (
-            remotes.find_tier(url).load()(url, STORAGE_SECONDS / 2),
+            backends.find_tier(url).load()(url, STORAGE_SECONDS / 2),
             name_of(os.urandom(32)),
         )
         tier.write(name, memoryview(b"ucm"))
@@ -191,14 +192,14 @@ def _remote(settings: Settings) -> Iterator[Finding]:
         return same
 
     try:
-        with remotes.failures_as(StoreError, url):
+        with backends.failures_as(StoreError, url):
             if not runtime.spawn(round_trip).result(STORAGE_SECONDS):
                 raise ValueError("it lost a value")
     except StoreError as error:
         fix = "Check its address and credentials, and that it takes writes"
         yield "remote tier", "problem", str(error), fix
     else:
-        yield "remote tier", "ok", f"{remotes.public(url)} stores and reads", ""
+        yield "remote tier", "ok", f"{backends.public(url)} stores and reads", ""
 
 
 def _setting(size: int) -> str:

@@ -23,9 +23,10 @@ from ucm.cli.common import (
 )
 from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.settings import SettingError, cache_home, format_size, parse_time, read_settings
-from ucm.store import StoreError, catalog, remotes
+from ucm.store import StoreError, catalog
 from ucm.store.catalog import Choice, Entry
 from ucm.store.protocol import MAX_KEYS
+from ucm.store.tiers.remote import backends
 
 VERIFY_THREADS = 4
 
@@ -80,7 +81,7 @@ class Target:
                 self.warnings.append(f"{store.name}: {status['error']}")
                 continue
             apart = [f for f in status["disk_path"] if os.path.realpath(f) not in self.folders]
-            same_remote = url and status["tiers"].get("remote", {}).get("url") == remotes.public(
+            same_remote = url and status["tiers"].get("remote", {}).get("url") == backends.public(
                 url
             )
             if store not in chosen and (same_remote or len(apart) < len(status["disk_path"])):

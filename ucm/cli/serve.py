@@ -28,7 +28,7 @@ def _address(text: str) -> tuple[str, int]:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from ucm.store import shared
+    from ucm.store.server import shared
 
     if not (settings := settings_from(arguments)).server:
         raise SettingError("name the socket with --server PATH, or with UCM_SERVER")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ucm.settings import read_settings
-from ucm.store import StoreError, door
+from ucm.store import StoreError, handshake
 from ucm.store.connection import Connection, Wire
 
 JOIN_SECONDS = 2.0
@@ -20,7 +20,7 @@ class Store:
 
     @property
     def name(self) -> str:
-        return door.name_of(self.address)
+        return handshake.name_of(self.address)
 
     def ask(self, name: str, *arguments: object) -> Any:
         """In a session of its own, because a private store lives as long as any session."""
@@ -29,7 +29,7 @@ class Store:
 
     def has_ended(self) -> bool:
         """As a private store does with its engine. A shared one is expected back."""
-        return door.is_private(self.address) and self.address not in door.find_servers()
+        return handshake.is_private(self.address) and self.address not in handshake.find_servers()
 
     def ask_unless_ended(self, name: str, *arguments: object) -> Any:
         try:
@@ -61,17 +61,17 @@ def add_store_flag(parser: argparse.ArgumentParser) -> None:
 
 def find_stores(name: str | None) -> list[Store]:
     """That one, or all that can be seen and the one that the settings name."""
-    addresses = door.find_servers()
+    addresses = handshake.find_servers()
     if name:
         if name.startswith("private-") and not os.path.exists(name):
-            if not (found := [Store(a) for a in addresses if door.name_of(a) == name]):
+            if not (found := [Store(a) for a in addresses if handshake.name_of(a) == name]):
                 raise StoreError(f"no store named {name} is running")
             return found
         return [Store(read_settings({"server": name}).server)]
     # Another user's, or another container's.
-    addresses = [a for a in addresses if door.is_private(a) or os.access(a, os.W_OK)]
+    addresses = [a for a in addresses if handshake.is_private(a) or os.access(a, os.W_OK)]
     if (named := read_settings({}).server) and os.path.realpath(named) not in [
-        os.path.realpath(address) for address in addresses if not door.is_private(address)
+        os.path.realpath(address) for address in addresses if not handshake.is_private(address)
     ]:
         addresses.append(named)
     return list(map(Store, addresses))

@@ -4,21 +4,21 @@ nothing loads until it is asked for."""
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ucm.connector.facade import UCMConnector
+    from ucm.connector.connector import UCMConnector
 
 __all__ = ["UCMConnector"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "UCMConnector":
-        from ucm.connector import compat, facade
+        from ucm.connector import compat, connector
 
-        if compat.IS_OLDER:
+        if compat.IS_LEGACY:
             compat.require_v1_engine()
-            from ucm.connector.patches import older
+            from ucm.connector.patches import legacy
 
-            return older.UCMConnector
-        return facade.UCMConnector
+            return legacy.UCMConnector
+        return connector.UCMConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

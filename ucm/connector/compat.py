@@ -1,6 +1,6 @@
 """What differs between the versions of vLLM, found by feature and not by number.
 
-What a vLLM before 0.32 does not *do* for a connector is made up for in patches/older.py.
+What a vLLM before 0.32 does not *do* for a connector is made up for in patches/legacy.py.
 """
 
 import inspect
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import vllm
 
-from ucm.connector.geometry import Unsupported
+from ucm.connector.layout.groups import Unsupported
 
 VERSION: str = vllm.__version__.split("+")[0]
 TESTED = ("0.9.1", "0.11.0", "0.11.1", "0.22.1", "0.32.0", "0.35.0")
@@ -42,9 +42,9 @@ def _parameters(function: Callable[..., object]) -> Any:
 
 Connector = base.KVConnectorBase_V1
 Role = base.KVConnectorRole
-Metadata = base.KVConnectorMetadata
+KVConnectorMetadata = base.KVConnectorMetadata
 SupportsHMA: Any = getattr(base, "SupportsHMA", _Absent)
-WorkerMetadata: Any = getattr(base, "KVConnectorWorkerMetadata", _Absent)
+KVConnectorWorkerMetadata: Any = getattr(base, "KVConnectorWorkerMetadata", _Absent)
 TransferResults: Any = getattr(base, "KVConnectorTransferResults", _Absent)
 ConnectorStats: Any = _Absent
 with suppress(ImportError):
@@ -53,7 +53,7 @@ with suppress(ImportError):
     ConnectorStats = KVConnectorStats
 
 _HOOKS = ("bind_kv_cache_manager", "get_transfer_results", "has_pending_block_frees")
-IS_OLDER = not all(hasattr(Connector, hook) for hook in _HOOKS)  # Than 0.32.
+IS_LEGACY = not all(hasattr(Connector, hook) for hook in _HOOKS)  # Than 0.32.
 TELLS_OF_SLEEP = hasattr(Connector, "unregister_kv_caches")
 EXPORTS_METRICS = hasattr(Connector, "build_prom_metrics")
 COUNTS_IN_FLIGHT = "num_in_flight_tokens" in Request.__init__.__code__.co_names
@@ -327,7 +327,7 @@ def hit_sources() -> tuple[Any, ...]:
 
 
 def recomputes_failed_loads(config: Any) -> bool:
-    return not IS_OLDER and config.kv_transfer_config.kv_load_failure_policy == "recompute"
+    return not IS_LEGACY and config.kv_transfer_config.kv_load_failure_policy == "recompute"
 
 
 def can_ask_again(scheduler: Any) -> bool:
@@ -338,7 +338,7 @@ def can_ask_again(scheduler: Any) -> bool:
 
 def runner_carries_reports() -> bool:
     """A plugin's model runner may leave out hooks that vLLM's own has."""
-    return WorkerMetadata is not _Absent and not current_platform.is_out_of_tree()
+    return KVConnectorWorkerMetadata is not _Absent and not current_platform.is_out_of_tree()
 
 
 def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, ...]) -> list[Any]:

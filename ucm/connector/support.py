@@ -5,7 +5,7 @@ from typing import Any
 
 from ucm.connector import compat
 from ucm.connector.compat import CacheGroup
-from ucm.connector.geometry import Unsupported
+from ucm.connector.layout.groups import Unsupported
 
 # By exact name: a subclass may keep state that its parent does not.
 FULL = {
@@ -38,10 +38,10 @@ def why_not_cacheable(config: Any, groups: Sequence[CacheGroup]) -> str | None:
         "calculate_kv_scales makes the KV depend on the first batch": compat.flag(
             config, "calculated scales"
         ),
-        "recurrent state needs vLLM 0.32 or newer": compat.IS_OLDER and kinds & STATES,
+        "recurrent state needs vLLM 0.32 or newer": compat.IS_LEGACY and kinds & STATES,
         "this vLLM cannot load a window alone": not compat.LOADS_WINDOWS and kinds & WINDOWS,
         # Its own KV is then wrong now and again, and a cache would make that last.
-        "this vLLM frees a window too soon under async speculation": compat.IS_OLDER
+        "this vLLM frees a window too soon under async speculation": compat.IS_LEGACY
         and kinds & WINDOWS
         and config.speculative_config
         and config.scheduler_config.async_scheduling,

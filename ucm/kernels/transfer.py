@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ucm.kernels import pinning
+from ucm.kernels import host_memory
 from ucm.kernels.kernel import Kernel, best_kernel
 from ucm.kernels.layout import CHUNK_ROWS, OFFSET, WIDEST_WORD, Layout, Plane, Table
 from ucm.kernels.streams import Event, Streams
@@ -79,7 +79,7 @@ class _Batch:
 
     def copy(self, slot: torch.Tensor, pool: torch.Tensor, to_pool: bool) -> None:
         for in_slot, in_pool, size in self.copies:
-            for start, stop in pinning.pieces(in_pool, in_pool + size):
+            for start, stop in host_memory.pieces(in_pool, in_pool + size):
                 at = in_slot + start - in_pool
                 device, host = slot[at : at + stop - start], pool[start:stop]
                 to, source = (host, device) if to_pool else (device, host)

@@ -2,6 +2,6 @@
 
 from ucm.store.client import Client
 from ucm.store.protocol import StoreError
-from ucm.store.remotes import RemoteTier
+from ucm.store.tiers.remote.backends import RemoteTier
 
 __all__ = ["Client", "RemoteTier", "StoreError"]

@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ucm.store import chunk, remotes
-from ucm.store.files import ChunkFiles
+from ucm.store import chunk
 from ucm.store.protocol import StoreError
-from ucm.store.remote import TIMEOUT, name_of
+from ucm.store.tiers.disk.files import ChunkFiles
+from ucm.store.tiers.remote import backends
+from ucm.store.tiers.remote.tier import TIMEOUT, name_of
 
 MAX_LABEL_BYTES = 512
 
@@ -102,8 +103,8 @@ def damage(entry: Entry) -> str | None:
 
 def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[bytes, int]]:
     """Yields the key and size of each chunk that it deletes."""
-    with remotes.failures_as(StoreError, url):
-        tier = remotes.find_tier(url).load()(url, TIMEOUT)
+    with backends.failures_as(StoreError, url):
+        tier = backends.find_tier(url).load()(url, TIMEOUT)
         if not hasattr(tier, "starts"):
             raise ValueError("it cannot list what it holds")
         for name, start in tier.starts(name_of(b""), chunk.HEADER_BYTES):

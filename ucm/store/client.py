@@ -10,11 +10,11 @@ import msgpack
 
 from ucm import runtime
 from ucm.settings import read_settings
-from ucm.store import door, protocol
+from ucm.store import handshake, protocol
 from ucm.store.catalog import label
+from ucm.store.config import size_tiers
 from ucm.store.connection import Connection, Wire
 from ucm.store.protocol import Found, NewChunk, StoreError
-from ucm.store.sizing import size_tiers
 
 Key = str | bytes
 Tier = Literal["memory", "disk", "remote"]
@@ -35,7 +35,7 @@ class Client:
         self._description = msgpack.packb(
             {"encoding": "bytes", "namespace": label(parsed.namespace)}
         )
-        address = parsed.server or door.address_of(secrets.token_hex(16))
+        address = parsed.server or handshake.address_of(secrets.token_hex(16))
         self._connection = Connection(Wire(address, None if parsed.server else size_tiers(parsed)))
 
     def __enter__(self) -> "Client":

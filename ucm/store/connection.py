@@ -11,9 +11,9 @@ from typing import Any
 import zmq
 
 from ucm import runtime
-from ucm.store import door, protocol
+from ucm.store import handshake, protocol
+from ucm.store.config import Tiers
 from ucm.store.protocol import StoreError
-from ucm.store.sizing import Tiers
 
 PING_SECONDS = 0.25  # Of silence while a call waits, before the server is asked for a sign of life.
 IDLE_WATCH_SECONDS = 0.1  # Between looks for its end while no call waits. Each is a system call.
@@ -26,16 +26,18 @@ _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 class Wire:
     """The sockets of one session. With `tiers`, it starts a private server if none is there."""
 
-    def __init__(self, address: str, tiers: Tiers | None, timeout: float = door.TIMEOUT) -> None:
+    def __init__(
+        self, address: str, tiers: Tiers | None, timeout: float = handshake.TIMEOUT
+    ) -> None:
         if tiers:
-            door.start_server(address, tiers)
-        self._member = door.join(address, door.new_token(), timeout)
+            handshake.start_server(address, tiers)
+        self._member = handshake.join(address, handshake.new_token(), timeout)
         self.ticket, self.pool = self._member.ticket, self._member.pool
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.ROUTING_ID, self.ticket.token)
         self._socket.setsockopt(zmq.SNDHWM, 4 * protocol.MAX_HOLDS)
         self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
-        self._socket.connect(door.calls_address(address, self.ticket.endpoint))
+        self._socket.connect(handshake.calls_address(address, self.ticket.endpoint))
         self._departure = select.poll()
         self._departure.register(self._member.door, select.POLLIN)
 
@@ -56,7 +58,7 @@ class Wire:
 
     def kill_server(self) -> None:
         # While the door is open, the pid is still the server's. A shared one is not ours to end.
-        if door.is_private(self.ticket.address) and not self.broken():
+        if handshake.is_private(self.ticket.address) and not self.broken():
             with suppress(OSError):
                 os.kill(self._member.server_pid, signal.SIGKILL)
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ucm.connector.geometry import Unsupported
+from ucm.connector.layout.groups import Unsupported
 
 
 def expect(kind: type, name: str, parameters: tuple[str, ...]) -> None:

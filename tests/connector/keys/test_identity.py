@@ -1,0 +1,151 @@
+"""An engine's keys start from its weights' content and from all settings that decide KV bytes."""
+
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+from vllm.config import CacheConfig, LoadConfig, ModelConfig, VllmConfig
+
+from tests.engine.models import save_model
+from ucm.connector.keys import file_digests
+from ucm.connector.keys.file_digests import Unkeyable, digest_files, stamp
+from ucm.connector.keys.identity import describe_engine, digest_weights
+from ucm.connector.layout.groups import Group, Layer
+from ucm.connector.scheduler.store_link import store_address
+from ucm.settings import Settings, cache_home
+
+GOLDEN = Path(__file__).parents[2] / "golden/engine-v1.json"
+GROUP = Group(16, 16, (Layer("layers.0", 2, 256, "torch.bfloat16", "plain FLASH_ATTN"),))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def copy(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "moved model")
+
+
+def config_of(folder, load_format="auto", cache_dtype="auto", **arguments):
+    config = VllmConfig(
+        model_config=ModelConfig(str(folder), skip_tokenizer_init=True, **arguments),
+        load_config=LoadConfig(load_format=load_format),
+        cache_config=CacheConfig(),
+    )
+    config.cache_config.cache_dtype = cache_dtype
+    return config
+
+
+def describe(config, group=GROUP, namespace=""):
+    return describe_engine(config, [group], 256, namespace)
+
+
+def flip_a_bit(file):
+    before, data = file.stat(), bytearray(file.read_bytes())
+    data[-1] ^= 1
+    with file.open("r+b") as opened:
+        opened.write(data)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("avx512_bf16", [False, True])
+def test_an_engine_is_described_as_in_format_1(model, avx512_bf16, monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: avx512_bf16)
+    expected = json.loads(GOLDEN.read_text())
+    if avx512_bf16:  # There vLLM's CPU platform sets this for every model.
+        expected["cache"]["mamba_ssm_cache_dtype"] = "float32"
+    described = json.loads(describe(config_of(model)))
+    # vLLM's version, and the model's own configuration as transformers reads it.
+    assert described.pop("vllm") and json.loads(described["models"][0].pop("config"))["head_dim"]
+    assert described == expected
+
+
+def test_a_moved_model_is_the_same_model(model, copy):
+    one, other = config_of(model), config_of(copy, max_model_len=100, seed=5)
+    assert (describe(one), digest_weights(one)) == (describe(other), digest_weights(other))
+
+
+def test_every_setting_that_decides_kv_bytes_changes_the_description(model):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}
+    dynamic = {"rope_parameters": rope | {"rope_type": "dynamic"}}
+    quantized = config_of(model)
+    quantized.model_config.quantization = "fp8"
+    plain, (layer,) = config_of(model), GROUP.layers
+    descriptions = [
+        describe(plain),
+        describe(plain, namespace="other"),
+        describe(plain, Group(16, 16, (layer._replace(dtype="torch.float16"),))),
+        describe(plain, Group(16, 16, (layer._replace(encoding="packed"),))),
+        describe(plain, Group(32, 32, (layer._replace(encoding="packed"),))),
+        describe(quantized),
+        describe(config_of(model, dtype="float16")),
+        describe(config_of(model, cache_dtype="fp8")),
+        describe(config_of(model, cache_dtype="fp8_e5m2")),
+        describe(config_of(model, hf_overrides={"rope_parameters": rope})),
+        describe(config_of(model, hf_overrides={"rms_norm_eps": 0.1})),
+        describe(config_of(model, hf_overrides=dynamic, max_model_len=100)),
+        describe(config_of(model, hf_overrides=dynamic, max_model_len=200)),
+    ]
+    assert len(set(descriptions)) == len(descriptions)
+    assert describe(config_of(model, dtype="bfloat16")) == descriptions[0]  # What "auto" means.
+
+
+def test_a_remembered_digest_saves_the_reading_until_the_file_changes(copy, monkeypatch):
+    monkeypatch.setattr(file_digests, "SETTLE_NS", 0)
+    weights = copy / "model.safetensors"
+    first = digest_weights(config_of(copy))
+    with monkeypatch.context() as patch:
+        patch.setattr(file_digests, "open", None, raising=False)
+        assert digest_weights(config_of(copy)) == first
+    time.sleep(0.02)  # A tick of the file system's clock.
+    flip_a_bit(weights)
+    assert digest_weights(config_of(copy)) != first
+
+
+def test_a_damaged_memo_is_not_believed(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_digests, "SETTLE_NS", 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (file := tmp_path / "weights").write_bytes(b"weights")
+    right = digest_files([stamp(file)])
+    (memo,) = (cache_home() / "fingerprints").iterdir()
+    memo.write_text("0" * 64 + memo.read_text()[64:])
+    assert digest_files([stamp(file)]) == right
+
+
+def test_a_file_that_has_just_been_written_is_not_remembered(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(file_digests, "SETTLE_NS", 60 * 10**9)
+    (file := tmp_path / "weights").write_bytes(b"weights")
+    digest_files([stamp(file)])
+    assert not (cache_home() / "fingerprints").exists()
+
+
+def test_weights_edited_after_the_engine_read_them_have_no_name(copy):
+    config = config_of(copy)
+    time.sleep(0.02)
+    flip_a_bit(copy / "model.safetensors")
+    with pytest.raises(Unkeyable, match="newer than the engine's start"):
+        digest_weights(config)
+
+
+@pytest.mark.parametrize("loader", ["dummy", "sharded_state", "tensorizer", "a plugin's"])
+def test_weights_from_other_loaders_have_no_name(model, loader):
+    with pytest.raises(Unkeyable, match=f"the {loader} loader"):
+        digest_weights(config_of(model, loader))
+
+
+def test_weights_streamed_from_elsewhere_have_no_name(model):
+    config = config_of(model, "runai_streamer")
+    config.model_config.model_weights = "s3://bucket/model"
+    with pytest.raises(Unkeyable, match="remote storage"):
+        digest_weights(config)
+
+
+def test_data_parallel_ranks_share_a_store_and_other_engines_do_not():
+    addresses = [store_address(name, Settings()) for name in ("a_dp0", "a_dp1", "a", "b_dp0")]
+    assert addresses[0] == addresses[1] == addresses[2] != addresses[3]

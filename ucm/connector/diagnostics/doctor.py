@@ -1,0 +1,94 @@
+"""The checks of `ucm doctor` that need vLLM or torch. They run in a process of their own, which
+prints each as JSON, so that a broken install cannot end the command."""
+
+import json
+import mmap
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from ucm import runtime
+
+MARK = "ucm checkup "
+
+Finding = tuple[str, str, str, str]  # Topic, verdict, what was found, and the fix.
+
+
+def check_vllm() -> Iterator[Finding]:
+    from ucm.connector import compat
+
+    tested = ", ".join(compat.TESTED)
+    if compat.is_tested():
+        yield "vLLM", "ok", compat.VERSION, ""
+    else:
+        yield "vLLM", "warning", f"{compat.VERSION} is untested", f"UCM is tested with {tested}"
+
+
+def check_patches() -> Iterator[Finding]:
+    """Applies them to an engine core that has not been started."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor.abstract import Executor
+
+    from ucm.connector import compat, connector
+    from ucm.connector.patches.engine import Engine
+
+    core = object.__new__(EngineCore)
+    idle = dict.fromkeys([*Executor.__abstractmethods__, "__del__"], lambda _: None)
+    core.model_executor = object.__new__(type("Idle", (Executor,), idle))
+    engine = Engine(core, None)
+    object.__new__(connector.UCMConnector).patch(engine)
+    if compat.IS_LEGACY:
+        from ucm.connector.patches import legacy
+
+        object.__new__(legacy.UCMConnector).patch_scheduler(engine, object.__new__(Scheduler))
+    yield "patches", "ok", ", ".join(engine.patches), ""
+
+
+def check_device() -> Iterator[Finding]:
+    import torch
+
+    from ucm.kernels import host_memory
+    from ucm.kernels.kernel import best_kernel
+    from ucm.kernels.layout import Layout, Place
+
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    kernel = best_kernel(device)
+    cache = torch.arange(256, device=device).to(torch.uint8).view(4, 4, 16)
+    layout, buffer = Layout.dense([cache]), torch.zeros_like(cache).view(-1)
+    kernel.gather(layout, layout.by_block_table([3, 2, 1, 0], Place(0, 16)), buffer)
+    found = f"{kernel.name} on {device.type}"
+    if not torch.equal(buffer, cache.flip(0).view(-1)):
+        yield "kernels", "problem", f"{found} moved the wrong bytes", "Do not use UCM; report this"
+    elif kernel.name != "torch":
+        yield "kernels", "ok", found, ""
+    elif device.type == "cpu":
+        fix = "Install a C++ compiler, then UCM again with --force-reinstall --no-cache-dir"
+        found = "the slower torch fallback: the native kernel was not built, for want of a compiler"
+        yield "kernels", "warning", found, fix
+    else:
+        yield "kernels", "warning", "the slower torch fallback", "Install triton"
+    if device.type == "cpu":
+        yield "pinned memory", "ok", "not used without a CUDA or ROCm device", ""
+        return
+    pool = torch.frombuffer(mmap.mmap(-1, 64 << 20), dtype=torch.uint8)
+    if runtime.spawn(lambda: host_memory.register(pool, device)).result():
+        yield "pinned memory", "ok", "the driver pins shared memory", ""
+    else:
+        fix = "Raise `ulimit -l`; for Docker, add --ulimit memlock=-1"
+        yield "pinned memory", "warning", "the driver refused, so transfers will be slower", fix
+
+
+def main() -> None:
+    checks = {"vLLM": check_vllm, "patches": check_patches} if find_spec("vllm") else {}
+    for topic, check in (checks | {"kernels": check_device}).items():
+        try:
+            findings = list(check())
+        except Exception as error:  # noqa: BLE001 - Whatever it is, it is the finding.
+            fix = "Install UCM beside a working vLLM from 0.9.1 to 0.35"
+            findings = [(topic, "problem", f"{type(error).__name__}: {error}", fix)]
+        for finding in findings:
+            print(f"\n{MARK}{json.dumps(finding)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Computes the keys of chunks, from all that decides their bytes."""

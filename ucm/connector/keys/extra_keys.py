@@ -1,0 +1,194 @@
+"""What a request brings besides token ids, by content: salt, LoRA, media and embeddings.
+
+vLLM's own caches know adapters and media by name. Where one name has stood for two contents, what
+vLLM reuses under it may belong to the other, and must not be saved.
+"""
+
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from ucm import runtime
+from ucm.connector import compat
+from ucm.connector.keys import hashing
+from ucm.connector.keys.file_digests import Stamp, Unkeyable, digest_files, stamp
+from ucm.connector.keys.identity import canonical, pick
+from ucm.monitor import Monitor
+
+MAX_NAMES = 1 << 16
+UNLIMITED = 1 << 31
+
+_LORA_SETTINGS = (
+    "lora_dtype",
+    "target_modules",
+    "enable_tower_connector_lora",
+    "enable_embedding_modules",
+)
+
+
+@dataclass
+class ExtraKeys:
+    limit: int = UNLIMITED  # Tokens from here on cannot be keyed.
+    marks: list[hashing.Mark] = field(default_factory=list)
+    unbroken: list[range] = field(default_factory=list)  # No hit may end inside these.
+    media_names: list[str] = field(default_factory=list)
+    adapter_name: str | None = None
+    # Whether the adapter's files are still those that were hashed. Blocks.
+    confirm: Callable[[], bool] | None = None
+
+
+class ExtraKeysReader:
+    """Hashes on one thread, in order of arrival."""
+
+    def __init__(self, config: Any, monitor: Monitor) -> None:
+        self._config, self._monitor = config, monitor
+        self._lane = runtime.lane("content")
+        self._adapters: dict[int, list[Stamp] | None] = {}  # As first seen; None once in doubt.
+        self._names: OrderedDict[str, str | None] = OrderedDict()  # Digests; None if several.
+
+    def read(self, request: Any) -> Future[ExtraKeys]:
+        extras = compat.extras(request)
+        content = ExtraKeys(request.num_prompt_tokens if extras.resumable else UNLIMITED)
+        if request.cache_salt:
+            content.marks.append((0, hashing.field("salt", request.cache_salt)))
+        if request.lora_request or extras.media or extras.embeddings is not None:
+            return self._lane.submit(self._complete, content, request.lora_request, extras)
+        ready: Future[ExtraKeys] = Future()
+        ready.set_result(content)
+        return ready
+
+    def confirm(self, content: ExtraKeys) -> Future[bool] | None:
+        return self._lane.submit(content.confirm) if content.confirm else None
+
+    def ambiguous(self, name: str | None) -> bool:
+        return name is not None and self._names.get(name) is None
+
+    def before_adapter_loads(self, lora: Any) -> None:
+        with suppress(Unkeyable):
+            self._adapter_files(lora)
+
+    def forget_adapter_names(self) -> None:
+        """For when vLLM's prefix cache is empty and no request is left."""
+        for name in [name for name in list(self._names) if name.startswith("adapter ")]:
+            self._names.pop(name, None)
+
+    def close(self) -> None:
+        self._lane.shutdown(wait=False, cancel_futures=True)
+
+    def _complete(self, content: ExtraKeys, lora: Any, extras: compat.Extras) -> ExtraKeys:
+        try:
+            if lora:
+                self._add_adapter(content, lora)
+        except (Unkeyable, OSError) as error:
+            self._monitor.note("unkeyed_adapters", f"caches nothing for a LoRA adapter: {error}")
+            content.limit = 0
+        for name, modality, position, data in extras.media:
+            content.media_names.append(name := f"media {name}")
+            try:
+                if data is None or "address" in data:
+                    raise Unkeyable("vLLM's processor cache keeps its bytes from the scheduler")
+                values = [(key, data[key]) for key in sorted(data)]
+                if _elements(values) < position.length:
+                    raise Unkeyable("the request has its size, and an encoder elsewhere its bytes")
+                digest = _digest([modality, values])
+                self._note_name(name, digest)
+                mark = hashing.field("media", _digest([digest, position.length, position.is_embed]))
+                content.marks.append((position.offset, mark))
+            except Unkeyable as error:
+                self._monitor.note("unkeyed_media", f"caches nothing from a {modality} on: {error}")
+                self._note_name(name, None)
+                content.media_names.pop()
+                content.limit = min(content.limit, position.offset)
+            if compat.flag(self._config, "unbroken media"):  # Its tokens attend to each other.
+                content.unbroken.append(
+                    range(position.offset + 1, position.offset + position.length)
+                )
+        if (embeds := extras.embeddings) is not None:
+            is_token = extras.is_token or [False] * len(embeds)
+            content.marks += [
+                (position, hashing.field("embedding", _digest(embeds[position])))
+                for position in range(len(embeds))
+                if not is_token[position]
+            ]
+        return content
+
+    def _add_adapter(self, content: ExtraKeys, lora: Any) -> None:
+        name = content.adapter_name = f"adapter {canonical([lora.lora_name, lora.lora_path])}"
+        digest = None
+        try:
+            files = self._adapter_files(lora)
+            digest = digest_files(files)
+        finally:
+            self._note_name(name, digest)
+        applied = pick(self._config.lora_config, _LORA_SETTINGS) | pick(lora, ["is_3d_lora_weight"])
+        content.marks.append((0, hashing.field("lora", canonical([digest, applied]))))
+
+        def confirm() -> bool:
+            with suppress(Unkeyable):
+                return self._adapter_files(lora) == files
+            return False
+
+        content.confirm = confirm
+
+    def _adapter_files(self, lora: Any) -> list[Stamp]:
+        """A worker keeps an adapter by id and may read its folder again at any time, so an id is
+        trusted only while its files have never changed."""
+        files = None
+        with suppress(OSError, ValueError):
+            folder = Path(os.path.expanduser(lora.lora_path))
+            if not folder.is_dir():
+                found = try_to_load_from_cache(lora.lora_path, "adapter_config.json")
+                folder = Path(found).parent if isinstance(found, str) else folder
+            files = [stamp(f) for f in sorted(folder.iterdir()) if f.name.startswith("adapter_")]
+        number = lora.lora_int_id
+        if number not in self._adapters and len(self._adapters) >= MAX_NAMES:
+            raise Unkeyable(f"more than {MAX_NAMES} adapters have been loaded")
+        if not files or self._adapters.setdefault(number, files) != files:
+            self._adapters[number] = None
+            raise Unkeyable(f"the files of {lora.lora_name!r} are unreadable or have changed")
+        return files
+
+    def _note_name(self, name: str, digest: str | None) -> None:
+        if self._names.setdefault(name, digest) != digest:
+            self._names[name] = None
+        self._names.move_to_end(name)
+        if len(self._names) > MAX_NAMES:
+            self._names.popitem(last=False)
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_elements, value))
+    return value.numel() if isinstance(value, torch.Tensor) else 0
+
+
+def _digest(value: Any) -> str:
+    hasher = hashlib.sha256()
+
+    def add(item: Any) -> None:
+        if isinstance(item, torch.Tensor):
+            hasher.update(hashing.field("tensor", f"{item.dtype} {tuple(item.shape)}"))
+            # As bytes, because numpy has no bf16.
+            hasher.update(
+                item.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+            )
+        elif isinstance(item, list | tuple):
+            hasher.update(hashing.field("list", str(len(item))))
+            for part in item:
+                add(part)
+        elif isinstance(item, str | int | float | None):
+            hasher.update(hashing.field("value", repr(item)))
+        else:
+            raise Unkeyable(f"it holds a {type(item).__name__}")
+
+    add(value)
+    return hasher.hexdigest()

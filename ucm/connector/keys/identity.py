@@ -1,0 +1,177 @@
+"""What an engine's keys start from: its weights, and every setting that decides KV bytes."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import vllm
+from huggingface_hub import try_to_load_from_cache
+
+from ucm.connector import compat
+from ucm.connector.keys.file_digests import Unkeyable, digest_files, stamp
+from ucm.connector.layout.groups import Group
+
+# These read the weights from files at the top of the model's folder.
+FILE_LOADERS = {
+    "auto",
+    "fastsafetensors",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "pt",
+    "runai_streamer",
+    "safetensors",
+}
+_MODEL_SETTINGS = (
+    "dtype",
+    "quantization",
+    "quantization_config",
+    "disable_sliding_window",
+    "model_impl",
+    "model_class_overrides",
+    "code_revision",
+    "hf_image_processor_config",  # Some models normalise pixels on the device.
+)
+_CACHE_SETTINGS = (
+    "cache_dtype",
+    "kv_cache_dtype_skip_layers",
+    "sliding_window",
+    "mamba_cache_dtype",
+    "mamba_ssm_cache_dtype",
+    "kv_sharing_fast_prefill",
+)
+_ATTENTION_SETTINGS = ("indexer_kv_dtype", "indexer_logits_dtype", "use_prefill_query_quantization")
+_MEDIA_SETTINGS = (
+    "language_model_only",
+    "mm_encoder_attn_dtype",
+    "mm_encoder_fp8_scale_path",
+    "mm_device_do_normalize",
+    "video_pruning_rate",
+    "video_pruning_method",
+)
+_WHEREABOUTS = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
+
+
+def describe_engine(config: Any, groups: Sequence[Group], chunk: int, namespace: str) -> str:
+    """All but the weights. Nothing here names a path, a rank or a process."""
+    drafts = compat.drafts(config)
+    return canonical(
+        {
+            # A release may reorder a model's K, or repack a page, and say nothing.
+            "vllm": compat.VERSION,
+            "models": [_describe_model(model) for model in _models(config)],
+            "draft": config.speculative_config.method if drafts.has_model else None,
+            "lookahead": drafts.lookahead,
+            "cache": pick(config.cache_config, _CACHE_SETTINGS),
+            "attention": pick(getattr(config, "attention_config", None), _ATTENTION_SETTINGS),
+            "groups": [group.identity() for group in groups],
+            "chunk_tokens": chunk,
+            "namespace": namespace,
+        }
+    )
+
+
+def digest_weights(config: Any) -> str:
+    """Reads every weight file that it has not seen before, so it belongs on a thread."""
+    load = config.load_config
+    loaders = [load, getattr(config.speculative_config, "draft_load_config", None) or load]
+    for loader in map(compat.load_format, loaders):
+        if loader not in FILE_LOADERS:
+            raise Unkeyable(f"the {loader} loader reads weights that UCM cannot see")
+    digests = []
+    for model in _models(config):
+        if getattr(model, "model_weights", None):
+            raise Unkeyable("the weights come from remote storage")
+        local = os.path.isdir(model.model)
+        folder = Path(model.model) if local else _snapshot(model, load.download_dir)
+        stamps = [stamp(file) for file in _weight_files(folder, compat.load_format(load))]
+        # vLLM has read them by now. The hub's cache is filled during start-up, but never edited.
+        if local and any(file.changed_ns > _started_ns(config) for file in stamps):
+            raise Unkeyable(f"files in {folder} are newer than the engine's start")
+        digests.append(digest_files(stamps))
+    # A folder can hold the weights twice, in formats that different loaders pick.
+    return canonical([compat.load_format(load), load.ignore_patterns, digests])
+
+
+def canonical(value: Any) -> str:
+    return json.dumps(_plain(value), sort_keys=True)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "to_dict"):
+        value = value.to_dict()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    if isinstance(value, dict):
+        return {str(k): _plain(v) for k, v in value.items() if k not in _WHEREABOUTS}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(canonical, value))
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def pick(source: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Those that are set, so that a name added here for a later vLLM changes no key."""
+    found = {name: getattr(source, name, None) for name in names}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _models(config: Any) -> list[Any]:
+    drafts = (
+        [config.speculative_config.draft_model_config] if compat.drafts(config).has_model else []
+    )
+    return [config.model_config, *filter(None, drafts)]
+
+
+def _describe_model(model: Any) -> dict[str, Any]:
+    text = canonical(model.hf_config)
+    # These kinds of RoPE choose their frequencies by the longest sequence allowed.
+    by_length = any(f'"{kind}"' in text for kind in ("longrope", "su", "dynamic"))
+    return {
+        "config": text,
+        "max_model_len": model.max_model_len if by_length else None,
+        "media": pick(model.multimodal_config, _MEDIA_SETTINGS),
+        **pick(model, _MODEL_SETTINGS),
+    }
+
+
+def _snapshot(model: Any, download_dir: str | None) -> Path:
+    """The hub's folder for the revision that was loaded."""
+    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
+    names = ("model.safetensors", "model.safetensors.index.json", "config.json", "params.json")
+    with suppress(ValueError):  # Not the name of a repository.
+        for name in () if vllm.envs.VLLM_USE_MODELSCOPE else names:
+            found = try_to_load_from_cache(model.model, name, download_dir, revision)
+            if isinstance(found, str):
+                return Path(found).parent
+    raise Unkeyable(f"UCM cannot find the weight files of {model.model}")
+
+
+def _weight_files(folder: Path, loader: str) -> list[Path]:
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    weights = [f for f in files if f.suffix == ".safetensors" and loader != "pt"]
+    weights = weights or [f for f in files if f.suffix in (".bin", ".pt")]
+    if not weights:
+        raise Unkeyable(f"{folder} holds no weight files")
+    # An index picks among the weights, and a model may bring its own code, scales and processor.
+    beside = (
+        ".index.json",
+        "quant_config.json",
+        "quantize_config.json",
+        "processor_config.json",
+        ".py",
+    )
+    return weights + [file for file in files if file.name.endswith(beside)]
+
+
+def _started_ns(config: Any) -> int:
+    # vLLM names an instance after the time at which its configuration was made.
+    if config.instance_id.isdigit() and len(config.instance_id) >= 19:
+        return int(config.instance_id)
+    return int(psutil.Process().create_time() * 1e9)

@@ -1,0 +1,86 @@
+"""Which chunks a request needs in order to resume at a given token."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import NamedTuple
+
+import msgpack
+
+from ucm.connector.layout.groups import Group
+from ucm.settings import Settings
+
+
+class Span(NamedTuple):
+    """The tokens of one chunk. It never crosses a multiple of `chunk_tokens`."""
+
+    group: int
+    start: int
+    stop: int
+
+
+class Rule(NamedTuple):
+    """How vLLM treats a cache group."""
+
+    skipped: Callable[[int], int]  # How many of so many computed tokens it no longer needs.
+    is_state: bool  # A block holds the state after its last token.
+
+
+class ChunkLayout:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        rules: Sequence[Rule],
+        settings: Settings,
+        lookahead: int = 0,
+        allow_tails: bool = True,
+    ) -> None:
+        self.groups, self._rules = groups, rules
+        self.lookahead = lookahead  # Later tokens that a draft model's KV depends on.
+        self.block = math.lcm(*(group.block_tokens for group in groups))
+        self.chunk = _round_up(settings.chunk_tokens, self.block)
+        self.checkpoint = _round_up(settings.checkpoint_tokens, self.chunk)
+        self.full = [i for i, rule in enumerate(rules) if not rule.skipped((1 << 40) + 1)]
+        self.local = [i for i in range(len(groups)) if i not in self.full]  # Windows and states.
+        self.states = [i for i, rule in enumerate(rules) if rule.is_state]
+        tails = allow_tails and not self.local and all(group.plain for group in groups)
+        self.grain = 1 if tails else self.block  # A hit ends at a multiple of this.
+        self.longest = max(self.length(Span(index, 0, self.chunk)) for index in range(len(groups)))
+        self._descriptions = [group.description() for group in groups]
+
+    def reach(self, tokens: int, keyable: int) -> int:
+        """The furthest end of a hit for a prompt of this length. Full attention may load all of it
+        and compute the last token again; a window or a state cannot step back."""
+        end = min(tokens - bool(self.local), min(tokens, keyable) - self.lookahead)
+        return max(end, 0) // self.grain * self.grain
+
+    def first_needed(self, group: int, end: int) -> int:
+        block = self.groups[group].block_tokens
+        return self._rules[group].skipped(end) // block * block
+
+    def spans(self, end: int, groups: Iterable[int] | None = None, after: int = 0) -> list[Span]:
+        """Those that resuming at `end` needs and that reach past `after`, earliest first."""
+        spans: list[Span] = []
+        for group in range(len(self.groups)) if groups is None else groups:
+            start = max(self.first_needed(group, end), after // self.chunk * self.chunk)
+            if end > max(start, after):
+                cuts = range(start - start % self.chunk + self.chunk, end, self.chunk)
+                spans += map(Span, repeat(group), [start, *cuts], [*cuts, end])
+        spans.sort(key=attrgetter("stop"))
+        return spans
+
+    def rows(self, span: Span) -> int:
+        return self.groups[span.group].rows(span.stop - span.start)
+
+    def length(self, span: Span) -> int:
+        return self.rows(span) * self.groups[span.group].row_bytes
+
+    def description(self, span: Span, labels: dict[str, str]) -> bytes:
+        own = {"group": span.group, "tokens": span.stop - span.start, "rows": self.rows(span)}
+        packed: bytes = msgpack.packb(own | self._descriptions[span.group] | labels)
+        return packed
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit

@@ -1,0 +1,82 @@
+"""The shape of a cache group's chunks for the whole model, put together from each rank's share."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+
+class Unsupported(ValueError):
+    """UCM cannot serve this engine. The message names what is in the way."""
+
+
+class Layer(NamedTuple):
+    name: str
+    heads: int  # On all ranks together, with replicas counted once.
+    width: int  # Bytes in one row of one head.
+    dtype: str
+    encoding: str  # "plain" or "packed", then whatever else decides the bytes of a row.
+
+
+@dataclass(frozen=True)
+class Group:
+    block_tokens: int
+    block_rows: int
+    layers: tuple[Layer, ...]
+
+    @cached_property
+    def plain(self) -> bool:
+        return all(layer.encoding.startswith("plain") for layer in self.layers)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return sum(layer.heads * layer.width for layer in self.layers)
+
+    def rows(self, tokens: int) -> int:
+        return tokens * self.block_rows // self.block_tokens
+
+    def columns(self) -> dict[tuple[str, int], int]:
+        """Where each (layer, head) starts. Heads come first, so a rank's share is one range."""
+        columns, column = {}, 0
+        for head in range(max(layer.heads for layer in self.layers)):
+            for layer in self.layers:
+                if head < layer.heads:
+                    columns[layer.name, head] = column
+                    column += layer.width
+        return columns
+
+    def identity(self) -> Any:
+        return self.layers if self.plain else (self.block_tokens, self.block_rows, self.layers)
+
+    def description(self) -> dict[str, Any]:
+        """For a chunk's header."""
+        return {
+            "encoding": "plain" if self.plain else "packed",
+            "layers": len(self.layers),
+            "row_bytes": self.row_bytes,
+            "kinds": sorted({layer[1:] for layer in self.layers})[:8],
+        }
+
+
+@dataclass(frozen=True)
+class RankLayout:
+    """One rank's groups, each with the layers of its pipeline stage."""
+
+    kernel: str
+    groups: tuple[Group, ...]
+
+
+def merge(shares: Sequence[RankLayout]) -> tuple[Group, ...]:
+    groups = []
+    for parts in zip(*(share.groups for share in shares), strict=True):
+        shapes = {(part.block_tokens, part.block_rows) for part in parts if part.layers}
+        layers = {layer for part in parts for layer in part.layers}
+        if len(shapes) != 1 or len({layer.name for layer in layers}) != len(layers):
+            raise Unsupported("the ranks lay out one cache group in different ways")
+        groups.append(Group(*shapes.pop(), tuple(sorted(layers, key=_in_model_order))))
+    return tuple(groups)
+
+
+def _in_model_order(layer: Layer) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(8), layer.name)

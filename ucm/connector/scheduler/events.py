@@ -1,0 +1,120 @@
+"""KV events: tells cache-aware routers which of vLLM's blocks the host's tiers hold.
+
+A request's whole chunks are announced when it has ended. Those announced are then checked against
+the store, a few at a time, which also finds what a restart or another server has taken away.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+from ucm import runtime
+from ucm.connector import compat
+from ucm.connector.layout.chunks import ChunkLayout
+from ucm.connector.scheduler.state import RequestState
+from ucm.store.connection import Call, Connection
+from ucm.store.protocol import DISK, MEMORY
+
+MEDIA = {MEMORY: "CPU", DISK: "STORAGE"}  # The names of vLLM's own offloading.
+MAX_BLOCKS = 500_000  # Past it, those announced first are withdrawn.
+MAX_ENDED = 1024
+BATCH = 1024  # Keys in one question, but for one request's.
+CHECK_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class Announced:
+    hashes: list[Any]
+    tiers: int = 0  # A bit for each.
+
+
+class EventsTracker:
+    def __init__(self, layout: ChunkLayout, manager: Any) -> None:
+        self._layout, self._manager, self._group = layout, manager, layout.full[0]
+        self._block = layout.groups[self._group].block_tokens
+        self._chunks: dict[bytes, Announced] = {}
+        # Chunks that part midway share their first blocks.
+        self._blocks: dict[int, Counter[Any]] = {tier: Counter() for tier in MEDIA}
+        self._ended: deque[tuple[Any, list[bytes]]] = deque(maxlen=MAX_ENDED)
+        self._unchecked: list[bytes] = []
+        self._check_at, self._stale = 0.0, False
+        self._asked: tuple[Call, list[tuple[Any, list[bytes]]]] | None = None
+        self._events: list[Any] = []
+
+    def add(self, state: RequestState) -> None:
+        if keys := state.keys[:: len(self._layout.full)]:
+            self._ended.append((state.request, keys))
+
+    def busy(self) -> bool:
+        return bool(self._ended or self._asked or self._stale or self._unchecked)
+
+    def step(self, connection: Connection, idle: bool) -> None:
+        if self._asked and self._asked[0].done:
+            (call, chains), self._asked = self._asked, None
+            answers = iter(call.result or ())
+            for request, keys in chains if call.result else ():
+                self._update(request, keys, [next(answers) for _ in keys])
+        if self._asked:
+            return
+        chains, size = [], 0
+        while self._ended and size < BATCH:
+            chains.append(self._ended.popleft())
+            size, self._stale = size + len(chains[-1][1]), True
+        if not chains and (runtime.now() >= self._check_at or (idle and self.busy())):
+            self._check_at = runtime.now() + CHECK_SECONDS
+            if not self._unchecked:
+                self._unchecked, self._stale = list(self._chunks), False
+            chains = [(None, self._unchecked[-BATCH:])] if self._unchecked else []
+            del self._unchecked[-BATCH:]
+        if chains:
+            keys = [key for _, keys in chains for key in keys]
+            self._asked = (connection.call("locate", keys), chains)
+
+    def take(self) -> list[Any]:
+        events, self._events = self._events, []
+        return events
+
+    def forget(self) -> None:
+        """vLLM has told the routers to forget all."""
+        self._chunks.clear()
+        self._blocks = {tier: Counter() for tier in MEDIA}
+
+    def _update(self, request: Any, keys: list[bytes], held: list[int]) -> None:
+        """Only a request has the tokens that an announcement needs."""
+        for key, tiers in zip(keys, held, strict=True):
+            self._withdraw(key, tiers)
+        for tier in MEDIA if request else ():
+            # A router drops a block whose parent it does not know.
+            count = next((n for n, tiers in enumerate(held) if not tiers >> tier & 1), len(held))
+            for index in range(count):
+                self._announce(request, keys[index], index * self._layout.chunk, tier)
+        while len(self._chunks) * self._layout.chunk > MAX_BLOCKS * self._block:
+            self._withdraw(next(iter(self._chunks)), 0)
+
+    def _announce(self, request: Any, key: bytes, start: int, tier: int) -> None:
+        stop, pool = start + self._layout.chunk, self._manager.block_pool
+        if key not in self._chunks:
+            self._chunks[key] = Announced(
+                compat.block_hashes(pool, request, self._block, start, stop)
+            )
+        chunk, blocks = self._chunks[key], self._blocks[tier]
+        if chunk.tiers >> tier & 1:
+            return
+        chunk.tiers |= 1 << tier
+        start += self._block * sum(each in blocks for each in chunk.hashes)
+        blocks.update(chunk.hashes)
+        if chunk.hashes and start < stop:
+            place = (self._group, self._block, start, stop)
+            self._events.append(compat.stored_event(self._manager, request, MEDIA[tier], *place))
+
+    def _withdraw(self, key: bytes, remaining: int) -> None:
+        if not (chunk := self._chunks.get(key)) or not chunk.tiers & ~remaining:
+            return
+        for tier, blocks in self._blocks.items():
+            if (chunk.tiers & ~remaining) >> tier & 1:
+                blocks.subtract(chunk.hashes)
+                gone = [each for each in chunk.hashes if not blocks[each] and not blocks.pop(each)]
+                self._events += [compat.removed_event(gone, MEDIA[tier], self._group)] * bool(gone)
+        chunk.tiers &= remaining
+        if not chunk.tiers:
+            del self._chunks[key]

@@ -1,0 +1,1 @@
+"""Finds a request's hit, and loads it."""

@@ -1,0 +1,1 @@
+"""Chooses which blocks to save, and saves them."""

@@ -1,0 +1,40 @@
+"""References on vLLM's blocks, which keep them from being reused until they are saved."""
+
+from typing import Any
+
+from ucm.connector import compat
+from ucm.connector.scheduler.state import Block, Pieces
+
+
+class BlockRefs:
+    """Holds one reference per block, however many saves want it."""
+
+    def __init__(self, block_pool: Any) -> None:
+        self._block_pool = block_pool
+        self._counts: dict[int, int] = {}
+
+    def add(self, pieces: Pieces) -> None:
+        counts, new = self._counts, []
+        for block in _blocks(pieces):
+            counts[block.block_id] = count = counts.get(block.block_id, 0) + 1
+            if count == 1:
+                new.append(block)
+        compat.hold_blocks(self._block_pool, new)
+
+    def remove(self, pieces: Pieces) -> None:
+        counts, freed = self._counts, []
+        for block in reversed(_blocks(pieces)):  # vLLM reuses first what is freed first.
+            if count := counts.pop(block.block_id) - 1:
+                counts[block.block_id] = count
+            else:
+                freed.append(block)
+        if freed:
+            self._block_pool.free_blocks(freed)
+
+    def are_last(self, pieces: Pieces) -> bool:
+        """Whether any of these blocks is in use by nothing but UCM."""
+        return any(block.ref_cnt == 1 for block in _blocks(pieces))
+
+
+def _blocks(pieces: Pieces) -> list[Block]:
+    return [block for blocks in pieces.values() for block in blocks]

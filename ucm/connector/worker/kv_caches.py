@@ -1,0 +1,210 @@
+"""Reads a worker's KV cache tensors and specs as planes. What it does not know, it refuses."""
+
+import hashlib
+import os
+import platform
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from vllm.distributed import parallel_state
+
+from ucm.connector import compat
+from ucm.connector.keys.identity import canonical
+from ucm.connector.layout.groups import Group, Layer, Unsupported
+from ucm.connector.metadata import Move
+from ucm.connector.worker.pages import read_pages
+from ucm.kernels.layout import Layout, Place, Plane, Table
+
+# These keep each token of each head as one row, unless the cache's spec reshapes it.
+PLAIN_BACKENDS = {
+    "AMX_MLA",
+    "CPU_MLA",
+    "CUTLASS_MLA",
+    "FLASH_ATTN",
+    "FLASH_ATTN_MLA",
+    "FLASHINFER",
+    "FLASHINFER_MLA",
+    "FLASHMLA",
+    "FLEX_ATTENTION",
+    "ROCM_AITER_UNIFIED_ATTN",
+    "TRITON_ATTN",
+    "TRITON_MLA",
+}
+# These keep a head's bytes within that head's part of the page. Others are cut by rank alone.
+HEAD_WISE_BACKENDS = PLAIN_BACKENDS | {"CPU_ATTN", "FlashAttentionImpl", "TorchSDPABackendImpl"}
+# Variables that can repack a page and leave its shape as it was.
+_SWITCHES = re.compile("VLLM_(ASCEND|ROCM|SSM|V1_USE_PREFILL).*")
+
+
+class Rank(NamedTuple):
+    """Within a tensor-parallel group."""
+
+    number: int
+    size: int
+
+
+class _Cache(NamedTuple):
+    layer: Layer
+    pages: torch.Tensor  # uint8, [kernel block, head, row, byte]
+    replicas: int  # Neighbouring ranks that hold the same bytes.
+
+
+@dataclass
+class Planes:
+    """One cache group on one rank."""
+
+    load: Layout
+    save: Layout | None  # Replicas split a save; there may be too few planes to go round.
+    split: int  # Kernel blocks per block of vLLM's manager.
+
+    def runs(self, move: Move) -> Table:
+        blocks = np.array(move.blocks)[:, None] * self.split + np.arange(self.split)
+        place = Place(move.offset, move.chunk_rows, move.position)
+        whole, tail = divmod(move.count_rows, self.load.block_rows)
+        runs = self.load.by_block_table(blocks.ravel()[:whole], place)
+        if not tail:
+            return runs
+        slots = blocks.ravel()[whole] * self.load.block_rows + np.arange(tail)
+        place = place._replace(position=move.position + move.count_rows - tail)
+        return np.concatenate([runs, self.load.by_slot_mapping(slots, place)])
+
+
+def find_rank(config: Any) -> Rank:
+    if config.parallel_config.world_size == 1:
+        return Rank(0, 1)
+    tensor, pipeline = parallel_state.get_tp_group(), parallel_state.get_pp_group()
+    # Both calls are collective, so neither may be skipped.
+    together = [all(parallel_state.in_the_same_node_as(g.cpu_group)) for g in (tensor, pipeline)]
+    if not all(together):
+        raise Unsupported("UCM does not support an engine whose ranks span hosts")
+    return Rank(tensor.rank_in_group, tensor.world_size)
+
+
+class KVCaches:
+    def __init__(self, config: Any, kv_cache_config: Any, tensors: dict[str, Any], rank: Rank):
+        self._config, self._rank = config, rank
+        self._blocks = kv_cache_config.num_blocks
+        self.device = torch.device("cpu")
+        self._groups: list[list[_Cache]] = []
+        shapes = []
+        for group in compat.cache_groups(config, kv_cache_config):
+            layers = group.specs.items()
+            caches = [c for name, spec in layers for c in self._read(name, spec, tensors[name])]
+            if len({cache.pages.shape[2] for cache in caches}) > 1:
+                caches = [_as_one_row(cache) for cache in caches]
+            if len({len(cache.pages) for cache in caches}) > 1:
+                raise Unsupported("UCM does not support several kernel block sizes in one group")
+            rows = self._split(caches[0]) * caches[0].pages.shape[2] if caches else 0
+            shapes.append(Group(group.block_tokens, rows, tuple(cache.layer for cache in caches)))
+            self._groups.append(caches)
+        self.shapes = tuple(shapes)
+
+    def planes(self, index: int, group: Group) -> Planes | None:
+        """This rank's place in the chunks of a whole-model group."""
+        columns, rank = group.columns(), self._rank.number
+        by_replicas: dict[int, list[Plane]] = {}
+        for layer, pages, replicas in self._groups[index]:
+            heads = pages.shape[1]
+            by_replicas.setdefault(replicas, []).extend(
+                Plane(pages[:, head], columns[layer.name, rank // replicas * heads + head])
+                for head in range(heads)
+            )
+        loaded, saved = [], []
+        for replicas, planes in by_replicas.items():
+            planes.sort(key=lambda plane: plane.column)
+            turn, count = rank % replicas, len(planes)
+            loaded += planes
+            saved += planes[count * turn // replicas : count * (turn + 1) // replicas]
+        if not loaded:
+            return None
+        split = self._split(self._groups[index][0])
+        return Planes(Layout(loaded), Layout(saved) if saved else None, split)
+
+    def _split(self, cache: _Cache) -> int:
+        return int(len(cache.pages) // self._blocks)
+
+    def _read(self, name: str, spec: Any, cache: Any) -> Iterator[_Cache]:
+        backend = compat.backend_of(self._config, name)
+        parts = read_pages(name, spec, cache, backend, self._blocks)
+        known = backend.is_vllms and hasattr(spec, "num_kv_heads")
+        head_wise = known and backend.name in HEAD_WISE_BACKENDS
+        head_wise &= getattr(spec, "num_head_slots", None) is None
+        joint = compat.has_joint_rows(spec)
+        head_wise &= joint or not _has_scales(spec)  # Older specs do not say where those lie.
+        replicas = self._replicas(spec)
+        dtype = str(getattr(spec, "dtype", None) or (spec.shapes, spec.dtypes))
+        for number, pages in enumerate(parts):
+            _, heads, rows, width = pages.shape
+            self.device = pages.device
+            if head_wise and backend.name in PLAIN_BACKENDS and _has_token_rows(spec):
+                encoding = f"plain {backend.name}"
+            else:
+                by_head = heads == 1 or pages.stride(1) > pages.stride(2)
+                order = "HN" if by_head or (head_wise and not joint) else "NH"
+                encoding = f"packed {backend.name} {_hardware(self.device)} {rows} {order}"
+                if not head_wise:
+                    encoding += f" /{self._rank.size // replicas} {_switches(self._config)}"
+            total = heads * self._rank.size // replicas
+            part = f"{name} {number}" if len(parts) > 1 else name
+            yield _Cache(Layer(part, total, width, dtype, encoding), pages, replicas)
+
+    def _replicas(self, spec: Any) -> int:
+        """When in doubt 1, which is always right and stores replicas once per rank."""
+        size = self._rank.size
+        if not hasattr(spec, "num_kv_heads"):  # Recurrent state.
+            return size if spec.tp_replicated else 1
+        shards = compat.tp_shards(spec)
+        if shards is None and spec.num_kv_heads == 1 and self._heads_are_uniform():
+            shards = self._config.model_config.get_total_num_kv_heads()
+        return int(size // shards) if shards and size % shards == 0 else 1
+
+    def _heads_are_uniform(self) -> bool:
+        """Whether the model's one count of KV heads holds for every layer."""
+        settings = self._config.model_config.hf_text_config.to_dict()
+        words = ("kv_head", "key_value_head", "head_kv", "per_layer", "block_configs")
+        counts = [v for k, v in settings.items() if v is not None and any(w in k for w in words)]
+        has_draft = compat.drafts(self._config).has_model
+        return len(counts) <= 1 and all(isinstance(v, int) for v in counts) and not has_draft
+
+
+def _has_token_rows(spec: Any) -> bool:
+    return bool(
+        compat.has_joint_rows(spec)
+        and spec.state_content_bytes is None
+        and spec.tokens_per_state == 1
+        and not _has_scales(spec)
+    )
+
+
+def _has_scales(spec: Any) -> bool:
+    """Within a page."""
+    mode = getattr(spec, "kv_quant_mode", None)
+    return mode is not None and mode.name not in ("NONE", "FP8_PER_TENSOR")
+
+
+def _as_one_row(cache: _Cache) -> _Cache:
+    """Layers whose pages hold different numbers of rows still move together, as whole pages."""
+    layer, pages, replicas = cache
+    blocks, heads, rows, width = pages.shape
+    if rows > 1 and pages.stride(2) != width:
+        raise Unsupported(f"UCM does not know the layout of the KV cache of {layer.name}")
+    layer = layer._replace(width=rows * width, encoding=f"packed pages, {layer.encoding}")
+    return _Cache(layer, pages.view(blocks, heads, 1, rows * width), replicas)
+
+
+def _switches(config: Any) -> str:
+    """A plugin keeps its own, such as Ascend's `enable_kv_nz`, in `additional_config`."""
+    variables = {name: value for name, value in os.environ.items() if _SWITCHES.fullmatch(name)}
+    switches = canonical([variables, config.additional_config])
+    return hashlib.sha256(switches.encode()).hexdigest()[:16]
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cpu":
+        amx = " AMX" if torch.cpu._is_amx_tile_supported() else ""
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}{amx}"
+    return str(torch.get_device_module(device.type).get_device_name(device))

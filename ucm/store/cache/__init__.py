@@ -1,0 +1,1 @@
+"""Decides what stays in the store, across its tiers."""

@@ -1,0 +1,346 @@
+"""What the store does for its clients: find, lease, reserve and commit, across its tiers.
+
+Nothing here blocks or touches a socket. A *chain* is a list of keys in which each chunk is useless
+without those before it.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from ucm import runtime
+from ucm.store.catalog import Choice
+from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
+from ucm.store.protocol import (
+    ABSENT,
+    DISK,
+    LEASE_SHARE,
+    MEMORY,
+    REMOTE,
+    STORED,
+    Found,
+    NewChunk,
+    Slot,
+)
+from ucm.store.tiers.disk.tier import PROBES, Disk
+from ucm.store.tiers.memory.tier import Chunk, Memory
+from ucm.store.tiers.remote.tier import Remote
+
+FIND_SECONDS = 3.0
+URGENT_SECONDS = 0.05  # Other saves stand back this long for an urgent one that found no room.
+
+
+@dataclass(eq=False)
+class Lease:
+    keys: list[bytes]
+    answer: Callable[[list[Slot | None]], None]
+    hurry_at: float  # From then on it takes what room there is.
+    deadline: float
+    chunks: dict[bytes, Chunk] | None = None  # None while it waits for room.
+    sources: dict[bytes, int] = field(default_factory=dict)  # Of those that are being read.
+
+
+@dataclass(eq=False)
+class Reservation:
+    chain: list[bytes]
+    urgent: bool
+    lengths: dict[Chunk, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Search:
+    keys: list[bytes]
+    answer: Callable[[Found], None]
+    deadline: float
+    parts_left: int = 0
+
+    def count_down(self) -> None:
+        self.parts_left -= 1
+
+
+class Cache:
+    def __init__(self, memory: Memory, disk: Disk | None, remote: Remote | None = None) -> None:
+        self.memory, self.disk, self.remote = memory, disk, remote
+        self.paused: set[str] = set()  # "loads" and "saves".
+        self.cutoff_ns = 0  # A chunk that was created before is too old to be read.
+        self._lower = {tier: each for tier, each in ((DISK, disk), (REMOTE, remote)) if each}
+        self._lease_limit = int(memory.pool.size * LEASE_SHARE)
+        self._unanswered: list[Lease] = []  # In order of arrival.
+        self._searches: list[Search] = []
+        self._reading: dict[Chunk, int] = {}  # With the tier.
+        self._lease_wants_room = False
+        self._urgent_until = 0.0  # An urgent save has found no room.
+
+    def find(self, keys: list[bytes], answer: Callable[[Found], None]) -> None:
+        """From what is known here. Only before the disk's first scan is that not at once."""
+        unscanned = self.disk and not self.disk.scanned
+        self._search(
+            Search(keys, answer, runtime.now() + FIND_SECONDS), [self.disk] if unscanned else []
+        )
+
+    def probe(self, keys: list[bytes], timeout: float, answer: Callable[[Found], None]) -> None:
+        """As `find`, after asking the tiers that others write to, all at once."""
+        self._search(Search(keys, answer, runtime.now() + timeout), self._lower.values())
+
+    def locate(self, keys: list[bytes]) -> bytes | None:
+        """For each key, a bit for each of this host's tiers that has it. None if not known yet."""
+        chunks, disk = self.memory.chunks, self.disk
+        if disk and not disk.scanned:
+            return None
+        return bytes((k in chunks) << MEMORY | bool(disk and disk.has(k)) << DISK for k in keys)
+
+    def lease(
+        self, chain: list[bytes], timeout: float, answer: Callable[[list[Slot | None]], None]
+    ) -> Lease:
+        """Bring a chain into the pool and keep it there. Answers within `timeout`, with None for
+        each chunk that is missing, damaged, late or without room."""
+        now = runtime.now()
+        lease = Lease(chain, answer, now + timeout / 2, now + timeout)
+        self._unanswered.append(lease)
+        return lease
+
+    def reserve(
+        self, chain: list[bytes], new: list[NewChunk], urgent: bool = False
+    ) -> tuple[Reservation, list[int] | None, bool]:
+        """Slots for the new chunks of a chain: each one's payload offset, or STORED. The offsets
+        end where room does; the flag says that more is about to come free. While saves are paused
+        there are none.
+
+        An `urgent` save is one that another engine waits for."""
+        reservation, offsets = Reservation(chain, urgent), []
+        if "saves" in self.paused:
+            return reservation, None, False
+        keep = set(chain)
+        self._use(chain)
+        # A tier that others share may have lost a chunk, and can get it again only from memory.
+        disk = None if urgent and (self.remote or (self.disk and self.disk.shared)) else self.disk
+        yields = not urgent and runtime.now() < self._urgent_until
+
+        def spare(chunk: Chunk) -> bool:
+            return chunk.key in keep and not any(t.size_of(chunk.key) for t in self._lower.values())
+
+        for key, length, description in new:
+            size = slot_size(length)
+            if (chunk := self.memory.chunks.get(key)) or (disk and disk.size_of(key) == size):
+                offsets.append(STORED)
+                if urgent and self.remote and chunk and chunk.length is not None:
+                    self.remote.publish([chunk], new=False, urgent=True)
+                continue
+            chunk = None if self._lease_wants_room or yields else self.memory.add(key, size, spare)
+            if chunk is None:
+                soon = size <= self.memory.pool.size and (yields or self._holding())
+                if urgent and soon:
+                    self._urgent_until = runtime.now() + URGENT_SECONDS
+                return reservation, offsets, soon
+            chunk.created_ns = time.time_ns()
+            write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
+            reservation.lengths[chunk] = length
+            offsets.append(chunk.offset + HEADER_BYTES)
+        return reservation, offsets, False
+
+    def commit(self, reservation: Reservation) -> None:
+        for chunk, length in reservation.lengths.items():
+            chunk.length = length
+            if self.disk:
+                self.memory.dirty.add(chunk.key)
+        if self.remote:
+            self.remote.publish(reservation.lengths, new=True, urgent=reservation.urgent)
+        self._use(reservation.chain, reservation.urgent)
+        for chunk in reservation.lengths:
+            self.memory.release(chunk)
+
+    def release(self, hold: Lease | Reservation) -> None:
+        if isinstance(hold, Reservation):
+            for chunk in hold.lengths:
+                self.memory.drop(chunk)
+                self.memory.release(chunk)
+            return
+        if hold in self._unanswered:
+            self._unanswered.remove(hold)
+        self.memory.end_lease((hold.chunks or {}).values())
+
+    def erase(self, choice: Choice, pretend: bool) -> list[Chunk]:
+        """From memory. What is being filled stays: it belongs to a request that is running."""
+        memory = self.memory
+        filled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
+        chosen = [chunk for chunk in filled if choice.takes(header_or_none(memory.slot(chunk)))]
+        for chunk in () if pretend else chosen:
+            memory.drop(chunk)
+        return chosen
+
+    def forget(self, keys: list[bytes]) -> None:
+        """The lower tiers have lost these."""
+        for tier in self._lower.values():
+            tier.forget(keys)
+
+    def tick(self) -> None:
+        """Call after every event, and a few times a second."""
+        if self.disk:
+            self.disk.tick()
+            self.memory.dirty.update(k for k in self.disk.missed if k in self.memory.chunks)
+            self.disk.missed.clear()
+            if self.memory.dirty and self.disk.writable:  # Saved while the disk was out.
+                self._use([k for k in reversed(self.memory.chunks) if k in self.memory.dirty])
+        if self.remote:
+            self.remote.tick()
+        for search in [s for s in self._searches if not s.parts_left or runtime.now() > s.deadline]:
+            self._searches.remove(search)
+            self._answer(search)
+        self._lease_wants_room = False
+        overtaken = False
+        for lease in list(self._unanswered):
+            if lease.chunks is None and not self._admit(lease, overtaken):
+                overtaken = True
+            elif not self._filling(lease) or runtime.now() >= lease.deadline:
+                self._unanswered.remove(lease)
+                lease.answer([self._slot(lease, key) for key in lease.keys])
+
+    def flushed(self) -> bool:
+        """Whether the lower tiers have all that they can take for now."""
+        disk = self.disk
+        if self.remote and self.remote.busy():
+            return False
+        if not disk or disk.hung:
+            return True
+        return not disk.busy() and (disk.scanned or not self.memory.dirty)
+
+    def is_dirty(self) -> bool:
+        """Whether a lower tier has refused something that is still in memory."""
+        return bool(self.memory.dirty or (self.remote and self.remote.is_dirty()))
+
+    def _search(self, search: Search, tiers: Iterable[Disk | Remote | None]) -> None:
+        for tier in filter(None, tiers):
+            unknown = [key for key in search.keys if not self._tier(key)]
+            search.parts_left += tier.discover(unknown, search.deadline, search.count_down)
+        if search.parts_left:
+            self._searches.append(search)
+        else:
+            self._answer(search)
+
+    def _answer(self, search: Search) -> None:
+        disk, remote = self.disk, self.remote
+        rates = [0.0, 0.0, *(tier.speed.rate if tier else 0.0 for tier in (disk, remote))]
+        limits = [PROBES] if disk and disk.shared and not disk.hung else []
+        limits += [remote.probes] if remote and not remote.down else []
+        readable = not remote.down if remote else not (disk and disk.hung)
+        writable = not remote.refuses if remote else not disk or (disk.scanned and not disk.refuses)
+        tiers = bytes(map(self._tier, search.keys))
+        writable &= readable and "saves" not in self.paused
+        if "loads" in self.paused:
+            return search.answer(Found(bytes(len(tiers)), rates, 0, False, writable, paused=True))
+        search.answer(Found(tiers, rates, min(limits, default=0), readable, writable))
+
+    def _tier(self, key: bytes) -> int:
+        if key in self.memory.chunks:
+            return MEMORY
+        for tier, lower in self._lower.items():
+            if lower.size_of(key) is not None:
+                return tier
+        return ABSENT
+
+    def _holding(self) -> bool:
+        return bool(self.memory.held_bytes) or self._lease_wants_room
+
+    def _size(self, key: bytes) -> int:
+        """Of the slot that the chunk has or needs; 0 if no tier has it."""
+        if chunk := self.memory.chunks.get(key):
+            return chunk.size
+        size = self._lower[tier].size_of(key) if (tier := self._tier(key)) else None
+        # A file that is cut is still read, so that the damage is counted and mended.
+        return 0 if size is None else slot_size(max(size - HEADER_BYTES, 0))
+
+    def _admit(self, lease: Lease, overtaking: bool) -> bool:
+        """Take all of a lease's room at once, because partial leases could starve each other."""
+        memory = self.memory
+        hurry = runtime.now() >= lease.hurry_at
+        wanted: dict[bytes, int] = {}
+        total = to_lease = to_hold = 0
+        for key in dict.fromkeys(lease.keys):
+            size, chunk = self._size(key), memory.chunks.get(key)
+            total += size
+            if not size or total > self._lease_limit:
+                break
+            to_lease += 0 if chunk and chunk.leases else size
+            to_hold += 0 if chunk and chunk.ref_count else size
+            if memory.leased_bytes + to_lease > self._lease_limit:
+                if hurry:
+                    break
+                return False
+            wanted[key] = size
+        present = {key: memory.chunks[key] for key in wanted if key in memory.chunks}
+        if len(present) < len(wanted) and not hurry:
+            if memory.held_bytes + to_hold > memory.pool.size:
+                self._lease_wants_room = True
+                return False
+            if overtaking:  # Only a hit in memory goes ahead of those that wait.
+                return False
+        lease.chunks = present
+        memory.lease(present.values())
+        for key, size in wanted.items():
+            if key not in present:
+                tier = self._tier(key)
+                if not tier or not (chunk := memory.add(key, size, spare=lambda _: False)):
+                    break
+                self._read(chunk, tier)
+                present[key] = chunk
+                memory.lease([chunk])
+        lease.sources = {k: self._reading[c] for k, c in present.items() if c in self._reading}
+        self._touch(lease.keys)
+        return True
+
+    def _read(self, chunk: Chunk, tier: int) -> None:
+        def done(header: Header | None) -> None:
+            del self._reading[chunk]
+            if header and header.created_ns >= self.cutoff_ns:
+                chunk.length, chunk.created_ns = header.length, header.created_ns
+                return
+            self.memory.drop(chunk)
+            if header:
+                self._lower[tier].forget([chunk.key])
+
+        self._reading[chunk] = tier
+        self._lower[tier].read(
+            chunk.key, self.memory.slot(chunk), done, partial(self.memory.release, chunk)
+        )
+
+    def _filling(self, lease: Lease) -> bool:
+        return any(chunk.filling for chunk in reversed((lease.chunks or {}).values()))
+
+    def _slot(self, lease: Lease, key: bytes) -> Slot | None:
+        chunk = (lease.chunks or {}).get(key)
+        if chunk is None or chunk.length is None:
+            return None
+        return Slot(chunk.offset + HEADER_BYTES, chunk.length, lease.sources.get(key, MEMORY))
+
+    def _use(self, chain: list[bytes], urgent: bool = False) -> None:
+        """Mark a chain as used, and pass on to the lower tiers what they lack of it."""
+        memory, disk = self.memory, self.disk
+        if self.remote:
+            chunks = filter(None, map(memory.chunks.get, chain))
+            self.remote.publish((c for c in chunks if c.length is not None), False, False)
+        if disk and disk.writable:
+            disk.touch(chain)  # Out of the way of the evictions below.
+            keep, room = set(chain), True
+            for key in chain:
+                chunk = memory.chunks.get(key)
+                if chunk and chunk.length is not None:
+                    memory.dirty.discard(key)
+                    if room and not disk.has(key, chunk.size):
+                        room = self._write(disk, chunk, keep, urgent)
+        self._touch(chain)
+
+    def _write(self, disk: Disk, chunk: Chunk, keep: set[bytes], urgent: bool) -> bool:
+        def done(written: bool) -> None:
+            if not written and not chunk.dropped:
+                self.memory.dirty.add(chunk.key)
+
+        release = partial(self.memory.release, chunk)
+        if started := disk.write(chunk.key, self.memory.slot(chunk), keep, done, release, urgent):
+            self.memory.hold(chunk)
+        return started
+
+    def _touch(self, chain: Sequence[bytes]) -> None:
+        self.memory.touch(chain)
+        if self.disk and not self.disk.hung:
+            self.disk.touch(chain)

@@ -1,0 +1,1 @@
+"""Ranks chunks by the hits that they promise."""

@@ -1,0 +1,1 @@
+"""The store's process: answers its clients' calls."""

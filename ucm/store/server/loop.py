@@ -1,0 +1,114 @@
+"""The server process: sockets around a `Service`."""
+
+import math
+import os
+import resource
+import secrets
+import socket
+from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
+
+import zmq
+
+from ucm import runtime
+from ucm.store import handshake, protocol
+from ucm.store.config import Tiers
+from ucm.store.server.service import Service, Session
+
+FIRST_CLIENT_SECONDS = 5.0
+FLUSH_SECONDS = 10.0
+TICK_MS = 100
+MAX_MEMBERS = 512
+
+
+class Server:
+    def __init__(self, listener: socket.socket, tiers: Tiers) -> None:
+        address = os.fsdecode(listener.getsockname())
+        self._private = handshake.is_private(address)
+        with suppress(OSError, ValueError):  # S3 takes a connection for each question.
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
+        self.service = Service(
+            tiers, partial(os.eventfd_write, self._wakeup, 1), handshake.name_of(address)
+        )
+        self._listener = listener
+        self._members: dict[int, tuple[socket.socket, bytes]] = {}  # By descriptor, with the token.
+        self._endpoint = secrets.token_hex(16)
+        self._calls = zmq.Context().socket(zmq.ROUTER)
+        self._calls.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE_BYTES)
+        self._calls.setsockopt(zmq.SNDHWM, 4 * protocol.MAX_HOLDS)
+        self._calls.bind(handshake.calls_address(address, self._endpoint))
+        self._poller = zmq.Poller()
+        for source in (self._calls, self._wakeup, listener.fileno()):
+            self._poller.register(source, zmq.POLLIN)
+        self._stopping = False
+
+    def stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def run(self) -> None:
+        """Serve until told to stop, or until a private server's last client goes. Then flush."""
+        patience = runtime.now() + (FIRST_CLIENT_SECONDS if self._private else math.inf)
+        while not self._stopping and (self._members or runtime.now() < patience):
+            self._step()
+            patience = 0 if self._members and self._private else patience
+        self._poller.unregister(self._listener.fileno())
+        self._listener.close()  # The next engine may start a server of its own.
+        deadline = runtime.now() + FLUSH_SECONDS
+        while not self.service.cache.flushed() and runtime.now() < deadline:
+            self._step()
+        if disk := self.service.cache.disk:
+            wait([runtime.spawn(disk.leave)], 1.0)
+
+    def _step(self) -> None:
+        self.service.tick()
+        ready = dict(self._poller.poll(TICK_MS))
+        # Calls come before departures, so that a client's last commit counts.
+        for _ in range(256):
+            try:
+                token, *frames = self._calls.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                break
+            # Any local user can reach the endpoint, but only one let in by the door has a token.
+            if session := self.service.sessions.get(token):
+                self.service.handle(session, frames[-1])
+        if self._wakeup in ready:
+            os.eventfd_read(self._wakeup)
+        for fd in ready.keys() & self._members.keys():
+            self._hear(fd)
+        if self._listener.fileno() in ready:
+            self._accept()
+
+    def _accept(self) -> None:
+        try:
+            member, _ = self._listener.accept()
+        except OSError as error:  # Such as no descriptor to spare. The caller goes on waiting.
+            self.service.monitor.note("failed_accepts", f"cannot let a process in for now: {error}")
+            return runtime.sleep(0.001)
+        if (handshake.same_user(member) or not self._private) and len(self._members) < MAX_MEMBERS:
+            self._members[member.fileno()] = (member, b"")
+            self._poller.register(member.fileno(), zmq.POLLIN)
+        else:
+            member.close()
+
+    def _hear(self, fd: int) -> None:
+        """A member speaks once, to give its token. Anything else means that it has gone."""
+        member, token = self._members[fd]
+        sessions = self.service.sessions
+        with suppress(OSError):
+            if not token and len(sent := member.recv(256)) == handshake.TOKEN_BYTES:
+                greeting = protocol.encode(protocol.VERSION, self._endpoint, os.getpid())
+                socket.send_fds(member, [greeting], [self.service.cache.memory.pool.fd])
+                self._members[fd] = (member, sent)
+                sessions.setdefault(sent, Session(partial(self._send, sent)))
+                return
+        self._poller.unregister(fd)
+        del self._members[fd]
+        member.close()
+        if token and all(token != other for _, other in self._members.values()):
+            self.service.close_session(token)
+
+    def _send(self, token: bytes, message: bytes) -> None:
+        self._calls.send_multipart([token, message])

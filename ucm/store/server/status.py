@@ -1,0 +1,84 @@
+"""What a store tells of itself: to `ucm status`, and as metrics."""
+
+import os
+import socket
+from collections import Counter
+from typing import Any
+
+from ucm import runtime
+from ucm.metrics import Exporter
+from ucm.monitor import Monitor, Readings
+from ucm.store.cache.manager import Cache
+from ucm.store.cache.retention import Pinned
+from ucm.store.config import Tiers
+from ucm.store.protocol import PAUSABLE
+from ucm.store.tiers.remote import backends
+
+EXPORT_SECONDS = 0.25
+MAX_SERIES = 200  # That engines may report.
+
+
+class Status:
+    """Each increase of a counter is exported once, so that sums over engines are right: by the
+    store's own `exporter`, or else by the engine that reports next."""
+
+    def __init__(
+        self, name: str, tiers: Tiers, cache: Cache, pinned: Pinned, monitor: Monitor
+    ) -> None:
+        self.exporter: Exporter | None = None
+        self._name, self._tiers, self._cache = name, tiers, cache
+        self._pinned, self._monitor = pinned, monitor
+        self._label = os.fsencode(f"{socket.gethostname()}:{name}").decode(errors="replace")
+        self._engines: Counter[str] = Counter()  # The totals of all that have reported.
+        self._began = self._export_at = runtime.now()
+
+    def tick(self) -> None:
+        if self.exporter and runtime.now() >= self._export_at:
+            self._export_at = runtime.now() + EXPORT_SECONDS
+            self.exporter.observe(self._take())
+
+    def exchange(self, counts: dict[str, int]) -> Readings:
+        """An engine's new counts, for the store's."""
+        for series, count in counts.items():
+            if len(series) < 80 and (series in self._engines or len(self._engines) < MAX_SERIES):
+                self._engines[series] = max(0, min(self._engines[series] + count, 1 << 62))
+        return Readings() if self.exporter else self._take()
+
+    def describe(self, engines: int) -> dict[str, Any]:
+        return {
+            "pid": os.getpid(),
+            "uptime_seconds": round(runtime.now() - self._began),
+            "engines": engines,
+            "tiers": self._describe_tiers(),
+            "disk_path": [os.fsencode(folder) for folder in self._tiers.disk_path],
+            "pinned_bytes": self._pinned.size,
+            "paused": sorted(self._cache.paused),
+            "totals": self._engines + self._monitor.totals,
+        }
+
+    def _describe_tiers(self) -> dict[str, dict[str, Any]]:
+        pool, disk, remote = self._cache.memory.pool, self._cache.disk, self._cache.remote
+        tiers: dict[str, dict[str, Any]] = {}
+        tiers["memory"] = _health(False, False) | {"used": pool.used, "capacity": pool.size}
+        if disk:
+            tiers["disk"] = _health(disk.hung, disk.refuses)
+            tiers["disk"] |= {"used": disk.used, "capacity": disk.quota}
+        if remote:
+            tiers["remote"] = _health(remote.down, remote.refuses)
+            tiers["remote"]["url"] = backends.public(self._tiers.remote_url)
+        return tiers
+
+    def _take(self) -> Readings:
+        levels = {f"paused {what}": int(what in self._cache.paused) for what in PAUSABLE}
+        levels["pinned_bytes"] = self._pinned.size
+        for name, tier in self._describe_tiers().items():
+            levels[f"tier_up {name} read"] = int(tier["readable"])
+            levels[f"tier_up {name} write"] = int(tier["writable"])
+            levels |= {f"tier_{k}_bytes {name}": tier[k] for k in ("used", "capacity") if k in tier}
+        readings = self._monitor.take()
+        readings.levels = {f"{series} {self._label}": level for series, level in levels.items()}
+        return readings
+
+
+def _health(down: bool, refuses: bool) -> dict[str, Any]:
+    return {"readable": not down, "writable": not down and not refuses}

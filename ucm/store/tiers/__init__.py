@@ -1,0 +1,1 @@
+"""The places where chunks lie, and what those share."""

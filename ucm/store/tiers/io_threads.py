@@ -1,0 +1,118 @@
+"""Runs a tier's work on threads, so that the server never blocks, and notices when it hangs."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from ucm import runtime
+from ucm.monitor import Monitor
+
+STALL_SECONDS = 3.0
+SLOWEST_RATE = 30e6  # Bytes per second. Large chunks on a slow disk are no hang.
+MAX_STALLED = 64
+
+
+class Stalled(OSError):
+    """The job was not run, or not waited for, because storage hangs."""
+
+
+@dataclass(eq=False)
+class Job:
+    kind: str
+    work: Callable[[], Any]
+    # Called once, when the job's outcome is known or it is given up.
+    done: Callable[[Future[Any]], None]
+    # Called once, after `done`, when no thread can touch the job's memory any more.
+    release: Callable[[], None] = lambda: None
+    size: int = 0  # Bytes to read or write.
+    urgent: bool = False
+    started: float = 0.0
+
+
+class IoThreads:
+    """All methods and callbacks run on the server's loop. Threads call only `wake`."""
+
+    def __init__(
+        self, tier: str, threads: Mapping[str, int], wake: Callable[[], object], monitor: Monitor
+    ) -> None:
+        self._tier, self._wake, self._monitor = tier, wake, monitor
+        self.threads = dict(threads)  # By kind of job.
+        self.read_bytes = math.inf  # With so many being read, the next read waits.
+        self._moved_at = 0.0  # When a read or write last ended.
+        self._queues: dict[str, deque[Job]] = {kind: deque() for kind in threads}
+        self._running: dict[Job, Future[Any]] = {}
+        self._stalled: dict[Job, Future[Any]] = {}
+
+    def submit(self, job: Job) -> None:
+        queue = self._queues[job.kind]
+        place = next((n for n, j in enumerate(queue) if not j.urgent), None) if job.urgent else None
+        queue.insert(len(queue) if place is None else place, job)
+        self._start()
+
+    def count(self, kind: str) -> int:
+        return len(self._queues[kind]) + sum(job.kind == kind for job in self._running)
+
+    def age(self, kind: str) -> float:
+        """Of the oldest that is running."""
+        return max((runtime.now() - j.started for j in self._running if j.kind == kind), default=0)
+
+    def idle(self) -> bool:
+        return not self._running
+
+    def exhausted(self) -> bool:
+        return len(self._stalled) >= MAX_STALLED
+
+    def collect(self) -> None:
+        for job in [job for job, future in self._running.items() if future.done()]:
+            result = self._running.pop(job)
+            if job.size:
+                self._moved_at = now = runtime.now()
+                if not result.exception() and (job.kind == "write" or result.result()):
+                    self._monitor.moved(self._tier, job.kind, job.size, now - job.started)
+            job.done(result)
+            job.release()
+        for job in [job for job, future in self._stalled.items() if future.done()]:
+            del self._stalled[job]
+            job.release()
+        self._start()
+
+    def hanging(self) -> bool:
+        """A scan may rightly take long, and a probe is meant to wait."""
+        watched = [job for job in self._running if job.kind not in ("scan", "probe")]
+        if not watched:
+            return False
+        since = max(self._moved_at, min(job.started for job in watched))
+        return runtime.now() - since > STALL_SECONDS + sum(j.size for j in watched) / SLOWEST_RATE
+
+    def give_up(self, spare: str = "") -> None:
+        """Fail every job. A thread cannot be stopped, so a running job keeps its memory."""
+        failure: Future[Any] = Future()
+        failure.set_exception(Stalled())
+        running = {job: self._running.pop(job) for job in list(self._running) if job.kind != spare}
+        queued = [job for queue in self._queues.values() for job in queue]
+        self._stalled |= running
+        for queue in self._queues.values():
+            queue.clear()
+        for job in (*running, *queued):
+            job.done(failure)
+        for job in queued:
+            job.release()
+
+    def _limit(self, job: Job) -> int:
+        """Loads go before saves. One write still runs, so that saves are not starved."""
+        if job.kind == "read":
+            reading = sum(each.size for each in self._running if each.kind == "read")
+            return self.threads["read"] if reading < self.read_bytes else 0
+        yields = job.kind == "write" and not job.urgent and self.count("read")
+        return 1 if yields else self.threads[job.kind]
+
+    def _start(self) -> None:
+        for kind, queue in self._queues.items():
+            while queue and self.count(kind) - len(queue) < self._limit(queue[0]):
+                job = queue.popleft()
+                job.started = runtime.now()
+                future = self._running[job] = runtime.spawn(job.work)
+                future.add_done_callback(lambda _: self._wake())

@@ -1,0 +1,1 @@
+"""The memory tier: chunks in the pool."""

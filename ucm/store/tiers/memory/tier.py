@@ -1,0 +1,119 @@
+"""The memory tier: the chunks in the pool, who holds them, and which go first."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from ucm.monitor import Monitor
+from ucm.store.eviction.policy import Policy
+from ucm.store.tiers.memory.pool import Pool
+
+
+@dataclass(eq=False, slots=True)
+class Chunk:
+    key: bytes
+    offset: int
+    size: int  # Of its slot.
+    length: int | None = None  # Of its payload; None until the slot is filled.
+    created_ns: int = 0
+    dropped: bool = False
+    ref_count: int = 0  # Leases, a reservation and file jobs. A held slot is never reused.
+    leases: int = 0
+
+    @property
+    def filling(self) -> bool:
+        return self.length is None and not self.dropped
+
+
+class Memory:
+    def __init__(self, pool: Pool, monitor: Monitor) -> None:
+        self.pool, self._monitor = pool, monitor
+        self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()  # Least recently used first.
+        self.dirty: set[bytes] = set()  # Those that the disk tier is still owed.
+        self.held_bytes = 0
+        self.leased_bytes = 0
+        self._policy: Policy[bytes] = Policy()
+        # Those of requests that have not ended, which the policy knows nothing of yet. Least
+        # recently used first, with the number of chunks that had been added by then.
+        self._active: OrderedDict[bytes, int] = OrderedDict()
+        self._added = 0
+
+    def slot(self, chunk: Chunk) -> memoryview:
+        return self.pool.memory[chunk.offset : chunk.offset + chunk.size]
+
+    def add(self, key: bytes, size: int, spare: Callable[[Chunk], bool]) -> Chunk | None:
+        """A held, empty slot. Evicts for it, but never a chunk that is held or spared."""
+        if size > self.pool.size - self.held_bytes:
+            return None
+        while (offset := self.pool.allocate(size)) is None:
+            if not (victim := self._victim(lambda chunk: not chunk.ref_count and not spare(chunk))):
+                return None
+            self._monitor.count("evictions memory")
+            self.drop(victim)
+        chunk = self.chunks[key] = Chunk(key, offset, size)
+        self._active[key] = self._added = self._added + 1
+        self.hold(chunk)
+        return chunk
+
+    def drop(self, chunk: Chunk) -> None:
+        """Forget a chunk now, and free its slot when the last hold goes."""
+        del self.chunks[chunk.key]
+        self._active.pop(chunk.key, None)
+        self.dirty.discard(chunk.key)
+        chunk.dropped = True
+        if not chunk.ref_count:
+            self.pool.free(chunk.offset, chunk.size)
+
+    def touch(self, chain: Sequence[bytes]) -> None:
+        """Mark a chain as used, its head last, so that its end is evicted first."""
+        for key in reversed(chain):
+            if key in self.chunks:
+                self.chunks.move_to_end(key)
+                self._active[key] = self._added
+                self._active.move_to_end(key)
+
+    def finish(
+        self, chain: list[bytes], ends: list[bytes], reply: int, dirty: Container[bytes]
+    ) -> None:
+        """A request has ended. What is `owed` to a lower tier gets its time to go there."""
+        chain = list(dict.fromkeys(chain))
+        ends = list(dict.fromkeys(ends).keys() - chain)
+        self._policy.use(chain, reply, len(self.chunks), sorted(ends))
+        for key in (*chain, *ends):
+            if key not in dirty and key not in self.dirty:
+                self._active.pop(key, None)
+
+    def hold(self, chunk: Chunk) -> None:
+        self.held_bytes += 0 if chunk.ref_count else chunk.size
+        chunk.ref_count += 1
+
+    def release(self, chunk: Chunk) -> None:
+        chunk.ref_count -= 1
+        if not chunk.ref_count:
+            self.held_bytes -= chunk.size
+            if chunk.dropped:
+                self.pool.free(chunk.offset, chunk.size)
+
+    def lease(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self.leased_bytes += 0 if chunk.leases else chunk.size
+            chunk.leases += 1
+            self.hold(chunk)
+
+    def end_lease(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.leases -= 1
+            self.leased_bytes -= 0 if chunk.leases else chunk.size
+            self.release(chunk)
+
+    def _victim(self, may_go: Callable[[Chunk], bool]) -> Chunk | None:
+        active = next(filter(may_go, map(self.chunks.__getitem__, self._active)), None)
+        if active and self._added - self._active[active.key] >= len(self.chunks):
+            return active  # Not used while all of memory could have been replaced.
+        while key := self._policy.evict():
+            if (chunk := self.chunks.get(key)) and key not in self._active:
+                if may_go(chunk):
+                    return chunk
+                self._active[key] = -len(self.chunks)  # It goes first, once it may.
+                self._active.move_to_end(key, last=False)
+        return active

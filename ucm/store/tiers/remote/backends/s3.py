@@ -1,0 +1,80 @@
+"""S3, and what speaks its protocol."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any
+
+from obstore.store import S3Store
+
+from ucm.store.tiers.remote.backends import options, public
+
+
+class Tier:
+    probes = 32  # Each is a request of its own.
+
+    def __init__(self, url: str, timeout: float) -> None:
+        config: dict[str, Any] = {k: v for k, v in options(url, "s3").items() if v}
+        named = [config.get("endpoint"), *map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT"))]
+        endpoint = next(filter(None, named), "")
+        wait = timedelta(seconds=timeout)
+        client: Any = {"allow_http": endpoint.startswith("http://"), "connect_timeout": wait}
+        if bundle := os.environ.get("AWS_CA_BUNDLE"):
+            with open(bundle) as file:
+                client["root_certificate"] = file.read()
+        self._store = S3Store.from_url(
+            public(url),
+            client_options=client,
+            retry_config={"max_retries": 1, "retry_timeout": wait},
+            credential_provider=_profile(),
+            **config,
+        )
+
+    def sizes(self, names: Sequence[str]) -> Sequence[int]:
+        async def size(name: str) -> int:
+            try:
+                return (await self._store.head_async(name))["size"]
+            except FileNotFoundError:
+                return 0
+
+        async def sizes() -> list[int]:
+            return await asyncio.gather(*map(size, names))
+
+        return asyncio.run(sizes())
+
+    def read(self, name: str) -> memoryview | None:
+        try:
+            return memoryview(self._store.get(name).bytes())
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, value: memoryview) -> None:
+        self._store.put(name, value, use_multipart=False)
+
+    def starts(self, prefix: str, size: int) -> Iterator[tuple[str, bytes]]:
+        for page in self._store.list(prefix):
+            for name, length in ((each["path"], min(each["size"], size)) for each in page):
+                with suppress(FileNotFoundError):
+                    start = self._store.get_range(name, start=0, length=length) if length else b""
+                    yield name, bytes(start)
+
+    def delete(self, names: Sequence[str]) -> None:
+        self._store.delete(list(names))
+
+
+def _profile() -> Any:
+    """obstore reads AWS's variables and roles by itself, but the files in ~/.aws only by boto3."""
+    files = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or os.path.expanduser(
+        "~/.aws/credentials"
+    )
+    wanted = "AWS_PROFILE" in os.environ or os.path.exists(files)
+    if "AWS_ACCESS_KEY_ID" in os.environ or not wanted:
+        return None
+    if not find_spec("boto3"):
+        raise ValueError("an AWS profile needs: pip install boto3")
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    return Boto3CredentialProvider()

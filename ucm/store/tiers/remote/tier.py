@@ -1,0 +1,304 @@
+"""The remote tier as the store sees it: what it is known to have, what it is owed, and whether it
+works at all. It is never waited for, and holds a chunk's memory only while the chunk travels."""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ucm import runtime
+from ucm.monitor import Monitor
+from ucm.store import chunk
+from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
+from ucm.store.tiers.memory.tier import Chunk, Memory
+from ucm.store.tiers.remote import backends
+from ucm.store.tiers.throughput import Throughput
+
+THREADS = {"read": 8, "write": 8, "look": 16, "check": 2, "probe": 1}
+TIMEOUT = 2 * STALL_SECONDS  # For the library. The store gives up sooner, without its help.
+SLOW_LOOK_SECONDS = 1.0
+MAX_STRIKES = 3  # Failed or slow calls in a row, before the tier is left out.
+RETRY_SECONDS = (1.0, 16.0)  # It is tried again after the first, doubling up to the second.
+BELIEF_SECONDS = 60.0  # That it has a chunk.
+MAX_KNOWN = 100_000
+
+Done = Callable[[], None]
+
+
+class Question(NamedTuple):
+    keys: Sequence[bytes]
+    deadline: float  # After it, nobody waits for the answer.
+    done: Done
+
+
+def name_of(key: bytes) -> str:
+    return f"v{chunk.VERSION}/{key.hex()}"
+
+
+class Remote:
+    def __init__(
+        self, url: str, memory: Memory, wake: Callable[[], object], monitor: Monitor
+    ) -> None:
+        self.jobs = IoThreads("remote", THREADS, wake, monitor)
+        self.speed = Throughput()
+        self.down = False
+        self.refuses = False  # The last write failed.
+        self.probes = 32  # Until the tier has said.
+        self._url, self._memory, self._monitor = url, memory, monitor
+        self._tier: backends.RemoteTier | None = None
+        self._opening = threading.Lock()
+        self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()  # Size, and since when.
+        self._asked: deque[Question] = deque()
+        self._doubted: dict[bytes, int | None] = {}  # In memory, and perhaps not there.
+        # In memory, and not there. After a failure, with the number of chunks sent by then.
+        self.dirty: dict[bytes, int | None] = {}
+        self._sending: set[bytes] = set()
+        self._urgent: dict[bytes, Chunk] = {}  # Held until they are there, or cannot be.
+        self._strikes = 0
+        self._retry_at = self._write_at = self._opened_at = 0.0
+        self._pause = RETRY_SECONDS[0]
+        self._probe()
+
+    @property
+    def writable(self) -> bool:
+        return not self.down and runtime.now() >= self._write_at
+
+    def busy(self) -> bool:
+        waiting = self._doubted or self.dirty or self.jobs.count("check")
+        return bool(self._sending or (waiting and self.writable))
+
+    def is_dirty(self) -> bool:
+        return any(key in self._memory.chunks for key in self.dirty)
+
+    def size_of(self, key: bytes) -> int | None:
+        size, since = self._known.get(key, (None, 0.0))
+        return size if not self.down and runtime.now() - since < BELIEF_SECONDS else None
+
+    def discover(self, keys: Sequence[bytes], deadline: float, done: Done) -> int:
+        """Make `size_of` right for these keys. Returns how often `done` will be called."""
+        starts = range(0, 0 if self.down else len(keys), self.probes)
+        self._asked += (Question(keys[at : at + self.probes], deadline, done) for at in starts)
+        return len(starts)
+
+    def read(
+        self,
+        key: bytes,
+        slot: memoryview,
+        done: Callable[[chunk.Header | None], None],
+        release: Done,
+    ) -> None:
+        def work() -> chunk.Header | None:
+            if (value := self._open().read(name_of(key))) is None:
+                return None
+            if len(value := memoryview(value).cast("B")) != len(slot):
+                raise chunk.Damaged("its size has changed")
+            chunk.copy(slot, value)
+            return chunk.verify(slot, key)
+
+        def finished(result: Future[Any]) -> None:
+            if isinstance(error := result.exception(), chunk.Damaged):
+                message = f"recomputes remote {name_of(key)}: {error}"
+                self._monitor.note("damaged_chunks", message, error="remote damaged")
+            elif self._went_well(result) and (header := result.result()):
+                self.speed.add(len(slot))
+                return done(header)
+            self._known.pop(key, None)
+            done(None)
+
+        if not self.jobs.count("read"):
+            self.speed.begin()
+        self.jobs.submit(Job("read", work, finished, release, len(slot)))
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._known.pop(key, None)
+
+    def publish(self, chunks: Iterable[Chunk], new: bool, urgent: bool) -> None:
+        """See that it has these chunks. A new one is sent unasked, and replaces a damaged one."""
+        for each in chunks:
+            key = each.key
+            if key in self._sending or (not new and not urgent and self.size_of(key)):
+                continue
+            if urgent and self.writable and key not in self._urgent:
+                self._memory.hold(each)
+                self._urgent[key] = each
+            if key not in self.dirty:
+                (self.dirty if new else self._doubted)[key] = None
+
+    def tick(self) -> None:
+        jobs = self.jobs
+        jobs.collect()
+        if jobs.hanging() or jobs.age("look") > STALL_SECONDS:
+            self._leave_out(f"no answer in {STALL_SECONDS:g} s")
+        if self.down:
+            jobs.give_up(spare="probe")
+            if runtime.now() >= self._retry_at and not jobs.count("probe") and not jobs.exhausted():
+                self._probe()
+        while self._asked and (self.down or self._asked[0].deadline < runtime.now()):
+            self._asked.popleft().done()
+        while self._asked and jobs.count("look") < THREADS["look"]:
+            self._look()
+        if self.writable:
+            self._check()
+            self._send()
+            return
+        for key in list(self._urgent):
+            self._settle(key)
+        for waiting in (self._doubted, self.dirty):  # What is still in memory is sent later.
+            if len(waiting) > 2 * len(self._memory.chunks):
+                for key in [key for key in waiting if key not in self._memory.chunks]:
+                    del waiting[key]
+
+    def _look(self) -> None:
+        """Questions that have had to wait go together."""
+        asked, began = [self._asked.popleft()], runtime.now()
+        keys = list(asked[0].keys)
+        while self._asked and len(keys) + len(self._asked[0].keys) <= self.probes:
+            asked.append(self._asked.popleft())
+            keys += asked[-1].keys
+
+        def looked(result: Future[Sequence[int]]) -> None:
+            if not result.exception():
+                self._learn(keys, result.result())
+            if self._is_slow(began) and not result.exception():
+                self._strike(f"a lookup took over {SLOW_LOOK_SECONDS:g} s")
+            else:
+                self._went_well(result)
+            for question in asked:
+                question.done()
+
+        self.jobs.submit(Job("look", partial(self._sizes, keys), looked))
+
+    def _check(self) -> None:
+        if not self._doubted or self.jobs.count("check") >= THREADS["check"]:
+            return
+        keys = list(self._take(self._doubted, self.probes))
+
+        def checked(result: Future[Sequence[int]]) -> None:
+            if not self._went_well(result):
+                return self._doubted.update(dict.fromkeys(keys))
+            self._learn(keys, result.result())
+            for key in keys:
+                if (each := self._memory.chunks.get(key)) and each.size != self.size_of(key):
+                    self.dirty[key] = None
+                else:
+                    self._settle(key)
+
+        self.jobs.submit(Job("check", partial(self._sizes, keys), checked))
+
+    def _send(self) -> None:
+        while self.dirty and (room := self.jobs.threads["write"] - self.jobs.count("write")) > 0:
+            for key, failed_at in self._take(self.dirty, room).items():
+                each = self._memory.chunks.get(key)
+                if not each or each.length is None:
+                    self._settle(key)
+                    self._monitor.note("unsent_chunks", "evicted a chunk before it could be sent")
+                elif key not in self._sending:
+                    self._write(each, failed_at)
+
+    def _write(self, each: Chunk, failed_at: int | None) -> None:
+        key, slot = each.key, self._memory.slot(each)
+
+        def work() -> None:
+            chunk.seal(slot)
+            self._open().write(name_of(key), slot)
+
+        def finished(result: Future[None]) -> None:
+            self._sending.remove(key)
+            self._settle(key)
+            self.refuses = bool(error := result.exception())
+            if not error:
+                self._monitor.counts["chunks_sent"] += 1
+                return self._learn([key], [each.size])
+            # One that fails again, while others have got through, is too large or the like.
+            if failed_at in (None, sent := self._monitor.counts["chunks_sent"]):
+                self.dirty[key] = sent
+            self._write_at = runtime.now() + RETRY_SECONDS[0]  # A full tier still serves reads.
+            if not isinstance(error, Stalled):
+                message = self._about("cannot save to", error)
+                self._monitor.note("remote_write_errors", message, error="remote write")
+
+        self._sending.add(key)
+        self._memory.hold(each)
+        self.jobs.submit(
+            Job("write", work, finished, partial(self._memory.release, each), each.size)
+        )
+
+    def _take(self, waiting: dict[bytes, int | None], count: int) -> dict[bytes, int | None]:
+        keys = list(islice((key for key in self._urgent if key in waiting), count))
+        return {key: waiting.pop(key) for key in keys or list(islice(waiting, count))}
+
+    def _settle(self, key: bytes) -> None:
+        if each := self._urgent.pop(key, None):
+            self._memory.release(each)
+
+    def _learn(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
+        for key, size in zip(keys, sizes, strict=True):
+            self._known.pop(key, None)
+            if size:
+                self._known[key] = (size, runtime.now())
+        while len(self._known) > MAX_KNOWN:
+            self._known.popitem(last=False)
+
+    # The circuit breaker.
+
+    def _went_well(self, result: Future[Any]) -> bool:
+        if not (error := result.exception()):
+            self._strikes, self._pause = 0, RETRY_SECONDS[0]
+        elif not isinstance(error, Stalled):
+            self._strike(error)
+        return not error
+
+    def _is_slow(self, began: float) -> bool:
+        """Loading its library does not count."""
+        return runtime.now() - max(began, self._opened_at) > SLOW_LOOK_SECONDS
+
+    def _strike(self, cause: object) -> None:
+        self._monitor.counts["remote_errors"] += 1
+        self._monitor.count("tier_errors remote read")
+        self._strikes += 1
+        if self._strikes >= MAX_STRIKES and not self.down:
+            self._leave_out(cause)
+
+    def _leave_out(self, cause: object) -> None:
+        self.down, self._retry_at = True, runtime.now() + self._pause
+        self._pause = min(2 * self._pause, RETRY_SECONDS[1])
+        self._known.clear()  # It may come back empty.
+        self._monitor.note(
+            "remote_outages", self._about("leaves out", cause), error="remote outage"
+        )
+
+    def _probe(self) -> None:
+        began = runtime.now()
+
+        def probed(result: Future[Sequence[int]]) -> None:
+            if (error := result.exception()) or self._is_slow(began):
+                return self._leave_out(error or "it is slow")
+            assert self._tier
+            self.down, self._strikes, self.probes = False, 0, self._tier.probes
+
+        self.jobs.submit(Job("probe", partial(self._sizes, [bytes(chunk.KEY_BYTES)]), probed))
+
+    def _about(self, what: str, cause: object) -> str:
+        line = " ".join(str(cause).split()) or repr(cause)
+        return (
+            f"{what} {backends.public(self._url)} for now: {backends.redact(line, self._url):.400}"
+        )
+
+    # On threads.
+
+    def _open(self) -> backends.RemoteTier:
+        with self._opening:
+            if not self._tier:
+                self._tier = backends.find_tier(self._url).load()(self._url, TIMEOUT)
+                self._opened_at = runtime.now()
+            return self._tier
+
+    def _sizes(self, keys: Sequence[bytes]) -> Sequence[int]:
+        sizes = [int(size) for size in self._open().sizes([name_of(key) for key in keys])]
+        if len(sizes) != len(keys):
+            raise ValueError("the tier answered for another number of names")
+        return sizes
