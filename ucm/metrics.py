@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from ucm.monitor import Readings
+from ucm.monitor import Readings, labelled
 
 TIERS = {"tier": ("memory", "disk", "remote")}
 OPERATIONS = {"operation": ("read", "write")}
@@ -86,12 +86,6 @@ class Exporter:
         labels = METRICS[name].labels
         values = [*(() if "store" in labels else engine), *series.split(" ", len(labels))[1:]]
         return self.families[name].labels(*values) if values else self.families[name]
-
-
-def labelled(counts: Mapping[str, int], name: str) -> dict[str, int]:
-    """A metric's counts that are not 0, by their labels."""
-    parts = ((*series.partition(" "), count) for series, count in sorted(counts.items()))
-    return {labels: count for metric, _, labels, count in parts if metric == name and count}
 
 
 def summarize(counts: Mapping[str, int]) -> str:

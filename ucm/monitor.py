@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ucm import runtime
@@ -32,8 +33,7 @@ class Readings:
 
 class Monitor:
     def __init__(self, log: logging.Logger) -> None:
-        self.counts: Counter[str] = Counter()  # Of faults, by kind, and of a store's chunks.
-        self.totals: Counter[str] = Counter()  # By series.
+        self.totals: Counter[str] = Counter()  # Every count since the start, by series.
         self.readings = Readings()  # Not taken yet.
         self._log = log
         self._logged_at: dict[str, float] = {}
@@ -41,15 +41,18 @@ class Monitor:
     def note(self, kind: str, message: str, *, error: str = "", traceback: bool = False) -> None:
         """Count a fault, and log each kind at most once a minute. A tier's fault names an `error`
         as the labels of `tier_errors`."""
-        self.counts[kind] += 1
         self.count(f"faults {kind}")
         if error:
             self.count(f"tier_errors {error}")
         if runtime.now() - self._logged_at.get(kind, -LOG_INTERVAL) >= LOG_INTERVAL:
             self._logged_at[kind] = runtime.now()
-            self._log.warning(
-                "UCM %s (%s=%d)", message, kind, self.counts[kind], exc_info=traceback
-            )
+            count = self.totals[f"faults {kind}"]
+            self._log.warning("UCM %s (%s=%d)", message, kind, count, exc_info=traceback)
+
+    @property
+    def faults(self) -> Counter[str]:
+        """How often each kind has been noted."""
+        return Counter(labelled(self.totals, "faults"))
 
     def count(self, series: str, amount: int = 1) -> None:
         if amount:
@@ -64,3 +67,9 @@ class Monitor:
     def take(self) -> Readings:
         readings, self.readings = self.readings, Readings()
         return readings
+
+
+def labelled(counts: Mapping[str, int], name: str) -> dict[str, int]:
+    """A metric's counts that are not 0, by their labels."""
+    parts = ((*series.partition(" "), count) for series, count in sorted(counts.items()))
+    return {labels: count for metric, _, labels, count in parts if metric == name and count}

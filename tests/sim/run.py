@@ -22,8 +22,7 @@ from tests.sim.model import VOCABULARY, Sequence
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import World
 from ucm.connector.scheduler.params import RequestParams
-from ucm.metrics import labelled
-from ucm.monitor import Monitor
+from ucm.monitor import Monitor, labelled
 from ucm.store.catalog import Choice
 from ucm.store.config import Tiers
 
@@ -78,7 +77,7 @@ class Simulation:
         self.settle()
         self.engine.core.shutdown()
         for connector in (*self.engine.connectors, *self._worker_connectors()):
-            self.counts += connector.monitor.counts
+            self.counts += connector.monitor.faults
         if self.world.server:
             self.world.server.kill()
         self.engine = None
@@ -140,7 +139,7 @@ class Simulation:
 
     def settle(self):
         """Let all work end, and check that nothing has leaked."""
-        engine, world = self.engine, self.world
+        engine = self.engine
         self.drain()
         assert not self.replies, "a request never finished"
         pool = engine.scheduler.kv_cache_manager.block_pool
@@ -148,32 +147,13 @@ class Simulation:
         assert not engine.touched_asleep, "a transfer touched a sleeping cache"
         for connector in (*engine.connectors, *self._worker_connectors()):
             for kind in ("unexpected_errors", "failed_loads", "failed_saves"):
-                assert not connector.monitor.counts[kind], kind
+                assert not connector.monitor.faults[kind], kind
             totals = connector.monitor.totals
             answered = [
                 sum(labelled(totals, f"{each}_tokens").values()) for each in ("hit", "missed")
             ]
             assert totals["asked_tokens"] == sum(answered), "the metrics do not add up"
-        if (server := world.server) and not server.dead:
-            ends = (world.mount_hangs_until, world.remote.hangs_until, server.stopped_until)
-            world.run_for(max(*ends, world.time) - world.time + 0.35)
-            cache = server.service.cache
-            jobs = [tier.jobs for tier in (cache.disk, cache.remote) if tier]
-            world.run_until(
-                lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed()
-            )
-            pinned = server.service._pinned
-            if cache.memory.held_bytes > pinned.size or pinned._reads:
-                # A job that was given up may sit out the longest stop.
-                world.run_for(
-                    20, lambda: cache.memory.held_bytes == pinned.size and not pinned._reads
-                )
-            assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
-            assert cache.memory.held_bytes == pinned.size and not cache.memory.leased_bytes, (
-                "a hold leaked"
-            )
-            used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned._until})
-            assert cache.memory.pool.used == used, "a slot leaked"
+        self.world.settle()
 
     def random_request(self):
         choose = self.random
@@ -397,7 +377,7 @@ def episode(seed, requests=400, model=None, **traffic):
             except Exception as error:
                 raise AssertionError(f"seed {seed}, {model}: {error!r}") from error
         for server in simulation.world.servers:
-            simulation.counts += server.service.monitor.counts
+            simulation.counts += server.service.monitor.faults
         return simulation.counts
 
 

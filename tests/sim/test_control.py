@@ -9,7 +9,8 @@ import pytest
 from tests.sim.engine import Shape
 from tests.sim.run import SLOT, Simulation
 from tests.sim.test_lifecycle import faults
-from ucm.metrics import MISS_REASONS, labelled
+from ucm.metrics import MISS_REASONS
+from ucm.monitor import labelled
 
 
 def misses(sim, prompt, **options):

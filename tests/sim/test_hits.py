@@ -147,7 +147,7 @@ def test_a_chunk_that_one_rank_could_not_save_does_not_count(sim, monkeypatch):
         patch.setattr(broken._worker._transfers, "save", lambda *_: 1 / 0)
         sim.submit(prompt := sim.text(100))
         sim.drain()
-    assert broken.monitor.counts.pop("failed_saves")
+    assert broken.monitor.totals.pop("faults failed_saves")
     assert sim.ask(prompt)[0] == {}
     assert sim.ask(prompt)[0] == {"host": 99}
 
@@ -208,7 +208,7 @@ def test_a_hit_larger_than_the_pool_is_shortened():
         sim.ask(prompt := sim.text(352))
         sim.start(Shape())
         assert sim.ask(prompt)[0] == {"disk": 6 * 32}
-        assert sim.engine.connectors[0].monitor.counts["shortened_hits"]
+        assert sim.engine.connectors[0].monitor.faults["shortened_hits"]
 
 
 @pytest.mark.parametrize("pool, disk, tier", [(12, 0, "host"), (400, 12, "disk")])

@@ -15,8 +15,8 @@ from ucm.store.tiers import throughput
 
 
 def faults(sim):
-    counts = sim.engine.connectors[0].monitor.counts
-    return sum((server.service.monitor.counts for server in sim.world.servers), counts)
+    counts = sim.engine.connectors[0].monitor.faults
+    return sum((server.service.monitor.faults for server in sim.world.servers), counts)
 
 
 @pytest.mark.parametrize("kind", ["full", "window", "mamba"])
@@ -218,7 +218,7 @@ def test_a_load_that_fails_after_all_is_recomputed_once(sim, monkeypatch):
     assert sim.engine.core.reset_prefix_cache()
     sim.submit(prompt)
     sim.drain()
-    assert broken.monitor.counts.pop("failed_loads") == 1
+    assert broken.monitor.totals.pop("faults failed_loads") == 1
     sim.settle()
 
 

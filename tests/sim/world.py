@@ -145,6 +145,29 @@ class World:
             self.run_for(120, done)
             assert done(), "something waits without a deadline"
 
+    def settle(self):
+        """Let the store end its work, and check that nothing in it has leaked."""
+        if (server := self.server) and not server.dead:
+            ends = (self.mount_hangs_until, self.remote.hangs_until, server.stopped_until)
+            self.run_for(max(*ends, self.time) - self.time + 0.35)
+            cache = server.service.cache
+            jobs = [tier.jobs for tier in (cache.disk, cache.remote) if tier]
+            self.run_until(
+                lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed()
+            )
+            pinned = server.service._pinned
+            if cache.memory.held_bytes > pinned.size or pinned._reads:
+                # A job that was given up may sit out the longest stop.
+                self.run_for(
+                    20, lambda: cache.memory.held_bytes == pinned.size and not pinned._reads
+                )
+            assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
+            assert cache.memory.held_bytes == pinned.size and not cache.memory.leased_bytes, (
+                "a hold leaked"
+            )
+            used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned._until})
+            assert cache.memory.pool.used == used, "a slot leaked"
+
     def spawn(self, work):
         future, server = Pending(self), self._acting_server
         is_remote = getattr(work, "func", work).__module__ == Remote.__module__

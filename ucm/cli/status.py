@@ -8,7 +8,8 @@ from typing import Any
 
 from ucm.cli.common import PROBLEM, add_command, format_time, show
 from ucm.cli.stores import add_store_flag, find_stores, statuses
-from ucm.metrics import labelled, summarize
+from ucm.metrics import summarize
+from ucm.monitor import labelled
 from ucm.settings import format_size
 from ucm.store import StoreError
 from ucm.store.protocol import PAUSABLE

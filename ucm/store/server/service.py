@@ -91,7 +91,12 @@ class Service:
                 session.reply(session.flushing.pop(), not self.cache.is_dirty())
 
     def stats(self) -> dict[str, int]:
-        memory, disk = self.cache.memory, self.cache.disk
+        memory, disk, remote = self.cache.memory, self.cache.disk, self.cache.remote
+        counters = {
+            "chunks_written": disk.chunks_written if disk else 0,
+            "chunks_sent": remote.chunks_written if remote else 0,
+            "remote_errors": self.monitor.totals["tier_errors remote read"],
+        }
         return {
             "memory_size": memory.pool.size,
             "memory_used": memory.pool.used,
@@ -101,7 +106,8 @@ class Service:
             "disk_size": disk.quota if disk else 0,
             "disk_used": disk.used if disk else 0,
             "sessions": len(self.sessions),
-            **self.monitor.counts,
+            **{name: count for name, count in counters.items() if count},
+            **self.monitor.faults,
         }
 
     def _call(self, session: Session, call: int, name: str, arguments: list[Any]) -> None:

@@ -38,6 +38,7 @@ class Disk:
         self.refuses = False  # The last write failed.
         self.missed: list[bytes] = []  # Were used, but their files had gone. The caller empties it.
         self.scanned = False
+        self.chunks_written = 0
         self._files, self._monitor = files, monitor
         self._index = Index()
         self._writing: set[bytes] = set()
@@ -155,7 +156,7 @@ class Disk:
             self.refuses = bool(error := result.exception())
             self._deleted(victims, result)
             if not error:
-                self._monitor.counts["chunks_written"] += 1
+                self.chunks_written += 1
                 self._stamps.setdefault(key, self._now_ns())
             else:
                 self._total -= len(slot)

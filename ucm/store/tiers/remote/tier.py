@@ -45,6 +45,7 @@ class Remote:
         self.jobs = IoThreads("remote", THREADS, wake, monitor)
         self.speed = Throughput()
         self.down = False
+        self.chunks_written = 0
         self.refuses = False  # The last write failed.
         self.probes = 32  # Until the tier has said.
         self._url, self._memory, self._monitor = url, memory, monitor
@@ -211,10 +212,10 @@ class Remote:
             self._settle(key)
             self.refuses = bool(error := result.exception())
             if not error:
-                self._monitor.counts["chunks_sent"] += 1
+                self.chunks_written += 1
                 return self._learn([key], [each.size])
             # One that fails again, while others have got through, is too large or the like.
-            if failed_at in (None, sent := self._monitor.counts["chunks_sent"]):
+            if failed_at in (None, sent := self.chunks_written):
                 self.dirty[key] = sent
             self._write_at = runtime.now() + RETRY_SECONDS[0]  # A full tier still serves reads.
             if not isinstance(error, Stalled):
@@ -257,7 +258,6 @@ class Remote:
         return runtime.now() - max(began, self._opened_at) > SLOW_LOOK_SECONDS
 
     def _strike(self, cause: object) -> None:
-        self._monitor.counts["remote_errors"] += 1
         self._monitor.count("tier_errors remote read")
         self._strikes += 1
         if self._strikes >= MAX_STRIKES and not self.down:
