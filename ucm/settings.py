@@ -31,7 +31,7 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True)
 class Settings:
-    """None stands for a default that depends on the host; see ucm/store/config.py."""
+    """None stands for a default that depends on the host or its devices."""
 
     cpu_size: int | None = None
     disk_path: tuple[str, ...] | None = None
@@ -39,6 +39,7 @@ class Settings:
     chunk_tokens: int = 256
     checkpoint_tokens: int = 4096
     load_timeout: float = 10.0
+    sync_load_budget: float | None = None
     namespace: str = ""
     model_id: str = ""
     server: str = ""
@@ -193,6 +194,12 @@ def _timeout(value: Any) -> float:
     return seconds
 
 
+def _stall(value: Any) -> float:
+    if (seconds := parse_time(value)) > 1:
+        raise ValueError(f'{value!r} would stall a step for over 1s; write it like "5ms"')
+    return seconds
+
+
 def _text(value: Any) -> str:
     if isinstance(value, bool):  # As a file or a variable would spell it.
         return str(value).lower()
@@ -253,6 +260,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "chunk_tokens": _tokens,
     "checkpoint_tokens": _tokens,
     "load_timeout": _timeout,
+    "sync_load_budget": _stall,
     "namespace": _text,
     "model_id": _text,
     "config_file": _path,
