@@ -216,3 +216,17 @@ def test_doctor_names_each_problem_with_its_fix(tmp_path, monkeypatch, capsys):
         fixes.values()
     )
     assert "pip uninstall uc-manager" in fixes["package"]
+
+
+def test_status_tells_what_each_engine_waits_for():
+    with Client(cpu_size="8MiB", disk_size=0) as store:
+        only = ["--store", Store(store._connection.wire.ticket.address).name]
+        store._connection.awaits(["the hash of the weights", "\x1b[31m\udc80" + "x" * 999])
+        store.stats()
+        (status,) = ucm("status", "--json", *only).json
+        assert status["awaited"] == ["the hash of the weights", "\x1b[31m?" + "x" * 194]
+        assert "waits for the hash of the weights, and \\x1b[31m?x" in ucm("status", *only).stdout
+        store._connection.awaits([])
+        store.stats()
+        assert ucm("status", "--json", *only).json[0]["awaited"] == []
+        assert "waits" not in ucm("status", *only).stdout

@@ -1,5 +1,6 @@
 import codecs
 import json
+import logging
 import os
 import re
 from dataclasses import fields
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 
 from ucm.metrics import METRICS, MISS_REASONS
 from ucm.settings import PARSERS, SettingError, Settings, read_settings
-from ucm.store.config import memory_limit, size_tiers
+from ucm.store import host
+from ucm.store.config import DeviceCache, size_tiers
+from ucm.store.host import memory_limit
 
 fuzz = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 
@@ -163,6 +166,56 @@ def test_the_defaults_fit_the_host():
     assert 0 < tiers.cpu_size <= memory_limit() / 10 and tiers.disk_size > 0
     assert tiers.disk_path == (os.path.join(os.environ["XDG_CACHE_HOME"], "ucm"),)
     assert size_tiers(Settings(disk_size=0)).disk_path == ()
+
+
+@pytest.mark.parametrize(
+    "allowed, installed, visible, cache, pool, warns",
+    [
+        (2048, 8, 8, (60, 1), 120, False),
+        (2048, 8, 8, (5, 1), 32, False),
+        (2048, 8, 8, (140, 1), 128, True),  # Seven more engines may come.
+        (2048, 8, 1, (140, 1), 128, True),  # Also in other containers.
+        (2048, 0, 0, (140, 1), 128, True),
+        (2048, 8, 8, (480, 8), 960, False),
+        (200, 8, 1, (60, 1), 100, False),
+        (200, 8, 4, (60, 1), 25, True),
+        (2048, 0, 0, (60, 0), 32, False),
+    ],
+)
+def test_the_default_pool_follows_the_cache_on_the_devices(
+    allowed, installed, visible, cache, pool, warns, monkeypatch, caplog
+):
+    monkeypatch.setattr(host, "physical_memory", lambda: 2048 << 30)
+    monkeypatch.setattr(host, "memory_limit", lambda: allowed << 30)
+    monkeypatch.setattr(host, "installed_accelerators", lambda: installed)
+    monkeypatch.setattr(host, "visible_accelerators", lambda: visible)
+    monkeypatch.setattr(logging.getLogger("vllm.ucm"), "handlers", [caplog.handler])
+    tiers = size_tiers(Settings(disk_size=0), DeviceCache(cache[0] << 30, cache[1]))
+    assert tiers.cpu_size == pool << 30 and ("Raise cpu_size" in caplog.text) == warns
+
+
+def test_accelerators_are_counted_on_the_bus_and_in_the_container(tmp_path):
+    kinds = ["0x030200 0x10de", "0x030000 0x10de", "0x120000 0x19e5"]
+    others = ["0x030000 0x1a03", "0x068000 0x10de"]  # A management chip's display, and NVSwitch.
+    for number, device in enumerate(kinds + others):
+        (folder := tmp_path / f"sys/bus/pci/devices/{number}").mkdir(parents=True)
+        for name, text in zip(("class", "vendor"), device.split(), strict=True):
+            (folder / name).write_text(text + "\n")
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    for name in ("nvidia0", "nvidia5", "nvidiactl", "nvidia-uvm", "dri/renderD128"):
+        (tmp_path / "dev" / name).touch()
+    assert (host.installed_accelerators(tmp_path), host.visible_accelerators(tmp_path)) == (3, 2)
+
+
+@pytest.mark.parametrize("kind", ["overlay", "ext4"])
+def test_a_folder_on_the_layer_of_a_container_is_told_from_a_volume(kind, tmp_path):
+    device = tmp_path.stat().st_dev
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/mountinfo").write_text(
+        "1 0 999:1 / / rw - overlay overlay rw\n"
+        f"2 1 {os.major(device)}:{os.minor(device)} / /data rw shared:1 - {kind} overlay rw\n"
+    )
+    assert host.is_on_overlay(str(tmp_path), tmp_path) == (kind == "overlay")
 
 
 def test_what_the_host_cannot_give_stops_start_up(tmp_path):

@@ -14,6 +14,7 @@ from tests.store.test_server import MIB, chunk_files, server_of, size_on_disk, v
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client
+from ucm.store.messages import Find
 from ucm.store.tiers.disk import peers
 from ucm.store.tiers.disk.files import ChunkFiles
 
@@ -25,7 +26,7 @@ def hosts(tmp_path):
         def start(count, quota="1GiB"):
             settings = {"cpu_size": "8MiB", "disk_path": tmp_path, "disk_size": quota}
             stores = [stack.enter_context(Client(**settings)) for _ in range(count)]
-            until(lambda: all(store._ask("find", [])[2] for store in stores))  # They have met.
+            until(lambda: all(store._ask(Find([])).probes for store in stores))  # They have met.
             return stores
 
         yield start
@@ -81,7 +82,7 @@ def test_a_killed_server_is_no_peer_and_its_note_is_removed(tmp_path):
     await_exit(server)
     with Client(cpu_size="8MiB", disk_path=tmp_path) as store:
         until(lambda: not note.exists())
-        assert not store._ask("find", [])[2]
+        assert not store._ask(Find([])).probes
     killed.close()
 
 

@@ -1,4 +1,4 @@
-"""The chunk format, the pool, the protocol and the order of eviction, without a process."""
+"""The chunk format, the pool, the files and the protocol, without a process."""
 
 import errno
 import mmap
@@ -8,19 +8,18 @@ import threading
 import time
 from pathlib import Path
 
-import msgpack
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.sim.world import Server, Wire, World
 from tests.test_settings import fuzz
 from tests.waiting import until
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import chunk, protocol
 from ucm.store.config import Tiers
-from ucm.store.connection import Connection
+from ucm.store.messages import _BY_NAME
 from ucm.store.server.service import Service, Session
 from ucm.store.tiers.disk.files import TURN_SECONDS, ChunkFiles
 from ucm.store.tiers.disk.tier import Disk
@@ -35,7 +34,7 @@ DESCRIPTION = {"group": 1, "tokens": 3, "rows": 3, "encoding": "plain", "row_byt
 def sample():
     slot = memoryview(mmap.mmap(-1, chunk.slot_size(len(PAYLOAD))))
     slot[:] = b"\xaa" * len(slot)  # Another request's bytes, which must not reach the file.
-    chunk.write_header(slot, KEY, len(PAYLOAD), CREATED_NS, msgpack.packb(DESCRIPTION))
+    chunk.write_header(slot, KEY, len(PAYLOAD), CREATED_NS, msgspec.msgpack.encode(DESCRIPTION))
     slot[chunk.HEADER_BYTES :][: len(PAYLOAD)] = PAYLOAD
     return slot
 
@@ -154,11 +153,13 @@ anything = st.recursive(
 )
 new_chunks = st.lists(st.tuples(keys, st.integers(-1, 1 << 21), st.binary(max_size=3)), max_size=3)
 calls = st.one_of(
-    st.tuples(st.sampled_from(list(protocol.ARGUMENTS)), anything),
+    st.tuples(st.sampled_from(list(_BY_NAME)), anything),
     st.tuples(st.just("reserve"), st.lists(keys, max_size=3), new_chunks, st.booleans()),
     st.tuples(st.just("probe"), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("finish"), st.lists(keys, max_size=3), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("lease"), st.lists(keys, max_size=3), anything),
+    st.tuples(st.just("claim"), st.lists(keys, max_size=3), st.integers(-1, 4), anything),
+    st.tuples(st.just("awaits"), st.lists(st.text(max_size=3), max_size=2) | anything),
     st.tuples(st.just("pin"), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("erase"), st.lists(anything, min_size=4, max_size=4), st.booleans()),
     st.just(("erase", [None] * 4, False)),
@@ -189,109 +190,7 @@ def test_a_session_has_a_limit_of_open_calls_and_a_message_of_keys():
     service, replies = Service(Tiers(1 << 20, (), 0), lambda: None), []
     session = Session(replies.append)
     service.handle(session, protocol.encode(1, "find", [KEY] * (protocol.MAX_KEYS + 1)))
-    assert "unreadable" in protocol.decode(replies[-1])[1]
+    assert "bad arguments to find" in protocol.decode(replies[-1])[1]
     for number in range(protocol.MAX_HOLDS + 1):
         service.handle(session, protocol.encode(number, "reserve", [], [], False))
     assert [protocol.decode(reply)[1] is None for reply in replies[-2:]] == [True, False]
-
-
-class Store:
-    """A real service in simulated time. Every chunk takes one slot."""
-
-    def __init__(self, world, folder, pool, disk):
-        self.world, self.tiers = (
-            world,
-            Tiers(pool * 8192, (str(folder),) if disk else (), disk * 8192),
-        )
-        self.restart()
-
-    def restart(self):
-        self.world.run_for(1)
-        if self.world.server:
-            self.world.server.kill()
-        self.world.server = Server(self.world, self.tiers)
-        self.connection = Connection(Wire(self.world, self.tiers))
-
-    def save(self, name, length):
-        """One chunk at a time, as a prefill over several steps does."""
-        for end in range(1, length + 1):
-            chain = self.chain(name, end)
-            call = self.connection.call(
-                "reserve", chain, [(chain[-1], 8, msgpack.packb({}))], False
-            )
-            self.connection.wait(call, 10)
-            self.connection.commit(call)
-            self.world.run_for(1)
-
-    def tiers_of(self, name, length):
-        tiers, *_ = self.connection.wait(self.connection.call("find", self.chain(name, length)), 10)
-        return "".join("-md"[tier] for tier in tiers)
-
-    def chain(self, name, length):
-        return [f"{name} {n}".encode().ljust(32) for n in range(length)]
-
-
-@pytest.fixture
-def store(tmp_path):
-    world = World(random.Random(0))
-    with world.patches():
-        yield lambda pool, disk: Store(world, tmp_path, pool, disk)
-
-
-@pytest.mark.parametrize("pool, at_once", [(12, 4), (400, 9)])
-def test_reads_under_way_take_about_a_third_of_the_pool_at_most(store, pool, at_once):
-    both = store(pool=pool, disk=20)
-    both.save("a", 9)
-    both.restart()
-    assert both.tiers_of("a", 9) == "d" * 9
-    jobs, running = both.world.server.service.cache.disk.jobs, []
-    lease = both.connection.call("lease", both.chain("a", 9), 10)
-    both.world.run_for(1, lambda: running.append(sum(j.kind == "read" for j in jobs._running)))
-    assert all(both.connection.wait(lease, 10)) and max(running) == at_once
-
-
-def test_a_tier_too_small_for_two_prompts_keeps_the_head_of_the_older(store):
-    memory = store(pool=10, disk=0)
-    memory.save("a", 7)
-    memory.save("b", 7)
-    assert (memory.tiers_of("a", 7), memory.tiers_of("b", 7)) == ("mmm----", "mmmmmmm")
-    memory.save("c", 12)
-    assert memory.tiers_of("c", 12) == "m" * 10 + "--"
-
-
-def test_the_disk_keeps_heads_too_and_remembers_their_order_across_a_restart(store):
-    both = store(pool=3, disk=10)
-    both.save("a", 7)
-    both.restart()
-    both.save("b", 7)
-    both.restart()
-    assert (both.tiers_of("a", 7), both.tiers_of("b", 7)) == ("ddd----", "ddddddd")
-    both.save("c", 12)
-    both.restart()
-    assert both.tiers_of("c", 12) == "d" * 10 + "--"
-
-
-def test_a_prefix_that_is_always_hit_above_stays_on_disk(store):
-    both = store(pool=40, disk=8)
-    for n in range(10):
-        both.save("hot", 3)
-        both.save(f"cold {n}", 3)
-    both.restart()
-    assert (both.tiers_of("hot", 3), both.tiers_of("cold 0", 3)) == ("ddd", "---")
-
-
-def test_leases_get_their_room_whole_and_in_order_of_arrival(store):
-    both = store(pool=8, disk=40)
-    for name in "abc":
-        both.save(name, 4)
-    both.restart()
-    connection = both.connection
-    both.world.run_for(1)
-    a, b = (connection.call("lease", both.chain(name, 4), 60) for name in "ab")
-    c = connection.call("lease", both.chain("c", 1), 60)
-    assert all(connection.wait(a, 10))
-    both.world.run_for(1)
-    connection.poll()
-    assert not b.done and not c.done  # Although there is room for c.
-    connection.release(a)
-    assert all(connection.wait(b, 10)) and all(connection.wait(c, 10))

@@ -16,7 +16,7 @@ import zmq
 
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
-from ucm.store import Client, StoreError, connection, handshake, protocol
+from ucm.store import Client, StoreError, connection, handshake, messages, protocol
 from ucm.store.config import Tiers
 from ucm.store.connection import Connection, Wire
 
@@ -49,7 +49,7 @@ def start(tmp_path):
     def start(scanned=False, **settings):
         store = Client(**{"cpu_size": "8MiB", "disk_path": str(tmp_path / "kv é"), **settings})
         if scanned:
-            until(lambda: store._ask("locate", []) is not None)
+            until(lambda: store._ask(messages.Locate([])) is not None)
         return store
 
     start.folder = tmp_path / "kv é"

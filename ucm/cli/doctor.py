@@ -28,7 +28,7 @@ from ucm.cli.stores import Store
 from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import StoreError, config
+from ucm.store import StoreError, config, host
 from ucm.store.tiers.remote import backends
 from ucm.store.tiers.remote.tier import name_of
 
@@ -118,7 +118,7 @@ def _server(path: str, suggested: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _memory(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
-    allowed = config.memory_limit()
+    allowed = host.memory_limit()
     match = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
     free = min(int(match[1]) << 10, allowed) if match else allowed
     size = settings.cpu_size or min(allowed // 4, free // 2)
@@ -157,7 +157,11 @@ def _disk(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
         return
     suggested["disk_path"] = folders[0] if len(folders) == 1 else list(folders)
     suggested["disk_size"] = _setting(tiers.disk_size)
-    yield "disk", "ok", f"{format_size(tiers.disk_size)} in {', '.join(folders)}", ""
+    if transient := list(filter(host.is_on_overlay, folders)):
+        fix = "Mount a volume, and name it with disk_path"
+        yield "disk", "warning", f"{', '.join(transient)} {config.ON_OVERLAY}", fix
+    else:
+        yield "disk", "ok", f"{format_size(tiers.disk_size)} in {', '.join(folders)}", ""
     if without := [folder for folder, has in zip(folders, direct, strict=True) if not has]:
         fix = "Chunks will fill the page cache; prefer ext4 or XFS on a local drive"
         yield "O_DIRECT", "warning", f"{', '.join(without)} has none", fix

@@ -35,10 +35,15 @@ def add_to(commands: Any) -> None:
 
 def _status(arguments: argparse.Namespace) -> int:
     while True:
-        stores = [_with_verdicts(status) for status in statuses(arguments.store).values()]
+        found = statuses(arguments.store).values()
+        stores = [_with_verdicts(status) for status in found]
         if arguments.watch and sys.stdout.isatty() and not arguments.json:
             print("\x1b[H\x1b[2J", end="")
-        lines = [line for store in stores for line in (*_describe(store), "")]
+        lines = [
+            line
+            for store, status in zip(stores, found, strict=True)
+            for line in (*_describe(store, status.get("awaited", [])), "")
+        ]
         show(arguments, stores, lines[:-1] or [NO_STORE])
         if not arguments.watch:
             return 0 if stores and all(store["healthy"] for store in stores) else PROBLEM
@@ -58,16 +63,19 @@ def _with_verdicts(store: dict[str, Any]) -> dict[str, Any]:
         "missed_tokens": labelled(totals, "missed_tokens"),
         "faults": labelled(totals, "faults"),
         "summary": summarize(totals),
+        "awaited": [text for texts in store.get("awaited", ()) for text in texts],
     }
 
 
-def _describe(store: dict[str, Any]) -> Iterator[str]:
+def _describe(store: dict[str, Any], engines: list[list[str]]) -> Iterator[str]:
     if "error" in store:
         yield f"{store['store']}: {store['error']}"
         return
     uptime = format_time(store["uptime_seconds"])
     yield f"{store['store']}: pid {store['pid']}, up {uptime}, engines: {store['engines']}"
     yield f"  {store['summary']}"
+    for awaited in engines:
+        yield f"  an engine is not ready: it waits for {', and '.join(awaited)}"
     for name, tier in store["tiers"].items():
         health = "ok" if tier["writable"] else "takes no writes" if tier["readable"] else "is down"
         about = tier.get("url") or f"{format_size(tier['used'])} of {format_size(tier['capacity'])}"

@@ -2,9 +2,9 @@
 
 import struct
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgpack
+import msgspec
 import xxhash
 
 VERSION = 1
@@ -16,6 +16,7 @@ HEADER_BYTES = ALIGNMENT
 # Magic, checksum, version, bytes of description, bytes of payload, key, time of creation.
 _FIELDS = struct.Struct("<8s16sIIQ32sQ")
 _CHECKSUM = slice(8, 24)
+_DESCRIPTION = msgspec.msgpack.Decoder(dict[str, object])
 MAX_DESCRIPTION_BYTES = HEADER_BYTES - _FIELDS.size
 
 
@@ -27,7 +28,7 @@ class Header(NamedTuple):
     key: bytes
     length: int
     created_ns: int
-    description: dict[str, Any]
+    description: dict[str, object]
 
 
 def slot_size(length: int) -> int:
@@ -78,10 +79,9 @@ def _read_header(start: bytes | memoryview) -> Header:
     magic, _, version, described, length, key, created_ns = _FIELDS.unpack_from(start)
     if magic != MAGIC or version != VERSION:
         raise Damaged(f"it is not in chunk format {VERSION}")
-    with suppress(ValueError, TypeError):
-        description = msgpack.unpackb(start[_FIELDS.size : HEADER_BYTES][:described])
-        if isinstance(description, dict):
-            return Header(key, length, created_ns, description)
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        encoded = start[_FIELDS.size : HEADER_BYTES][:described]
+        return Header(key, length, created_ns, _DESCRIPTION.decode(encoded))
     raise Damaged("its description cannot be read")
 
 

@@ -4,20 +4,22 @@ import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, cast
+from typing import Literal, TypeVar, cast
 
-import msgpack
+import msgspec
 
 from ucm import runtime
 from ucm.settings import read_settings
-from ucm.store import handshake, protocol
+from ucm.store import handshake, messages, protocol
 from ucm.store.catalog import label
 from ucm.store.config import size_tiers
 from ucm.store.connection import Connection, Wire
-from ucm.store.protocol import Found, NewChunk, StoreError
+from ucm.store.protocol import NewChunk, StoreError, Tier
+
+T = TypeVar("T")
 
 Key = str | bytes
-Tier = Literal["memory", "disk", "remote"]
+TierName = Literal["memory", "disk", "remote"]
 
 
 class Client:
@@ -28,11 +30,11 @@ class Client:
     same bytes, and any key may be evicted. Methods raise StoreError if the store does not answer.
     """
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         parsed = read_settings(settings)
         self._timeout = parsed.load_timeout
         self._namespace = hashlib.sha256(b"ucm client 1 " + parsed.namespace.encode()).digest()
-        self._description = msgpack.packb(
+        self._description = msgspec.msgpack.encode(
             {"encoding": "bytes", "namespace": label(parsed.namespace)}
         )
         address = parsed.server or handshake.address_of(secrets.token_hex(16))
@@ -50,13 +52,13 @@ class Client:
         new = NewChunk(self._key(key), len(payload), self._description)
         deadline = runtime.now() + self._timeout
         while True:
-            call = connection.call("reserve", [new.key], [new], False)
+            call = connection.reserve([new.key], [new], False)
             offsets, soon = connection.wait(call, self._timeout)
             for offset in offsets or ():
                 if offset != protocol.STORED:
                     connection.wire.pool[offset : offset + len(payload)] = payload
             connection.commit(call)
-            self._ask("ping")  # The commit has arrived. This also paces the retries.
+            self._ask(messages.Ping())  # The commit has arrived. This also paces the retries.
             if offsets or not soon or runtime.now() > deadline:
                 return bool(offsets)
 
@@ -64,27 +66,27 @@ class Client:
         with self.lease([key]) as (view,):
             return None if view is None else bytes(view)
 
-    def find(self, keys: Sequence[Key]) -> list[Tier | None]:
+    def find(self, keys: Sequence[Key]) -> list[TierName | None]:
         """The fastest tier that has each key."""
         if len(keys) > protocol.MAX_KEYS:
             raise ValueError(f"one call takes at most {protocol.MAX_KEYS} keys")
         hashed = [self._key(key) for key in keys]
-        found = Found(*self._ask("find", hashed))
-        if found.probes and protocol.ABSENT in found.tiers:
-            found = Found(*self._ask("probe", hashed, self._timeout / 2))
-        return [cast(Tier | None, protocol.TIER_NAMES.get(tier)) for tier in found.tiers]
+        found = self._ask(messages.Find(hashed))
+        if found.probes and Tier.ABSENT in found.tiers:
+            found = self._ask(messages.Probe(hashed, self._timeout / 2))
+        return [cast(TierName, Tier(tier).label) if tier else None for tier in found.tiers]
 
     @contextmanager
     def lease(self, keys: Sequence[Key]) -> Iterator[list[memoryview | None]]:
         """Read-only views into the pool, valid within the block. None marks a miss."""
         connection = self._connection
         found = [self._key(key) for key, tier in zip(keys, self.find(keys), strict=True) if tier]
-        call = connection.call("lease", found, self._timeout)
+        call = connection.lease(found, self._timeout)
         views: dict[bytes, memoryview] = {}
         try:
             for key, slot in zip(found, connection.wait(call, self._timeout + 1), strict=True):
                 if slot:
-                    views[key] = connection.wire.pool[slot[0] : slot[0] + slot[1]].toreadonly()
+                    views[key] = connection.wire.pool[slot.offset :][: slot.length].toreadonly()
             yield [views.get(self._key(key)) for key in keys]
         finally:
             connection.release(call)
@@ -94,11 +96,11 @@ class Client:
 
     def flush(self) -> bool:
         """Wait for the writes to the lower tiers. False if they could not take them all."""
-        return bool(self._ask("flush"))
+        return self._ask(messages.Flush())
 
     def stats(self) -> dict[str, int]:
         """Sizes in bytes, and the counters that have counted."""
-        return dict(self._ask("stats"))
+        return self._ask(messages.Stats())
 
     def close(self) -> None:
         """Flush, and end the store if it is private."""
@@ -106,9 +108,9 @@ class Client:
             self.flush()
         self._connection.close()
 
-    def _ask(self, name: str, *arguments: object) -> Any:
+    def _ask(self, request: messages.Request[T]) -> T:
         self._connection.poll()  # A server that was silent may be back.
-        return self._connection.wait(self._connection.call(name, *arguments), self._timeout)
+        return self._connection.wait(self._connection.ask(request), self._timeout)
 
     def _key(self, key: Key) -> bytes:
         return hashlib.sha256(

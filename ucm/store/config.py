@@ -4,21 +4,31 @@ import logging
 import os
 import shutil
 from concurrent.futures import TimeoutError as FutureTimeout
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 from ucm import runtime
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
+from ucm.store import host
 from ucm.store.tiers.disk.files import ChunkFiles
 from ucm.store.tiers.remote import backends
 
 log = logging.getLogger("vllm.ucm")
 
-MAX_DEFAULT_POOL = 32 << 30
-MAX_DEFAULT_QUOTA = 1 << 40
-FOLDER_TIMEOUT = 10.0
-PIN_SHARE = 0.2  # Of the pool. With the share of leases, that still leaves room for saves.
+MAX_BASE_POOL = 32 << 30  # Bytes. Only a large cache on the devices makes the default pool larger.
+MAX_DEFAULT_QUOTA = 1 << 40  # Bytes.
+FOLDER_TIMEOUT = 10.0  # Seconds.
+PIN_SHARE = 0.2  # The part of the pool that pins may hold. Beside leases, it leaves room for saves.
+USUAL_ACCELERATORS = 8  # Assumed of a host whose accelerators cannot be counted.
+
+ON_OVERLAY = "lies on the container's own layer, which is slow and is deleted with the container"
+
+
+class DeviceCache(NamedTuple):
+    """An engine's own KV cache."""
+
+    size: int  # Bytes of distinct KV that its devices hold.
+    devices: int  # Accelerators that it uses. 0 for a CPU engine.
 
 
 @dataclass(frozen=True)
@@ -38,14 +48,14 @@ class Tiers:
         return f"{local}, remote {backends.public(self.remote_url)}" if self.remote_url else local
 
 
-def size_tiers(settings: Settings) -> Tiers:
-    allowed, url = memory_limit(), settings.remote_url
+def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> Tiers:
+    allowed, url = host.memory_limit(), settings.remote_url
     try:
         if url:
             backends.find_tier(url)
     except ValueError as error:
         raise SettingError(f"UCM setting remote_url: {error}") from None
-    cpu_size = settings.cpu_size or min(allowed // 10 // MIB * MIB, MAX_DEFAULT_POOL)
+    cpu_size = settings.cpu_size or _default_pool(allowed, device_cache)
     if cpu_size > allowed * 0.9:
         raise SettingError(
             f"UCM setting cpu_size: {format_size(cpu_size)} is more than 90% of the "
@@ -60,9 +70,28 @@ def size_tiers(settings: Settings) -> Tiers:
         log.warning(
             "UCM reads nothing past max_age from a remote tier, but only that tier deletes it"
         )
+    if device_cache and device_cache.devices and cpu_size < device_cache.size:
+        log.warning(
+            "UCM's memory tier, %s, is smaller than the %s of KV on the engine's devices, so it "
+            "will hold little that they lack. Raise cpu_size.",
+            format_size(cpu_size),
+            format_size(device_cache.size),
+        )
     lifetimes = (settings.max_age, settings.pin_size, settings.max_pin_time)
     folders, quota = _size_disk(settings)
     return Tiers(cpu_size, folders, quota, url, *lifetimes)
+
+
+def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
+    """Twice the devices' cache. Each accelerator may have an engine with a store of its own, so an
+    engine takes at most its devices' share of half of the host's memory, and of the container's."""
+    size = min(allowed // 10, MAX_BASE_POOL)
+    if device_cache and (devices := device_cache.devices):
+        in_host = max(host.installed_accelerators() or USUAL_ACCELERATORS, devices)
+        in_container = max(host.visible_accelerators() or in_host, devices)
+        share = devices * min(host.physical_memory() // in_host, allowed // in_container) // 2
+        size = max(size, min(2 * device_cache.size, share))
+    return size // MIB * MIB
 
 
 def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
@@ -80,22 +109,6 @@ def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
     return folders, settings.disk_size or quota
 
 
-def memory_limit(root: Path = Path("/")) -> int:
-    """The least of the host's memory and the limits of this process's cgroup and its parents."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    groups = root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controller, path = line.split(":", 2)
-        if controller in ("", "memory"):  # Versions 2 and 1.
-            name = "memory.limit_in_bytes" if controller else "memory.max"
-            group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents):
-                file = root / "sys/fs/cgroup" / controller / folder / name
-                with suppress(OSError, ValueError):  # No such level, or "max".
-                    limits.append(int(file.read_text()))
-    return min(limits)
-
-
 def _open_folders(folders: tuple[str, ...]) -> int:
     """Create the folders, and return the default quota."""
     if len(set(map(os.path.realpath, folders))) < len(folders):
@@ -105,6 +118,8 @@ def _open_folders(folders: tuple[str, ...]) -> int:
         if os.path.exists(folder) and not os.path.isdir(folder):
             raise NotADirectoryError(f"{folder} is not a folder")
         os.makedirs(folder, 0o700, exist_ok=True)
+        if host.is_on_overlay(folder):
+            log.warning("UCM's disk tier, %s, %s. Put disk_path on a volume.", folder, ON_OVERLAY)
         usage = shutil.disk_usage(folder)
         share = usage.total // 10
         if usage.free // 2 < share:  # UCM's own files count as free, or each start would shrink it.

@@ -6,14 +6,18 @@ import signal
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
+import msgspec
 import zmq
 
 from ucm import runtime
-from ucm.store import handshake, protocol
+from ucm.store import handshake, messages, protocol
 from ucm.store.config import Tiers
-from ucm.store.protocol import StoreError
+from ucm.store.messages import Message, Request
+from ucm.store.protocol import Claimed, Found, NewChunk, Reported, Reserved, Slot, StoreError
+
+T = TypeVar("T")
 
 PING_SECONDS = 0.25  # Of silence while a call waits, before the server is asked for a sign of life.
 IDLE_WATCH_SECONDS = 0.1  # Between looks for its end while no call waits. Each is a system call.
@@ -21,6 +25,7 @@ SILENT_SECONDS = 2.0  # Without that sign, before calls fail.
 KILL_SECONDS = 10.0  # Without it, before the server is ended, to make way for a new one.
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_REPLY = msgspec.msgpack.Decoder(tuple[int, str | None, msgspec.Raw])  # Id, error and result.
 
 
 class Wire:
@@ -68,65 +73,116 @@ class Wire:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class Call(Generic[T]):
+    """Once it is `done`, it has a `result` or an `error`."""
+
     id: int
+    request: Request[T]
     done: bool = False
-    result: Any = None
+    result: T | None = None
     error: str | None = None
+    held: bool = True  # The server may keep something for this call until it is released.
+    as_find: bool = False  # It is a claim, but the server is too old to do more than find.
+
+
+class _Untyped(Request[object]):
+    name: str
+    arguments: tuple[object, ...]
 
 
 class Connection:
-    """For one thread."""
+    """One session's calls, for one thread. `messages.py` says what each one does."""
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.silent = False  # The server may yet come back, with all that it holds.
         self.lost = False
         self._ids = count(1)
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, Call[Any]] = {}  # Those not answered yet, by id.
+        self._can_claim = True  # Until the server turns out to be older than that message.
         self._quiet_since = self._watched_at = 0.0
-        self._ping: tuple[int, float] | None = None  # Its id, and when it went.
+        self._ping: tuple[int, float] | None = None  # The unanswered ping's id, and when it went.
 
-    def call(self, name: str, *arguments: object) -> Call:
-        call = Call(next(self._ids))
+    def ask(self, request: Request[T]) -> Call[T]:
+        call = Call(next(self._ids), request)
         if self.silent or self.lost:
-            call.done, call.error = True, "the store does not answer"
+            call.done, call.error, call.held = True, "the store does not answer", False
             return call
         if not self._calls:
             self._quiet_since = runtime.now()
         self._calls[call.id] = call
-        self._send(call.id, name, *arguments)
+        self._send_request(call)
         return call
 
-    def commit(self, call: Call) -> None:
-        self._send(0, "commit", call.id)
+    def call(self, name: str, *arguments: object) -> Call[Any]:
+        """As `ask`, by the message's name and with an untyped result."""
+        return self.ask(_Untyped(name, arguments))
+
+    def find(self, keys: list[bytes]) -> Call[Found]:
+        return self.ask(messages.Find(keys))
+
+    def claim(self, keys: list[bytes], first: int, room: int) -> Call[Claimed]:
+        """A server that is older than this message only finds, and leases nothing."""
+        return self.ask(messages.Claim(keys, first, max(room, 0)))
+
+    def probe(self, keys: list[bytes], timeout: float) -> Call[Found]:
+        return self.ask(messages.Probe(keys, timeout))
+
+    def lease(self, keys: list[bytes], timeout: float) -> Call[list[Slot | None]]:
+        return self.ask(messages.Lease(keys, timeout))
+
+    def reserve(self, chain: list[bytes], new: list[NewChunk], urgent: bool) -> Call[Reserved]:
+        return self.ask(messages.Reserve(chain, new, urgent))
+
+    def locate(self, keys: list[bytes]) -> Call[bytes | None]:
+        return self.ask(messages.Locate(keys))
+
+    def report(self, counts: dict[str, int]) -> Call[Reported]:
+        return self.ask(messages.Report(counts))
+
+    def flush(self) -> Call[bool]:
+        return self.ask(messages.Flush())
+
+    def populate(self) -> Call[bool]:
+        return self.ask(messages.Populate())
+
+    def awaits(self, what: list[str]) -> None:
+        """Cuts too many texts, or too long ones. An older server refuses them, to no effect."""
+        texts = [text.encode(errors="replace").decode() for text in what[: protocol.MAX_AWAITED]]
+        self._send(messages.Awaits([text[: protocol.MAX_AWAITED_LENGTH] for text in texts]))
+
+    def commit(self, call: Call[Reserved]) -> None:
+        call.held = False
+        self._send(messages.Commit(call.id))
 
     def finish(self, chain: list[bytes], ends: list[bytes], reply: int) -> None:
-        """Tell the eviction policy of a request whose saves have all been committed."""
-        self._send(0, "finish", chain, ends, reply)
+        self._send(messages.Finish(chain, ends, reply))
 
     def pin(self, chain: list[bytes], seconds: float) -> None:
-        self._send(0, "pin", chain, seconds)
+        self._send(messages.Pin(chain, seconds))
 
-    def release(self, call: Call) -> None:
-        """End a lease or a reservation, answered or not."""
+    def release(self, call: Call[T]) -> None:
+        """End any call, answered or not. Sends nothing if the server keeps nothing for it."""
         self._calls.pop(call.id, None)
-        self._send(0, "release", call.id)
+        if call.held:
+            call.held = False
+            self._send(messages.Release(call.id))
 
     def poll(self, timeout: float = 0.0) -> None:
-        """Take in replies, waiting up to `timeout` for the first."""
+        """Take in replies, waiting up to `timeout` seconds for the first."""
         if self.lost:
             return
         while (timeout or self._calls or self._ping) and (message := self.wire.receive(timeout)):
-            number, error, result = protocol.decode(message)
+            number, error, result = _REPLY.decode(message)
             self._quiet_since, timeout = runtime.now(), 0.0
             if self._ping and number == self._ping[0]:
                 self._ping, self.silent = None, False
             elif call := self._calls.pop(number, None):
-                call.done, call.error, call.result = True, error, result
+                self._hear(call, error, result)
         self._watch()
 
-    def wait(self, call: Call, timeout: float) -> Any:
+    def wait(self, call: Call[T], timeout: float) -> T:
+        """The call's result. Raises StoreError if it fails, or takes over `timeout` seconds."""
         deadline = runtime.now() + timeout
         while not call.done:
             if (left := deadline - runtime.now()) <= 0:
@@ -135,7 +191,7 @@ class Connection:
             self.poll(min(left, 0.05))
         if call.error:
             raise StoreError(call.error)
-        return call.result
+        return cast(T, call.result)
 
     def close(self) -> None:
         self.lost = True
@@ -157,13 +213,42 @@ class Connection:
             self.silent = now - self._ping[1] > SILENT_SECONDS
         elif self._calls and now - self._quiet_since > PING_SECONDS:
             self._ping = (next(self._ids), now)
-            self._send(self._ping[0], "ping")
+            self._send(messages.Ping(), self._ping[0])
         if self.silent or self.lost:
             self._fail_calls()
 
-    def _send(self, *fields: object) -> None:
+    def _hear(self, call: Call[Any], error: str | None, result: msgspec.Raw) -> None:
+        request = call.request
+        if error == protocol.UNKNOWN_CALL and isinstance(request, messages.Claim):
+            self._can_claim, self._calls[call.id] = False, call
+            return self._send_request(call)
+        call.done, call.error = True, error
+        if error:
+            call.held = False
+        elif isinstance(request, messages.Claim) and call.as_find:
+            found = messages.read_result(messages.Find(request.keys), result)
+            call.result, call.held = Claimed(found, [None] * len(request.keys)), False
+        elif isinstance(request, messages.Claim):
+            call.result = claimed = messages.read_result(request, result)
+            call.held = any(claimed.slots)
+        else:
+            call.result = messages.read_result(request, result)
+            call.held = isinstance(request, messages.Lease | messages.Reserve | _Untyped)
+
+    def _send_request(self, call: Call[T]) -> None:
+        if isinstance(call.request, messages.Claim) and not self._can_claim:
+            call.as_find = True
+            self._send(messages.Find(call.request.keys), call.id)
+        else:
+            self._send(call.request, call.id)
+
+    def _send(self, message: Message, call_id: int = 0) -> None:
+        if isinstance(message, _Untyped):
+            encoded = protocol.encode(call_id, message.name, *message.arguments)
+        else:
+            encoded = messages.encode(call_id, message)
         # A message that cannot be queued may be a release. Only a new session makes up for it.
-        if not self.lost and not self.wire.send(protocol.encode(*fields)):
+        if not self.lost and not self.wire.send(encoded):
             self.lost = True
             self._fail_calls()
 

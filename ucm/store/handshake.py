@@ -15,6 +15,8 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass
 
+import msgspec
+
 from ucm import paging, runtime
 from ucm.store import protocol
 from ucm.store.config import Tiers
@@ -131,7 +133,7 @@ def join(address: str, token: bytes, timeout: float = TIMEOUT) -> Membership:
                 f"it speaks protocol {version}, and this UCM {protocol.VERSION}; "
                 "install the same release of UCM for both"
             )
-        endpoint, pid = rest
+        endpoint, pid = msgspec.convert(rest, tuple[str, int])
         return Membership(Ticket(address, token, endpoint), pid, paging.map_shared(fds[0]), door)
     except (OSError, StoreError) as error:
         door.close()

@@ -1,24 +1,49 @@
-"""What clients and the server say to each other; docs/formats.md lists the messages."""
+"""The limits and the values of the store's protocol. `messages.py` has the calls themselves."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from enum import IntEnum
+from typing import Annotated, Literal, NamedTuple, get_args
 
-import msgpack
+import msgspec
+from msgspec import Meta
 
+from ucm.monitor import Readings
 from ucm.store.chunk import KEY_BYTES, MAX_DESCRIPTION_BYTES
 
 VERSION = 1
 
 MAX_MESSAGE_BYTES = 16 << 20
-MAX_KEYS = 1 << 16  # In one message.
+MAX_KEYS = 1 << 16  # Keys in one message.
 MAX_HOLDS = 8192  # Leases, reservations and unanswered calls of one session.
-MAX_TIMEOUT = 600.0
-LEASE_SHARE = 0.75  # Of the pool. The rest keeps saves moving.
+MAX_TIMEOUT = 600.0  # Seconds.
+MAX_AWAITED = 8  # Texts in which an engine says what it waits for.
+MAX_AWAITED_LENGTH = 200  # Characters of each such text.
+LEASE_SHARE = 0.75  # The part of the pool that leases may hold. The rest keeps saves moving.
 
-ABSENT, MEMORY, DISK, REMOTE = range(4)  # Tiers, from the fastest.
-TIER_NAMES = {MEMORY: "memory", DISK: "disk", REMOTE: "remote"}
-PAUSABLE = ("loads", "saves")
 STORED = -1  # In place of an offset: the store has this chunk already.
+UNKNOWN_CALL = "unknown call"  # A server's error for a message that is newer than itself.
+
+Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
+Count = Annotated[int, Meta(ge=0)]
+Pausable = Literal["loads", "saves"]
+PAUSABLE: tuple[Pausable, ...] = get_args(Pausable)
+
+
+class Tier(IntEnum):
+    """Where a chunk is, from the fastest tier to the slowest."""
+
+    ABSENT = 0
+    MEMORY = 1
+    DISK = 2
+    REMOTE = 3
+
+    @property
+    def label(self) -> str:
+        """The tier's name in metrics and logs."""
+        return self.name.lower()
+
+
+ABSENT, MEMORY, DISK, REMOTE = range(4)
+TIER_NAMES = {MEMORY: "memory", DISK: "disk", REMOTE: "remote"}
 
 
 class StoreError(Exception):
@@ -26,119 +51,75 @@ class StoreError(Exception):
 
 
 class Slot(NamedTuple):
-    offset: int  # Of the payload, in the pool.
-    length: int
-    tier: int  # Where the chunk came from.
+    offset: int  # Where the payload starts in the pool, in bytes.
+    length: int  # Bytes of payload.
+    tier: Tier  # Where the chunk came from.
 
 
 class Found(NamedTuple):
-    tiers: bytes  # One for each key.
-    rates: list[float]  # Bytes per second, by tier. 0 if unknown.
+    tiers: bytes  # The fastest `Tier` that has each key.
+    rates: list[float]  # Bytes per second that each `Tier` reads. 0 if unknown.
     probes: int  # How many keys one `probe` should ask about. 0 if it could find no more.
-    # Whether the tier through which engines would hand chunks over is in order.
+    # Whether the tier through which engines would hand chunks over can be read, and written.
     readable: bool
     writable: bool
-    paused: bool = False
+    paused: bool = False  # Loads are paused, so every key is reported absent.
+
+
+class Claimed(NamedTuple):
+    found: Found
+    slots: list[Slot | None]  # One for each key. None where nothing was leased.
 
 
 class NewChunk(NamedTuple):
-    key: bytes
-    length: int
-    description: bytes  # A msgpack map, for the header.
+    key: Key
+    length: Count  # Bytes of payload.
+    description: Annotated[bytes, Meta(max_length=MAX_DESCRIPTION_BYTES)]  # A msgpack map.
 
 
-def _is_key(value: Any) -> bool:
-    return isinstance(value, bytes) and len(value) == KEY_BYTES
+class Reserved(NamedTuple):
+    # Where to write each new chunk's payload, or STORED. The list ends where room does, and is
+    # None while saves are paused.
+    offsets: list[int] | None
+    room_soon: bool  # The list is short, but more room is about to come free.
 
 
-def _is_keys(value: Any) -> bool:
-    return isinstance(value, list) and all(map(_is_key, value))
+class Reported(NamedTuple):
+    readings: Readings
+    flushed: bool  # The lower tiers have all that they can take for now.
 
 
-def _is_timeout(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 <= value <= MAX_TIMEOUT
+class Erased(NamedTuple):
+    chunks: int
+    size: int  # Bytes.
 
 
-def _is_id(value: Any) -> bool:
-    return isinstance(value, int)
+class TierStatus(msgspec.Struct, omit_defaults=True):
+    readable: bool
+    writable: bool
+    used: int | None = None  # Bytes. A remote tier has `url` in place of the two sizes.
+    capacity: int | None = None
+    url: str | None = None
 
 
-def _is_flag(value: Any) -> bool:
-    return isinstance(value, bool)
-
-
-def _is_seconds(value: Any) -> bool:
-    return isinstance(value, int | float) and value >= 0
-
-
-def _is_counts(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(series, str) and isinstance(count, int) for series, count in value.items()
-    )
-
-
-def _is_choice(value: Any) -> bool:
-    match value:
-        case [str() | None, str() | None, str() | None, int() | None]:
-            return True
-    return False
-
-
-def _is_pausable(value: Any) -> bool:
-    return value in PAUSABLE
-
-
-def _is_new_chunk(value: Any) -> bool:
-    match value:
-        case [key, int(length), bytes(description)]:
-            return _is_key(key) and length >= 0 and len(description) <= MAX_DESCRIPTION_BYTES
-    return False
-
-
-def _is_new_chunks(value: Any) -> bool:
-    return isinstance(value, list) and all(map(_is_new_chunk, value))
-
-
-ARGUMENTS: dict[str, tuple[Callable[[Any], bool], ...]] = {
-    "ping": (),
-    "populate": (),
-    "stats": (),
-    "flush": (),
-    "find": (_is_keys,),
-    "probe": (_is_keys, _is_timeout),
-    "lease": (_is_keys, _is_timeout),
-    "reserve": (_is_keys, _is_new_chunks, _is_flag),
-    "finish": (_is_keys, _is_keys, _is_id),
-    "commit": (_is_id,),
-    "release": (_is_id,),
-    "pin": (_is_keys, _is_seconds),
-    "locate": (_is_keys,),
-    "report": (_is_counts,),
-    "status": (),
-    "pause": (_is_pausable, _is_flag),
-    "erase": (_is_choice, _is_flag),
-    "forget": (_is_keys,),
-}
+class StoreStatus(msgspec.Struct):
+    pid: int
+    uptime_seconds: int
+    engines: int
+    tiers: dict[str, TierStatus]  # By the tier's label.
+    disk_path: list[bytes]
+    pinned_bytes: int
+    paused: list[str]
+    totals: dict[str, int]  # The counters of the store and its engines, by series.
+    awaited: list[list[str]] = []  # For each engine that is not ready, what it waits for.
 
 
 def encode(*fields: object) -> bytes:
-    packed: bytes = msgpack.packb(fields)
-    return packed
+    return msgspec.msgpack.encode(fields)
 
 
-def decode(message: bytes) -> Any:
+def decode(message: bytes) -> list[object]:
     try:
-        return msgpack.unpackb(message, max_array_len=MAX_KEYS, max_map_len=256)
-    except (ValueError, TypeError) as error:
+        return msgspec.msgpack.decode(message, type=list[object])
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise StoreError(f"unreadable message: {error}") from None
-
-
-def check_call(name: object, arguments: list[Any]) -> str:
-    if not isinstance(name, str) or name not in ARGUMENTS:
-        raise StoreError("unknown call")
-    checks = ARGUMENTS[name]
-    if len(arguments) != len(checks) or not all(
-        c(a) for c, a in zip(checks, arguments, strict=True)
-    ):
-        raise StoreError(f"bad arguments to {name}")
-    return name

@@ -12,17 +12,7 @@ from functools import partial
 from ucm import runtime
 from ucm.store.catalog import Choice
 from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
-from ucm.store.protocol import (
-    ABSENT,
-    DISK,
-    LEASE_SHARE,
-    MEMORY,
-    REMOTE,
-    STORED,
-    Found,
-    NewChunk,
-    Slot,
-)
+from ucm.store.protocol import LEASE_SHARE, STORED, Found, NewChunk, Reserved, Slot, Tier
 from ucm.store.tiers.disk.tier import PROBES, Disk
 from ucm.store.tiers.memory.tier import Chunk, Memory
 from ucm.store.tiers.remote.tier import Remote
@@ -33,12 +23,12 @@ URGENT_SECONDS = 0.05  # Other saves stand back this long for an urgent one that
 
 @dataclass(eq=False)
 class Lease:
-    keys: list[bytes]
-    answer: Callable[[list[Slot | None]], None]
-    hurry_at: float  # From then on it takes what room there is.
-    deadline: float
+    keys: list[bytes] = field(default_factory=list)
+    answer: Callable[[list[Slot | None]], None] = lambda _: None
+    hurry_at: float = 0.0  # From this time on, it takes what room there is.
+    deadline: float = 0.0
     chunks: dict[bytes, Chunk] | None = None  # None while it waits for room.
-    sources: dict[bytes, int] = field(default_factory=dict)  # Of those that are being read.
+    sources: dict[bytes, Tier] = field(default_factory=dict)  # Of those that are being read.
 
 
 @dataclass(eq=False)
@@ -64,11 +54,13 @@ class Cache:
         self.memory, self.disk, self.remote = memory, disk, remote
         self.paused: set[str] = set()  # "loads" and "saves".
         self.cutoff_ns = 0  # A chunk that was created before is too old to be read.
-        self._lower = {tier: each for tier, each in ((DISK, disk), (REMOTE, remote)) if each}
+        self._lower = {
+            tier: each for tier, each in ((Tier.DISK, disk), (Tier.REMOTE, remote)) if each
+        }
         self._lease_limit = int(memory.pool.size * LEASE_SHARE)
         self._unanswered: list[Lease] = []  # In order of arrival.
         self._searches: list[Search] = []
-        self._reading: dict[Chunk, int] = {}  # With the tier.
+        self._reading: dict[Chunk, Tier] = {}  # With the tier.
         self._lease_wants_room = False
         self._urgent_until = 0.0  # An urgent save has found no room.
 
@@ -88,7 +80,9 @@ class Cache:
         chunks, disk = self.memory.chunks, self.disk
         if disk and not disk.scanned:
             return None
-        return bytes((k in chunks) << MEMORY | bool(disk and disk.has(k)) << DISK for k in keys)
+        return bytes(
+            (k in chunks) << Tier.MEMORY | bool(disk and disk.has(k)) << Tier.DISK for k in keys
+        )
 
     def lease(
         self, chain: list[bytes], timeout: float, answer: Callable[[list[Slot | None]], None]
@@ -100,17 +94,35 @@ class Cache:
         self._unanswered.append(lease)
         return lease
 
+    def lease_from_memory(self, lease: Lease, keys: list[bytes], room: int) -> list[Slot | None]:
+        """Lease at once those of `keys` that are filled in memory, in order, up to `room` bytes of
+        slots. Returns each key's slot, or None."""
+        memory, source = self.memory, Tier.MEMORY
+        slots: list[Slot | None] = [None] * len(keys)
+        lease.chunks = leased = {}
+        if "loads" in self.paused:
+            return slots
+        allowance = self._lease_limit - memory.leased_bytes
+        for position, chunk in enumerate(map(memory.chunks.get, keys)):
+            if chunk is None or chunk.length is None:
+                continue
+            if chunk.key not in leased:
+                room -= chunk.size
+                allowance -= 0 if chunk.leases else chunk.size
+                if room < 0 or allowance < 0:
+                    break
+                leased[chunk.key] = chunk
+            slots[position] = Slot(chunk.offset + HEADER_BYTES, chunk.length, source)
+        memory.lease(leased.values())
+        return slots
+
     def reserve(
         self, chain: list[bytes], new: list[NewChunk], urgent: bool = False
-    ) -> tuple[Reservation, list[int] | None, bool]:
-        """Slots for the new chunks of a chain: each one's payload offset, or STORED. The offsets
-        end where room does; the flag says that more is about to come free. While saves are paused
-        there are none.
-
-        An `urgent` save is one that another engine waits for."""
+    ) -> tuple[Reservation, Reserved]:
+        """Slots for the new chunks of a chain. Another engine waits for an `urgent` save."""
         reservation, offsets = Reservation(chain, urgent), []
         if "saves" in self.paused:
-            return reservation, None, False
+            return reservation, Reserved(None, False)
         keep = set(chain)
         self._use(chain)
         # A tier that others share may have lost a chunk, and can get it again only from memory.
@@ -132,12 +144,12 @@ class Cache:
                 soon = size <= self.memory.pool.size and (yields or self._holding())
                 if urgent and soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
-                return reservation, offsets, soon
+                return reservation, Reserved(offsets, soon)
             chunk.created_ns = time.time_ns()
             write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
             reservation.lengths[chunk] = length
             offsets.append(chunk.offset + HEADER_BYTES)
-        return reservation, offsets, False
+        return reservation, Reserved(offsets, False)
 
     def commit(self, reservation: Reservation) -> None:
         for chunk, length in reservation.lengths.items():
@@ -225,19 +237,28 @@ class Cache:
         limits += [remote.probes] if remote and not remote.down else []
         readable = not remote.down if remote else not (disk and disk.hung)
         writable = not remote.refuses if remote else not disk or (disk.scanned and not disk.refuses)
-        tiers = bytes(map(self._tier, search.keys))
+        tiers = self._tiers(search.keys)
         writable &= readable and "saves" not in self.paused
         if "loads" in self.paused:
             return search.answer(Found(bytes(len(tiers)), rates, 0, False, writable, paused=True))
         search.answer(Found(tiers, rates, min(limits, default=0), readable, writable))
 
-    def _tier(self, key: bytes) -> int:
+    def _tiers(self, keys: list[bytes]) -> bytes:
+        """`_tier` of each key. Every hit and miss waits for this, so it asks tier by tier."""
+        tiers = bytearray(map(self.memory.chunks.__contains__, keys))  # True is Tier.MEMORY.
+        for tier, lower in self._lower.items():
+            for position, found in enumerate(tiers):
+                if not found and lower.size_of(keys[position]) is not None:
+                    tiers[position] = tier
+        return bytes(tiers)
+
+    def _tier(self, key: bytes) -> Tier:
         if key in self.memory.chunks:
-            return MEMORY
+            return Tier.MEMORY
         for tier, lower in self._lower.items():
             if lower.size_of(key) is not None:
                 return tier
-        return ABSENT
+        return Tier.ABSENT
 
     def _holding(self) -> bool:
         return bool(self.memory.held_bytes) or self._lease_wants_room
@@ -286,10 +307,10 @@ class Cache:
                 present[key] = chunk
                 memory.lease([chunk])
         lease.sources = {k: self._reading[c] for k, c in present.items() if c in self._reading}
-        self._touch(lease.keys)
+        self.touch(lease.keys)
         return True
 
-    def _read(self, chunk: Chunk, tier: int) -> None:
+    def _read(self, chunk: Chunk, tier: Tier) -> None:
         def done(header: Header | None) -> None:
             del self._reading[chunk]
             if header and header.created_ns >= self.cutoff_ns:
@@ -311,7 +332,7 @@ class Cache:
         chunk = (lease.chunks or {}).get(key)
         if chunk is None or chunk.length is None:
             return None
-        return Slot(chunk.offset + HEADER_BYTES, chunk.length, lease.sources.get(key, MEMORY))
+        return Slot(chunk.offset + HEADER_BYTES, chunk.length, lease.sources.get(key, Tier.MEMORY))
 
     def _use(self, chain: list[bytes], urgent: bool = False) -> None:
         """Mark a chain as used, and pass on to the lower tiers what they lack of it."""
@@ -328,7 +349,7 @@ class Cache:
                     memory.dirty.discard(key)
                     if room and not disk.has(key, chunk.size):
                         room = self._write(disk, chunk, keep, urgent)
-        self._touch(chain)
+        self.touch(chain)
 
     def _write(self, disk: Disk, chunk: Chunk, keep: set[bytes], urgent: bool) -> bool:
         def done(written: bool) -> None:
@@ -340,7 +361,8 @@ class Cache:
             self.memory.hold(chunk)
         return started
 
-    def _touch(self, chain: Sequence[bytes]) -> None:
+    def touch(self, chain: Sequence[bytes]) -> None:
+        """Mark a chain as used, in every tier that evicts."""
         self.memory.touch(chain)
         if self.disk and not self.disk.hung:
             self.disk.touch(chain)

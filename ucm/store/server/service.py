@@ -5,16 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from ucm import runtime
 from ucm.monitor import Monitor
-from ucm.store import protocol
+from ucm.store import messages, protocol
 from ucm.store.cache.manager import Cache, Lease, Reservation
 from ucm.store.cache.retention import Expiry, Pinned
-from ucm.store.catalog import Choice
 from ucm.store.config import Tiers
-from ucm.store.protocol import Found, NewChunk, StoreError
+from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError
 from ucm.store.server.status import Status
 from ucm.store.tiers.disk.files import DEPTH, ChunkFiles
 from ucm.store.tiers.disk.tier import Disk
@@ -28,14 +26,21 @@ log = logging.getLogger("vllm.ucm")
 # the disk idle while they are copied.
 READ_SHARE = 1 / 3
 
+# The calls for which the server keeps something, so that a session may have only so many.
+_STAY_OPEN = (
+    *(messages.Find, messages.Claim, messages.Probe),
+    *(messages.Lease, messages.Reserve, messages.Flush),
+)
+
 
 @dataclass(eq=False)
 class Session:
     send: Callable[[bytes], None]
     holds: dict[int, Lease | Reservation] = field(default_factory=dict)  # By the id of their call.
     is_engine: bool = False
-    finding: int = 0
-    flushing: list[int] = field(default_factory=list)
+    awaited: list[str] = field(default_factory=list)  # What its engine is not ready without.
+    finding: int = 0  # Finds and probes that are not answered yet.
+    flushing: list[int] = field(default_factory=list)  # The ids of the flushes that wait.
 
     def reply(self, call: int, result: object, error: str | None = None) -> None:
         self.send(protocol.encode(call, error, result))
@@ -62,15 +67,17 @@ class Service:
         self._populated: Future[None] | None = None
 
     def close_session(self, token: bytes) -> None:
-        for hold in self.sessions.pop(token).holds.values():
+        holds = self.sessions.pop(token).holds
+        for hold in holds.values():
             self.cache.release(hold)
+        holds.clear()
 
     def handle(self, session: Session, message: bytes) -> None:
         call = 0
         try:
             match protocol.decode(message):
                 case [int(call), name, *arguments]:
-                    self._call(session, call, protocol.check_call(name, arguments), arguments)
+                    self._call(session, call, messages.parse(name, arguments))
                 case _:
                     raise StoreError("a call is [id, name, arguments...]")
         except StoreError as error:
@@ -110,9 +117,9 @@ class Service:
             **self.monitor.faults,
         }
 
-    def _call(self, session: Session, call: int, name: str, arguments: list[Any]) -> None:
+    def _call(self, session: Session, call: int, message: messages.Message) -> None:
         cache, reply = self.cache, partial(session.reply, call)
-        if name in ("find", "probe", "lease", "reserve", "flush"):
+        if isinstance(message, _STAY_OPEN):
             if call in session.holds:
                 raise StoreError("this call's id is in use")
             if len(session.holds) + session.finding + len(session.flushing) >= protocol.MAX_HOLDS:
@@ -122,53 +129,72 @@ class Service:
             session.finding -= 1
             reply(result)
 
-        message: list[Any] = [name, *arguments]
         match message:
-            case ["ping"]:
-                reply(None)
-            case ["populate"]:
-                reply(self.populate().done())
-            case ["stats"]:
-                reply(self.stats())
-            case ["flush"]:
-                session.flushing.append(call)
-            case ["find", keys]:
+            case messages.Claim():
+                self._claim(session, call, message)
+            case messages.Release(held) if held in session.holds:
+                cache.release(session.holds.pop(held))
+            case messages.Release(held) if held in session.flushing:
+                session.flushing.remove(held)
+            case messages.Find(keys):
                 session.finding += 1
                 cache.find(keys, found)
-            case ["probe", keys, timeout]:
+            case messages.Probe(keys, timeout):
                 session.finding += 1
                 cache.probe(keys, timeout, found)
-            case ["lease", chain, timeout]:
+            case messages.Lease(chain, timeout):
                 session.holds[call] = cache.lease(chain, timeout, reply)
-            case ["reserve", chain, new, urgent]:
-                chunks = [NewChunk(*each) for each in new]
-                session.holds[call], *result = cache.reserve(chain, chunks, urgent)
-                reply(result)
-            case ["finish", chain, ends, tokens]:
+            case messages.Reserve(chain, new, urgent):
+                session.holds[call], reserved = cache.reserve(chain, new, urgent)
+                reply(reserved)
+            case messages.Commit(held) if isinstance(hold := session.holds.get(held), Reservation):
+                del session.holds[held]
+                cache.commit(hold)
+            case messages.Finish(chain, ends, tokens):
                 cache.memory.finish(chain, ends, tokens, cache.remote.dirty if cache.remote else ())
-            case ["pin", chain, seconds]:
+            case messages.Pin(chain, seconds):
                 self._pinned.add(chain, seconds)
-            case ["locate", keys]:
+            case messages.Locate(keys):
                 reply(cache.locate(keys))
-            case ["report", counts]:
+            case messages.Report(counts):
                 session.is_engine = True
-                reply([vars(self.status.exchange(counts)), cache.flushed()])
-            case ["status"]:
-                reply(self.status.describe(sum(each.is_engine for each in self.sessions.values())))
-            case ["pause", what, paused]:
+                reply(Reported(self.status.exchange(counts), cache.flushed()))
+            case messages.Awaits(what):
+                session.is_engine, session.awaited = True, what
+            case messages.Flush():
+                session.flushing.append(call)
+            case messages.Populate():
+                reply(self.populate().done())
+            case messages.Ping():
+                reply(None)
+            case messages.Stats():
+                reply(self.stats())
+            case messages.Status():
+                engines = [each.awaited for each in self.sessions.values() if each.is_engine]
+                reply(self.status.describe(engines))
+            case messages.Pause(what, paused):
                 (cache.paused.add if paused else cache.paused.discard)(what)
                 log.info("UCM has %s its %s", "paused" if paused else "resumed", what)
                 reply(None)
-            case ["erase", choice, pretend]:
-                erased = cache.erase(Choice(*choice), pretend)
-                reply([len(erased), sum(chunk.size for chunk in erased)])
-            case ["forget", keys]:
+            case messages.Erase(choice, pretend):
+                erased = cache.erase(choice, pretend)
+                reply(Erased(len(erased), sum(chunk.size for chunk in erased)))
+            case messages.Forget(keys):
                 cache.forget(keys)
                 reply(None)
-            case ["commit", held] if isinstance(hold := session.holds.get(held), Reservation):
-                del session.holds[held]
-                cache.commit(hold)
-            case ["release", held] if held in session.flushing:
-                session.flushing.remove(held)
-            case ["release", held] if held in session.holds:
-                cache.release(session.holds.pop(held))
+
+    def _claim(self, session: Session, call: int, claim: messages.Claim) -> None:
+        def found(result: Found) -> None:
+            session.finding -= 1
+            if session.holds.get(call) is not lease:  # It was released while the disk was searched.
+                return
+            slots = self.cache.lease_from_memory(lease, claim.keys[claim.first :], claim.room)
+            session.reply(call, Claimed(result, [*[None] * (len(claim.keys) - len(slots)), *slots]))
+            if lease.chunks:
+                self.cache.touch(list(lease.chunks))  # After the reply, which need not wait for it.
+            else:
+                del session.holds[call]
+
+        session.holds[call] = lease = Lease()
+        session.finding += 1
+        self.cache.find(claim.keys, found)

@@ -3,7 +3,6 @@
 import os
 import socket
 from collections import Counter
-from typing import Any
 
 from ucm import runtime
 from ucm.metrics import Exporter
@@ -11,7 +10,7 @@ from ucm.monitor import Monitor, Readings
 from ucm.store.cache.manager import Cache
 from ucm.store.cache.retention import Pinned
 from ucm.store.config import Tiers
-from ucm.store.protocol import PAUSABLE
+from ucm.store.protocol import PAUSABLE, StoreStatus, TierStatus
 from ucm.store.tiers.remote import backends
 
 EXPORT_SECONDS = 0.25
@@ -44,41 +43,40 @@ class Status:
                 self._engines[series] = max(0, min(self._engines[series] + count, 1 << 62))
         return Readings() if self.exporter else self._take()
 
-    def describe(self, engines: int) -> dict[str, Any]:
-        return {
-            "pid": os.getpid(),
-            "uptime_seconds": round(runtime.now() - self._began),
-            "engines": engines,
-            "tiers": self._describe_tiers(),
-            "disk_path": [os.fsencode(folder) for folder in self._tiers.disk_path],
-            "pinned_bytes": self._pinned.size,
-            "paused": sorted(self._cache.paused),
-            "totals": self._engines + self._monitor.totals,
-        }
+    def describe(self, engines: list[list[str]]) -> StoreStatus:
+        """`engines` has, for each one, what it waits for."""
+        return StoreStatus(
+            pid=os.getpid(),
+            uptime_seconds=round(runtime.now() - self._began),
+            engines=len(engines),
+            tiers=self._describe_tiers(),
+            disk_path=[os.fsencode(folder) for folder in self._tiers.disk_path],
+            pinned_bytes=self._pinned.size,
+            paused=sorted(self._cache.paused),
+            totals=self._engines + self._monitor.totals,
+            awaited=[awaited for awaited in engines if awaited],
+        )
 
-    def _describe_tiers(self) -> dict[str, dict[str, Any]]:
+    def _describe_tiers(self) -> dict[str, TierStatus]:
         pool, disk, remote = self._cache.memory.pool, self._cache.disk, self._cache.remote
-        tiers: dict[str, dict[str, Any]] = {}
-        tiers["memory"] = _health(False, False) | {"used": pool.used, "capacity": pool.size}
+        tiers = {"memory": TierStatus(True, True, pool.used, pool.size)}
         if disk:
-            tiers["disk"] = _health(disk.hung, disk.refuses)
-            tiers["disk"] |= {"used": disk.used, "capacity": disk.quota}
+            writable = not disk.hung and not disk.refuses
+            tiers["disk"] = TierStatus(not disk.hung, writable, disk.used, disk.quota)
         if remote:
-            tiers["remote"] = _health(remote.down, remote.refuses)
-            tiers["remote"]["url"] = backends.public(self._tiers.remote_url)
+            writable, url = not remote.down and not remote.refuses, self._tiers.remote_url
+            tiers["remote"] = TierStatus(not remote.down, writable, url=backends.public(url))
         return tiers
 
     def _take(self) -> Readings:
         levels = {f"paused {what}": int(what in self._cache.paused) for what in PAUSABLE}
         levels["pinned_bytes"] = self._pinned.size
         for name, tier in self._describe_tiers().items():
-            levels[f"tier_up {name} read"] = int(tier["readable"])
-            levels[f"tier_up {name} write"] = int(tier["writable"])
-            levels |= {f"tier_{k}_bytes {name}": tier[k] for k in ("used", "capacity") if k in tier}
+            levels[f"tier_up {name} read"] = int(tier.readable)
+            levels[f"tier_up {name} write"] = int(tier.writable)
+            if tier.used is not None and tier.capacity is not None:
+                levels[f"tier_used_bytes {name}"] = tier.used
+                levels[f"tier_capacity_bytes {name}"] = tier.capacity
         readings = self._monitor.take()
         readings.levels = {f"{series} {self._label}": level for series, level in levels.items()}
         return readings
-
-
-def _health(down: bool, refuses: bool) -> dict[str, Any]:
-    return {"readable": not down, "writable": not down and not refuses}

@@ -1,0 +1,187 @@
+"""What the cache keeps, leases and evicts: a real service and real files, in simulated time."""
+
+import random
+
+import pytest
+
+from tests.sim.world import Server, Wire, World
+from ucm.store import messages
+from ucm.store.config import Tiers
+from ucm.store.connection import Connection
+from ucm.store.protocol import NewChunk, Tier
+
+SLOT = 8192
+
+
+class Store:
+    """A real service in simulated time. Every chunk takes one slot."""
+
+    def __init__(self, world, folder, pool, disk):
+        self.world, self.tiers = (
+            world,
+            Tiers(pool * SLOT, (str(folder),) if disk else (), disk * SLOT),
+        )
+        self.restart()
+
+    def restart(self):
+        self.world.run_for(1)
+        if self.world.server:
+            self.world.server.kill()
+        self.world.server = Server(self.world, self.tiers)
+        self.cache = self.world.server.service.cache
+        self.connection = Connection(Wire(self.world, self.tiers))
+
+    def save(self, name, length):
+        """One chunk at a time, as a prefill over several steps does."""
+        for end in range(1, length + 1):
+            chain = self.chain(name, end)
+            call = self.connection.reserve(chain, [NewChunk(chain[-1], 8, b"\x80")], False)
+            self.connection.wait(call, 10)
+            self.connection.commit(call)
+            self.world.run_for(1)
+
+    def tiers_of(self, name, length):
+        tiers, *_ = self.connection.wait(self.connection.find(self.chain(name, length)), 10)
+        return "".join("-md"[tier] for tier in tiers)
+
+    def chain(self, name, length):
+        return [f"{name} {n}".encode().ljust(32) for n in range(length)]
+
+
+@pytest.fixture
+def store(tmp_path):
+    world = World(random.Random(0))
+    with world.patches():
+        yield lambda pool, disk: Store(world, tmp_path, pool, disk)
+
+
+@pytest.mark.parametrize("pool, at_once", [(12, 4), (400, 9)])
+def test_reads_under_way_take_about_a_third_of_the_pool_at_most(store, pool, at_once):
+    both = store(pool=pool, disk=20)
+    both.save("a", 9)
+    both.restart()
+    assert both.tiers_of("a", 9) == "d" * 9
+    jobs, running = both.world.server.service.cache.disk.jobs, []
+    lease = both.connection.lease(both.chain("a", 9), 10)
+    both.world.run_for(1, lambda: running.append(sum(j.kind == "read" for j in jobs._running)))
+    assert all(both.connection.wait(lease, 10)) and max(running) == at_once
+
+
+def test_a_tier_too_small_for_two_prompts_keeps_the_head_of_the_older(store):
+    memory = store(pool=10, disk=0)
+    memory.save("a", 7)
+    memory.save("b", 7)
+    assert (memory.tiers_of("a", 7), memory.tiers_of("b", 7)) == ("mmm----", "mmmmmmm")
+    memory.save("c", 12)
+    assert memory.tiers_of("c", 12) == "m" * 10 + "--"
+
+
+def test_the_disk_keeps_heads_too_and_remembers_their_order_across_a_restart(store):
+    both = store(pool=3, disk=10)
+    both.save("a", 7)
+    both.restart()
+    both.save("b", 7)
+    both.restart()
+    assert (both.tiers_of("a", 7), both.tiers_of("b", 7)) == ("ddd----", "ddddddd")
+    both.save("c", 12)
+    both.restart()
+    assert both.tiers_of("c", 12) == "d" * 10 + "--"
+
+
+def test_a_prefix_that_is_always_hit_above_stays_on_disk(store):
+    both = store(pool=40, disk=8)
+    for n in range(10):
+        both.save("hot", 3)
+        both.save(f"cold {n}", 3)
+    both.restart()
+    assert (both.tiers_of("hot", 3), both.tiers_of("cold 0", 3)) == ("ddd", "---")
+
+
+def test_leases_get_their_room_whole_and_in_order_of_arrival(store):
+    both = store(pool=8, disk=40)
+    for name in "abc":
+        both.save(name, 4)
+    both.restart()
+    connection = both.connection
+    both.world.run_for(1)
+    a, b = (connection.lease(both.chain(name, 4), 60) for name in "ab")
+    c = connection.lease(both.chain("c", 1), 60)
+    assert all(connection.wait(a, 10))
+    both.world.run_for(1)
+    connection.poll()
+    assert not b.done and not c.done  # Although there is room for c.
+    connection.release(a)
+    assert all(connection.wait(b, 10)) and all(connection.wait(c, 10))
+
+
+def claimed(store, keys, first=0, room=1 << 30):
+    """The call, and a letter for each key: its tier, as a capital if it was leased."""
+    call = store.connection.claim(keys, first, room)
+    found, slots = store.connection.wait(call, 10)
+    letters = ["-md"[tier] for tier in found.tiers]
+    return call, "".join(c.upper() if s else c for c, s in zip(letters, slots, strict=True))
+
+
+def test_a_claim_leases_what_is_filled_in_memory_and_reads_nothing(store):
+    both = store(pool=12, disk=20)
+    both.save("old", 2)
+    both.restart()
+    both.save("a", 4)
+    filling = both.chain("filling", 1)
+    reservation = both.connection.reserve(filling, [NewChunk(filling[0], 8, b"")], False)
+    keys = [*both.chain("old", 3), *filling, *both.chain("a", 4)]
+    for limits, expected in [
+        ({}, "dd-mMMMM"),
+        ({"first": 5}, "dd-mmMMM"),
+        ({"first": 99}, "dd-mmmmm"),
+        ({"room": 3 * SLOT - 1}, "dd-mMMmm"),
+    ]:
+        call, letters = claimed(both, keys, **limits)
+        assert letters == expected
+        assert both.cache.memory.leased_bytes == expected.count("M") * SLOT
+        both.connection.release(call)
+    call, _ = claimed(both, both.chain("a", 4))
+    lease = both.connection.lease(both.chain("a", 4), 10)
+    assert call.result.slots == both.connection.wait(lease, 10)
+    assert call.result.slots[0].tier is Tier.MEMORY
+    for each in (reservation, call, lease):
+        both.connection.release(each)
+    both.world.settle()
+
+
+def test_a_claim_keeps_to_the_limit_on_leases_and_counts_as_a_use(store):
+    memory = store(pool=8, disk=0)
+    memory.save("a", 4)
+    memory.save("b", 4)
+    b, letters = claimed(memory, memory.chain("b", 4))
+    assert letters == "MMMM"
+    a, letters = claimed(memory, memory.chain("a", 4))
+    assert letters == "MMmm"
+    memory.connection.release(a)
+    memory.connection.release(b)
+    memory.save("c", 4)
+    assert (memory.tiers_of("a", 4), memory.tiers_of("b", 4)) == ("mm--", "mm--")
+
+
+def test_a_claim_that_misses_or_is_paused_or_given_up_leaves_no_hold(store):
+    both = store(pool=8, disk=8)
+    both.connection.release(both.connection.claim(both.chain("a", 2), 0, SLOT))  # Before the scan.
+    both.save("a", 2)
+    assert claimed(both, both.chain("b", 2))[1] == "--"
+    both.connection.ask(messages.Pause("loads", True))
+    call, letters = claimed(both, both.chain("a", 2))
+    assert letters == "--" and call.result.found.paused
+    both.world.settle()
+
+
+def test_a_server_from_before_claims_only_finds_and_other_refusals_stay_errors(store, monkeypatch):
+    memory = store(pool=8, disk=0)
+    memory.save("a", 2)
+    refused = memory.connection.claim([b"short"], 0, SLOT)
+    assert claimed(memory, memory.chain("a", 2), room=SLOT)[1] == "Mm"
+    assert "bad arguments to claim" in refused.error
+    for name in ("claim", "awaits"):
+        monkeypatch.delitem(messages._BY_NAME, name)
+    memory.connection.awaits(["its workers"])
+    assert [claimed(memory, memory.chain("a", 3))[1] for _ in range(3)] == ["mm-"] * 3
+    assert memory.world.server.service.monitor.faults == {"refused_calls": 3}

@@ -1,0 +1,180 @@
+"""Each call that a client can make: its arguments, their limits, and the type of its result.
+
+A call travels as `[id, name, arguments...]`, where the name is that of its class in lower case.
+Calls are only ever added, so that an engine keeps working with a newer server.
+"""
+
+from functools import cache
+from typing import Annotated, Generic, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta
+
+from ucm.store import protocol
+from ucm.store.catalog import Choice
+from ucm.store.protocol import Count, Key, StoreError
+
+T = TypeVar("T")
+
+Keys = Annotated[list[Key], Meta(max_length=protocol.MAX_KEYS)]
+Timeout = Annotated[float, Meta(ge=0, le=protocol.MAX_TIMEOUT)]  # Seconds.
+Awaited = Annotated[str, Meta(max_length=protocol.MAX_AWAITED_LENGTH)]
+
+
+class Message(msgspec.Struct, array_like=True, tag=str.lower, forbid_unknown_fields=True):
+    """One that is not also a `Request` gets no reply."""
+
+
+class Request(Message, Generic[T]):
+    """A message that the server answers with a `T`."""
+
+
+class Find(Request[protocol.Found]):
+    """Which tier has each key, as far as the server knows without asking."""
+
+    keys: Keys
+
+
+class Claim(Request[protocol.Claimed]):
+    """`Find`, and a lease on those of `keys[first:]` that are in memory."""
+
+    keys: Keys
+    first: Count
+    room: Count  # The most bytes of slots to lease.
+
+
+class Probe(Request[protocol.Found]):
+    """`Find`, after asking the tiers that other servers write to."""
+
+    keys: Keys
+    timeout: Timeout
+
+
+class Lease(Request[list[protocol.Slot | None]]):
+    """Bring chunks into the pool, and keep them there until `Release`."""
+
+    keys: Keys
+    timeout: Timeout
+
+
+class Reserve(Request[protocol.Reserved]):
+    """Slots to fill with the new chunks of a chain, until `Commit` or `Release`."""
+
+    chain: Keys
+    new: Annotated[list[protocol.NewChunk], Meta(max_length=protocol.MAX_KEYS)]
+    urgent: bool  # Another engine waits for these chunks.
+
+
+class Commit(Message):
+    """A reservation's slots have been filled."""
+
+    call: int
+
+
+class Release(Message):
+    """End a lease, a reservation or the wait for a flush."""
+
+    call: int
+
+
+class Finish(Message):
+    """Tell the eviction policy of a request whose saves have all been committed."""
+
+    chain: Keys
+    ends: Keys  # The request's chunks that its next turn's chain will not hold.
+    reply: int  # Tokens that the request generated.
+
+
+class Pin(Message):
+    """Read a chain into memory, and hold it there for a time."""
+
+    chain: Keys
+    seconds: Annotated[float, Meta(ge=0)]
+
+
+class Locate(Request[bytes | None]):
+    """For each key, a bit `1 << tier` for memory and disk. None until the disk has been scanned."""
+
+    keys: Keys
+
+
+class Report(Request[protocol.Reported]):
+    """An engine's counts since its last report, by series, in exchange for the store's."""
+
+    counts: Annotated[dict[str, int], Meta(max_length=256)]
+
+
+class Awaits(Message):
+    """What an engine waits for before its hits and saves work. Empty once it is ready."""
+
+    what: Annotated[list[Awaited], Meta(max_length=protocol.MAX_AWAITED)]
+
+
+class Flush(Request[bool]):
+    """Wait for the writes to the lower tiers. False if those could not take every chunk."""
+
+
+class Populate(Request[bool]):
+    """Have the server map all of its pool. True once that is done."""
+
+
+class Ping(Request[None]):
+    """Ask for a sign of life."""
+
+
+class Stats(Request[dict[str, int]]):
+    """Sizes and counters, for `Client.stats`."""
+
+
+class Status(Request[protocol.StoreStatus]):
+    """What `ucm status` shows."""
+
+
+class Pause(Request[None]):
+    what: protocol.Pausable
+    paused: bool
+
+
+class Erase(Request[protocol.Erased]):
+    """Drop chunks from memory."""
+
+    choice: Choice
+    pretend: bool  # Only count them.
+
+
+class Forget(Request[None]):
+    """These chunks have been deleted from the lower tiers."""
+
+    keys: Keys
+
+
+_BY_NAME = {
+    kind.__name__.lower(): kind
+    for kind in (*Message.__subclasses__(), *Request.__subclasses__())
+    if kind is not Request
+}
+
+
+def encode(call: int, message: Message) -> bytes:
+    return protocol.encode(call, type(message).__name__.lower(), *msgspec.structs.astuple(message))
+
+
+def parse(name: object, arguments: list[object]) -> Message:
+    """Check what has arrived against its message's types and limits."""
+    if not isinstance(name, str) or name not in _BY_NAME:
+        raise StoreError(protocol.UNKNOWN_CALL)
+    try:
+        return msgspec.convert([name, *arguments], _BY_NAME[name], builtin_types=[bytes])
+    except msgspec.ValidationError as error:
+        raise StoreError(f"bad arguments to {name}: {error}") from None
+
+
+def read_result(request: Request[T], result: msgspec.Raw) -> T:
+    decoder: msgspec.msgpack.Decoder[T] = _result_decoder(type(request))
+    return decoder.decode(result)
+
+
+@cache
+def _result_decoder(kind: type[Request[T]]) -> msgspec.msgpack.Decoder[T]:
+    (result_type,) = get_args(vars(kind)["__orig_bases__"][0])  # The T of its `Request[T]`.
+    return msgspec.msgpack.Decoder(result_type)
