@@ -20,7 +20,7 @@ class KeyManager:
     def __init__(
         self, config: Any, settings: Settings, engine: Engine | None, monitor: Monitor
     ) -> None:
-        self.weights = Weights(config, settings.model_id, engine)
+        self.weights = Weights(config, settings, engine)
         self.extra_keys = ExtraKeysReader(config, monitor)
         self.root: bytes | None = None
         self.device_used = False  # Since vLLM's prefix cache was last emptied.

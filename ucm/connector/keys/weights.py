@@ -12,30 +12,31 @@ from ucm.connector import compat
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import digest_weights
 from ucm.connector.patches.engine import Engine
+from ucm.settings import Settings
 
 _ROW_WORDS = 4096
 
 
 class Weights:
-    def __init__(self, config: Any, model_id: str, engine: Engine | None) -> None:
+    def __init__(self, config: Any, settings: Settings, engine: Engine | None) -> None:
         self._engine = engine
         self._first = self._live = self._survey()
         self._doubted = self._called = False
         self._epoch = ""  # New with every change that a survey could not have shown.
-        self._loaded: Future[str] = Future()
-        if model_id:
-            self._loaded.set_result(f"model_id {model_id}")
+        self.loaded: Future[str] = Future()
+        if settings.model_id:
+            self.loaded.set_result(f"model_id {settings.model_id}")
         elif any(survey.get("elsewhere") for survey in self._first):
-            self._loaded.set_exception(Unkeyable("the model reads weights from other folders"))
+            self.loaded.set_exception(Unkeyable("the model reads weights from other folders"))
         else:
-            self._loaded = runtime.spawn(lambda: f"files {digest_weights(config)}")
+            self.loaded = runtime.spawn(lambda: f"files {digest_weights(config)}")
 
     def name(self) -> str | None:
         """None while the files are being hashed. Raises Unkeyable or OSError if that failed."""
-        if not self._loaded.done():
+        if not self.loaded.done():
             return None
         changes = [] if self._live == self._first else [s["digest"] for s in self._live]
-        return f"{changes}{self._epoch} {self._loaded.result()}"
+        return f"{changes}{self._epoch} {self.loaded.result()}"
 
     def doubt(self, called: bool = False) -> None:
         """Something happened that goes with a change of weights; `called`, if a worker ran code."""
