@@ -13,7 +13,7 @@ from vllm.lora.request import LoRARequest
 from tests.engine.models import VOCABULARY, save_adapter, save_image_model, save_model, tokens
 from tests.engine.offline import Offline
 from ucm.bench.engine import transfer_config
-from ucm.connector.keys.weights import survey_weights
+from ucm.connector.keys.survey import survey_weights
 
 pytestmark = pytest.mark.engine
 

@@ -2,31 +2,40 @@
 
 import secrets
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
+import vllm
 import xxhash
 
 from ucm import runtime
-from ucm.connector import compat
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import digest_weights
+from ucm.connector.keys.survey import Survey, survey_weights, unknown_weights
 from ucm.connector.patches.engine import Engine
 from ucm.settings import Settings
 
-_ROW_WORDS = 4096
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 class Weights:
-    def __init__(self, config: Any, settings: Settings, engine: Engine | None) -> None:
+    """The name is that of the loaded files, plus checksums of the live weights once these differ
+    from what was loaded. Where a change might not show in the checksums, a random epoch is added,
+    which no other engine shares."""
+
+    def __init__(self, config: "VllmConfig", settings: Settings, engine: Engine | None) -> None:
         self._engine = engine
+        self._shares_experts = _shares_experts(config)
+        self._misses_calls = self._shares_experts and _ranks_are_called_apart(config)
         self._first = self._live = self._survey()
         self._doubted = self._called = False
-        self._epoch = ""  # New with every change that a survey could not have shown.
-        self.loaded: Future[str] = Future()
+        # A rank that joins a running engine gets the others' weights, which may have been updated.
+        joins = getattr(vllm.envs, "VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", False)
+        self._epoch = secrets.token_hex(16) if joins else ""
+        self.loaded: Future[str] = Future()  # The name of the weights that vLLM loaded.
         if settings.model_id:
             self.loaded.set_result(f"model_id {settings.model_id}")
-        elif any(survey.get("elsewhere") for survey in self._first):
+        elif self._first.elsewhere:
             self.loaded.set_exception(Unkeyable("the model reads weights from other folders"))
         else:
             self.loaded = runtime.spawn(lambda: f"files {digest_weights(config)}")
@@ -35,11 +44,12 @@ class Weights:
         """None while the files are being hashed. Raises Unkeyable or OSError if that failed."""
         if not self.loaded.done():
             return None
-        changes = [] if self._live == self._first else [s["digest"] for s in self._live]
+        changes = self._live.digests() if self._live.differs_from(self._first) else []
         return f"{changes}{self._epoch} {self.loaded.result()}"
 
     def doubt(self, called: bool = False) -> None:
-        """Something happened that goes with a change of weights; `called`, if a worker ran code."""
+        """The weights may have changed: there was a cache reset, a pause or a sleep, or, with
+        `called`, the workers ran code that the engine's user chose."""
         self._doubted = True
         self._called |= called
 
@@ -47,51 +57,61 @@ class Weights:
         """Settles any doubt, and tells once of each change."""
         if not self._doubted:
             return False
-        before, self._live = (self._live, self._epoch), self._survey()
-        if self._called and any(survey.get("hidden") for survey in self._live):
+        before, self._live = self._live, self._survey()
+        seen = self._live.differs_from(before)
+        if self._shares_experts:
+            # The ranks doubt at different times, so they cannot compare their checksums.
+            unseen = seen or self._called or self._misses_calls
+        else:
+            unseen = self._called and self._live.hidden
+        if unseen:
             self._epoch = secrets.token_hex(16)
         self._doubted = self._called = False
-        return (self._live, self._epoch) != before
+        return seen or unseen
 
-    def _survey(self) -> list[dict[str, Any]]:
-        return self._engine.on_workers(survey_weights) if self._engine else [_unknown()]
-
-
-def _unknown() -> dict[str, Any]:
-    return {"digest": secrets.token_hex(16)}
+    def _survey(self) -> "_LiveWeights":
+        engine = self._engine
+        return _LiveWeights(engine.on_workers(survey_weights) if engine else [unknown_weights()])
 
 
-def survey_weights(worker: Any) -> dict[str, Any]:
-    """Runs in a worker."""
-    try:
-        models = compat.models_of(worker)
-        tensors = [item for model in models for item in model.state_dict().items()]
-        hasher = xxhash.xxh3_128()
-        for name, tensor in tensors:
-            if isinstance(tensor, torch.Tensor):
-                hasher.update(name.encode() + _sums(tensor))
-        return {
-            "digest": hasher.hexdigest(),
-            # vLLM's CPU layers hand their weights to a library, and keep an empty tensor.
-            "hidden": any(name.endswith(".weight") and not t.numel() for name, t in tensors),
-            "elsewhere": any(
-                getattr(model, "secondary_weights", None)
-                or any("/" in p for p in getattr(model, "allow_patterns_overrides", None) or ())
-                for model in models
-            ),
-        }
-    except Exception:  # noqa: BLE001 - An exception here would end the engine.
-        return _unknown()
+class _LiveWeights:
+    """The surveys of all of this engine's workers, taken together."""
+
+    def __init__(self, surveys: list[Survey]) -> None:
+        self.hidden = any(survey["hidden"] for survey in surveys)
+        self.elsewhere = any(survey["elsewhere"] for survey in surveys)
+        self._by_worker = [survey["digest"] for survey in surveys]
+        self._experts: dict[str, set[str]] = {}  # One digest each, unless its replicas differ.
+        for survey in surveys:
+            for name, digest in survey["experts"]:
+                self._experts.setdefault(name, set()).add(digest)
+
+    def differs_from(self, other: "_LiveWeights") -> bool:
+        """An expert that only one of the two has was moved to or from a data-parallel rank."""
+        in_both = self._experts.keys() & other._experts.keys()
+        return self._by_worker != other._by_worker or any(
+            self._experts[name] != other._experts[name] for name in in_both
+        )
+
+    def digests(self) -> list[str]:
+        if not self._experts:
+            return self._by_worker
+        experts = sorted((name, sorted(digests)) for name, digests in self._experts.items())
+        return [*self._by_worker, xxhash.xxh3_128_hexdigest(repr(experts).encode())]
 
 
-def _sums(tensor: torch.Tensor) -> bytes:
-    """Row and column sums of a tensor's bytes. They run at the speed of the device's memory, and
-    miss a change only if it cancels out both ways."""
-    data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
-    start = min(-data.storage_offset() % 8, len(data))
-    stop = len(data) - (len(data) - start) % (8 * _ROW_WORDS)
-    parts = [data[:start], data[stop:]]
-    if stop > start:
-        words = data[start:stop].view(torch.int64).view(-1, _ROW_WORDS)
-        parts += [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8)]
-    return torch.cat(parts).cpu().numpy().tobytes()
+def _shares_experts(config: "VllmConfig") -> bool:
+    """Whether this engine's KV depends on weights that only other data-parallel ranks hold. vLLM
+    spreads a model's experts over those ranks even without expert parallelism."""
+    parallel = config.parallel_config
+    several = parallel.data_parallel_size > 1 or getattr(parallel, "enable_elastic_ep", False)
+    return several and getattr(config.model_config, "is_moe", True)
+
+
+def _ranks_are_called_apart(config: "VllmConfig") -> bool:
+    """Whether the data-parallel ranks have several front ends, so that a call may reach only some:
+    behind an outside load balancer, or offline, where each rank is an `LLM` of its own."""
+    modes = ("data_parallel_external_lb", "data_parallel_hybrid_lb")
+    return vllm.envs.VLLM_DP_SIZE > 1 or any(
+        getattr(config.parallel_config, mode, False) for mode in modes
+    )
