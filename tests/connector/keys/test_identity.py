@@ -11,11 +11,12 @@ from vllm.config import CacheConfig, LoadConfig, ModelConfig, VllmConfig
 
 from tests.engine.models import save_model
 from ucm.connector.keys import file_digests
-from ucm.connector.keys.file_digests import Unkeyable, digest_files, stamp
+from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import describe_engine, digest_weights
+from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.groups import Group, Layer
 from ucm.connector.scheduler.store_link import store_address
-from ucm.settings import Settings, cache_home
+from ucm.settings import Settings
 
 GOLDEN = Path(__file__).parents[2] / "golden/engine-v1.json"
 GROUP = Group(16, 16, (Layer("layers.0", 2, 256, "torch.bfloat16", "plain FLASH_ATTN"),))
@@ -95,34 +96,20 @@ def test_every_setting_that_decides_kv_bytes_changes_the_description(model):
     assert describe(config_of(model, dtype="bfloat16")) == descriptions[0]  # What "auto" means.
 
 
-def test_a_remembered_digest_saves_the_reading_until_the_file_changes(copy, monkeypatch):
+def test_a_fresh_container_names_the_weights_without_reading_them(copy, tmp_path, monkeypatch):
+    def name(home):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / home))
+        settings = Settings(disk_path=(str(tmp_path / "volume"),))
+        return Weights(config_of(copy), settings, None).loaded.result(60)
+
     monkeypatch.setattr(file_digests, "SETTLE_NS", 0)
-    weights = copy / "model.safetensors"
-    first = digest_weights(config_of(copy))
+    first = name("first")
     with monkeypatch.context() as patch:
-        patch.setattr(file_digests, "open", None, raising=False)
-        assert digest_weights(config_of(copy)) == first
+        patch.setattr(file_digests, "_read_whole", lambda *_: "0" * 64)
+        assert name("second") == first
     time.sleep(0.02)  # A tick of the file system's clock.
-    flip_a_bit(weights)
-    assert digest_weights(config_of(copy)) != first
-
-
-def test_a_damaged_memo_is_not_believed(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_digests, "SETTLE_NS", 0)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (file := tmp_path / "weights").write_bytes(b"weights")
-    right = digest_files([stamp(file)])
-    (memo,) = (cache_home() / "fingerprints").iterdir()
-    memo.write_text("0" * 64 + memo.read_text()[64:])
-    assert digest_files([stamp(file)]) == right
-
-
-def test_a_file_that_has_just_been_written_is_not_remembered(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(file_digests, "SETTLE_NS", 60 * 10**9)
-    (file := tmp_path / "weights").write_bytes(b"weights")
-    digest_files([stamp(file)])
-    assert not (cache_home() / "fingerprints").exists()
+    flip_a_bit(copy / "model.safetensors")
+    assert name("second") != first
 
 
 def test_weights_edited_after_the_engine_read_them_have_no_name(copy):

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -24,8 +24,13 @@ from ucm.connector.keys.file_digests import Stamp, Unkeyable, digest_files, stam
 from ucm.connector.keys.identity import canonical, pick
 from ucm.monitor import Monitor
 
-MAX_NAMES = 1 << 16
-UNLIMITED = 1 << 31
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.request import Request
+
+MAX_NAMES = 1 << 16  # Of adapters and media items that are remembered.
+UNLIMITED = 1 << 31  # More tokens than any request has.
 
 _LORA_SETTINGS = (
     "lora_dtype",
@@ -37,25 +42,30 @@ _LORA_SETTINGS = (
 
 @dataclass
 class ExtraKeys:
+    """What one request adds to its keys."""
+
     limit: int = UNLIMITED  # Tokens from here on cannot be keyed.
     marks: list[hashing.Mark] = field(default_factory=list)
-    unbroken: list[range] = field(default_factory=list)  # No hit may end inside these.
+    unbroken: list[range] = field(default_factory=list)  # Tokens at which no hit may end.
+    # What vLLM's own caches know the request's media and adapter by.
     media_names: list[str] = field(default_factory=list)
     adapter_name: str | None = None
-    # Whether the adapter's files are still those that were hashed. Blocks.
+    # Tells whether the adapter's files are still those that were hashed. It blocks on the disk.
     confirm: Callable[[], bool] | None = None
 
 
 class ExtraKeysReader:
-    """Hashes on one thread, in order of arrival."""
+    """Hashes each request's adapter, media and embeddings on one thread, in order of arrival."""
 
-    def __init__(self, config: Any, monitor: Monitor) -> None:
+    def __init__(self, config: "VllmConfig", monitor: Monitor) -> None:
         self._config, self._monitor = config, monitor
         self._lane = runtime.lane("content")
-        self._adapters: dict[int, list[Stamp] | None] = {}  # As first seen; None once in doubt.
-        self._names: OrderedDict[str, str | None] = OrderedDict()  # Digests; None if several.
+        # By an adapter's id: its files as they were first seen, or None once they have changed.
+        self._adapters: dict[int, list[Stamp] | None] = {}
+        # By an adapter's or a media item's name: its content's digest, or None if it had several.
+        self._names: OrderedDict[str, str | None] = OrderedDict()
 
-    def read(self, request: Any) -> Future[ExtraKeys]:
+    def read(self, request: "Request") -> Future[ExtraKeys]:
         extras = compat.extras(request)
         content = ExtraKeys(request.num_prompt_tokens if extras.resumable else UNLIMITED)
         if request.cache_salt:
@@ -67,12 +77,15 @@ class ExtraKeysReader:
         return ready
 
     def confirm(self, content: ExtraKeys) -> Future[bool] | None:
+        """Whether the request's adapter is unchanged. None if it has no adapter."""
         return self._lane.submit(content.confirm) if content.confirm else None
 
     def ambiguous(self, name: str | None) -> bool:
+        """Whether what vLLM keeps under this name may belong to other content."""
         return name is not None and self._names.get(name) is None
 
-    def before_adapter_loads(self, lora: Any) -> None:
+    def before_adapter_loads(self, lora: "LoRARequest") -> None:
+        """Notes the files that the workers are about to read, so that a later change shows."""
         with suppress(Unkeyable):
             self._adapter_files(lora)
 
@@ -84,7 +97,9 @@ class ExtraKeysReader:
     def close(self) -> None:
         self._lane.shutdown(wait=False, cancel_futures=True)
 
-    def _complete(self, content: ExtraKeys, lora: Any, extras: compat.Extras) -> ExtraKeys:
+    def _complete(
+        self, content: ExtraKeys, lora: "LoRARequest | None", extras: compat.Extras
+    ) -> ExtraKeys:
         try:
             if lora:
                 self._add_adapter(content, lora)
@@ -121,7 +136,7 @@ class ExtraKeysReader:
             ]
         return content
 
-    def _add_adapter(self, content: ExtraKeys, lora: Any) -> None:
+    def _add_adapter(self, content: ExtraKeys, lora: "LoRARequest") -> None:
         name = content.adapter_name = f"adapter {canonical([lora.lora_name, lora.lora_path])}"
         digest = None
         try:
@@ -139,7 +154,7 @@ class ExtraKeysReader:
 
         content.confirm = confirm
 
-    def _adapter_files(self, lora: Any) -> list[Stamp]:
+    def _adapter_files(self, lora: "LoRARequest") -> list[Stamp]:
         """A worker keeps an adapter by id and may read its folder again at any time, so an id is
         trusted only while its files have never changed."""
         files = None
@@ -165,16 +180,16 @@ class ExtraKeysReader:
             self._names.popitem(last=False)
 
 
-def _elements(value: Any) -> int:
+def _elements(value: object) -> int:
     if isinstance(value, list | tuple):
         return sum(map(_elements, value))
     return value.numel() if isinstance(value, torch.Tensor) else 0
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     hasher = hashlib.sha256()
 
-    def add(item: Any) -> None:
+    def add(item: object) -> None:
         if isinstance(item, torch.Tensor):
             hasher.update(hashing.field("tensor", f"{item.dtype} {tuple(item.shape)}"))
             # As bytes, because numpy has no bf16.

@@ -2,21 +2,23 @@
 
 import hashlib
 import os
-import secrets
+import socket
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ucm import runtime
+from ucm.connector.keys import memos
 from ucm.connector.keys.hashing import field
-from ucm.settings import cache_home
 
 THREADS = 4
-MAX_REMEMBERED = 10_000
-# A file could change again within the same tick of a coarse clock, and keep its stamp.
+PROGRESS_SECONDS = 1.0  # Between a reader's signs of life to the processes that wait for it.
+SAMPLES = 16  # Pages of a file that are read to recognise it.
+PAGE_BYTES = 4096
+# A younger file is not remembered: it could change again within the same tick of a coarse clock,
+# and keep its stamp.
 SETTLE_NS = 2_000_000_000
 
 
@@ -25,7 +27,8 @@ class Unkeyable(Exception):
 
 
 class Stamp(NamedTuple):
-    """A user can set a file's modification time back, but not its change time."""
+    """What shows that a file was touched. A user can set its modification time back, but not its
+    change time."""
 
     path: str
     device: int
@@ -47,11 +50,16 @@ def stamp(path: Path | str) -> Stamp:
     )
 
 
-def digest_files(stamps: Sequence[Stamp]) -> str:
-    """Covers the files' names and contents, and not their folder."""
+def digest_files(stamps: Sequence[Stamp], shared: memos.MemoFolder | None = None) -> str:
+    """Covers the files' names and contents, and not their folder. Each file's digest is kept in
+    the user's cache folder, and in `shared` if other containers can recognise the file."""
 
     def digest_some(first: int) -> dict[Stamp, str]:
-        return {file: _digest_file(file) for file in stamps[first::THREADS]}
+        files = stamps[first::THREADS]
+        # First those that no other process is reading, so that the processes share the work.
+        found = {file: _digest_file(file, shared, wait=False) for file in files}
+        found = {file: found[file] or _digest_file(file, shared, wait=True) for file in files}
+        return cast(dict[Stamp, str], found)
 
     helpers = [runtime.spawn(partial(digest_some, n)) for n in range(1, min(THREADS, len(stamps)))]
     digests = digest_some(0)
@@ -63,31 +71,42 @@ def digest_files(stamps: Sequence[Stamp]) -> str:
     ).hexdigest()
 
 
-def _digest_file(file: Stamp) -> str:
-    memo = cache_home() / "fingerprints" / _checked(repr(file))[-64:]
-    with suppress(OSError, ValueError):
-        if (text := memo.read_text()) == _checked(text[:64], memo.name):
-            return text[:64]
-    settled = time.time_ns() - file.changed_ns > SETTLE_NS
+def _digest_file(file: Stamp, shared: memos.MemoFolder | None, wait: bool) -> str | None:
+    """None if another process is reading it, and this one may not `wait`."""
+    if time.time_ns() - file.changed_ns <= SETTLE_NS:
+        return _read_whole(file, lambda _: None)
+    # The path and the device's number differ from one container to the next, so they are left out.
+    # Another host's file may have the same inode, but hardly the same change time to the
+    # nanosecond as well, and the same bytes wherever they are sampled.
+    identity: list[object] = [file.inode, file.size, file.modified_ns, file.changed_ns]
+    identity.append(_sample(file))
+    folders = [memos.home_folder()]
+    if file.changed_ns % 1_000_000 == 0:
+        # Its file system keeps only coarse times, or one time for all files, as an image does.
+        identity += [socket.gethostname(), file.device, file.path]
+    elif shared and shared.path != folders[0].path:
+        folders.insert(0, shared)
+    return memos.recall_or_compute(folders, repr(identity), partial(_read_whole, file), wait)
+
+
+def _sample(file: Stamp) -> str:
+    """A digest of pages that are spread evenly from the file's start to its end."""
+    last = max(file.size - PAGE_BYTES, 0)
+    offsets = sorted({last * n // (SAMPLES - 1) for n in range(SAMPLES)})
+    with open(file.path, "rb", buffering=0) as source:
+        pages = [os.pread(source.fileno(), PAGE_BYTES, offset) for offset in offsets]
+    return hashlib.sha256(b"".join(pages)).hexdigest()
+
+
+def _read_whole(file: Stamp, progress: memos.Progress) -> str:
     hasher, buffer = hashlib.sha256(), memoryview(bytearray(4 << 20))
+    shown = runtime.now()
     with open(file.path, "rb", buffering=0) as source:
         while size := source.readinto(buffer):
             hasher.update(buffer[:size])
+            if runtime.now() - shown >= PROGRESS_SECONDS:
+                progress(source.tell())
+                shown = runtime.now()
     if stamp(file.path) != file:
         raise Unkeyable(f"{file.path} changed while it was read")
-    if settled:
-        with suppress(OSError):  # Without a cache folder, the next start hashes again.
-            _remember(memo, _checked(hasher.hexdigest(), memo.name))
     return hasher.hexdigest()
-
-
-def _checked(text: str, salt: str = "") -> str:
-    return text + hashlib.sha256(field("text", text) + field("salt", salt)).hexdigest()
-
-
-def _remember(memo: Path, text: str) -> None:
-    for folder in (memo.parent.parent, memo.parent):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    if len(memos := list(memo.parent.glob("[0-9a-f]" * 64))) >= MAX_REMEMBERED:
-        secrets.choice(memos).unlink()
-    memo.write_text(text)  # A torn memo fails its own checksum.

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
 import vllm
@@ -14,9 +14,13 @@ from huggingface_hub import try_to_load_from_cache
 
 from ucm.connector import compat
 from ucm.connector.keys.file_digests import Unkeyable, digest_files, stamp
+from ucm.connector.keys.memos import MemoFolder
 from ucm.connector.layout.groups import Group
 
-# These read the weights from files at the top of the model's folder.
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+# vLLM's loaders that read the weights from files at the top of the model's folder.
 FILE_LOADERS = {
     "auto",
     "fastsafetensors",
@@ -27,6 +31,7 @@ FILE_LOADERS = {
     "runai_streamer",
     "safetensors",
 }
+# The fields of vLLM's configurations that decide KV bytes.
 _MODEL_SETTINGS = (
     "dtype",
     "quantization",
@@ -54,18 +59,21 @@ _MEDIA_SETTINGS = (
     "video_pruning_rate",
     "video_pruning_method",
 )
+# Fields of a model's configuration that say only where it came from.
 _WHEREABOUTS = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 
 
-def describe_engine(config: Any, groups: Sequence[Group], chunk: int, namespace: str) -> str:
-    """All but the weights. Nothing here names a path, a rank or a process."""
-    drafts = compat.drafts(config)
+def describe_engine(
+    config: "VllmConfig", groups: Sequence[Group], chunk: int, namespace: str
+) -> str:
+    """All that decides KV bytes but the weights, as JSON. It names no path, rank or process."""
+    speculative, drafts = config.speculative_config, compat.drafts(config)
     return canonical(
         {
             # A release may reorder a model's K, or repack a page, and say nothing.
             "vllm": compat.VERSION,
             "models": [_describe_model(model) for model in _models(config)],
-            "draft": config.speculative_config.method if drafts.has_model else None,
+            "draft": speculative.method if speculative and drafts.has_model else None,
             "lookahead": drafts.lookahead,
             "cache": pick(config.cache_config, _CACHE_SETTINGS),
             "attention": pick(getattr(config, "attention_config", None), _ATTENTION_SETTINGS),
@@ -76,8 +84,9 @@ def describe_engine(config: Any, groups: Sequence[Group], chunk: int, namespace:
     )
 
 
-def digest_weights(config: Any) -> str:
-    """Reads every weight file that it has not seen before, so it belongs on a thread."""
+def digest_weights(config: "VllmConfig", shared: MemoFolder | None = None) -> str:
+    """Names the weights by their files' contents. It reads every file whose digest is kept neither
+    in the user's cache folder nor in `shared`, so it belongs on a thread."""
     load = config.load_config
     loaders = [load, getattr(config.speculative_config, "draft_load_config", None) or load]
     for loader in map(compat.load_format, loaders):
@@ -90,19 +99,21 @@ def digest_weights(config: Any) -> str:
         local = os.path.isdir(model.model)
         folder = Path(model.model) if local else _snapshot(model, load.download_dir)
         stamps = [stamp(file) for file in _weight_files(folder, compat.load_format(load))]
-        # vLLM has read them by now. The hub's cache is filled during start-up, but never edited.
+        # vLLM has read the files by now, so one that changed since its start may differ from what
+        # it read. The hub's cache is exempt: it is filled during start-up, but never edited.
         if local and any(file.changed_ns > _started_ns(config) for file in stamps):
             raise Unkeyable(f"files in {folder} are newer than the engine's start")
-        digests.append(digest_files(stamps))
+        digests.append(digest_files(stamps, shared))
     # A folder can hold the weights twice, in formats that different loaders pick.
     return canonical([compat.load_format(load), load.ignore_patterns, digests])
 
 
-def canonical(value: Any) -> str:
+def canonical(value: object) -> str:
+    """JSON that is the same for equal values, in any process."""
     return json.dumps(_plain(value), sort_keys=True)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if hasattr(value, "to_dict"):
         value = value.to_dict()
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -116,20 +127,23 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def pick(source: Any, names: Sequence[str]) -> dict[str, Any]:
-    """Those that are set, so that a name added here for a later vLLM changes no key."""
+def pick(source: object, names: Sequence[str]) -> dict[str, object]:
+    """The named attributes that are set, so that adding a later vLLM's name changes no key."""
     found = {name: getattr(source, name, None) for name in names}
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _models(config: Any) -> list[Any]:
-    drafts = (
-        [config.speculative_config.draft_model_config] if compat.drafts(config).has_model else []
-    )
-    return [config.model_config, *filter(None, drafts)]
+def _models(config: "VllmConfig") -> list["ModelConfig"]:
+    """The model, and the draft model if there is one."""
+    speculative = config.speculative_config if compat.drafts(config).has_model else None
+    draft = speculative.draft_model_config if speculative else None
+    return [config.model_config, draft] if draft else [config.model_config]
 
 
-def _describe_model(model: Any) -> dict[str, Any]:
+def _describe_model(model: "ModelConfig") -> dict[str, object]:
+    # Some models, such as DeepSeek, rewrite this configuration as they are built. That shows here
+    # only if the worker runs in the scheduler's process, so such an engine has keys of its own.
+    # Stored chunks have keys of either kind, and neither may be changed into the other.
     text = canonical(model.hf_config)
     # These kinds of RoPE choose their frequencies by the longest sequence allowed.
     by_length = any(f'"{kind}"' in text for kind in ("longrope", "su", "dynamic"))
@@ -141,7 +155,7 @@ def _describe_model(model: Any) -> dict[str, Any]:
     }
 
 
-def _snapshot(model: Any, download_dir: str | None) -> Path:
+def _snapshot(model: "ModelConfig", download_dir: str | None) -> Path:
     """The hub's folder for the revision that was loaded."""
     revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
     names = ("model.safetensors", "model.safetensors.index.json", "config.json", "params.json")
@@ -170,7 +184,7 @@ def _weight_files(folder: Path, loader: str) -> list[Path]:
     return weights + [file for file in files if file.name.endswith(beside)]
 
 
-def _started_ns(config: Any) -> int:
+def _started_ns(config: "VllmConfig") -> int:
     # vLLM names an instance after the time at which its configuration was made.
     if config.instance_id.isdigit() and len(config.instance_id) >= 19:
         return int(config.instance_id)

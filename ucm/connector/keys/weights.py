@@ -10,6 +10,7 @@ import xxhash
 from ucm import runtime
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import digest_weights
+from ucm.connector.keys.memos import shared_folder
 from ucm.connector.keys.survey import Survey, survey_weights, unknown_weights
 from ucm.connector.patches.engine import Engine
 from ucm.settings import Settings
@@ -38,7 +39,8 @@ class Weights:
         elif self._first.elsewhere:
             self.loaded.set_exception(Unkeyable("the model reads weights from other folders"))
         else:
-            self.loaded = runtime.spawn(lambda: f"files {digest_weights(config)}")
+            shared = shared_folder(settings)
+            self.loaded = runtime.spawn(lambda: f"files {digest_weights(config, shared)}")
 
     def name(self) -> str | None:
         """None while the files are being hashed. Raises Unkeyable or OSError if that failed."""
