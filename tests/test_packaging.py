@@ -21,9 +21,8 @@ JOB = """
 import json, sys
 from pathlib import Path
 from vllm import LLM, SamplingParams
-import ucm.connector.scheduler.scheduler
+import ucm
 
-ucm.connector.scheduler.scheduler.GRACE_SECONDS = 60  # For a busy machine.
 model, disk, number = sys.argv[1], sys.argv[2], int(sys.argv[3])
 assert Path(ucm.__file__).is_relative_to(sys.prefix)
 assert Path(ucm.__file__).with_name("py.typed").exists()

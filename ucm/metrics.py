@@ -1,6 +1,7 @@
 """UCM's Prometheus metrics. docs/operations.md describes them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,17 +10,23 @@ from ucm.monitor import Readings, labelled
 TIERS = {"tier": ("memory", "disk", "remote")}
 OPERATIONS = {"operation": ("read", "write")}
 STORE = {"store": ()}  # Always the last label, because its value may hold spaces.
-MISS_REASONS = (
-    "absent",
-    "unreadable",
-    "slow",
-    "too_large",
-    "unavailable",
-    "paused",
-    "not_wanted",
-    "unkeyable",
-)
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
+
+
+class MissReason(Enum):
+    """Why a request's hit went no further."""
+
+    ABSENT = "absent"
+    UNREADABLE = "unreadable"
+    SLOW = "slow"
+    TOO_LARGE = "too_large"
+    UNAVAILABLE = "unavailable"
+    PAUSED = "paused"
+    NOT_WANTED = "not_wanted"
+    UNKEYABLE = "unkeyable"
+
+
+MISS_REASONS = tuple(reason.value for reason in MissReason)
 
 
 class Metric(NamedTuple):
@@ -31,9 +38,11 @@ class Metric(NamedTuple):
 
 METRICS = {
     "up": Metric("Gauge", "1 while the engine can use its store"),
+    "ready": Metric("Gauge", "1 while the engine's hits and saves work"),
     "asked_tokens": Metric("Counter", "Prompt tokens that vLLM's own cache lacked"),
     "hit_tokens": Metric("Counter", "Those that UCM loaded", TIERS),
     "missed_tokens": Metric("Counter", "Those that it did not", {"reason": MISS_REASONS}),
+    "loads": Metric("Counter", "Hits that were loaded", {"mode": ("sync", "async")}),
     "dropped_saves": Metric("Counter", "Saves that were given up"),
     "faults": Metric("Counter", "Faults, by the name in their log line", {"kind": ()}),
     "tier_bytes": Metric("Counter", "Bytes moved", TIERS | OPERATIONS),
@@ -62,7 +71,7 @@ class Exporter:
     ) -> None:
         self.families = {}
         for name, (kind, about, labels) in METRICS.items():
-            if name == "up" and not engine_labels:
+            if name in ("up", "ready") and not engine_labels:
                 continue
             options: dict[str, Any] = {"buckets": BUCKETS} if kind == "Histogram" else {}
             options |= {"multiprocess_mode": "mostrecent"} if kind == "Gauge" else {}

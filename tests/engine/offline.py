@@ -113,7 +113,7 @@ def connector(llm):
 
 
 def zero_the_pool(llm):
-    pool = connector(llm)._scheduler._link.connection.wire.pool
+    pool = connector(llm)._scheduler.link.connection.wire.pool
     pool[:] = bytes(len(pool))
 
 
@@ -128,9 +128,6 @@ def _serve(pipe, arguments):
     from vllm import LLM
     from vllm.v1.executor import multiproc_executor
 
-    from ucm.connector.scheduler import scheduler
-
-    scheduler.GRACE_SECONDS = 60  # On a busy machine, the first request would not wait for UCM.
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     os.setsid()
     # A filter, because vLLM's set-up of logging removes handlers.

@@ -6,7 +6,7 @@ import pickle
 from collections import Counter
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -18,12 +18,13 @@ from vllm.v1.engine import core
 from vllm.v1.executor.abstract import Executor
 
 from tests.sim import versions
+from tests.sim.device import FakeDevice, FakeRegistration, Speeds
 from tests.sim.model import GARBAGE, VOCABULARY, Layer, WrongBytes, layer_caches
 from tests.sim.versions import MINOR, OLDER
 from ucm.connector.scheduler.load.manager import LoadManager
 from ucm.connector.worker.kv_caches import Rank
-from ucm.kernels.transfer import Direct
-from ucm.store.protocol import MEMORY
+from ucm.kernels.transfer import transfers_for
+from ucm.store.protocol import Tier
 
 MAX_TOKENS = 400
 
@@ -46,11 +47,15 @@ class Shape:
     prefix_caching: bool = True
     blocks: int = 120
     batch_tokens: int = 128
+    max_tokens: int = MAX_TOKENS
     seats: int = 12  # Requests that run at once.
     connectors: tuple = ("ucm",)  # Several make a MultiConnector.
     role: str = "kv_both"
     recomputes: bool = False  # A failed load.
     events: bool = False
+    early_loads: int = 0  # vLLM 0.35's max_num_inflight_kv_loads.
+    prefill_slice: int = 0  # vLLM's long_prefill_token_threshold.
+    speeds: Speeds = field(default_factory=Speeds)
     plugin: object = None  # Takes the place of vLLM's model runner; see tests/vendors.
 
 
@@ -60,13 +65,13 @@ def make_config(shape, folder, settings):
     model.mkdir(exist_ok=True)
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": shape.kv_heads}
-    sizes["max_position_embeddings"] = max(MAX_TOKENS, 2048)
+    sizes["max_position_embeddings"] = max(shape.max_tokens, 2048)
     llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY}
     (model / "config.json").write_text(json.dumps(llama | sizes | {"torch_dtype": "float16"}))
     model_config = configs.ModelConfig(
         str(model),
         skip_tokenizer_init=True,
-        max_model_len=MAX_TOKENS,
+        max_model_len=shape.max_tokens,
         dtype="half",
         enforce_eager=True,
     )
@@ -92,8 +97,11 @@ def make_config(shape, folder, settings):
         target_model_config=model_config,
         target_parallel_config=configs.ParallelConfig(),
     )
-    limits = {"max_num_batched_tokens": shape.batch_tokens, "max_model_len": MAX_TOKENS}
+    limits = {"max_num_batched_tokens": shape.batch_tokens, "max_model_len": shape.max_tokens}
     limits |= {"max_num_seqs": shape.seats, "enable_chunked_prefill": True}
+    limits["long_prefill_token_threshold"] = shape.prefill_slice
+    if shape.early_loads:
+        limits["max_num_inflight_kv_loads"] = shape.early_loads
     if MINOR >= 22:
         limits["is_encoder_decoder"] = False
     elif not versions.SAMPLES_APART:
@@ -149,7 +157,7 @@ class Worker:
             self.caches = {name: shape.plugin.declare(c) for name, c in self.caches.items()}
         self.model = torch.nn.Linear(1, 1, bias=False)
         self.reload_weights(0)
-        self.connector = None
+        self.connector, self.links = None, []
 
     def call(self, function, args):
         """As if this were the only rank in its process."""
@@ -187,14 +195,14 @@ class Worker:
     def sleep(self, level):
         if MINOR >= 35 and self.connector:
             self.connector.unregister_kv_caches()
-        self.engine.asleep = True
+        self.engine.device.asleep = True
         for layer in self.layers:
             layer.cache[:] = GARBAGE
         if level == 2:
             self.reload_weights(GARBAGE)
 
     def wake_up(self, tags):
-        self.engine.asleep = False
+        self.engine.device.asleep = False
         if MINOR >= 35 and self.connector:
             self.connector.restore_kv_caches()
 
@@ -213,7 +221,10 @@ class Worker:
         engine, shape, kv_cache_config = self.engine, self.engine.shape, self.cache_config
         context = engine.config.compilation_config.static_forward_context
         context.update(dict.fromkeys(self.caches, attention_layer(shape.backend)))
-        with patch("ucm.connector.connector.find_rank", lambda _: Rank(self.rank, shape.tp)):
+        with (
+            patch("ucm.connector.connector.find_rank", lambda _: Rank(self.rank, shape.tp)),
+            patch("ucm.connector.worker.worker.transfers_for", self._connect),
+        ):
             kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
             parts, self.hooks = (shape.plugin or versions).start_runner(self, kv_cache_config)
         self.layers = []
@@ -228,6 +239,10 @@ class Worker:
                 place = (kv_cache_config.num_blocks, self.rank * heads // shape.tp, is_draft)
                 for number, part in enumerate(parts[name]):
                     self.layers.append(Layer(f"{name} {number}", cache, index, block, part, *place))
+
+    def _connect(self, device):
+        self.links.append(self.engine.device.connect(transfers_for(device)))
+        return self.links[-1]
 
     def step(self, output, result):
         """A context for the forward pass."""
@@ -246,24 +261,30 @@ class Unstructured:
 class InFlight(Future):
     """Looks unfinished until it is waited for, so that the engine schedules ahead."""
 
-    def __init__(self, value):
+    def __init__(self, wait):
         super().__init__()
-        self.set_result(value)
+        self._wait = wait
 
     def done(self):
         return False
 
+    def result(self, timeout=None):
+        if not super().done():
+            self.set_result(self._wait())
+        return super().result()
+
 
 class Engine:
-    def __init__(self, world, shape, folder, settings, counts):
+    def __init__(self, world, shape, folder, settings, counts, device=None):
         self.world, self.shape = world, shape
+        self.device = device or FakeDevice(world, shape.speeds)
         self.config = make_config(shape, folder, settings)
         self.sequences = {}
-        self.asleep = False
-        self.touched_asleep = False
+        self.has_failed_loads = False  # Then wrong bytes give wrong tokens, which vLLM must drop.
         self.lenient = False  # While vLLM itself mixes the KV of old and new weights.
         self.counts = counts
         self.exported = Counter()  # What vLLM has taken for its /metrics, by series.
+        self.gauges = {}
         self._last_batch = []
         self.workers = [Worker(self, s, r) for s in range(shape.pp) for r in range(shape.tp)]
         engine = self
@@ -284,12 +305,12 @@ class Engine:
             def execute_model(self, output, non_block=False):
                 self.result = engine.execute(output, getattr(self, "kv_output_aggregator", None))
                 if not versions.SAMPLES_APART:
-                    return InFlight(self.result) if self.max_concurrent_batches > 1 else self.result
+                    return self.result if self.max_concurrent_batches > 1 else self.result.result()
                 sampling_is_next = MINOR < 22 and output.total_num_scheduled_tokens
-                return InFlight(None if sampling_is_next else self.result)
+                return InFlight(lambda: None) if sampling_is_next else self.result
 
             def sample_tokens(self, grammar, non_block=False):
-                return InFlight(self.result) if non_block else self.result
+                return self.result if non_block else self.result.result()
 
             def take_draft_token_ids(self):
                 from vllm.v1.outputs import DraftTokenIds
@@ -315,17 +336,11 @@ class Engine:
     def patches(current):
         """`current` returns the engine that is running."""
 
-        def watched(transfer):
-            def run(*args):
-                current().touched_asleep |= current().asleep
-                transfer(*args)
-
-            return run
-
-        def start_load(loader, track, *args, start=LoadManager.start):
-            start(loader, track, *args)
-            for tier, tokens in track.loaded.items():
-                current().counts[["host", "disk", "remote"][tier - MEMORY]] += tokens
+        def start_load(loads, *args, start=LoadManager.start):
+            loaded = start(loads, *args)
+            for tier, tokens in loaded.items():
+                current().counts[["host", "disk", "remote"][tier - Tier.MEMORY]] += tokens
+            return loaded
 
         stack = ExitStack()
         for name in ("freeze_gc_heap", "cleanup_dist_env_and_memory", "enable_envs_cache"):
@@ -339,8 +354,8 @@ class Engine:
             stack.enter_context(patch.object(core, "StructuredOutputManager", Unstructured))
         if OLDER:  # It has no metric of a hit's tier.
             stack.enter_context(patch.object(LoadManager, "start", start_load))
-        for name in ("save", "load"):
-            stack.enter_context(patch.object(Direct, name, watched(getattr(Direct, name))))
+        stack.enter_context(patch("ucm.connector.compat.runs_on_cpu", lambda: False))
+        stack.enter_context(patch("ucm.connector.worker.worker.Registration", FakeRegistration))
         stack.enter_context(patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", None))
         return stack
 
@@ -353,10 +368,11 @@ class Engine:
         outputs, executed = self.core.step_with_batch_queue() if queued else self.core.step()
         if MINOR > 9:
             self.core.post_step(executed)
-        self.world.run_for(0.02 if executed else 0.002)
+        self.world.run_for(0.0002 if executed else 0.002)  # The host's own time.
         for batch in () if OLDER else (outputs or {}).values():
             if (stats := batch.scheduler_stats) and stats.kv_connector_stats:
                 self.exported.update(stats.kv_connector_stats.get("counts"))
+                self.gauges |= stats.kv_connector_stats.get("levels", {})
             if stats and (hits := stats.connector_prefix_cache_stats):
                 for source, tokens in hits.hits_by_source.items():
                     self.counts[source.value.replace("external_unspecified", "remote")] += tokens
@@ -381,6 +397,7 @@ class Engine:
         admitted, counts = versions.admitted(output), output.num_scheduled_tokens.items()
         work = [self._prepare(output, name, count, name in admitted) for name, count in counts]
         ids = list(output.num_scheduled_tokens)
+        at_end = []
         sampled = [tokens for *_, tokens in work]
         self._last_batch = [name for name, tokens in zip(ids, sampled, strict=True) if tokens]
         result = versions.runner_output(ids, sampled, self.shape.drafts and [1, 2, 3])
@@ -389,14 +406,27 @@ class Engine:
         for worker, own in zip(self.workers, results, strict=True):
             output.kv_connector_metadata = pickle.loads(plan)
             weights = int(worker.model.weight.item()) * 1_000_003
-            with worker.step(output, own):
+            with worker.step(output, own) as take_results:
+                at_end += [take_results] if take_results else []
                 for name, (sequence, table, start, accepted, end, _) in zip(ids, work, strict=True):
                     for layer in worker.layers:
                         if not layer.forward(sequence, table, start, accepted, end, weights):
-                            if not self.lenient:
+                            if not (self.lenient or self.has_failed_loads):
                                 raise WrongBytes(f"{name} at token {start}, group {layer.group}")
                             sequence.tainted = True
-        return aggregator.aggregate(results) if aggregator else results[-self.shape.tp]
+                            sequence.misled |= not self.lenient
+        for sequence, *_, tokens in work:
+            if sequence.misled:
+                tokens[:] = [(token + 1) % VOCABULARY for token in tokens]
+        ends_at = self.device.launch(output.total_num_scheduled_tokens, len(ids))
+
+        def wait():
+            self.device.wait(ends_at)
+            for take_results in at_end:
+                take_results()
+            return aggregator.aggregate(results) if aggregator else results[-self.shape.tp]
+
+        return InFlight(wait)
 
     def _prepare(self, output, name, count, admitted):
         sequence, request = self.sequences[name], self.scheduler.requests[name]
@@ -404,7 +434,8 @@ class Engine:
             self.counts["preemptions"] += sequence.prefill > 0
             self.counts["skipped"] += request.num_computed_tokens - count
             sequence.computed = request.num_computed_tokens - count
-            sequence.prefill, sequence.tainted = request.num_tokens, False
+            sequence.prefill, sequence.tainted, sequence.misled = request.num_tokens, False, False
+            sequence.first_step = sequence.first_step or self.device.steps + 1
         start, end = sequence.computed, sequence.computed + count
         drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
         accepted = end - self.world.random.randint(0, drafts)

@@ -26,7 +26,9 @@ class Sequence:
     salt: str | None
     computed: int = 0
     prefill: int = 0  # The tokens that were known when it was last admitted.
-    tainted: bool = False
+    first_step: int = 0  # The device's number for the first step that computed any of it.
+    tainted: bool = False  # It has read wrong bytes, so it writes garbage.
+    misled: bool = False  # That was no mere mix of old and new weights, so its tokens are wrong.
     prefixes: np.ndarray = field(init=False)
 
     def __post_init__(self):

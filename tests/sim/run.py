@@ -11,17 +11,21 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
+from vllm.v1.request import RequestStatus
 
+from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
-from tests.sim.model import VOCABULARY, Sequence
+from tests.sim.model import VOCABULARY, Sequence, WrongBytes
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import World
 from ucm.connector.scheduler.params import RequestParams
+from ucm.connector.scheduler.state import RequestState, Status
 from ucm.monitor import Monitor, labelled
 from ucm.store.catalog import Choice
 from ucm.store.config import Tiers
@@ -59,9 +63,15 @@ class Simulation:
         self.tiers = Tiers(pool, folders, quota, self._remote_url, max_age)
         self._stack.enter_context(self.world.patches())
         self._stack.enter_context(Engine.patches(lambda: self.engine))
-        self._stack.enter_context(
-            patch("ucm.connector.scheduler.store_link.size_tiers", lambda _: self.tiers)
-        )
+        for patcher in (
+            patch("ucm.connector.scheduler.store_link.size_tiers", lambda *_: self.tiers),
+            patch("ucm.runtime.lane", lambda name: Lane(self.world)),
+            patch.object(RequestState, "_enter", self._count_transitions(RequestState._enter)),
+        ):
+            self._stack.enter_context(patcher)
+        if MINOR >= 35:  # Its polls follow the clock.
+            clock = SimpleNamespace(monotonic=lambda: self.world.time)
+            self._stack.enter_context(patch("vllm.v1.worker.gpu.kv_connector.time", clock))
         return self
 
     def __exit__(self, *error):
@@ -78,6 +88,8 @@ class Simulation:
         self.engine.core.shutdown()
         for connector in (*self.engine.connectors, *self._worker_connectors()):
             self.counts += connector.monitor.faults
+            for mode, count in labelled(connector.monitor.totals, "loads").items():
+                self.counts[f"{mode} loads"] += count
         if self.world.server:
             self.world.server.kill()
         self.engine = None
@@ -124,12 +136,17 @@ class Simulation:
             name = output.request_id
             prompt, reply, tokens = self.replies[name]
             tokens += output.new_token_ids
-            assert output.finish_reason in (None, FinishReason.LENGTH), "a request failed"
+            expected = engine.sequences[name].tokens[prompt : prompt + reply].tolist()
+            if tokens != expected[: len(tokens)]:
+                raise WrongBytes(f"{name} got a wrong token")
+            if failed := output.finish_reason not in (None, FinishReason.LENGTH):
+                assert engine.has_failed_loads and not engine.shape.recomputes, "a request failed"
+                self.counts["failed requests"] += 1
             if output.finished:
-                expected = engine.sequences.pop(name).tokens[prompt : prompt + reply]
-                assert tokens == expected.tolist()
-                del self.replies[name]
+                assert failed or len(tokens) == reply
+                del self.replies[name], engine.sequences[name]
                 self.promises[name] = output.kv_transfer_params
+        self._check_states()
 
     def drain(self):
         deadline = self.world.time + 120
@@ -144,15 +161,18 @@ class Simulation:
         assert not self.replies, "a request never finished"
         pool = engine.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1, "a block leaked"
-        assert not engine.touched_asleep, "a transfer touched a sleeping cache"
+        assert not engine.device.touched_asleep, "a transfer touched a sleeping cache"
         for connector in (*engine.connectors, *self._worker_connectors()):
             for kind in ("unexpected_errors", "failed_loads", "failed_saves"):
-                assert not connector.monitor.faults[kind], kind
+                injected = kind == "failed_loads" and engine.has_failed_loads
+                assert injected or not connector.monitor.faults[kind], kind
             totals = connector.monitor.totals
             answered = [
                 sum(labelled(totals, f"{each}_tokens").values()) for each in ("hit", "missed")
             ]
             assert totals["asked_tokens"] == sum(answered), "the metrics do not add up"
+        for side in self._schedulers():
+            assert not +side.census - Counter({Status.DONE: side.census[Status.DONE]})
         self.world.settle()
 
     def random_request(self):
@@ -254,6 +274,13 @@ class Simulation:
             assert self.reset()
         self.engine.lenient = False
 
+    def fail_load(self):
+        """The next load on one rank."""
+        worker = self.random.choice(self.engine.workers)
+        if worker.links:
+            self.random.choice(worker.links).faults = 1
+            self.engine.has_failed_loads = True
+
     def sleep(self):
         core, level = self.engine.core, self.random.choice([1, 2])
         if MINOR < 22:  # It cannot pause, so its user waits for the replies.
@@ -280,6 +307,7 @@ class Simulation:
     FAULTS = (
         *[damage_files] * 4,
         *[reset] * 4,
+        *[fail_load] * 2,
         remove_folder,
         fail_writes,
         hang_mount,
@@ -310,6 +338,26 @@ class Simulation:
                     fault(self)
                 deadline = self.world.time + 300
             self.step()
+
+    def _schedulers(self):
+        return [each._scheduler for each in self.engine.connectors if each._active]
+
+    def _check_states(self):
+        """UCM's idea of each request must fit vLLM's."""
+        for side in self._schedulers():
+            for state in side.states.values():
+                theirs = state.request.status
+                if theirs == RequestStatus.RUNNING:
+                    assert state.status is Status.RUNNING, f"{state.status}, but it runs"
+                if state.status is Status.LOADING:
+                    assert theirs == RequestStatus.WAITING_FOR_REMOTE_KVS, f"it loads, in {theirs}"
+
+    def _count_transitions(self, enter):
+        def counted(state, phase):
+            self.counts[f"{state.status.name} -> {phase.status.name}"] += 1
+            enter(state, phase)
+
+        return counted
 
     def _worker_connectors(self):
         return [connector for worker in self.engine.workers for connector in worker.connectors]
@@ -357,6 +405,7 @@ def random_shape(choose, model=None):
         role=choose.choice(["kv_both", "kv_both", "kv_producer", "kv_consumer"]),
         connectors=choose.choice([("ucm",)] * 6 + [("first", "second")]),
         recomputes=not OLDER and choose.random() < 0.5,
+        early_loads=choose.choice([0, 4]) if MINOR >= 35 else 0,
         events=MINOR > 9 and choose.random() < 0.3,
     )
 
@@ -366,7 +415,10 @@ def episode(seed, requests=400, model=None, **traffic):
     choose = random.Random(seed)
     pool, disk = choose.choice([12, 40, 400]), choose.choice([0, 60, 600, 600])
     remote, max_age = choose.random() < 0.3, choose.choice([0, 0, 0, 5])
-    with Simulation(seed, pool, disk, remote, max_age=max_age) as simulation:
+    budget = choose.choice(["5ms", "5ms", "0.3ms", 0])
+    with Simulation(
+        seed, pool, disk, remote, max_age=max_age, sync_load_budget=budget
+    ) as simulation:
         simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 5, max_pin_time=3)
         for _ in range(2):
             model = random_shape(choose, model)

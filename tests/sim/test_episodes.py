@@ -1,24 +1,39 @@
 """Random traffic and faults, and proof that the simulator notices when UCM is wrong."""
 
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation, episode
+from ucm.connector.connector import UCMConnector
 from ucm.connector.keys import hashing, weights
-from ucm.connector.scheduler import scheduler, state
+from ucm.connector.metadata import Save, WorkerMetadata
+from ucm.connector.scheduler import jobs, scheduler, state
 from ucm.connector.scheduler.save import block_refs, planner
-from ucm.connector.scheduler.save import manager as saver
+from ucm.connector.scheduler.state import TRANSITIONS
 from ucm.store import chunk
 
 
+@pytest.mark.slow
 def test_every_request_ends_rightly_and_nothing_leaks():
     counts = sum((episode(seed, 300, fault_rate=0.02) for seed in range(24)), Counter())
     happened = ["host", "disk", "aborts", "preemptions", "damaged_chunks", "dropped_saves"]
     happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
     happened += ["remote", "remote_outages"]
+    happened += ["sync loads", "async loads", "failed requests"]
+    # Only a vLLM before 0.32 gives a request blocks, or runs it, without asking about it first.
+    unasked = {"QUEUED -> READY", "LOOKUP -> RUNNING"}
+    happened += {f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to} - unasked
     assert [name for name in happened if not counts[name]] == []
+
+
+def test_the_manual_draws_every_transition():
+    manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    drawn = set(re.findall(r"^ +([A-Z]+) --> ([A-Z]+)", manual, re.MULTILINE))
+    assert drawn == {(a.name, b.name) for a, to in TRANSITIONS.items() for b in to}
 
 
 def test_a_seed_replays():
@@ -26,8 +41,8 @@ def test_a_seed_replays():
 
 
 def saves_the_last_sampled_token(patch):
-    computed = state.RequestState.computed.fget
-    patch.setattr(state.RequestState, "computed", property(lambda self: computed(self) + 1))
+    final = state.RequestState.num_final_tokens.fget
+    patch.setattr(state.RequestState, "num_final_tokens", property(lambda self: final(self) + 1))
 
 
 def saves_from_blocks_that_it_does_not_hold(patch):
@@ -49,14 +64,24 @@ def trusts_files(patch):
 
 
 def commits_at_the_first_rank(patch):
-    copied = saver.SaveManager.copied
+    add, hear = jobs.TransferJobs.add, jobs.TransferJobs.hear
 
-    def at_once(self, number, good, connection):
-        if number in self.copies:
-            self.copies[number].pending_count = 1
-            copied(self, number, good, connection)
+    def for_one_rank(self, work, on_done):
+        job = add(self, work, on_done)
+        job.pending_count = 1 if isinstance(work, Save) else job.pending_count
+        return job
 
-    patch.setattr(saver.SaveManager, "copied", at_once)
+    def ignoring_the_others(self, metadata):
+        for result in metadata.results if metadata else ():
+            if result.job_id in self._jobs:
+                hear(self, WorkerMetadata([result]))
+
+    patch.setattr(jobs.TransferJobs, "add", for_one_rank)
+    patch.setattr(jobs.TransferJobs, "hear", ignoring_the_others)
+
+
+def swallows_a_failed_synchronous_load(patch):
+    patch.setattr(UCMConnector, "get_block_ids_with_load_errors", lambda self: set())
 
 
 def overlooks_new_weights(patch):
@@ -73,9 +98,11 @@ def keeps_the_lease_of_a_cancelled_request(patch):
 
 DAMAGE = {"faults": [Simulation.damage_files, Simulation.kill_server], "fault_rate": 0.1}
 UPDATES = {"faults": [Simulation.update_weights], "fault_rate": 0.05}
+FAILED_LOADS = {"faults": [Simulation.fail_load], "fault_rate": 0.1, "model": Shape()}
 DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plant, traffic, symptom",
     [
@@ -85,6 +112,7 @@ DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
         (leaves_the_next_token_out_of_a_draft_models_key, DRAFTS, "WrongBytes"),
         (trusts_files, DAMAGE | {"model": Shape()}, "WrongBytes"),
         (commits_at_the_first_rank, {}, "WrongBytes"),
+        (swallows_a_failed_synchronous_load, FAILED_LOADS, "WrongBytes"),
         (overlooks_new_weights, UPDATES, "WrongBytes"),
         (keeps_the_blocks_of_an_aborted_request, {}, "a block leaked"),
         (keeps_the_lease_of_a_cancelled_request, {"faults": []}, "a lease leaked|stuck"),

@@ -17,17 +17,17 @@ ROW = 8  # Bytes of one token in one head of one layer.
 @pytest.fixture
 def moved(monkeypatch):
     """Bytes by rank, for loads (False) and saves (True)."""
-    counts, move = {False: {}, True: {}}, Worker._move
+    counts, tables = {False: {}, True: {}}, Worker._tables
 
-    def counted(worker, moves, after, saving):
+    def counted(worker, moves, saving):
         for each in moves:
             planes = worker._planes[each.group]
             if layout := planes and (planes.save if saving else planes.load):
                 before = counts[saving].get(worker, 0)
                 counts[saving][worker] = before + each.count_rows * layout.row_bytes
-        return move(worker, moves, after, saving)
+        return tables(worker, moves, saving)
 
-    monkeypatch.setattr(Worker, "_move", counted)
+    monkeypatch.setattr(Worker, "_tables", counted)
     return counts
 
 
@@ -181,7 +181,7 @@ def test_a_window_or_state_is_kept_at_checkpoints_and_ends_only(sim, kind, each)
 def test_a_hit_ends_where_every_group_has_its_chunks(sim):
     sim.start(shape := Shape("window"))
     sim.ask(prompt := sim.text(200))
-    full = sim.engine.connectors[0]._scheduler._layout.full
+    full = sim.engine.connectors[0]._scheduler.planner._layout.full
     sim.stop()
     for file in sim.disk.glob("*/*/*.ucm"):
         header = chunk.verify(memoryview(file.read_bytes()), bytes.fromhex(file.stem))

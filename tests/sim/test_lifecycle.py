@@ -43,7 +43,8 @@ def test_a_request_cancelled_in_the_queue_stores_nothing_and_keeps_no_lease(sim)
     looked_up, unseen = sim.submit(known + sim.text(50)), sim.submit(sim.text(300))
     for _ in range(8):
         sim.step()
-    assert sim.engine.connectors[0]._scheduler._states[looked_up].lookup.hit.end == 300
+    side = sim.engine.connectors[0]._scheduler
+    assert side.loads.lookup_of(side.states[looked_up]).hit.end == 300
     for name in (looked_up, unseen, hog):
         sim.abort(name)
     sim.settle()
@@ -82,11 +83,8 @@ def test_a_preempted_request_resumes_from_the_cache(sim):
     while len(sim.replies["r0"][2]) < 70:
         sim.step()
     assert sim.engine.core.reset_prefix_cache(reset_running_requests=True)
-    sim.step()
-    while not (track := sim.engine.connectors[0]._scheduler._states["r0"]).loaded:
-        sim.step()
-    assert sum(track.loaded.values()) == 160
     sim.settle()
+    assert sim.engine.connectors[0].monitor.totals["hit_tokens memory"] == 160
 
 
 def test_a_streaming_session_stores_nothing_under_the_token_that_it_drops(sim):
@@ -131,7 +129,7 @@ def test_sleep_waits_for_transfers_and_hits_go_on_after_it(sim, level):
     if sleeping := core.sleep(level):
         sim.drain()
         sleeping.result(0)
-    assert sim.engine.asleep
+    assert sim.engine.device.asleep
     sim.world.run_for(1)
     core.wake_up()
     core.wake_up()
@@ -148,8 +146,9 @@ def test_a_store_that_restarts_during_sleep_is_joined_after_it(sim):
     side = sim.engine.connectors[0]._scheduler
     for _ in range(20):
         sim.world.run_for(0.5)
-        side._link.poll()
-        side.exchange(side.plan())
+        side.link.poll()
+        side.link.renew()
+        side.jobs.exchange(side.jobs.take())
     sim.engine.core.wake_up()
     assert sim.ask(prompt)[0] == {"disk": 99}
 
@@ -210,9 +209,8 @@ def test_of_two_connectors_one_loads_and_both_save(sim, first):
 
 
 def test_a_load_that_fails_after_all_is_recomputed_once(sim, monkeypatch):
-    sim.start(Shape())
+    sim.start(Shape(recomputes=True))
     sim.ask(prompt := sim.text(100))
-    sim.engine.scheduler.recompute_kv_load_failures = True
     broken = sim.engine.workers[0].connector
     monkeypatch.setattr(broken._worker._transfers, "load", lambda *_: 1 / 0)
     assert sim.engine.core.reset_prefix_cache()
@@ -230,7 +228,7 @@ def test_a_lease_is_taken_again_when_the_device_hit_shrinks(sim):
     request = sim.engine.scheduler.requests[sim.submit(prompt)]
     while (more := side.match(request, 96)) is None:
         sim.world.run_for(0.01)
-    assert more == 299 - 96
+    assert more.tokens == 299 - 96
     assert sim.engine.core.reset_prefix_cache()
     before = sim.counts["host"]
     sim.settle()

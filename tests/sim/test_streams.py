@@ -1,11 +1,10 @@
-"""Hits that are larger than the pool, that are read ahead, or that take several steps to hash."""
+"""Hits that are larger than the pool, or that are read ahead."""
 
 import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
-from ucm.connector.keys import hashing
-from ucm.connector.scheduler.load import lookup
+from ucm.connector.scheduler.state import Status
 
 
 @pytest.fixture
@@ -105,7 +104,7 @@ def test_a_request_in_the_queue_is_read_before_vllm_asks_about_it(sim):
     name = sim.submit(prompt)
     for _ in range(30):
         sim.step()
-    assert not sim.engine.connectors[0]._scheduler._states[name].asked
+    assert sim.engine.connectors[0]._scheduler.states[name].status is Status.QUEUED
     sim.remove_folder()
     sim.settle()
     assert sim.counts["disk"] == 256
@@ -123,27 +122,3 @@ def test_reading_ahead_takes_at_most_a_quarter_of_the_pool():
         read = sim.world.server.service.monitor.totals["tier_bytes disk read"]
         assert 16 * 8192 <= read <= 20 * 8192
         sim.settle()
-
-
-def test_a_long_prompt_is_hashed_over_several_steps_and_a_miss_hardly_at_all(sim, monkeypatch):
-    prompt, hashed, extend = stored(sim, Shape()), [0], hashing.Chain._extend
-    monkeypatch.setattr(lookup, "STEP_TOKENS", 64)
-    monkeypatch.setattr(lookup, "FIRST_CHUNKS", 1)
-
-    def counted(chain, link, start, stop):
-        hashed[-1] += stop - start
-        return extend(chain, link, start, stop)
-
-    def steps_before_it_runs(prompt):
-        sim.settle()
-        hashed[:], name = [], sim.submit(prompt)
-        while name in sim.replies and not sim.engine.sequences[name].prefill:
-            hashed.append(0)
-            sim.step()
-        return list(hashed)
-
-    monkeypatch.setattr(hashing.Chain, "_extend", counted)
-    before = sim.counts["disk"]
-    hit = steps_before_it_runs(prompt)
-    assert sim.counts["disk"] - before == 384 <= sum(hit) and max(hit) <= 96
-    assert sum(steps_before_it_runs(sim.text(385))) <= 32 + 128  # And what its first step saves.

@@ -195,10 +195,18 @@ def runner_hooks(config, connector, runner, tensors):
         result.kv_connector_output = connector_output
 
     def second(output, result):
+        if MINOR >= 35 and not output.total_num_scheduled_tokens:
+            yield
+            result.kv_connector_output = driver.no_forward(output).kv_connector_output
+            return
         driver.pre_forward(output)
-        yield
+        # With polling, vLLM adds the results to the output when the device has ended the step.
+        taker = []
+        yield lambda: taker and taker[0](result)
         if not OLDER:
             driver.finish_forward()
+        if MINOR >= 35 and (take := driver.transfer_results_taker()):
+            taker.append(take)
         result.kv_connector_output = driver.post_forward(output.finished_req_ids)
 
     if runner == 1:

@@ -135,7 +135,8 @@ def test_a_patch_is_needed(method, wrapped):
 def test_this_version_gets_no_other_patch(sim, wrapped):
     sim.start(Shape())
     sim.settle()
-    assert wrapped.keys() - {"discard"} == PATCHES.keys()  # That is one more way to sleep.
+    # One is a further way to sleep. The other needs media, so the real engine's tests have it.
+    assert wrapped.keys() - {"discard", "reset_encoder_cache"} == PATCHES.keys()
 
 
 def test_an_engine_without_ucm_is_not_patched(sim, wrapped):

@@ -38,9 +38,8 @@ def test_what_two_ranks_wrote_one_reads(sim, backend):
 
 
 def test_a_load_that_fails_on_one_rank_is_recomputed(sim, monkeypatch):
-    sim.start(Shape(tp=2, pp=2))
+    sim.start(Shape(tp=2, pp=2, recomputes=not OLDER))  # UCM sees to it in older ones.
     sim.ask(prompt := sim.text(100))
-    sim.engine.scheduler.recompute_kv_load_failures = not OLDER  # UCM sees to it in older ones.
     broken = sim.engine.workers[1].connector
     monkeypatch.setattr(broken._worker._transfers, "load", lambda *_: 1 / 0)
     assert sim.engine.reset()

@@ -49,7 +49,7 @@ def vllms_slots(tables, sizes, split):
 
 
 def ucms_slots(planes, blocks):
-    runs = planes.runs(Move(0, 0, TOKENS, 0, TOKENS, blocks))
+    runs = planes.runs([Move(0, 0, TOKENS, 0, TOKENS, blocks)])
     slots = np.full(TOKENS, -1)
     for run in runs:
         first, position = run[layout.BLOCK] * planes.load.block_rows, run[layout.POSITION]

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import vllm
 
@@ -40,17 +40,26 @@ def _parameters(function: Callable[..., object]) -> Any:
     return inspect.signature(function).parameters
 
 
-Connector = base.KVConnectorBase_V1
-Role = base.KVConnectorRole
-KVConnectorMetadata = base.KVConnectorMetadata
-SupportsHMA: Any = getattr(base, "SupportsHMA", _Absent)
-KVConnectorWorkerMetadata: Any = getattr(base, "KVConnectorWorkerMetadata", _Absent)
-TransferResults: Any = getattr(base, "KVConnectorTransferResults", _Absent)
-ConnectorStats: Any = _Absent
-with suppress(ImportError):
-    from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
+Connector: TypeAlias = base.KVConnectorBase_V1
+Role: TypeAlias = base.KVConnectorRole
+KVConnectorMetadata: TypeAlias = base.KVConnectorMetadata
+if TYPE_CHECKING:  # Types are checked against a vLLM that has them all.
+    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
-    ConnectorStats = KVConnectorStats
+    SupportsHMA: TypeAlias = base.SupportsHMA
+    KVConnectorWorkerMetadata: TypeAlias = base.KVConnectorWorkerMetadata
+    TransferResults: TypeAlias = base.KVConnectorTransferResults
+    ConnectorStats: TypeAlias = metrics.KVConnectorStats
+else:
+    SupportsHMA = getattr(base, "SupportsHMA", _Absent)
+    KVConnectorWorkerMetadata = getattr(base, "KVConnectorWorkerMetadata", _Absent)
+    TransferResults = getattr(base, "KVConnectorTransferResults", _Absent)
+    ConnectorStats = _Absent
+    with suppress(ImportError):
+        from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
+
+        ConnectorStats = metrics.KVConnectorStats
 
 _HOOKS = ("bind_kv_cache_manager", "get_transfer_results", "has_pending_block_frees")
 IS_LEGACY = not all(hasattr(Connector, hook) for hook in _HOOKS)  # Than 0.32.
@@ -94,6 +103,11 @@ def warn_if_untested(log: logging.Logger) -> None:
 def require_v1_engine() -> None:
     if not getattr(vllm.envs, "VLLM_USE_V1", True):
         raise Unsupported("UCM does not support vLLM's V0 engine; set VLLM_USE_V1=1")
+
+
+def transfer_config(config: "VllmConfig") -> "KVTransferConfig":
+    assert config.kv_transfer_config  # Or there would be no connector.
+    return config.kv_transfer_config
 
 
 def base_arguments(config: Any, role: Any, kv_cache_config: Any) -> tuple[Any, ...]:
@@ -192,11 +206,37 @@ def has_joint_rows(spec: Any) -> bool:
     return hasattr(spec, "state_content_size_bytes")
 
 
+def dtype_of(spec: Any) -> str:
+    """A recurrent state has several parts, each with a shape and a dtype."""
+    return str(getattr(spec, "dtype", None) or (spec.shapes, spec.dtypes))
+
+
 def tp_shards(spec: Any) -> int | None:
     """How many different shares the ranks hold of an attention cache, where vLLM says."""
     if hasattr(spec, "max_tp_shards"):
         return spec.max_tp_shards  # type: ignore[no-any-return]
     return 1 if getattr(spec, "use_mla", False) or "MLA" in type(spec).__name__ else None
+
+
+def device_cache(config: Any, kv_cache_config: Any) -> tuple[int, int]:
+    """About how many bytes of different KV the devices hold, and how many accelerators those are.
+    Data-parallel ranks on one host share a store, so they count together."""
+    parallel, tensors = config.parallel_config, kv_cache_config.kv_cache_tensors
+    sizes = [tensor.size for tensor in tensors]
+    # Tensors that name `layers` are views of one allocation.
+    size = max(sizes) if tensors and hasattr(tensors[0], "layers") else sum(sizes)
+    shards = min(parallel.tensor_parallel_size, config.model_config.get_total_num_kv_heads())
+    shards = (1 if config.model_config.use_mla else shards) * parallel.pipeline_parallel_size
+    engines = max(parallel.data_parallel_size_local, 1)
+    return size * shards * engines, 0 if runs_on_cpu() else parallel.world_size * engines
+
+
+def runs_on_cpu() -> bool:
+    return bool(current_platform.is_cpu())
+
+
+def is_plugin() -> bool:
+    return bool(current_platform.is_out_of_tree())
 
 
 def moves_blocks() -> bool:
@@ -291,6 +331,10 @@ def _data(feature: Any) -> dict[str, Any] | None:
     return {key: value.data for key, value in feature.data.items()}
 
 
+def has_media(request: Any) -> bool:
+    return bool(request.has_encoder_inputs)
+
+
 def must_recompute(request: Any) -> bool:
     """As for prompt log-probabilities."""
     if hasattr(request, "skip_reading_external_kv"):
@@ -330,6 +374,19 @@ def recomputes_failed_loads(config: Any) -> bool:
     return not IS_LEGACY and config.kv_transfer_config.kv_load_failure_policy == "recompute"
 
 
+def async_load_steps(config: Any) -> int:
+    """By how many steps even the shortest asynchronous load delays its request.
+
+    Its result travels with a step's output, and the steps that are in flight by then run without
+    the request. Unless it polls, vLLM collects an accelerator's results when it launches a step,
+    long before that step runs, so that as many steps pass again.
+    """
+    parallel = config.parallel_config
+    in_flight = getattr(config, "max_concurrent_batches", parallel.pipeline_parallel_size)
+    polls = hasattr(Connector, "supports_transfer_polling") and parallel.pipeline_parallel_size == 1
+    return int(in_flight) * (1 if polls or runs_on_cpu() else 2)
+
+
 def can_ask_again(scheduler: Any) -> bool:
     """Whether a lookup may answer None. vllm-ascend's scheduler cannot take that in any version."""
     answer = inspect.signature(Connector.get_num_new_matched_tokens).return_annotation
@@ -338,7 +395,7 @@ def can_ask_again(scheduler: Any) -> bool:
 
 def runner_carries_reports() -> bool:
     """A plugin's model runner may leave out hooks that vLLM's own has."""
-    return KVConnectorWorkerMetadata is not _Absent and not current_platform.is_out_of_tree()
+    return hasattr(base, "KVConnectorWorkerMetadata") and not is_plugin()
 
 
 def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, ...]) -> list[Any]:

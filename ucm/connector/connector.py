@@ -3,56 +3,86 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from ucm import migration
 from ucm.connector import compat, metrics, register, support
-from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
+from ucm.connector.layout.groups import RankLayout
+from ucm.connector.metadata import ConnectorMetadata, SyncLoad, WorkerMetadata
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import after, before
 from ucm.connector.scheduler.scheduler import Scheduler
+from ucm.connector.scheduler.startup import Startup
 from ucm.connector.worker.kv_caches import KVCaches, find_rank
 from ucm.connector.worker.worker import Worker
 from ucm.monitor import Monitor
 from ucm.settings import read_settings
-from ucm.store import protocol
+from ucm.store.protocol import Tier
 from ucm.store.tiers.remote import backends
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import VllmConfig
+    from vllm.distributed.kv_events import KVCacheEvent
+    from vllm.distributed.kv_transfer.kv_connector.v1.metrics import PromMetric, PromMetricT
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
 
 log = logging.getLogger("vllm.ucm")
 
-Hook = TypeVar("Hook", bound=Callable[..., Any])
+Self = TypeVar("Self", bound="UCMConnector")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Hook = Callable[Concatenate[Self, Arguments], Result]
 
 
-def guarded(fallback: Callable[[], object] = lambda: None) -> Callable[[Hook], Hook]:
+def guarded(
+    fallback: Callable[[], object] = lambda: None,
+) -> Callable[[Hook[Self, Arguments, Result]], Hook[Self, Arguments, Result]]:
     """The one boundary: an exception that left a hook would end the engine, so it becomes a miss.
     So does every call for a model that UCM declines to cache."""
 
-    def decorate(hook: Hook) -> Hook:
+    def decorate(hook: Hook[Self, Arguments, Result]) -> Hook[Self, Arguments, Result]:
         @functools.wraps(hook)
-        def guard(self: "UCMConnector", *args: Any, **kwargs: Any) -> Any:
-            if self._active:
-                try:
+        def guard(self: Self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            try:
+                if self._active or self._start_late():
                     return hook(self, *args, **kwargs)
-                except Exception:  # noqa: BLE001
-                    message = f"met an unexpected error in {hook.__name__}, and carries on"
-                    self.monitor.note("unexpected_errors", message, traceback=True)
-            return fallback()
+            except Exception:  # noqa: BLE001
+                message = f"met an unexpected error in {hook.__name__}, and carries on"
+                self.monitor.note("unexpected_errors", message, traceback=True)
+            return fallback()  # type: ignore[return-value]
 
-        return cast(Hook, guard)
+        return guard
 
     return decorate
 
 
 class UCMConnector(compat.Connector, compat.SupportsHMA):
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
+    # Each process has one of the two sides, and is `_active` only while that side is there.
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(
+        self,
+        vllm_config: "VllmConfig",
+        role: compat.Role,
+        kv_cache_config: "KVCacheConfig | None" = None,
+    ) -> None:
         super().__init__(*compat.base_arguments(vllm_config, role, kv_cache_config))
-        given = vllm_config.kv_transfer_config.kv_connector_extra_config
+        given = compat.transfer_config(vllm_config).kv_connector_extra_config
         translated, ignored = migration.translate(given)
-        settings = read_settings(translated)
+        self._settings = settings = read_settings(translated)
         self.monitor = Monitor(log)
-        self._vllm_config, self._cache_config = vllm_config, kv_cache_config
+        self._vllm_config, self._given_cache_config = vllm_config, kv_cache_config
         self._active = False
-        self._worker: Worker
+        self._startup: Startup | None = None
+        self._invalid_blocks: set[int] = set()  # That failed synchronous loads have left unfilled.
         if role == compat.Role.WORKER:  # The rest waits for its caches.
             return
         compat.warn_if_untested(log)
@@ -60,91 +90,114 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
             log.warning("UCM ignores the setting %s, which has no meaning here", key)
         if any(secret in str(given) for secret in backends.secrets_in(settings.remote_url)):
             log.warning("vLLM logs its arguments: put a password in UCM_REMOTE_URL or config_file")
-        if reason := self._check():
+        reason, engine = self._check(), Engine.find(self)
+        if reason or not engine:
+            reason = reason or "its scheduler is not within vLLM's engine core"
             log.warning("UCM caches nothing: %s", reason)
             return
-        self._engine = engine = Engine.find(self)
-        self._scheduler = Scheduler(vllm_config, settings, engine, self.monitor)
-        self._active = True
-        if engine:
-            self.patch(engine)
+        self._engine = engine
+        self._startup = Startup(vllm_config, self._cache_config, settings, engine, self.monitor)
+        self.patch(engine)
 
     def patch(self, engine: Engine) -> None:
-        engine.before_worker_calls(lambda: self._scheduler.keys.weights.doubt(called=True))
+        engine.before_worker_calls(self._before_worker_calls)
         engine.before_shutdown(self._before_shutdown)
         engine.before_adapter_loads(self._before_adapter_loads)
         if not compat.TELLS_OF_SLEEP:
             engine.around_sleep(self._before_sleep, self._after_sleep)
+        engine.after_encoder_resets(self._after_encoder_reset)
         engine.patches.append("cache resets")
 
     def _check(self) -> str | None:
         """Raises for an engine that UCM refuses. Returns why it caches nothing, if so."""
-        self._cache_config = self._cache_config or compat.find_cache_config()
+        self._cache_config = self._given_cache_config or compat.find_cache_config()
+        self._given_cache_config = self._cache_config
         groups = compat.cache_groups(self._vllm_config, self._cache_config)
         if not (reason := support.why_not_cacheable(self._vllm_config, groups)):
             support.check_engine(self._vllm_config, groups)
         return reason
 
+    def _start_late(self) -> bool:
+        """For a vLLM that has no hook in which the scheduler side could start. Whether it has."""
+        return False
+
     @property
     def requires_kv_delivery(self) -> bool:
-        return False  # A dropped save is only a later miss.
+        """A dropped save is only a later miss. But with this, vLLM also drops the tokens in flight
+        of a request that it preempts, which a failed synchronous load would have made wrong."""
+        if not self._startup or self._settings.sync_load_budget == 0:
+            return False
+        return not support.why_no_sync_loads(self._vllm_config, self._cache_config)
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
 
     @guarded()
     def shutdown(self) -> None:
-        self._active = False
+        self._active, self._startup = False, None
         (self._worker if self.role == compat.Role.WORKER else self._scheduler).close()
 
     # The scheduler side.
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: "KVCacheManager") -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        if self._active:
-            self._bind(kv_cache_manager)
+        self._start_scheduler(kv_cache_manager)
 
-    def _bind(self, manager: Any) -> None:
-        self._scheduler.bind(manager)
-        # vLLM calls reset_cache only when asked to, and fails while UCM holds any block.
-        before(manager, "reset_prefix_cache", (), self._settle)
-        after(manager, "reset_prefix_cache", self._after_reset)
+    def _start_scheduler(self, manager: "KVCacheManager") -> None:
+        if self._startup and (scheduler := self._startup.finish(manager)):
+            self._scheduler, self._active = scheduler, True
+            # vLLM calls reset_cache only when asked to, and fails while UCM holds any block.
+            before(manager, "reset_prefix_cache", (), self._settle)
+            after(manager, "reset_prefix_cache", self._after_reset)
 
     @guarded()
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: "Request") -> None:
         self._scheduler.arrive(request)
+
+    @guarded(bool)
+    def may_load_async(self, request: "Request") -> bool:
+        return self._scheduler.arrive(request).may_load and not self._scheduler.readiness.declined
 
     @guarded(lambda: (0, False))
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: "Request", num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        answer = self._scheduler.match(request, num_computed_tokens)
+        return (answer.tokens, answer.is_async) if answer else (None, False)
 
     @guarded()
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: "Request", blocks: "KVCacheBlocks", num_external_tokens: int
+    ) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     @guarded(dict)
     def get_external_cache_hit_sources(
-        self, request: Any, num_external_tokens: int
-    ) -> dict[Any, int]:
-        labels = dict(zip(protocol.TIER_NAMES, compat.hit_sources(), strict=True))
+        self, request: "Request", num_external_tokens: int
+    ) -> "dict[CacheHitSource, int]":
+        labels = dict(zip((Tier.MEMORY, Tier.DISK, Tier.REMOTE), compat.hit_sources(), strict=True))
         return {labels[tier]: tokens for tier, tokens in self._scheduler.loaded(request).items()}
 
     @guarded(ConnectorMetadata)
-    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
+    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> ConnectorMetadata:
         self._schedule(scheduler_output)  # If that fails, the loads already promised still go out.
-        return self._scheduler.plan()
+        return self._scheduler.take_metadata()
 
     @guarded()
-    def update_connector_output(self, connector_output: Any) -> None:
-        for request_id in connector_output.failed_recving or ():
-            self._scheduler.load_failed(request_id)
-        report = connector_output.kv_connector_worker_meta
-        self._scheduler.hear(report, connector_output.finished_recving or ())
+    def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
+        results = connector_output.kv_connector_worker_meta
+        assert results is None or isinstance(results, WorkerMetadata)
+        self._scheduler.hear(results, connector_output.invalid_block_ids)
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+    def request_finished(
+        self, request: "Request", block_ids: object
+    ) -> tuple[bool, dict[str, str] | None]:
         return False, self._finish(request)  # A save holds its blocks, so no free is delayed.
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+    def request_finished_all_groups(
+        self, request: "Request", block_ids: object
+    ) -> tuple[bool, dict[str, str] | None]:
         return self.request_finished(request, block_ids)
 
     @guarded(bool)
@@ -156,47 +209,57 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         return self._scheduler.frees_blocks()
 
     @guarded(list)
-    def take_events(self) -> list[Any]:
-        return self._scheduler.take_events()
+    def take_events(self) -> "list[KVCacheEvent]":
+        return self._scheduler.events.take() if self._scheduler.events else []
 
     @guarded()
     def get_kv_connector_stats(self) -> metrics.Stats | None:
-        if self.role != compat.Role.WORKER:
-            return self._scheduler.stats.take()
-        if not compat.EXPORTS_METRICS:
-            return None
-        # 0.11.1 asks the scheduler side only in a step in which a worker has answered.
-        return metrics.take_stats(self.monitor) or (metrics.Stats({}) if compat.IS_LEGACY else None)
+        if self.role == compat.Role.WORKER:
+            return metrics.take_stats(self.monitor) if compat.EXPORTS_METRICS else None
+        return self._scheduler.stats.take()
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> metrics.Stats:
+    def build_kv_connector_stats(cls, data: dict[str, object] | None = None) -> metrics.Stats:
         return metrics.Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(
-        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    def build_prom_metrics(  # type: ignore[override]
+        cls,
+        vllm_config: "VllmConfig",
+        metric_types: "dict[type[PromMetric], type[PromMetricT]]",
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
     ) -> metrics.Prometheus:
         register()  # MultiConnector finds the class of a connector's readings by name.
-        return metrics.Prometheus(metric_types, labelnames, per_engine_labelvalues)
+        classes = {kind.__name__: stand_in for kind, stand_in in metric_types.items()}
+        return metrics.Prometheus(classes, labelnames, per_engine_labelvalues)
 
+    @guarded(lambda: True)
     def reset_cache(self) -> bool:
         """Deletes nothing: keys name the weights, which are checked before the next use."""
-        if self._active:
-            self._scheduler.keys.weights.doubt()
+        self._scheduler.keys.weights.doubt()
         return True
 
     @guarded()
-    def _schedule(self, scheduler_output: Any) -> None:
-        self._scheduler.schedule(scheduler_output)
+    def _schedule(self, output: "SchedulerOutput") -> None:
+        for request_id in output.preempted_req_ids or ():
+            self._scheduler.preempt(request_id)
+        block_state = output.kv_connector_block_state
+        self._scheduler.schedule(output, block_state.boundary_state_offloads if block_state else {})
 
     @guarded()
-    def _finish(self, request: Any) -> dict[str, Any] | None:
+    def _finish(self, request: "Request") -> dict[str, str] | None:
         return self._scheduler.finish(request, failed=request.status.name == "FINISHED_ERROR")
+
+    # What the patches tell the scheduler side.
+
+    @guarded()
+    def _before_worker_calls(self) -> None:
+        self._scheduler.keys.weights.doubt(called=True)
 
     @guarded()
     def _settle(self) -> None:
-        self._scheduler.keys.weights.doubt()
-        self._scheduler.flush()
+        self._scheduler.settle()
 
     def _before_shutdown(self) -> None:
         self._settle()
@@ -205,27 +268,29 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     def _before_sleep(self) -> None:
         self._settle()
         self._scheduler.stats.rest()
-        self._scheduler.keys.doubt_device()  # vLLM 0.9.1 may keep its prefix cache.
-        assert self._engine
+        self._scheduler.keys.prefix_cache.doubt()  # vLLM 0.9.1 may keep its prefix cache.
         self._engine.on_connectors("unregister_kv_caches")
 
     @guarded()
     def _after_sleep(self) -> None:
-        assert self._engine
         self._engine.on_connectors("restore_kv_caches")
 
     @guarded()
     def _after_reset(self, emptied: bool) -> None:
         if emptied:
-            self._scheduler.device_emptied()
+            self._scheduler.prefix_cache_emptied()
 
     @guarded()
-    def _before_adapter_loads(self, lora_request: Any) -> None:
+    def _after_encoder_reset(self) -> None:
+        self._scheduler.encoder_cache_emptied()
+
+    @guarded()
+    def _before_adapter_loads(self, lora_request: "LoRARequest") -> None:
         self._scheduler.keys.extra_keys.before_adapter_loads(lora_request)
 
     # The worker side.
 
-    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+    def register_kv_caches(self, kv_caches: "dict[str, torch.Tensor]") -> None:
         """vllm-gaudi calls this again after each sleep, with new tensors."""
         self._tensors = kv_caches
         if self._active:
@@ -249,40 +314,54 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         return KVCaches(self._vllm_config, self._cache_config, self._tensors, self._rank)
 
     @guarded()
-    def run_plan(self, plan: ConnectorMetadata, drain: bool) -> tuple[bool, WorkerMetadata | None]:
-        """Called by the scheduler side, between steps."""
-        self._worker.start(plan)
-        return drain and self._worker.drain(), self._worker.report()
-
-    def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
-        super().bind_connector_metadata(connector_metadata)
-        self._start(connector_metadata)
+    def rank_layout(self) -> RankLayout:
+        """Called by the scheduler side, at start-up."""
+        return self._worker.layout
 
     @guarded()
-    def _start(self, plan: ConnectorMetadata) -> None:
-        self._worker.start(plan)
+    def run_jobs(
+        self, metadata: ConnectorMetadata, drain: bool
+    ) -> tuple[bool, WorkerMetadata | None]:
+        """Called by the scheduler side, between steps."""
+        self._worker.start(metadata)
+        return drain and self._worker.drain(), self._worker.take_results()
+
+    def bind_connector_metadata(self, connector_metadata: compat.KVConnectorMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if isinstance(connector_metadata, ConnectorMetadata) and connector_metadata.jobs:
+            # Outside the guard: unless a synchronous load is known to be good, vLLM must hear.
+            delivered = self._start_jobs(connector_metadata)
+            for job_id, work in connector_metadata.jobs.items():
+                if isinstance(work, SyncLoad) and job_id not in delivered:
+                    self._invalid_blocks.update(work.blocks)
+
+    @guarded(set)
+    def _start_jobs(self, metadata: ConnectorMetadata) -> set[int]:
+        return self._worker.start(metadata)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        blocks, self._invalid_blocks = self._invalid_blocks, set()
+        return blocks
 
     @guarded(compat.TransferResults)
-    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        loads = self._worker.finished_loads()
-        return compat.TransferResults(
-            finished_recving={request for request, _ in loads},
-            failed_recving={request for request, good in loads if not good},
-        )
+    def get_transfer_results(self, finished_req_ids: set[str]) -> compat.TransferResults:
+        loads = self._worker.take_ended_loads()
+        failed = {request_id for request_id, good in loads.items() if not good}
+        return compat.TransferResults(finished_recving=set(loads), failed_recving=failed)
 
     @guarded()
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        return self._worker.report()
+        return self._worker.take_results()
 
-    # Transfers start when the plan is bound and cover all layers at once, so these stay empty,
-    # which keeps full CUDA graphs.
+    # Transfers start when the metadata is bound, just before the forward pass, and cover all layers
+    # at once. So these stay empty, which keeps full CUDA graphs.
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None: ...
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None: ...
 
     def wait_for_layer_load(self, layer_name: str) -> None: ...
 
     def save_kv_layer(
-        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+        self, layer_name: str, kv_layer: object, attn_metadata: object, **kwargs: object
     ) -> None: ...
 
     def wait_for_save(self) -> None: ...

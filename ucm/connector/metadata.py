@@ -1,10 +1,10 @@
-"""What the scheduler side and the workers tell each other in a step."""
+"""What the scheduler side and the workers tell each other in a step: jobs, and their results."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ucm.connector import compat
-from ucm.connector.layout.groups import Group, RankLayout
+from ucm.connector.layout.groups import Group
 from ucm.store.handshake import Ticket
 
 
@@ -19,39 +19,66 @@ class Move(NamedTuple):
     blocks: list[int]
 
 
-class Setup(NamedTuple):
-    """Names the pool that the moves after it refer to. Comes only when none is under way."""
+@dataclass(frozen=True)
+class JoinPool:
+    """Map the pool that later moves refer to, and host-register its first piece. It comes only when
+    no transfer is under way. Its result's seconds are those in which the rank loads one GiB."""
 
     ticket: Ticket
     groups: tuple[Group, ...]
 
 
+@dataclass(frozen=True)
+class RegisterPool:
+    """Host-register the rest of the pool, while transfers go on."""
+
+
+@dataclass(frozen=True)
+class Save:
+    moves: list[Move]
+
+
+@dataclass(frozen=True)
+class AsyncLoad:
+    """Runs beside the model. With `moves` None, it only reports that a promised load has failed."""
+
+    moves: list[Move] | None
+    request_id: str | None = None  # The request whose wait vLLM ends when this load has ended.
+
+
+@dataclass(frozen=True)
+class SyncLoad:
+    """Runs before this step's forward pass, which reads `blocks`. With `moves` None it fails."""
+
+    moves: list[Move] | None
+    blocks: list[int]
+
+
+Work = JoinPool | RegisterPool | Save | AsyncLoad | SyncLoad
+
+
+class JobResult(NamedTuple):
+    """One rank's part of a job."""
+
+    job_id: int
+    good: bool
+    seconds: float  # That the bytes took to move, without any wait for the model.
+
+
 @dataclass
 class ConnectorMetadata(compat.KVConnectorMetadata):
-    setup: Setup | None = None
-    # By request. None stands for a load that was promised and must be reported as failed.
-    loads: dict[str, list[Move] | None] = field(default_factory=dict)
-    saves: dict[int, list[Move]] = field(default_factory=dict)
-    parts: dict[int, list[Move]] = field(default_factory=dict)  # Of loads that stream.
+    jobs: dict[int, Work] = field(default_factory=dict)  # By id.
     idle: bool = False  # No request computes, so the step may wait a little for its loads.
 
     def __bool__(self) -> bool:
         """vllm-gaudi takes any metadata that is true for that of another connector."""
-        return bool(self.setup or self.loads or self.saves or self.parts)
+        return bool(self.jobs)
 
 
 @dataclass
 class WorkerMetadata(compat.KVConnectorWorkerMetadata):
-    """One entry per rank and event."""
+    results: list[JobResult]
 
-    shares: list[RankLayout] = field(default_factory=list)
-    joined: list[tuple[Ticket, bool]] = field(default_factory=list)
-    saved: list[tuple[int, bool]] = field(default_factory=list)
-    parts: list[tuple[int, bool]] = field(default_factory=list)
-    # Only for a vLLM before 0.32. Later ones have a channel of their own.
-    loaded: list[tuple[str, bool]] = field(default_factory=list)
-
-    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
-        return WorkerMetadata(
-            **{name: mine + vars(other)[name] for name, mine in vars(self).items()}
-        )
+    def aggregate(self, other: compat.KVConnectorWorkerMetadata) -> "WorkerMetadata":
+        assert isinstance(other, WorkerMetadata)
+        return WorkerMetadata(self.results + other.results)

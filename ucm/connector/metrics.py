@@ -1,6 +1,7 @@
 """Carries UCM's readings to vLLM's /metrics."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -21,13 +22,13 @@ class Stats(compat.ConnectorStats):
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: compat.ConnectorStats) -> "Stats":
         readings = Readings()
         readings.add(Readings(**self.data))
         readings.add(Readings(**other.data))
         return Stats(vars(readings))
 
-    def reduce(self) -> dict[str, int]:
+    def reduce(self) -> dict[str, int | float]:
         """For vLLM's log line."""
         counts = Readings(**self.data).counts.items()
         return {f"ucm_{k.replace(' ', '_')}": n for k, n in sorted(counts) if "tier_bytes" not in k}
@@ -45,14 +46,16 @@ class Prometheus:
 
     _last: ClassVar[metrics.Exporter | None] = None
 
-    def __init__(self, types: dict[type, type], labels: list[str], engines: dict[int, Any]) -> None:
+    def __init__(
+        self, classes: Mapping[str, type], labels: list[str], engines: dict[int, list[object]]
+    ) -> None:
+        """`classes` stand in for prometheus_client's of the same names."""
         from prometheus_client import REGISTRY
 
         # When vLLM builds its metrics again in one process, it first removes only its own.
         for family in Prometheus._last.families.values() if Prometheus._last else ():
             with suppress(KeyError):
                 REGISTRY.unregister(family)
-        classes = {kind.__name__: stand_in for kind, stand_in in types.items()}
         self._exporter = Prometheus._last = metrics.Exporter(classes, labels, [*engines.values()])
         self._engines, self._monitor = engines, Monitor(log)
 

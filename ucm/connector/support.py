@@ -1,11 +1,15 @@
-"""Which engines UCM refuses, and which it runs beside without caching."""
+"""Which engines UCM refuses, which it runs beside without caching, and how it may load."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ucm.connector import compat
 from ucm.connector.compat import CacheGroup
 from ucm.connector.layout.groups import Unsupported
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 # By exact name: a subclass may keep state that its parent does not.
 FULL = {
@@ -25,7 +29,7 @@ WINDOWS = {
 }
 
 
-def why_not_cacheable(config: Any, groups: Sequence[CacheGroup]) -> str | None:
+def why_not_cacheable(config: "VllmConfig", groups: Sequence[CacheGroup]) -> str | None:
     kinds = {kind for group in groups for kind in group.kinds}
     reasons = {
         "this model has no KV cache": not groups,
@@ -52,7 +56,7 @@ def why_not_cacheable(config: Any, groups: Sequence[CacheGroup]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def check_engine(config: Any, groups: Sequence[CacheGroup]) -> None:
+def check_engine(config: "VllmConfig", groups: Sequence[CacheGroup]) -> None:
     parallel = config.parallel_config
     refused = {
         "context parallelism": compat.flag(config, "context parallelism") > 1,
@@ -71,3 +75,21 @@ def check_engine(config: Any, groups: Sequence[CacheGroup]) -> None:
     for feature, present in refused.items():
         if present:
             raise Unsupported(f"UCM does not support {feature}")
+
+
+def why_no_sync_loads(config: "VllmConfig", cache_config: "KVCacheConfig") -> str | None:
+    """A synchronous load is made only where vLLM can be told safely that it has failed."""
+    groups = compat.cache_groups(config, cache_config)
+    reasons = {
+        "they need vLLM 0.32 or newer": compat.IS_LEGACY,
+        # Its runner may not ask the connector for failed blocks.
+        "the model runner is a plugin's": compat.is_plugin(),
+        # vLLM raises when it hears of failed blocks.
+        "the model has several cache groups": len(groups) > 1,
+        # vLLM copies the state before it lets a connector load.
+        "the model has recurrent state": any(group.kinds & STATES for group in groups),
+        # vLLM would keep the tokens of a step in flight, and let requests that share the failed
+        # blocks go on before those have been computed again.
+        "kv_load_failure_policy is recompute": compat.recomputes_failed_loads(config),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

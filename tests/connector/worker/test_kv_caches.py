@@ -112,8 +112,8 @@ def round_trip(config, cache_config, tensors):
         torch.empty(rows * group.row_bytes, dtype=torch.uint8),
         transfers_for(whole.device),
     )
-    transfers.save(planes.save, [planes.runs(Move(0, 0, rows, 0, rows, [4, 1]))], pool, None)
-    transfers.load(planes.load, [planes.runs(Move(0, 0, rows, 0, rows, [2, 5]))], pool, None)
+    transfers.save(planes.save, planes.runs([Move(0, 0, rows, 0, rows, [4, 1])]), pool, None)
+    transfers.load(planes.load, planes.runs([Move(0, 0, rows, 0, rows, [2, 5])]), pool, None)
     assert torch.equal(whole, expected) and not torch.equal(whole, before)
     return group
 

@@ -35,7 +35,7 @@ def check_patches() -> Iterator[Finding]:
     core = object.__new__(EngineCore)
     idle = dict.fromkeys([*Executor.__abstractmethods__, "__del__"], lambda _: None)
     core.model_executor = object.__new__(type("Idle", (Executor,), idle))
-    engine = Engine(core, None)
+    engine = Engine(core, None, None)
     object.__new__(connector.UCMConnector).patch(engine)
     if compat.IS_LEGACY:
         from ucm.connector.patches import legacy

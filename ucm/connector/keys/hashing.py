@@ -7,9 +7,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import groupby
 
+from ucm import runtime
 from ucm.connector.layout.chunks import Span
 
 VERSION = 1
+SLICE_TOKENS = 4096  # Hashed between two looks at the clock.
 
 _ESCAPE = b"\xff\xff\xff\xff"  # No token has this id, so a mark cannot pass for tokens.
 _SUFFIX = struct.Struct(">HI")  # The group, and the number of tokens.
@@ -46,12 +48,16 @@ class Chain:
         link = self._between.get(stop + self._lookahead) or self._link(stop + self._lookahead)
         return link[:_LINK_BYTES] + _SUFFIX.pack(group, stop - start)
 
-    @property
-    def hashed(self) -> int:
-        return (len(self._links) - 1) * self._chunk
-
-    def hash_to(self, position: int) -> None:
-        self._link(position // self._chunk * self._chunk)
+    def hash_until(self, position: int, deadline: float) -> int:
+        """Hash the whole chunks before `position`, or as many as the time allows, and at least one
+        slice. Returns the token up to which keys can now be had cheaply."""
+        chunk = self._chunk
+        goal, stride = position // chunk * chunk, max(SLICE_TOKENS // chunk, 1) * chunk
+        while (hashed := (len(self._links) - 1) * chunk) < goal:
+            self._link(hashed := min(hashed + stride, goal))
+            if hashed < goal and runtime.now() >= deadline:
+                return hashed
+        return position
 
     def prepare(self, ends: range) -> None:
         """Hash in one pass for many ends that lie close together."""

@@ -1,81 +1,89 @@
 """Gives requests their keys, and knows when what vLLM computes for one cannot be trusted."""
 
 import logging
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ucm.connector.keys import hashing
-from ucm.connector.keys.extra_keys import ExtraKeysReader
+from ucm.connector.keys.extra_keys import ExtraKeys, ExtraKeysReader
 from ucm.connector.keys.identity import describe_engine
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout
-from ucm.connector.patches.engine import Engine
-from ucm.connector.scheduler.state import RequestState
 from ucm.monitor import Monitor
-from ucm.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 log = logging.getLogger("vllm.ucm")
 
 
+@dataclass
+class VllmCache:
+    """One of vLLM's own caches. vLLM keeps what is in them when the weights change."""
+
+    used: bool = False  # Since it was last emptied.
+    stale: bool = False  # It may hold what other weights have computed.
+
+    def doubt(self) -> None:
+        self.stale |= self.used
+
+    def emptied(self) -> None:
+        self.used = self.stale = False
+
+
 class KeyManager:
     def __init__(
-        self, config: Any, settings: Settings, engine: Engine | None, monitor: Monitor
+        self,
+        config: "VllmConfig",
+        namespace: str,
+        layout: ChunkLayout,
+        weights: Weights,
+        monitor: Monitor,
     ) -> None:
-        self.weights = Weights(config, settings, engine)
-        self.extra_keys = ExtraKeysReader(config, monitor)
-        self.root: bytes | None = None
-        self.device_used = False  # Since vLLM's prefix cache was last emptied.
-        self._device_stale = False  # It may hold KV of other weights.
-        self._weights_changed = False
-        self._config, self._namespace, self._monitor = config, settings.namespace, monitor
+        self.weights, self.extra_keys = weights, ExtraKeysReader(config, monitor)
+        self.root: bytes | None = None  # Of all keys. None while the weights are being hashed.
+        self.prefix_cache, self.encoder_cache = VllmCache(), VllmCache()
+        self._config, self._namespace = config, namespace
+        self._layout, self._monitor = layout, monitor
 
-    def find_root(self, layout: ChunkLayout) -> None:
+    def find_root(self) -> None:
         """Unless the weights are still being hashed. Raises Unkeyable or OSError."""
         if weights := self.weights.name():
+            layout = self._layout
             engine = describe_engine(self._config, layout.groups, layout.chunk, self._namespace)
             self.root = hashing.root_of(engine, weights)
 
-    def give_chain(self, state: RequestState, layout: ChunkLayout) -> bool:
-        """False while its content is being hashed."""
-        if not state.chain and state.extra_keys.done():
-            assert self.root
-            tokens, marks = state.request.all_token_ids, state.extra_keys.result().marks
-            state.chain = hashing.Chain(self.root, tokens, marks, layout.chunk, layout.lookahead)
-        return state.chain is not None
+    def new_chain(self, tokens: Sequence[int], extra_keys: ExtraKeys) -> hashing.Chain:
+        assert self.root
+        layout = self._layout
+        return hashing.Chain(self.root, tokens, extra_keys.marks, layout.chunk, layout.lookahead)
 
-    def begin(self, state: RequestState, start: int) -> None:
-        """The request runs for the first time, or resumes, at this token."""
-        state.began = start
-        if self._device_stale and state.reuses_device:
-            state.saving = False
+    def trusts_caches(self, reuses_device: bool, has_media: bool) -> bool:
+        """Whether all that vLLM's own caches give a request now comes from the present weights."""
+        self.encoder_cache.used |= has_media
+        if has_media and self.encoder_cache.stale:
+            return self._distrust()
+        return not (reuses_device and self.prefix_cache.stale)
 
-    def may_save(self, state: RequestState, layout: ChunkLayout) -> bool:
-        if not state.saving or not self.give_chain(state, layout):
-            return False
-        extra_keys, ambiguous = state.extra_keys.result(), self.extra_keys.ambiguous
-        # Emptying vLLM's prefix cache leaves its cache of encoded media as it was.
-        stale_media = any(
-            self._weights_changed or ambiguous(name) for name in extra_keys.media_names
-        )
-        if stale_media or (ambiguous(extra_keys.adapter_name) and state.reuses_device):
-            state.saving = False
-            self._monitor.note(
-                "doubted_saves", "saves no request that vLLM may serve from stale KV"
-            )
-        return state.saving
+    def trusts_names(self, extra_keys: ExtraKeys, reuses_device: bool) -> bool:
+        """Whether the names by which vLLM's own caches know a request's media and adapter have
+        always stood for the same content."""
+        ambiguous = self.extra_keys.ambiguous
+        if any(map(ambiguous, extra_keys.media_names)):
+            return self._distrust()
+        return self._distrust() if reuses_device and ambiguous(extra_keys.adapter_name) else True
 
     def changed(self) -> bool:
         """Tells once of each change of the weights. No chain from before may be used then."""
         if not self.weights.changed():
             return False
         log.info("UCM uses new keys: the weights have changed")
-        self.root, self._weights_changed = None, True
-        self.doubt_device()
+        self.root = None
+        self.prefix_cache.doubt()
+        self.encoder_cache.doubt()
         return True
 
-    def doubt_device(self) -> None:
-        self._device_stale |= self.device_used
-
-    def device_emptied(self, has_requests: bool) -> None:
-        self.device_used = self._device_stale = False
-        if not has_requests:
-            self.extra_keys.forget_adapter_names()
+    def _distrust(self) -> bool:
+        self._monitor.note("doubted_saves", "saves no request that vLLM may serve from stale KV")
+        return False

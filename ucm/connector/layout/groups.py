@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Unsupported(ValueError):
@@ -29,6 +29,10 @@ class Group:
     def plain(self) -> bool:
         return all(layer.encoding.startswith("plain") for layer in self.layers)
 
+    @property
+    def encoding(self) -> str:
+        return "plain" if self.plain else "packed"
+
     @cached_property
     def row_bytes(self) -> int:
         return sum(layer.heads * layer.width for layer in self.layers)
@@ -46,13 +50,13 @@ class Group:
                     column += layer.width
         return columns
 
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return self.layers if self.plain else (self.block_tokens, self.block_rows, self.layers)
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, object]:
         """For a chunk's header."""
         return {
-            "encoding": "plain" if self.plain else "packed",
+            "encoding": self.encoding,
             "layers": len(self.layers),
             "row_bytes": self.row_bytes,
             "kinds": sorted({layer[1:] for layer in self.layers})[:8],
@@ -67,9 +71,9 @@ class RankLayout:
     groups: tuple[Group, ...]
 
 
-def merge(shares: Sequence[RankLayout]) -> tuple[Group, ...]:
+def merge(ranks: Sequence[RankLayout]) -> tuple[Group, ...]:
     groups = []
-    for parts in zip(*(share.groups for share in shares), strict=True):
+    for parts in zip(*(rank.groups for rank in ranks), strict=True):
         shapes = {(part.block_tokens, part.block_rows) for part in parts if part.layers}
         layers = {layer for part in parts for layer in part.layers}
         if len(shapes) != 1 or len({layer.name for layer in layers}) != len(layers):

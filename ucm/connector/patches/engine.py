@@ -1,9 +1,12 @@
 """Tells the scheduler side of events that vLLM has no hook for, and lets it reach the workers."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
 
 from ucm.connector import compat
@@ -15,17 +18,26 @@ RPC_SECONDS = 300.0  # What vLLM allows a step.
 
 
 class Engine:
-    """The engine core that is building `connector`."""
+    """The engine core, and its scheduler, that are building `connector`."""
 
-    def __init__(self, core: Any, connector: Any) -> None:
-        self._core, self._connector = core, connector
+    def __init__(self, core: Any, scheduler: Any, connector: Any) -> None:
+        self._core, self.scheduler, self._connector = core, scheduler, connector
         self.logs_stats: bool = getattr(core, "log_stats", True)
         self.patches: list[str] = []  # For the start-up line.
 
     @classmethod
     def find(cls, connector: Any) -> "Engine | None":
         core = compat.calling(EngineCore)
-        return cls(core, connector) if core else None
+        return cls(core, compat.calling(SchedulerInterface), connector) if core else None
+
+    def wake(self, seconds: float = 0.0) -> None:
+        """Have an idle engine ask again whether there is work, after so many seconds. Any thread
+        may call this. An engine within its user's process has no loop that could be woken."""
+        queue = getattr(self._core, "input_queue", None)
+        if queue and (wakeup := getattr(EngineCoreRequestType, "WAKEUP", None)):
+            timer = threading.Timer(seconds, queue.put_nowait, [(wakeup, None)])
+            timer.daemon = True
+            timer.start()
 
     def on_workers(self, function: Callable[..., T], *args: object) -> list[T]:
         """Call `function(worker, *args)` on every rank, after the steps that are under way."""
@@ -33,7 +45,7 @@ class Engine:
 
     def on_connectors(self, method: str, *args: object) -> list[Any]:
         """Call a method of this connector's other half, on every rank that has one."""
-        index = _family(self._core.scheduler.connector).index(self._connector)
+        index = _family(self.scheduler.connector).index(self._connector)
         results = self.on_workers(_call_connector, index, method, args)
         return [result for result in results if result is not None]
 
@@ -55,6 +67,11 @@ class Engine:
         """Every version: the workers end before the scheduler's connector hears of it."""
         before(self._core, "shutdown", (), callback)
         self.patches.append("shutdown")
+
+    def after_encoder_resets(self, callback: Callable[[], None]) -> None:
+        """Where vLLM can empty its cache of encoded media, which outlasts a change of weights."""
+        if hasattr(self._core, "reset_encoder_cache"):
+            after(self._core, "reset_encoder_cache", lambda _: callback())
 
     def before_adapter_loads(self, callback: Callable[[Any], None]) -> None:
         """Every version: an adapter's files may change between its load and its first request."""

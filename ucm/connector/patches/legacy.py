@@ -12,11 +12,10 @@ from typing import Any
 
 from vllm.v1 import outputs
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.request import RequestStatus
 
 from ucm import runtime
-from ucm.connector import compat, connector
+from ucm.connector import compat, connector, metrics
 from ucm.connector.connector import guarded
 from ucm.connector.layout.groups import Unsupported
 from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
@@ -24,27 +23,24 @@ from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import around, before, expect
 
 IDLE_SECONDS = 0.0005  # Between empty steps, on which old engines spin.
+HURRY_SECONDS = 0.05  # For saves to find room in the pool, when vLLM needs their blocks.
 
 
 @dataclass
 class Loading:
     request: Any
-    status: Any  # The request's, before.
-    end: int
+    status: Any  # The request's, before vLLM made it wait for the load.
+    end: int  # The tokens that it has once the load has ended.
     blocks: list[Any]
-    pending_count: int
-    good: bool = True
 
 
 class UCMConnector(connector.UCMConnector):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._by_runner = compat.runner_carries_reports()
-        if role == compat.Role.WORKER or not self._active:
+        if not self._startup:
             return
-        host = compat.calling(SchedulerInterface)
-        if not host or not self._engine:
-            raise Unsupported("UCM does not support a scheduler outside vLLM's engine core")
+        host = self._engine.scheduler
         parallel = vllm_config.parallel_config
         uses_ray = parallel.distributed_executor_backend == "ray"
         if uses_ray and parallel.pipeline_parallel_size > 1 and not self._by_runner:
@@ -52,6 +48,7 @@ class UCMConnector(connector.UCMConnector):
             raise Unsupported("UCM does not support pipeline parallelism on Ray in this vLLM")
         self._host: Any = host
         self._manager: Any = None
+        self._ended: list[tuple[str, bool]] = []  # Loads, by request id, that vLLM must hear of.
         self._can_ask_again = compat.can_ask_again(host)
         self._asked: tuple[Any, int] = (None, 0)  # The last request, and its tokens on the device.
         self._deferred = None  # The last request, if its answer was "ask again".
@@ -101,8 +98,7 @@ class UCMConnector(connector.UCMConnector):
             held = [block for group in blocks.blocks for block in group if not block.is_null]
             compat.hold_blocks(self._manager.block_pool, held)
             end = self._asked[1] + num_external_tokens
-            ranks = self._vllm_config.parallel_config.world_size
-            self._loads[request.request_id] = Loading(request, request.status, end, held, ranks)
+            self._loads[request.request_id] = Loading(request, request.status, end, held)
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     @guarded(ConnectorMetadata)
@@ -117,7 +113,7 @@ class UCMConnector(connector.UCMConnector):
             self._flights += [flights] if flights else []
         if self._by_runner or not plan:
             return plan
-        self._scheduler.exchange(plan)
+        self._scheduler.jobs.exchange(plan)
         return ConnectorMetadata()
 
     @guarded()
@@ -133,18 +129,41 @@ class UCMConnector(connector.UCMConnector):
         # Their MultiConnector may raise if two connectors have something for the reply.
         return delay, promise if promise and self._host.connector is self else None
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        if self._active and not self._manager:
-            self._manager = kv_cache_manager
-            self._bind(kv_cache_manager)
-            before(kv_cache_manager, "free", ("request",), self._before_free)
-            around(kv_cache_manager, "allocate_slots", ("request",), self._allocate)
-
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return compat.TransferResults()  # Loads are in the reports.
+        return compat.TransferResults()  # The scheduler side tells vLLM of loads.
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        self._forget_ended_loads()
         return super().build_connector_worker_meta() if self._by_runner else None
+
+    def run_jobs(self, metadata: ConnectorMetadata, drain: bool) -> Any:
+        self._forget_ended_loads()
+        return super().run_jobs(metadata, drain)
+
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        stats = super().get_kv_connector_stats()
+        # 0.11.1 asks the scheduler side only in a step in which a worker has answered.
+        answers = self._active and self.role == compat.Role.WORKER and compat.EXPORTS_METRICS
+        return stats or (metrics.Stats({}) if answers else None)
+
+    def _start_late(self) -> bool:
+        """The scheduler side starts in the first hook or patch after vLLM's own start-up."""
+        if self._startup and not self._manager:
+            self._manager = manager = self._host.kv_cache_manager
+            self._start_scheduler(manager)
+            if self._active:
+                self._scheduler.loads.on_load_end = lambda *ended: self._ended.append(ended)
+                before(manager, "free", ("request",), self._before_free)
+                around(manager, "allocate_slots", ("request",), self._allocate)
+        return self._active
+
+    @guarded()
+    def _schedule(self, output: Any) -> None:
+        self._scheduler.schedule(output, {})  # `_before_free` tells of preemptions.
+
+    @guarded()
+    def _forget_ended_loads(self) -> None:
+        self._worker.take_ended_loads()
 
     # The patches.
 
@@ -158,14 +177,11 @@ class UCMConnector(connector.UCMConnector):
 
     @guarded()
     def _before_schedule(self) -> None:
-        first = not self._scheduler.has_heard
-        self.bind_kv_cache_manager(self._host.kv_cache_manager)
-        if self._was_empty and not self._by_runner:
-            runtime.sleep(IDLE_SECONDS)
-        if first or (not self._by_runner and self._scheduler.awaits_workers()):
-            self._scheduler.exchange(ConnectorMetadata())
-        if first and not self._scheduler.has_heard:
-            self._scheduler.decline("this model runner does not hand its KV cache to a connector")
+        if not self._by_runner:
+            if self._was_empty:
+                runtime.sleep(IDLE_SECONDS)
+            if any(self._scheduler.jobs):
+                self._scheduler.jobs.exchange(ConnectorMetadata())
         self._deliver_loads()
 
     @guarded()
@@ -196,7 +212,8 @@ class UCMConnector(connector.UCMConnector):
         at_first, alone = free(), all(other is request for other in self._host.running)
         running = request.status == RequestStatus.RUNNING
         if running and (self._scheduler.frees_blocks() or (alone and self._loads)):
-            self._scheduler.finish_transfers(hurry=True)
+            self._scheduler.saves.crowded = True
+            self._scheduler.saves.drain(HURRY_SECONDS)
             self._deliver_loads()
         if alone and free() == at_first:
             for other in [other for other in self._parked.values() if other is not request]:
@@ -204,17 +221,12 @@ class UCMConnector(connector.UCMConnector):
         return bool(free() > at_first)
 
     def _deliver_loads(self) -> None:
-        done = []
-        for name, good in self._scheduler.take_load_reports():
-            load = self._loads[name]
-            load.pending_count -= 1
-            load.good &= good
-            if not load.pending_count:
-                done.append(name)
-                self._deliver(self._loads.pop(name))
-        self._scheduler.hear(None, done)
+        while self._ended:
+            name, good = self._ended.pop(0)
+            self._deliver(self._loads.pop(name), good)
+        self._scheduler.hear(None)
 
-    def _deliver(self, load: Loading) -> None:
+    def _deliver(self, load: Loading, good: bool) -> None:
         request, name = load.request, load.request.request_id
         self._manager.block_pool.free_blocks(load.blocks[::-1])
         if self._host.requests.get(name) is not request:  # Aborted and freed.
@@ -224,13 +236,12 @@ class UCMConnector(connector.UCMConnector):
         if not vllm_knows:
             # These would take all allocated blocks as loaded, and a preempted request as new.
             request.status, request.num_computed_tokens = load.status, load.end
-            if load.good and self._manager.enable_caching:
+            if good and self._manager.enable_caching:
                 self._manager.cache_blocks(request, load.end)
         if not request.is_finished():
-            if load.good:
+            if good:
                 self._parked[name] = request
             else:
-                self._scheduler.load_failed(name)
                 self._unload(request)
         if vllm_knows:
             finished = outputs.KVConnectorOutput(finished_recving={name})
@@ -240,4 +251,3 @@ class UCMConnector(connector.UCMConnector):
         """vLLM will ask about it again."""
         self._manager.free(request)
         request.num_computed_tokens = 0
-        self._scheduler.preempt(request.request_id)

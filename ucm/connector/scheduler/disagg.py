@@ -7,13 +7,12 @@ forge that, and gains nothing but a wait for its own request.
 import re
 import secrets
 from itertools import islice
-from typing import Any
 
 from ucm.monitor import Monitor
 
 _NAME = re.compile(r"ucm_[0-9a-f]{8}")
 _PROMISE = re.compile(r"([0-9a-f]{8}):([0-9]{1,9})")  # The start of the keys' root, and the tokens.
-MAX_ENTRIES = 64
+MAX_ENTRIES = 64  # Of a request's kv_transfer_params, that are searched for promises.
 
 
 class Handover:
@@ -23,11 +22,13 @@ class Handover:
         self._monitor = monitor
         self._name = f"ucm_{secrets.token_hex(4)}"  # MultiConnector dies of two equal names.
 
-    def promise(self, root: bytes, tokens: int) -> dict[str, Any]:
-        """As text, because some routers turn numbers into floats."""
+    def promise(self, root: bytes, tokens: int) -> dict[str, str] | None:
+        """For a prefiller's reply. As text, because some routers turn numbers into floats."""
+        if not (self.publishes and self.possible):
+            return None
         return {self._name: f"{root[:4].hex()}:{tokens}"}
 
-    def promised(self, root: bytes, params: Any) -> int:
+    def promised(self, root: bytes, params: object) -> int:
         """The tokens that a prefiller is publishing for this request."""
         if not self._awaits or not isinstance(params, dict):
             return 0

@@ -6,43 +6,52 @@ the store, a few at a time, which also finds what a restart or another server ha
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ucm import runtime
 from ucm.connector import compat
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.scheduler.state import RequestState
 from ucm.store.connection import Call, Connection
-from ucm.store.protocol import DISK, MEMORY
+from ucm.store.protocol import Tier
 
-MEDIA = {MEMORY: "CPU", DISK: "STORAGE"}  # The names of vLLM's own offloading.
-MAX_BLOCKS = 500_000  # Past it, those announced first are withdrawn.
-MAX_ENDED = 1024
-BATCH = 1024  # Keys in one question, but for one request's.
-CHECK_SECONDS = 0.1
+if TYPE_CHECKING:
+    from vllm.distributed.kv_events import KVCacheEvent
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.kv_cache_utils import ExternalBlockHash
+    from vllm.v1.request import Request
+
+# The keys of whole chunks, with the request that has their tokens. None for a mere check.
+Asked = tuple["Request | None", list[bytes]]
+
+MEDIA = {Tier.MEMORY: "CPU", Tier.DISK: "STORAGE"}  # The names of vLLM's own offloading.
+MAX_BLOCKS = 500_000  # Announced at a time. Past it, the oldest are withdrawn.
+MAX_ENDED = 1024  # Requests that wait to be announced.
+BATCH = 1024  # Keys in one question to the store, unless a single request has more.
+CHECK_SECONDS = 0.1  # Between two questions that check announced chunks.
 
 
 @dataclass(slots=True)
 class Announced:
-    hashes: list[Any]
-    tiers: int = 0  # A bit for each.
+    hashes: "list[ExternalBlockHash]"
+    tiers: int = 0  # Those that it is announced for, a bit for each.
 
 
 class EventsTracker:
-    def __init__(self, layout: ChunkLayout, manager: Any) -> None:
+    def __init__(self, layout: ChunkLayout, manager: "KVCacheManager") -> None:
         self._layout, self._manager, self._group = layout, manager, layout.full[0]
         self._block = layout.groups[self._group].block_tokens
         self._chunks: dict[bytes, Announced] = {}
         # Chunks that part midway share their first blocks.
-        self._blocks: dict[int, Counter[Any]] = {tier: Counter() for tier in MEDIA}
-        self._ended: deque[tuple[Any, list[bytes]]] = deque(maxlen=MAX_ENDED)
+        self._blocks: dict[Tier, Counter[ExternalBlockHash]] = {t: Counter() for t in MEDIA}
+        self._ended: deque[Asked] = deque(maxlen=MAX_ENDED)
         self._unchecked: list[bytes] = []
         self._check_at, self._stale = 0.0, False
-        self._asked: tuple[Call, list[tuple[Any, list[bytes]]]] | None = None
-        self._events: list[Any] = []
+        self._asked: tuple[Call[bytes | None], list[Asked]] | None = None
+        self._events: list[KVCacheEvent] = []
 
     def add(self, state: RequestState) -> None:
-        if keys := state.keys[:: len(self._layout.full)]:
+        if keys := state.saves.keys[:: len(self._layout.full)]:
             self._ended.append((state.request, keys))
 
     def busy(self) -> bool:
@@ -68,9 +77,9 @@ class EventsTracker:
             del self._unchecked[-BATCH:]
         if chains:
             keys = [key for _, keys in chains for key in keys]
-            self._asked = (connection.call("locate", keys), chains)
+            self._asked = (connection.locate(keys), chains)
 
-    def take(self) -> list[Any]:
+    def take(self) -> "list[KVCacheEvent]":
         events, self._events = self._events, []
         return events
 
@@ -79,11 +88,13 @@ class EventsTracker:
         self._chunks.clear()
         self._blocks = {tier: Counter() for tier in MEDIA}
 
-    def _update(self, request: Any, keys: list[bytes], held: list[int]) -> None:
+    def _update(self, request: "Request | None", keys: list[bytes], held: list[int]) -> None:
         """Only a request has the tokens that an announcement needs."""
         for key, tiers in zip(keys, held, strict=True):
             self._withdraw(key, tiers)
-        for tier in MEDIA if request else ():
+        for tier in MEDIA:
+            if request is None:
+                break
             # A router drops a block whose parent it does not know.
             count = next((n for n, tiers in enumerate(held) if not tiers >> tier & 1), len(held))
             for index in range(count):
@@ -91,7 +102,7 @@ class EventsTracker:
         while len(self._chunks) * self._layout.chunk > MAX_BLOCKS * self._block:
             self._withdraw(next(iter(self._chunks)), 0)
 
-    def _announce(self, request: Any, key: bytes, start: int, tier: int) -> None:
+    def _announce(self, request: "Request", key: bytes, start: int, tier: Tier) -> None:
         stop, pool = start + self._layout.chunk, self._manager.block_pool
         if key not in self._chunks:
             self._chunks[key] = Announced(

@@ -6,48 +6,66 @@ from collections import Counter
 
 from ucm import metrics, runtime
 from ucm.connector.metrics import Stats, take_stats
+from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.store_link import StoreLink
-from ucm.monitor import Monitor, Readings
-from ucm.store.connection import Call
+from ucm.monitor import Monitor
+from ucm.store import messages
+from ucm.store.connection import Call, Connection
+from ucm.store.protocol import Reported, StoreStatus
 
 log = logging.getLogger("vllm.ucm")
 
-REPORT_SECONDS = 1.0
+REPORT_SECONDS = 1.0  # Between two reports to the store, while requests run.
 # An idle engine calls no hook. So after its last request it steps on for up to this long, until its
 # store has written all and said so.
 LINGER_SECONDS = 1.0
-LINGER_REPORT_SECONDS = 0.02
-LOG_SECONDS = 10.0
+LINGER_REPORT_SECONDS = 0.02  # Between two reports in that time.
+LOG_SECONDS = 10.0  # Between two lines in the log, where vLLM exports no metrics.
 
 
 class StatsReporter:
-    def __init__(self, link: StoreLink, monitor: Monitor, exports: bool) -> None:
-        self._link, self._monitor, self._may_export = link, monitor, exports
-        self._call: Call | None = None
-        self._asked_at = self._active_at = self._logged_at = -math.inf
-        self._lingers = False
-        self._told: Counter[str] = Counter()  # To the store.
-        self._logged = metrics.summarize({})
-        self._up: bool | None = None
+    def __init__(
+        self, link: StoreLink, readiness: Readiness, monitor: Monitor, exports: bool
+    ) -> None:
+        self._link, self._readiness, self._monitor = link, readiness, monitor
+        self._may_export = exports
         self._exported = False  # vLLM has been seen to take the readings.
+        self._report: Call[Reported] | None = None
+        self._status: Call[StoreStatus] | None = None
+        self._reported_at = self._status_at = self._active_at = self._logged_at = -math.inf
+        self._lingers = False
+        self._told: Counter[str] = Counter()  # The totals that the store has heard of.
+        self._logged = metrics.summarize({})
+        self._paused = False  # By `ucm pause`.
+        self._health: tuple[Connection | None, bool, bool, bool] | None = None  # As last told.
 
-    def step(self, active: bool, owes: bool) -> None:
-        """An engine that `owes` KV events lingers for those too."""
+    def step(self, ready: bool, active: bool, owes_events: bool) -> None:
         now, connection = runtime.now(), self._link.ready
-        if (up := bool(connection and not connection.silent)) != self._up:
-            self._up = self._monitor.readings.levels["up"] = up
+        up = bool(connection and not connection.silent)
         if active:
             self._active_at, self._lingers = now, True
         elif not up:
             self._lingers = False
-        if self._call and self._call.done:
-            self._hear(self._call, owes)
-        if connection and not self._call and self._is_due(now - self._asked_at, active):
+        if self._status and self._status.done:
+            status, self._status = self._status.result, None
+            self._paused = bool(status and status.paused)
+        if self._report and self._report.done:
+            self._hear(self._report.result, owes_events)
+        if (health := (connection, up, ready, self._paused)) != self._health:
+            self._health = health
+            self._monitor.readings.levels |= {"up": up, "ready": up and ready and not self._paused}
+            if connection:
+                connection.awaits(self._readiness.awaited())
+        if connection and not self._report and self._is_due(now - self._reported_at, active):
+            if not self._status and now - self._status_at >= REPORT_SECONDS:
+                self._status, self._status_at = connection.ask(messages.Status()), now
             news, self._told = self._monitor.totals - self._told, self._monitor.totals.copy()
-            self._call, self._asked_at = connection.call("report", news), now
+            self._report, self._reported_at = connection.report(news), now
 
     def busy(self) -> bool:
-        return self._lingers and runtime.now() - self._active_at < LINGER_SECONDS
+        """Whether an engine without requests must go on stepping, for its metrics."""
+        lingers = self._lingers and runtime.now() - self._active_at < LINGER_SECONDS
+        return lingers or not self._health
 
     def rest(self) -> None:
         self._lingers = False
@@ -57,19 +75,19 @@ class StatsReporter:
         return take_stats(self._monitor) if self._exported else None
 
     @property
-    def _asked_since_active(self) -> bool:
-        return self._asked_at > self._active_at
+    def _reported_since_active(self) -> bool:
+        return self._reported_at > self._active_at
 
     def _is_due(self, waited: float, active: bool) -> bool:
         if active:
             return waited >= REPORT_SECONDS
-        return waited >= LINGER_REPORT_SECONDS or not self._asked_since_active
+        return waited >= LINGER_REPORT_SECONDS or not self._reported_since_active
 
-    def _hear(self, call: Call, owes: bool) -> None:
-        self._call = None
-        readings, flushed = call.result or ({}, True)
-        self._monitor.readings.add(Readings(**readings))
-        if flushed and self._asked_since_active and not owes:
+    def _hear(self, reported: Reported | None, owes_events: bool) -> None:
+        self._report = None
+        if reported:
+            self._monitor.readings.add(reported.readings)
+        if (not reported or reported.flushed) and self._reported_since_active and not owes_events:
             self._lingers = False
         if not self._exported and runtime.now() - self._logged_at >= LOG_SECONDS:
             self._log()

@@ -4,9 +4,9 @@ import hashlib
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,11 @@ from ucm.connector.keys.identity import canonical
 from ucm.connector.layout.groups import Group, Layer, Unsupported
 from ucm.connector.metadata import Move
 from ucm.connector.worker.pages import read_pages
-from ucm.kernels.layout import Layout, Place, Plane, Table
+from ucm.kernels.layout import CHUNK_ROWS, OFFSET, POSITION, Layout, Place, Plane, Table
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 # These keep each token of each head as one row, unless the cache's spec reshapes it.
 PLAIN_BACKENDS = {
@@ -61,19 +65,42 @@ class Planes:
     save: Layout | None  # Replicas split a save; there may be too few planes to go round.
     split: int  # Kernel blocks per block of vLLM's manager.
 
-    def runs(self, move: Move) -> Table:
-        blocks = np.array(move.blocks)[:, None] * self.split + np.arange(self.split)
-        place = Place(move.offset, move.chunk_rows, move.position)
-        whole, tail = divmod(move.count_rows, self.load.block_rows)
-        runs = self.load.by_block_table(blocks.ravel()[:whole], place)
-        if not tail:
-            return runs
-        slots = blocks.ravel()[whole] * self.load.block_rows + np.arange(tail)
-        place = place._replace(position=move.position + move.count_rows - tail)
-        return np.concatenate([runs, self.load.by_slot_mapping(slots, place)])
+    def runs(self, moves: Sequence[Move]) -> Table:
+        """One table for all of them. It is built without a numpy call for each chunk, because a
+        synchronous load builds it on the model's thread."""
+        split, block_rows = self.split, self.load.block_rows
+        tables: list[Table] = []
+        blocks: list[int] = []  # Of the kernel: the whole ones that no table has yet.
+        places: list[tuple[int, int, int, int]] = []  # Their chunks' places, and their counts.
+        for move in moves:
+            own = move.blocks
+            if split > 1:
+                own = [block * split + part for block in own for part in range(split)]
+            whole, tail = divmod(move.count_rows, block_rows)
+            blocks += own[:whole]
+            places.append((move.offset, move.chunk_rows, move.position, whole))
+            if tail:
+                place = Place(move.offset, move.chunk_rows, move.position + whole * block_rows)
+                slots = own[whole] * block_rows + np.arange(tail)
+                tables += [
+                    self._whole_blocks(blocks, places),
+                    self.load.by_slot_mapping(slots, place),
+                ]
+                blocks, places = [], []
+        return np.concatenate([*tables, self._whole_blocks(blocks, places)])
+
+    def _whole_blocks(self, blocks: list[int], places: list[tuple[int, int, int, int]]) -> Table:
+        runs = self.load.by_block_table(blocks, Place(0, 0))
+        if places:
+            offsets, chunk_rows, positions, counts = np.array(places).T
+            # Each chunk's rows are counted from its own first block.
+            positions -= (np.cumsum(counts) - counts) * self.load.block_rows
+            runs[:, OFFSET], runs[:, CHUNK_ROWS] = offsets.repeat(counts), chunk_rows.repeat(counts)
+            runs[:, POSITION] += positions.repeat(counts)
+        return runs
 
 
-def find_rank(config: Any) -> Rank:
+def find_rank(config: "VllmConfig") -> Rank:
     if config.parallel_config.world_size == 1:
         return Rank(0, 1)
     tensor, pipeline = parallel_state.get_tp_group(), parallel_state.get_pp_group()
@@ -85,7 +112,13 @@ def find_rank(config: Any) -> Rank:
 
 
 class KVCaches:
-    def __init__(self, config: Any, kv_cache_config: Any, tensors: dict[str, Any], rank: Rank):
+    def __init__(
+        self,
+        config: "VllmConfig",
+        kv_cache_config: "KVCacheConfig",
+        tensors: Mapping[str, object],
+        rank: Rank,
+    ):
         self._config, self._rank = config, rank
         self._blocks = kv_cache_config.num_blocks
         self.device = torch.device("cpu")
@@ -127,7 +160,7 @@ class KVCaches:
     def _split(self, cache: _Cache) -> int:
         return int(len(cache.pages) // self._blocks)
 
-    def _read(self, name: str, spec: Any, cache: Any) -> Iterator[_Cache]:
+    def _read(self, name: str, spec: "KVCacheSpec", cache: object) -> Iterator[_Cache]:
         backend = compat.backend_of(self._config, name)
         parts = read_pages(name, spec, cache, backend, self._blocks)
         known = backend.is_vllms and hasattr(spec, "num_kv_heads")
@@ -136,7 +169,7 @@ class KVCaches:
         joint = compat.has_joint_rows(spec)
         head_wise &= joint or not _has_scales(spec)  # Older specs do not say where those lie.
         replicas = self._replicas(spec)
-        dtype = str(getattr(spec, "dtype", None) or (spec.shapes, spec.dtypes))
+        dtype = compat.dtype_of(spec)
         for number, pages in enumerate(parts):
             _, heads, rows, width = pages.shape
             self.device = pages.device
@@ -152,11 +185,11 @@ class KVCaches:
             part = f"{name} {number}" if len(parts) > 1 else name
             yield _Cache(Layer(part, total, width, dtype, encoding), pages, replicas)
 
-    def _replicas(self, spec: Any) -> int:
+    def _replicas(self, spec: "KVCacheSpec") -> int:
         """When in doubt 1, which is always right and stores replicas once per rank."""
         size = self._rank.size
         if not hasattr(spec, "num_kv_heads"):  # Recurrent state.
-            return size if spec.tp_replicated else 1
+            return size if getattr(spec, "tp_replicated", False) else 1
         shards = compat.tp_shards(spec)
         if shards is None and spec.num_kv_heads == 1 and self._heads_are_uniform():
             shards = self._config.model_config.get_total_num_kv_heads()
@@ -171,16 +204,16 @@ class KVCaches:
         return len(counts) <= 1 and all(isinstance(v, int) for v in counts) and not has_draft
 
 
-def _has_token_rows(spec: Any) -> bool:
+def _has_token_rows(spec: "KVCacheSpec") -> bool:
     return bool(
         compat.has_joint_rows(spec)
-        and spec.state_content_bytes is None
-        and spec.tokens_per_state == 1
+        and getattr(spec, "state_content_bytes", 0) is None
+        and getattr(spec, "tokens_per_state", 0) == 1
         and not _has_scales(spec)
     )
 
 
-def _has_scales(spec: Any) -> bool:
+def _has_scales(spec: "KVCacheSpec") -> bool:
     """Within a page."""
     mode = getattr(spec, "kv_quant_mode", None)
     return mode is not None and mode.name not in ("NONE", "FP8_PER_TENSOR")
@@ -196,7 +229,7 @@ def _as_one_row(cache: _Cache) -> _Cache:
     return _Cache(layer, pages.view(blocks, heads, 1, rows * width), replicas)
 
 
-def _switches(config: Any) -> str:
+def _switches(config: "VllmConfig") -> str:
     """A plugin keeps its own, such as Ascend's `enable_kv_nz`, in `additional_config`."""
     variables = {name: value for name, value in os.environ.items() if _SWITCHES.fullmatch(name)}
     switches = canonical([variables, config.additional_config])

@@ -1,23 +1,31 @@
 """Reads whatever a model runner calls a layer's cache as bytes, shaped [block, head, row, byte]."""
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from ucm.connector import compat
 from ucm.connector.layout.groups import Unsupported
 
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
+
 _FLAT_BACKEND = "TorchSDPABackendImpl"  # [K or V, block, everything], head by head.
 
 
 def read_pages(
-    name: str, spec: Any, cache: Any, backend: compat.Backend, blocks: int
+    name: str, spec: "KVCacheSpec", cache: object, backend: compat.Backend, blocks: int
 ) -> list[torch.Tensor]:
     """One view for each part of the cache, such as K and V. Its blocks are the kernel's: a whole
     number of them make up each of the manager's `blocks`."""
-    if compat.has_joint_rows(spec) and _is_joint(cache, spec, blocks):
+    if (
+        compat.has_joint_rows(spec)
+        and isinstance(cache, torch.Tensor)
+        and _is_joint(cache, spec, blocks)
+    ):
         return [cache.view(torch.uint8)]
     if not (compat.has_joint_rows(spec) and backend.is_vllms) and hasattr(spec, "num_kv_heads"):
+        spec = cast("AttentionSpec", spec)
         parts = [_by_head(part, spec, backend) for part in _parts(cache, backend)]
         if parts and all(part is not None and _fits(part, spec, backend, blocks) for part in parts):
             pages = [p[: blocks * spec.block_size // p.shape[2]] for p in parts if p is not None]
@@ -28,8 +36,8 @@ def read_pages(
     raise Unsupported(f"UCM does not know the layout of the KV cache of {name} ({backend.name})")
 
 
-def _is_joint(cache: Any, spec: Any, blocks: int) -> bool:
-    if not isinstance(cache, torch.Tensor) or cache.dim() != 4 or cache.stride(3) != 1:
+def _is_joint(cache: torch.Tensor, spec: "KVCacheSpec", blocks: int) -> bool:
+    if cache.dim() != 4 or cache.stride(3) != 1:
         return False
     kernel_blocks, heads, rows, width = cache.view(torch.uint8).shape
     split, rest = divmod(kernel_blocks, blocks)
@@ -37,7 +45,7 @@ def _is_joint(cache: Any, spec: Any, blocks: int) -> bool:
     return not rest and (heads, split * rows, width) == expected
 
 
-def _parts(cache: Any, backend: compat.Backend) -> list[Any]:
+def _parts(cache: object, backend: compat.Backend) -> list[object]:
     if isinstance(cache, tuple | list):
         return [part for part in cache if part is not None]
     if isinstance(cache, torch.Tensor) and (cache.dim() == 5 or backend.name == _FLAT_BACKEND):
@@ -47,7 +55,7 @@ def _parts(cache: Any, backend: compat.Backend) -> list[Any]:
     return [cache]
 
 
-def _by_head(part: Any, spec: Any, backend: compat.Backend) -> torch.Tensor | None:
+def _by_head(part: object, spec: "AttentionSpec", backend: compat.Backend) -> torch.Tensor | None:
     if not isinstance(part, torch.Tensor) or part.stride(-1) != 1:
         return None
     if backend.name == _FLAT_BACKEND:
@@ -59,7 +67,7 @@ def _by_head(part: Any, spec: Any, backend: compat.Backend) -> torch.Tensor | No
     return part if part.dim() == 4 and part.shape[1] == spec.num_kv_heads else None
 
 
-def _fits(part: torch.Tensor, spec: Any, backend: compat.Backend, blocks: int) -> bool:
+def _fits(part: torch.Tensor, spec: "AttentionSpec", backend: compat.Backend, blocks: int) -> bool:
     split, rest = divmod(spec.block_size, part.shape[2])
     spare = len(part) - blocks * split  # A plugin's rank may allocate more than all agreed on.
     return not rest and (spare == 0 or (spare > 0 and not backend.is_vllms))

@@ -1,27 +1,52 @@
-"""The worker side: carries out plans on two threads, one for loads and one for saves."""
+"""Runs one rank's jobs. Loads and saves each have a thread, and synchronous loads the model's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ucm import runtime
-from ucm.connector import compat
 from ucm.connector.layout.groups import Group, RankLayout
-from ucm.connector.metadata import ConnectorMetadata, Move, Setup, WorkerMetadata
+from ucm.connector.metadata import (
+    AsyncLoad,
+    ConnectorMetadata,
+    JobResult,
+    JoinPool,
+    Move,
+    RegisterPool,
+    Save,
+    SyncLoad,
+    Work,
+    WorkerMetadata,
+)
 from ucm.connector.worker.kv_caches import KVCaches, Planes
-from ucm.kernels import host_memory
+from ucm.kernels.host_memory import Registration
+from ucm.kernels.layout import Layout, Table
 from ucm.kernels.streams import Event
 from ucm.kernels.transfer import transfers_for
 from ucm.monitor import Monitor
 from ucm.store import handshake
 from ucm.store.protocol import StoreError
 
-SHUTDOWN_SECONDS = 3.0  # vLLM gives a worker five.
-DRAIN_SECONDS = 60.0
-IDLE_WAIT_SECONDS = 0.025
+SHUTDOWN_SECONDS = 3.0  # For transfers under way. vLLM gives a worker five in all.
+DRAIN_SECONDS = 60.0  # For transfers under way, before a sleep or a reset.
+IDLE_WAIT_SECONDS = 0.025  # A step that computes nothing waits this long for its loads.
+
+# By kind of job: the name of its fault, and the line in the log.
+_FAULTS: dict[type, tuple[str, str]] = {
+    JoinPool: ("failed_joins", "could not map the pool"),
+    RegisterPool: ("unpinned", "could not host-register its pool, so transfers will be slower"),
+    Save: ("failed_saves", "could not save from the KV cache"),
+    AsyncLoad: ("failed_loads", "could not load into the KV cache"),
+    SyncLoad: ("failed_loads", "could not load into the KV cache"),
+}
+
+
+class Started(NamedTuple):
+    work: Work
+    outcome: Future[float | None]  # Its result's seconds, or None if it was to fail.
 
 
 class Worker:
@@ -29,47 +54,52 @@ class Worker:
         self._caches: KVCaches | None = caches  # None while the engine sleeps.
         self._device, self._monitor = caches.device, monitor
         self._transfers = transfers_for(caches.device)
-        self._load_lane, self._save_lane = runtime.lane("load"), runtime.lane("save")
-        for lane in (self._load_lane, self._save_lane) if caches.device.type == "cpu" else ():
+        self.layout = RankLayout(self._transfers.kernel.name, caches.shapes)
+        # The third lane only waits for the end of synchronous loads, which a device runs by itself.
+        self._lanes = [runtime.lane(name) for name in ("load", "save", "sync")]
+        self._load_lane, self._save_lane, self._sync_lane = self._lanes
+        for lane in self._lanes if caches.device.type == "cpu" else ():
             lane.submit(runtime.unbind)
-        self._joins: dict[handshake.Ticket, Future[bool]] = {}
-        self._loads: dict[str, Future[bool]] = {}
-        self._parts: dict[int, Future[bool]] = {}
-        self._saves: dict[int, Future[bool]] = {}
+        self._started: dict[int, Started] = {}  # By job id.
+        self._results: list[JobResult] = []  # For the scheduler side.
+        self._ended_loads: dict[str, bool] = {}  # For vLLM: whether each request's load was good.
         self._groups: tuple[Group, ...] = ()
-        self._planes: list[Planes | None] = []
+        self._planes: list[Planes | None] = []  # By group.
         self._member: handshake.Membership | None = None
         self._pool = torch.empty(0, dtype=torch.uint8)
-        self._registered = False
-        self._unreported = [RankLayout(self._transfers.kernel.name, caches.shapes)]
+        self._registration: Registration | None = None
+        self._registered_first = False
 
-    def start(self, plan: ConnectorMetadata) -> None:
-        """Call before the step's forward pass is launched, so that no move waits for that pass."""
-        if plan.setup:
-            self._joins[plan.setup.ticket] = self._load_lane.submit(self._join, plan.setup)
-        if not (plan.loads or plan.saves or plan.parts):
-            return
-        after = self._transfers.mark()
-        for request, moves in plan.loads.items():
-            self._loads[request] = self._load_lane.submit(self._move, moves, after, saving=False)
-        for number, moves in plan.parts.items():
-            self._parts[number] = self._load_lane.submit(self._move, moves, after, saving=False)
-        for number, moves in plan.saves.items():
-            self._saves[number] = self._save_lane.submit(self._move, moves, after, saving=True)
-        if plan.idle:  # Or vLLM would poll with empty steps, which take the cores.
-            wait([*self._loads.values(), *self._parts.values()], IDLE_WAIT_SECONDS)
+    def start(self, metadata: ConnectorMetadata) -> set[int]:
+        """Call just before the step's forward pass is launched. Returns the ids of the synchronous
+        loads whose bytes that pass will see."""
+        after = self._transfers.mark()  # Before this step, so that no transfer waits for it.
+        delivered = set()
+        # Synchronous loads go first, so that they have the link to themselves.
+        jobs = sorted(metadata.jobs.items(), key=lambda job: not isinstance(job[1], SyncLoad))
+        for job_id, work in jobs:
+            outcome: Future[float | None] = Future()
+            try:
+                outcome = self._submit(work, after)
+                if isinstance(work, SyncLoad):
+                    delivered.add(job_id)
+            except Exception as error:  # noqa: BLE001 - It is this job's result.
+                outcome.set_exception(error)
+            self._started[job_id] = Started(work, outcome)
+        if metadata.idle:  # Or vLLM would poll with empty steps, which take the cores.
+            loads = [job.outcome for job in self._started.values() if type(job.work) is AsyncLoad]
+            wait(loads, IDLE_WAIT_SECONDS)
+        return delivered
 
-    def finished_loads(self) -> list[tuple[str, bool]]:
-        return self._finished(self._loads, "failed_loads", "could not load into the KV cache")
+    def take_ended_loads(self) -> dict[str, bool]:
+        self._collect()
+        ended, self._ended_loads = self._ended_loads, {}
+        return ended
 
-    def report(self) -> WorkerMetadata | None:
-        shares, self._unreported = self._unreported, []
-        joined = self._finished(self._joins, "failed_joins", "could not map the pool")
-        saved = self._finished(self._saves, "failed_saves", "could not save from the KV cache")
-        parts = self._finished(self._parts, "failed_loads", "could not load into the KV cache")
-        loaded = self.finished_loads() if compat.IS_LEGACY else []
-        events = (shares, joined, saved, parts, loaded)
-        return WorkerMetadata(*events) if any(events) else None
+    def take_results(self) -> WorkerMetadata | None:
+        self._collect()
+        results, self._results = self._results, []
+        return WorkerMetadata(results) if results else None
 
     def attach(self, caches: KVCaches | None) -> None:
         """Use these caches from now on. None lets go of them, before their memory is unmapped."""
@@ -79,82 +109,108 @@ class Worker:
         self._find_planes()
 
     def drain(self, timeout: float = DRAIN_SECONDS) -> bool:
-        """Whether all that was started has ended."""
-        kinds = (self._joins, self._loads, self._parts, self._saves)
-        return not wait([job for jobs in kinds for job in jobs.values()], timeout).not_done
+        """Whether all that touches the cache has ended."""
+        started = [job for job in self._started.values() if not isinstance(job.work, RegisterPool)]
+        return not wait([job.outcome for job in started], timeout).not_done
 
     def close(self) -> None:
         # The session must outlast any copy, or the server would reuse slots that are being written.
         if self.drain(SHUTDOWN_SECONDS):
             self._leave()
-        self._load_lane.shutdown(wait=False)
-        self._save_lane.shutdown(wait=False)
+        for lane in self._lanes:
+            lane.shutdown(wait=False)
 
-    def _finished(self, jobs: dict[Any, Future[bool]], kind: str, what: str) -> list[Any]:
-        finished = []
-        for name in [name for name, job in jobs.items() if job.done()]:
-            job = jobs.pop(name)
-            if error := job.exception():
+    def _submit(self, work: Work, after: Event) -> Future[float | None]:
+        match work:
+            case Save(moves):
+                return self._save_lane.submit(self._move, moves, after, saving=True)
+            case AsyncLoad(moves):
+                return self._load_lane.submit(self._move, moves, after, saving=False)
+            case SyncLoad(moves):
+                return self._sync_lane.submit(self._load_for_model(moves))
+            case JoinPool():
+                return self._load_lane.submit(self._join, work)
+            case RegisterPool():
+                return self._register_rest()
+
+    def _collect(self) -> None:
+        for job_id in [job_id for job_id, job in self._started.items() if job.outcome.done()]:
+            work, outcome = self._started.pop(job_id)
+            if error := outcome.exception():
+                kind, what = _FAULTS[type(work)]
                 self._monitor.note(kind, f"{what}: {error!r}")
-            finished.append((name, not error and job.result()))
-        return finished
+            seconds = None if error else outcome.result()
+            self._results.append(JobResult(job_id, seconds is not None, seconds or 0.0))
+            if isinstance(work, AsyncLoad) and work.request_id is not None:
+                self._ended_loads[work.request_id] = seconds is not None
 
-    def _move(self, moves: list[Move] | None, after: Event, saving: bool) -> bool:
-        if moves is None:
-            return False
+    def _tables(self, moves: list[Move], saving: bool) -> Iterator[tuple[Layout, Table]]:
+        """This rank's share of the moves: one table of runs for each cache group."""
         if not self._planes:
             raise RuntimeError("the KV cache is not mapped")
         for index, planes in enumerate(self._planes):
-            if planes and (layout := planes.save if saving else planes.load):
-                chunks = [planes.runs(move) for move in moves if move.group == index]
-                if chunks:
-                    transfer = self._transfers.save if saving else self._transfers.load
-                    with torch.inference_mode():  # vLLM may have made the cache in this mode.
-                        transfer(layout, chunks, self._pool, after)
-        return True
+            own = [move for move in moves if move.group == index]
+            if own and planes and (layout := planes.save if saving else planes.load):
+                yield layout, planes.runs(own)
 
-    def _join(self, setup: Setup) -> bool:
+    def _move(self, moves: list[Move] | None, after: Event, saving: bool) -> float | None:
+        if moves is None:
+            return None
+        transfer = self._transfers.save if saving else self._transfers.load
+        with torch.inference_mode():  # vLLM may have made the cache in this mode.
+            return sum(transfer(*table, self._pool, after) for table in self._tables(moves, saving))
+
+    def _load_for_model(self, moves: list[Move] | None) -> Callable[[], float | None]:
+        """Queues the load before the model's next pass. Returns what waits for its end."""
+        if not moves:
+            raise RuntimeError("the scheduler side could not plan it")
+        ((layout, runs),) = self._tables(moves, saving=False)  # Only one group loads this way.
+        with torch.inference_mode():
+            return self._transfers.load_for_model(layout, runs, self._pool)
+
+    def _join(self, join: JoinPool) -> float:
+        """Returns the seconds that this rank takes for its share of one GiB of chunks."""
         self._leave()
-        member = self._member = handshake.join(setup.ticket.address, setup.ticket.token)
-        if member.ticket != setup.ticket:
+        member = self._member = handshake.join(join.ticket.address, join.ticket.token)
+        if member.ticket != join.ticket:
             self._leave()
             raise StoreError("the store has restarted since")
-        self._pool = torch.frombuffer(member.pool, dtype=torch.uint8)
-        self._groups, device = setup.groups, self._device
+        pool = self._pool = torch.frombuffer(member.pool, dtype=torch.uint8)
+        self._groups = join.groups
         self._find_planes()
-        faulted_in = runtime.spawn(partial(host_memory.prefault, self._pool, device))
-        if device.type != "cpu":
-            faulted_in.result()
-            self._registered = runtime.spawn(
-                partial(host_memory.register, self._pool, device)
-            ).result()
-            if not self._registered:
-                self._monitor.note(
-                    "unpinned", "could not pin its pool, so transfers will be slower"
-                )
-            self._rehearse()
-        return True
+        self._registration = registration = Registration(pool, self._device)
+        self._registered_first = runtime.spawn(registration.first).result()
+        self._transfers.use(registration)
+        if not (layouts := [planes.load for planes in self._planes if planes]):
+            return 0.0
+        with torch.inference_mode():
+            for layout in layouts:  # Now, while a failure costs no request.
+                self._transfers.warm_up(layout, pool)
+            link_rate = self._transfers.measure_link(pool)
+        own_bytes = sum(layout.row_bytes for layout in layouts)
+        return (1 << 30) * own_bytes / sum(group.row_bytes for group in join.groups) / link_rate
+
+    def _register_rest(self) -> Future[float | None]:
+        outcome = runtime.spawn(partial(_register, self._registration, self._registered_first))
+        if self._device.type == "cpu":  # Its pages are only faulted in, and nothing waits for that.
+            outcome = Future()
+            outcome.set_result(0.0)
+        return outcome
 
     def _find_planes(self) -> None:
         if self._caches and not self._planes:
             self._planes = [self._caches.planes(*group) for group in enumerate(self._groups)]
 
-    def _rehearse(self) -> None:
-        """Compile the kernels and allocate the rings now, while a failure costs no request."""
-        transfers: tuple[Callable[..., None], ...] = (self._transfers.save, self._transfers.load)
-        for planes, group in zip(self._planes, self._groups, strict=False):
-            if planes:
-                rows = group.block_rows
-                # Block 0 is vLLM's null block. It is read, and gets its own bytes back.
-                runs = [planes.runs(Move(0, 0, rows, 0, rows, [0]))]
-                scratch = torch.empty(rows * group.row_bytes, dtype=torch.uint8)
-                with torch.inference_mode():
-                    for transfer in transfers:
-                        transfer(planes.load, runs, scratch, self._transfers.mark())
-
     def _leave(self) -> None:
-        if self._registered:
-            host_memory.unregister(self._pool)
+        self._transfers.use(None)
+        if self._registration:
+            self._registration.close()
         if self._member:
             self._member.close()
-        self._member, self._registered, self._pool = None, False, self._pool.new_empty(0)
+        self._member, self._registration, self._pool = None, None, self._pool.new_empty(0)
+
+
+def _register(registration: Registration | None, registered_first: bool) -> float | None:
+    if not (registration and registration.rest() and registered_first):
+        raise RuntimeError("the driver refused")
+    return 0.0

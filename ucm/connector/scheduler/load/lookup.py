@@ -1,26 +1,38 @@
-"""Finds the longest prefix of a request that the store can put into memory, and leases it."""
+"""Finds the longest prefix of a request that the store can put into memory, and leases it.
 
-from collections.abc import Generator, Iterable, Iterator
+A lookup is a generator that yields whatever it waits for, so it can span steps. One that stays in
+memory ends within the step that asks: the store finds and leases its chunks in one message.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from ucm import runtime
 from ucm.connector.keys.extra_keys import ExtraKeys
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.layout.chunks import ChunkLayout, Span
+from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.chunk import slot_size
 from ucm.store.connection import Call, Connection
-from ucm.store.protocol import ABSENT, MAX_KEYS, MAX_TIMEOUT, MEMORY, REMOTE, Found, Slot
+from ucm.store.protocol import MAX_KEYS, MAX_TIMEOUT, Found, Slot, Tier
 
-MIN_GAIN = 16  # Tokens. Fewer are computed sooner than the step that a load costs.
-MAX_ENDS = 512  # Block ends tried for a model with windows or states.
-MAX_LEASES = 4  # Tries, each after the last found a chunk gone.
-PROBE_SECONDS = 1.0  # For the tiers that others write to, to say what they have.
+MIN_GAIN = 16  # Tokens. A shorter hit is not worth a lookup.
+MAX_ENDS = 512  # Block ends that are tried for a model with windows or states.
+MAX_LEASES = 4  # Tries, each after the last one found a chunk gone.
+PROBE_SECONDS = 1.0  # The tiers that others write to get this long to say what they have.
+ABSENCE_SECONDS = 5.0  # How long to trust that those tiers still lack a chunk.
 PAUSE_SECONDS = (0.002, 0.05)  # Between looks for a prefiller's chunks: at first, and at most.
-STEP_TOKENS = 16384  # Hashed in one step. A longer prompt takes several, so that no step is slow.
-FIRST_CHUNKS = 16  # Of such a prompt, asked about first: a miss then costs no more.
 WINDOWS = 4  # Parts of a stream that fit into the room for leases.
+
+Lease = Call[list[Slot | None]]
+
+
+class Awaited(Protocol):
+    @property
+    def done(self) -> bool: ...
 
 
 class Pause:
@@ -32,19 +44,30 @@ class Pause:
         return runtime.now() >= self._until
 
 
-class NextStep:
+class MoreTime:
+    """The step's time for hashing is used up."""
+
     done = False
 
 
-Steps = Generator[Call | Pause | NextStep, None, None]
+Steps = Generator[Awaited, None, None]
+
+
+@dataclass
+class Learned:
+    """What one lookup of a request leaves to the next, as the prefetcher's does to vLLM's."""
+
+    read: dict[Span, Tier] = field(default_factory=dict)  # Chunks read from a lower tier for it.
+    absent: dict[Span, float] = field(default_factory=dict)  # When a probe did not find a chunk.
 
 
 @dataclass
 class Hit:
     end: int = 0
-    slots: dict[Span, Slot] = field(default_factory=dict)
-    lease: Call | None = None
+    size: int = 0  # Bytes.
+    slots: dict[Span, Slot] = field(default_factory=dict)  # Verified and leased.
     rest: list[Span] = field(default_factory=list)  # Stored, but not leased: the hit is a stream.
+    sources: dict[Span, Tier] = field(default_factory=dict)  # Of the chunks not found in memory.
 
 
 class Question(NamedTuple):
@@ -52,17 +75,17 @@ class Question(NamedTuple):
 
     chain: Chain
     extra_keys: ExtraKeys
-    tokens: int
-    have: int  # On the device already.
-    most: int  # Wanted beyond those.
-    promised: int  # By a prefiller. Up to this end, chunks are waited for.
-    read: dict[Span, int]  # The tier of each chunk read for it, kept from one lookup to the next.
+    num_tokens: int
+    num_computed_tokens: int  # On the device already.
+    max_load_tokens: int  # Wanted beyond those.
+    promised: int  # A prefiller is publishing the tokens up to here, so they are waited for.
+    learned: Learned
 
 
 class Limits(NamedTuple):
-    room: int  # Bytes that it may lease.
+    room: int  # Bytes that the lookup may lease.
     streams: bool  # Whether a hit may be larger than that.
-    timeout: float
+    timeout: float  # Seconds that it may wait for storage.
     prefill_rate: float  # Tokens per second, which a read must beat. 0 if unknown.
 
 
@@ -77,164 +100,172 @@ class Lookup:
         limits: Limits,
         monitor: Monitor | None,
     ) -> None:
-        chain, extra_keys, tokens, have, most, promised, self._read = question
-        self.room, self._streams, timeout, prefill_rate = limits
-        self.connection, self.have = connection, have
+        self.connection, self.question, self.room = connection, question, limits.room
         self.hit = Hit()
-        self.miss = "absent"  # Why the hit goes no further.
-        self.stored = 0  # Whole chunks of full attention up to here need no save.
-        self.sources: dict[Span, int] = {}  # Tiers of the hit's chunks; memory if not named.
-        self.done = False
-        self.takes_long = False  # Its next answer is not worth waiting for within a step.
+        self.miss = MissReason.ABSENT  # Why the hit goes no further.
+        self.stored = 0  # Whole chunks of full attention up to this token need no save.
         self.found: Found | None = None  # The store's last answer.
-        self._layout, self._chain, self._extra_keys, self._monitor = (
-            layout,
-            chain,
-            extra_keys,
-            monitor,
-        )
-        self._tokens = tokens
-        self._top = layout.reach(tokens, min(extra_keys.limit, have + most + layout.lookahead))
+        self.done = False
+        self.takes_long = False  # What it waits for is not worth waiting for within a step.
+        self._layout, self._limits, self._monitor = layout, limits, monitor
+        self._chain, self._learned = question.chain, question.learned
+        self._computed, tokens = question.num_computed_tokens, question.num_tokens
+        keyable, wanted = question.extra_keys.limit, self._computed + question.max_load_tokens
+        self._top = layout.reach(tokens, min(keyable, wanted + layout.lookahead))  # Furthest end.
         if self._top < layout.reach(tokens, tokens):
-            self.miss = "unkeyable" if extra_keys.limit <= have + most else "not_wanted"
-        self._promised = min(promised, self._top) // layout.grain * layout.grain
-        self._timeout, self._deadline = timeout, runtime.now() + timeout
-        self._prefill_rate = 0.0 if promised else prefill_rate  # A decoder is not there to prefill.
-        self._rates = [0.0] * (REMOTE + 1)
-        self._probes = 0
-        self._tiers: dict[Span, int] = {}
-        self._probed: set[Span] = set()
+            self.miss = MissReason.UNKEYABLE if keyable <= wanted else MissReason.NOT_WANTED
+        now = runtime.now()
+        self._deadline = now + limits.timeout  # For storage.
+        self._hash_until = 0.0
+        self._tiers: dict[Span, Tier] = {}  # Of every chunk that the store was asked about.
+        self._probed = {
+            span for span, at in self._learned.absent.items() if now - at < ABSENCE_SECONDS
+        }
+        self._releases: list[Callable[[], None]] = []  # One for each call that holds leases.
+        self._slots: dict[Span, Slot] = {}  # What those calls hold.
         self._steps = self._run()
-        self._call: Call | Pause | NextStep | None = None
+        self._awaited: Awaited | None = None
 
-    def advance(self, new_step: bool = False) -> bool:
-        """Go on as far as the replies allow. True if that sent a new call."""
-        sent = False
-        while not self.done and (self._call is None or self._call.done):
-            self._call = next(self._steps, None)
-            self.done, sent = self._call is None, True
-        if new_step and isinstance(self._call, NextStep):
-            self._call.done = True
-        return sent and not self.done
+    def advance(self, hash_until: float) -> bool:
+        """Go on as far as the replies allow, and hash no longer than until that time. True if the
+        lookup now waits for something new."""
+        self._hash_until, moved = hash_until, False
+        if isinstance(self._awaited, MoreTime):
+            self._awaited.done = runtime.now() < hash_until
+        while not self.done and (self._awaited is None or self._awaited.done):
+            self._awaited = next(self._steps, None)
+            self.done, moved = self._awaited is None, True
+        return moved and not self.done
 
     def release(self) -> None:
-        self._end_lease()
+        self._end_leases()
         self.done = True
 
-    def bytes_read(self) -> int:
-        return self.size(self.sources)
-
     def size(self, spans: Iterable[Span]) -> int:
+        """The bytes of their slots."""
         return sum(slot_size(self._layout.length(span)) for span in spans)
 
     def window(self, spans: list[Span]) -> list[Span]:
         """The first part of a stream of these."""
         return spans[: self._fit(spans, self.room // WINDOWS) or 1]
 
-    def lease_part(self, spans: list[Span]) -> Call:
-        """It may have to wait for the reads of the parts before it."""
-        return self._call_lease(spans, min(WINDOWS * self._timeout, MAX_TIMEOUT))
+    def lease_part(self, spans: list[Span]) -> Lease:
+        """For a stream. It may have to wait for the reads of the parts before it."""
+        timeout = min(WINDOWS * self._limits.timeout, MAX_TIMEOUT)
+        return self.connection.lease(self._keys(spans), timeout)
 
     def _run(self) -> Steps:
         layout = self._layout
         if not self._worthwhile(self._top):
             return
         whole = layout.spans(self._top // layout.chunk * layout.chunk, layout.full)
-        needed = [span for span in whole if span.stop > self.have]
+        needed = [span for span in whole if span.stop > self._computed]
         yield from self._find_run(whole)
-        if self._worthwhile(self._promised):
-            yield from self._await_prefiller()
+        promised = min(self.question.promised, self._top) // layout.grain * layout.grain
+        if self._worthwhile(promised):
+            yield from self._await_prefiller(promised)
         frontier = None
         while frontier != (frontier := self._first_gap(needed)):
-            yield from self._reach(frontier)
+            yield from self._hash_to(frontier)
             ends = self._ends(frontier)
-            yield from self._find([self._last_span(end) for end in ends])
-            if self._probes:  # One round trip, unless it finds something.
+            # Of the many windows or states that may be found here, a hit needs only one.
+            yield from self._find(list(map(self._last_span, ends)), lease=not layout.local)
+            if self._may_probe:  # One round trip, unless it finds something.
                 yield from self._probe(self._likeliest(needed, ends))
                 yield from self._find_run(needed)
         if self.found and not self.found.readable:
-            self.miss = "paused" if self.found.paused else "unavailable"
-        yield from self._next_step_if_long(frontier or 0)
+            self.miss = MissReason.PAUSED if self.found.paused else MissReason.UNAVAILABLE
         yield from self._lease_furthest(ends)
         self.stored = self._first_gap(whole) if layout.full else 0
-        yield from self._next_step_if_long(self.hit.end)
 
     def _lease_furthest(self, ends: list[int]) -> Steps:
-        leases = 0
+        tries = 0
         for end, spans, fits in self._fitting(ends):
-            yield from self._next_step_if_long(end)
             yield from self._find(spans)
-            if self._probes:
+            if self._may_probe:
                 yield from self._probe([span for span in spans if self._unknown(span)])
             if not all(map(self._tiers.get, spans)) or self._slower_than_prefill(end, spans):
                 continue
             head = spans if fits else self.window(spans)
-            if not all(span in self.hit.slots for span in head):
-                if (leases := leases + 1) > MAX_LEASES:
+            # A stream must hold no more than its first part, or the next ones find no room.
+            if not fits or not all(span in self._slots for span in head):
+                if (tries := tries + 1) > MAX_LEASES:
                     break
                 yield from self._lease(head)
-            slots = self.hit.slots
-            if len(own := {span: slots[span] for span in head if span in slots}) == len(head):
-                self.hit = Hit(end, own, self.hit.lease, spans[len(head) :])
-                self.sources = {span: self._read[span] for span in head if span in self._read}
-                self.sources |= {span: self._tiers[span] for span in self.hit.rest}
+            if all(span in self._slots for span in head):
+                read, rest = self._learned.read, spans[len(head) :]
+                sources = {span: read[span] for span in head if span in read}
+                sources |= {span: self._tiers[span] for span in rest}
+                slots = {span: self._slots[span] for span in head}
+                size = sum(slot.length for slot in slots.values()) + self.size(rest)
+                self.hit = Hit(end, size, slots, rest, sources)
                 return
-        self._end_lease()
+        self._end_leases()
 
-    def _await_prefiller(self) -> Steps:
-        spans = self._layout.spans(self._promised, after=self.have)
-        yield from self._reach(self._promised)
+    def _await_prefiller(self, promised: int) -> Steps:
+        spans = self._layout.spans(promised, after=self._computed)
+        yield from self._hash_to(promised)
         yield from self._find(spans)
         pause, fetching = PAUSE_SECONDS[0], False
         while missing := [span for span in spans if not self._tiers[span]]:
+            self._end_leases()  # Others may need the room meanwhile.
             if not (self.found and self.found.readable) or runtime.now() > self._deadline:
-                self._note("late_handovers", "slow", "recomputes what a prefiller did not deliver")
+                message = "recomputes what a prefiller did not deliver"
+                self._note("late_handovers", MissReason.SLOW, message)
                 break
-            yield from self._probe(missing[: self._probes or None])
+            yield from self._probe(missing[: self.found.probes or None])
             if not self._tiers[missing[0]]:
-                ready = [s for s in spans[: spans.index(missing[0])] if self._tiers[s] > MEMORY]
-                if ready and not fetching:  # Read those while the rest is on its way.
-                    yield from self._lease(ready[: self._fit(ready, self.room)])
-                    self._end_lease()  # Others may need the room meanwhile.
+                arrived = spans[: spans.index(missing[0])]
+                unread = [span for span in arrived if self._tiers[span] > Tier.MEMORY]
+                if unread and not fetching:  # Read those while the rest is on its way.
+                    yield from self._lease(unread[: self._fit(unread, self.room)])
+                    self._end_leases()
                     fetching = True
-                yield from self._wait(Pause(pause))
+                yield from self._wait(Pause(pause), long=True)
                 pause = min(1.5 * pause, PAUSE_SECONDS[1])
-        self._deadline = runtime.now() + self._timeout
+        self._deadline = runtime.now() + self._limits.timeout
 
     # What to ask about.
+
+    @property
+    def _may_probe(self) -> int:
+        """How many keys one probe should ask about. 0 if no tier could know more than the store."""
+        return self.found.probes if self.found else 0
 
     def _unknown(self, span: Span) -> bool:
         return not self._tiers.get(span) and span not in self._probed
 
     def _likeliest(self, whole: list[Span], ends: list[int]) -> list[Span]:
         """As many as one probe may ask about: the next whole chunks, and the likeliest ends."""
-        layout = self._layout
+        layout, most = self._layout, self._may_probe
         if ends and ends[0] == self._top and self._tiers[self._last_span(ends[0])]:
             return []
         ranked = sorted(
-            ends, key=lambda e: (e != self._top, e % layout.checkpoint > 0, e % layout.block)
+            ends,
+            key=lambda end: (end != self._top, end % layout.checkpoint > 0, end % layout.block),
         )
-        chunks = list(filter(self._unknown, whole))[: self._probes // 2]
-        lasts = filter(self._unknown, map(self._last_span, ranked))
-        return list(dict.fromkeys([*chunks, *lasts]))[: self._probes]
+        chunks = [span for span in whole if not self._tiers.get(span)][: most // 2]
+        lasts = [span for span in map(self._last_span, ranked) if not self._tiers.get(span)]
+        return list(filter(self._unknown, list(dict.fromkeys([*chunks, *lasts]))[:most]))
 
     def _worthwhile(self, end: int) -> bool:
-        return min(end, self._tokens - 1) - self.have >= min(MIN_GAIN, self._layout.block - 1)
+        gain = min(end, self.question.num_tokens - 1) - self._computed
+        return gain >= min(MIN_GAIN, self._layout.block - 1)
 
     def _first_gap(self, spans: Iterable[Span]) -> int:
         whole = self._top // self._layout.chunk * self._layout.chunk
         return next((span.start for span in spans if not self._tiers.get(span)), whole)
 
     def _ends(self, frontier: int) -> list[int]:
-        """Where a hit might end, furthest first: after a whole chunk, or after a short one."""
+        """Where a hit might end, furthest first: after a whole chunk, or after a tail."""
         layout = self._layout
         last = min(frontier + layout.chunk - layout.grain, self._top)
         # A window or a state is kept where a prompt or a reply once ended, which may lie far back.
         first = max(last - MAX_ENDS * layout.grain, 0) if layout.local else frontier
-        short = range(max(first, self.have) + layout.grain, last + 1, layout.grain)
-        self._chain.prepare(short)
-        ends = sorted({*short, *range(frontier, self.have, -layout.chunk)}, reverse=True)
-        for span in self._extra_keys.unbroken:
+        tails = range(max(first, self._computed) + layout.grain, last + 1, layout.grain)
+        self._chain.prepare(tails)
+        ends = sorted({*tails, *range(frontier, self._computed, -layout.chunk)}, reverse=True)
+        for span in self.question.extra_keys.unbroken:
             ends = [end for end in ends if end not in span]
         while ends and not self._worthwhile(ends[-1]):
             ends.pop()
@@ -251,18 +282,18 @@ class Lookup:
 
     def _fitting(self, ends: list[int]) -> Iterator[tuple[int, list[Span], bool]]:
         """Those ends that are still possible, with their chunks and whether these fit the room."""
-        layout, too_far = self._layout, self._top + 1
+        layout, too_far, streams = self._layout, self._top + 1, self._limits.streams
         for end in ends:
             if end >= too_far or not self._tiers[self._last_span(end)]:
                 continue
-            spans = layout.spans(end, after=self.have)
-            bad = next((n for n, s in enumerate(spans) if self._tiers.get(s) == ABSENT), len(spans))
+            spans = layout.spans(end, after=self._computed)
+            tiers = list(map(self._tiers.get, spans))
+            bad = tiers.index(Tier.ABSENT) if Tier.ABSENT in tiers else len(spans)
             fit = self._fit(spans, self.room)
-            if fit < bad and not (self._streams and fit):
-                advice = "" if self._streams else ", or set kv_load_failure_policy to recompute"
-                self._note(
-                    "shortened_hits", "too_large", f"shortened a hit: raise cpu_size{advice}"
-                )
+            if fit < bad and not (streams and fit):
+                advice = "" if streams else ", or set kv_load_failure_policy to recompute"
+                message = f"shortened a hit: raise cpu_size{advice}"
+                self._note("shortened_hits", MissReason.TOO_LARGE, message)
                 bad = fit
             if bad == len(spans):
                 yield end, spans, fit == len(spans)
@@ -270,7 +301,7 @@ class Lookup:
                 too_far = spans[bad].stop if spans[bad].group in layout.full else end
 
     def _fit(self, spans: list[Span], room: int) -> int:
-        """How many of the first do."""
+        """How many of the first spans fit into so many bytes."""
         if len(spans) * slot_size(self._layout.longest) <= room:
             return len(spans)
         for count, span in enumerate(spans):
@@ -280,21 +311,25 @@ class Lookup:
 
     def _slower_than_prefill(self, end: int, spans: list[Span]) -> bool:
         """If so, the chunks to be read count as absent, and a shorter hit may come from memory."""
-        rates = {span: rate for span in spans if (rate := self._rates[self._tiers[span]])}
-        if not rates or not self._prefill_rate:
+        # A decoder is not there to prefill.
+        if not self.found or not self._limits.prefill_rate or self.question.promised:
+            return False
+        rates = {span: rate for span in spans if (rate := self.found.rates[self._tiers[span]])}
+        if not rates:
             return False
         reading = sum(self._layout.length(span) / rate for span, rate in rates.items())
         # Without these chunks the hit would end before the first of them.
         head = next(iter(rates))
         first = head.start if head.group in self._layout.full else 0
-        if reading <= (end - max(first, self.have)) / self._prefill_rate:
+        if reading <= (end - max(first, self._computed)) / self._limits.prefill_rate:
             return False
-        self._note("slow_loads", "slow", "recomputes a prefix, which is faster than reading it")
-        self._tiers.update(dict.fromkeys(rates, ABSENT))
+        message = "recomputes a prefix, which is faster than reading it"
+        self._note("slow_loads", MissReason.SLOW, message)
+        self._tiers.update(dict.fromkeys(rates, Tier.ABSENT))
         self._probed.update(rates)
         return True
 
-    def _note(self, fault: str, miss: str, message: str) -> None:
+    def _note(self, fault: str, miss: MissReason, message: str) -> None:
         self.miss = miss
         if self._monitor:
             self._monitor.note(fault, message)
@@ -302,85 +337,96 @@ class Lookup:
     # Asking, and waiting.
 
     def _find_run(self, spans: list[Span]) -> Steps:
-        """As far as the first that the hit needs and the store lacks."""
-        most = max(STEP_TOKENS // self._layout.chunk, 1) * len(self._layout.full)
-        size = FIRST_CHUNKS if len(spans) > most else len(spans)
-        start = 0
-        while some := spans[start : start + size]:
-            yield from self._reach(some[-1].stop)
+        """As far as the first that the hit needs and the store lacks. What is hashed is asked about
+        first, so that a long prompt which misses never waits for the rest of its hashes."""
+        deadline = 0.0
+        while spans:
+            hashed = self._chain.hash_until(spans[-1].stop, deadline)
+            some = [span for span in spans if span.stop <= hashed]
             yield from self._find(some)
-            if any(span.stop > self.have and not self._tiers[span] for span in some):
+            if any(span.stop > self._computed and not self._tiers[span] for span in some):
                 break
-            start, size = start + size, most
+            if spans := spans[len(some) :]:
+                yield from self._await_more_time()
+            deadline = self._hash_until
 
-    def _reach(self, position: int) -> Steps:
-        """Hash this far, a step's worth at a time."""
-        while position - self._chain.hashed > STEP_TOKENS + self._layout.chunk:
-            self._chain.hash_to(self._chain.hashed + STEP_TOKENS)
-            yield from self._next_step()
+    def _hash_to(self, position: int) -> Steps:
+        while self._chain.hash_until(position, self._hash_until) < position:
+            yield from self._await_more_time()
 
-    def _next_step_if_long(self, tokens: int) -> Steps:
-        if tokens - self.have > STEP_TOKENS:
-            yield from self._next_step()
-
-    def _next_step(self) -> Steps:
+    def _await_more_time(self) -> Steps:
         began = runtime.now()
-        yield from self._wait(NextStep())
-        self._deadline += runtime.now() - began  # That was no wait for storage.
+        if began >= self._hash_until:
+            yield from self._wait(MoreTime(), long=True)
+            self._deadline += runtime.now() - began  # That was no wait for storage.
 
-    def _wait(self, until: Call | Pause | NextStep, long: bool = True) -> Steps:
+    def _wait(self, awaited: Awaited, long: bool) -> Steps:
         self.takes_long = long
-        yield until
+        yield awaited
         self.takes_long = False
 
-    def _find(self, spans: list[Span]) -> Steps:
-        unknown = [span for span in spans if span not in self._tiers]
-        self._tiers.update(dict.fromkeys(unknown, ABSENT))
-        if unknown := unknown[:MAX_KEYS]:
-            yield from self._ask(unknown, "find")
+    def _keys(self, spans: list[Span]) -> list[bytes]:
+        return list(map(self._chain.key, spans))
+
+    def _find(self, spans: list[Span], lease: bool = True) -> Steps:
+        """With `lease`, those that are in memory and not on the device are leased at once."""
+        spans = [span for span in spans if span not in self._tiers]
+        self._tiers.update(dict.fromkeys(spans, Tier.ABSENT))
+        if not (spans := spans[:MAX_KEYS]):
+            return
+        first = sum(span.stop <= self._computed for span in spans) if lease else len(spans)
+        room = self.room - sum(slot_size(slot.length) for slot in self._slots.values())
+        call = self.connection.claim(self._keys(spans), first, room)
+        self._releases.append(partial(self.connection.release, call))
+        yield from self._wait(call, long=False)
+        found, slots = call.result or (None, [])
+        self._hear(spans, found)
+        for span, slot in zip(spans, slots, strict=False):
+            if slot and slot.length == self._layout.length(span):
+                self._slots[span] = slot
 
     def _probe(self, spans: list[Span]) -> Steps:
         self._probed.update(spans)
-        if spans := spans[:MAX_KEYS]:
-            left = max(self._deadline - runtime.now(), 0.0)
-            yield from self._ask(spans, "probe", min(left, PROBE_SECONDS))
-
-    def _ask(self, spans: list[Span], name: str, *arguments: float) -> Steps:
-        call = self.connection.call(name, [self._chain.key(s) for s in spans], *arguments)
-        yield from self._next_step_if_long(self._top if name == "find" else 0)
-        yield from self._wait(call, long=name == "probe")
-        if call.error:
-            self._probes, self.found, self.miss = 0, None, "unavailable"
+        if not (spans := spans[:MAX_KEYS]):
             return
-        self.found = Found(*call.result)
-        tiers, self._rates, self._probes, *_ = self.found
-        self._tiers.update(zip(spans, tiers, strict=True))
+        timeout = min(max(self._deadline - runtime.now(), 0.0), PROBE_SECONDS)
+        yield from self._wait(call := self.connection.probe(self._keys(spans), timeout), long=True)
+        self._hear(spans, call.result)
+        if self.found and self.found.readable:
+            absent = [span for span in spans if not self._tiers[span]]
+            self._learned.absent.update(dict.fromkeys(absent, runtime.now()))
 
-    def _call_lease(self, spans: list[Span], timeout: float) -> Call:
-        return self.connection.call("lease", [self._chain.key(span) for span in spans], timeout)
+    def _hear(self, spans: list[Span], found: Found | None) -> None:
+        self.found = found
+        if found:
+            self._tiers.update(zip(spans, map(_TIERS.__getitem__, found.tiers), strict=True))
+        else:
+            self.miss = MissReason.UNAVAILABLE
 
     def _lease(self, spans: list[Span]) -> Steps:
-        tiers, before = self._tiers, self.hit.lease
-        call = self._call_lease(spans, max(self._deadline - runtime.now(), 0.0))
-        self.hit = Hit(lease=call)
-        if before:
-            self.connection.release(before)
-        self._read |= (lower := {span: tiers[span] for span in spans if tiers[span] > MEMORY})
-        yield from self._next_step_if_long(spans[-1].stop if spans else 0)
+        """Have these read into memory. The new lease replaces all earlier ones."""
+        tiers, read = self._tiers, self._learned.read
+        call = self.connection.lease(self._keys(spans), max(self._deadline - runtime.now(), 0.0))
+        self._end_leases()
+        self._releases.append(partial(self.connection.release, call))
+        read |= (lower := {span: tiers[span] for span in spans if tiers[span] > Tier.MEMORY})
         yield from self._wait(call, long=bool(lower))
-        for span, answer in zip(spans, call.result or [None] * len(spans), strict=True):
-            if answer and (slot := Slot(*answer)).length == self._layout.length(span):
-                self.hit.slots[span], tiers[span] = slot, MEMORY
-                if slot.tier > MEMORY:
-                    self._read[span] = slot.tier
+        for span, slot in zip(spans, call.result or [None] * len(spans), strict=True):
+            if slot and slot.length == self._layout.length(span):
+                self._slots[span], tiers[span] = slot, Tier.MEMORY
+                if slot.tier > Tier.MEMORY:
+                    read[span] = slot.tier
             else:
-                tiers[span] = ABSENT
+                tiers[span] = Tier.ABSENT
                 self._probed.add(span)
-                self.miss = "unavailable" if call.error else "unreadable"
-        if len(self.hit.slots) < len(spans) and runtime.now() >= self._deadline:
-            self._note("late_loads", "slow", "shortened a hit at load_timeout")
+                self.miss = MissReason.UNAVAILABLE if call.error else MissReason.UNREADABLE
+        if len(self._slots) < len(spans) and runtime.now() >= self._deadline:
+            self._note("late_loads", MissReason.SLOW, "shortened a hit at load_timeout")
 
-    def _end_lease(self) -> None:
-        if self.hit.lease:
-            self.connection.release(self.hit.lease)
-        self.hit = Hit()
+    def _end_leases(self) -> None:
+        while self._releases:
+            self._releases.pop()()
+        self._slots = {}
+
+
+_TIERS = list(Tier)  # By number. Indexing is ten times quicker than calling the enum.

@@ -1,202 +1,251 @@
 """Answers vLLM's question "how many tokens do you have?", and turns the answer into a load."""
 
-from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from ucm import runtime
+from ucm.connector.keys.manager import KeyManager
 from ucm.connector.layout.chunks import ChunkLayout
-from ucm.connector.metadata import Move
-from ucm.connector.scheduler.load.lookup import Limits, Lookup, Question
-from ucm.connector.scheduler.load.request_load import RequestLoad
-from ucm.connector.scheduler.state import RequestState
+from ucm.connector.metadata import AsyncLoad, SyncLoad
+from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
+from ucm.connector.scheduler.load.choice import LoadChooser, Mode
+from ucm.connector.scheduler.load.lookup import Learned, Limits, Lookup, Question
+from ucm.connector.scheduler.load.prefetch import Prefetcher
+from ucm.connector.scheduler.load.request_load import Release, RequestLoad
+from ucm.connector.scheduler.load.speeds import Speeds
+from ucm.connector.scheduler.state import Answer, Looking, Queued, RequestState, Status
 from ucm.connector.scheduler.store_link import StoreLink
+from ucm.metrics import MissReason
 from ucm.monitor import Monitor
-from ucm.store.connection import Call
-from ucm.store.protocol import LEASE_SHARE, TIER_NAMES
+from ucm.store.protocol import LEASE_SHARE, Tier
 
-STEP_WAIT_SECONDS = 0.010  # In all, per step, for replies that need no storage.
-LEASE_SECONDS = 5.0  # Since vLLM last asked about the request.
-MAX_LOOKUPS = 256  # Requests that have one, and loads under way.
-MAX_EXPIRIES = 4  # In one wait of one request.
-SAMPLE_TOKENS = 256  # A smaller step says little about the speed of prefill.
+# What one step spends at most: on lookups, which hash and wait for replies that need no storage,
+# and on hashing the prompts that have just arrived.
+LOOKUP_SECONDS = 0.010
+ARRIVAL_SECONDS = 0.005
+LEASE_SECONDS = 5.0  # A lease lasts this long after vLLM has last asked about its request.
+IDLE_LEASE_SECONDS = 0.1  # Or this long, in an engine that does nothing, as a paused one.
+MAX_LOOKUPS = 256  # Requests that have a lookup, or a load under way.
+MAX_EXPIRIES = 4  # Of leases, in one wait of one request.
 
 
-@dataclass
-class Part:
-    """Of a stream, with the workers."""
-
-    load: RequestLoad
-    lease: Call
-    pending_count: int
+class LoadOptions(NamedTuple):
+    timeout: float  # Seconds that a request may wait for storage.
+    streams: bool  # A stream can fail after its promise, so vLLM must be set to recompute.
 
 
 class LoadManager:
     def __init__(
         self,
         layout: ChunkLayout,
+        keys: KeyManager,
         link: StoreLink,
-        ranks: int,
-        timeout: float,
-        streams: bool,
+        jobs: TransferJobs,
+        speeds: Speeds,
+        chooser: LoadChooser,
+        options: LoadOptions,
         monitor: Monitor,
     ) -> None:
-        """A load that `streams` can fail after its promise, so vLLM must be set to recompute."""
-        self._layout, self._link, self._ranks = layout, link, ranks
-        self._timeout, self._may_stream, self._monitor = timeout, streams, monitor
-        self._looking: dict[RequestState, None] = {}
-        self._wait_left = STEP_WAIT_SECONDS
-        self._prefill_rate = 0.0  # Tokens per second.
-        self._probe: tuple[RequestState, int, int, float] | None = None
-        self._streams: dict[str, RequestLoad] = {}
-        self._parts: dict[int, Part] = {}
-        self._numbers = count()
-        self.loads: dict[str, RequestLoad] = {}  # By request. Their leases do not expire.
-        # For the next plan.
-        self.moves: dict[str, list[Move] | None] = {}
-        self.part_moves: dict[int, list[Move]] = {}
+        self._layout, self._link, self._jobs, self._monitor = layout, link, jobs, monitor
+        self._keys, self._speeds, self._chooser = keys, speeds, chooser
+        self._timeout, self._may_stream = options
+        self._prefetcher = Prefetcher(self._prefetch)
+        self._lookups: dict[RequestState, Lookup] = {}  # Of requests in LOOKUP.
+        self._loads: dict[RequestLoad, dict[Tier, int]] = {}  # With their tokens by tier.
+        self._streams: dict[RequestState, RequestLoad] = {}  # Loads that have parts left.
+        self._lookup_seconds, self._arrival_seconds = LOOKUP_SECONDS, ARRIVAL_SECONDS  # Left.
+        self._worked_at = 0.0  # When the engine last computed, loaded, or asked about a request.
+        # Told of each asynchronous load that all ranks have ended, and whether it was good.
+        self.on_load_end: Callable[[str, bool], None] = lambda request_id, good: None
 
-    def match(self, state: RequestState, have: int) -> int | None:
-        """The tokens that can be loaded beyond `have`, or None for "ask again"."""
-        connection, lookup = self._link.ready, state.lookup
-        state.last_asked = runtime.now()
+    @property
+    def loading(self) -> bool:
+        return bool(self._loads)
+
+    @property
+    def holds_leases(self) -> bool:
+        return bool(self._lookups or self._loads or self._prefetcher.holds_leases)
+
+    def arrive(self, state: RequestState) -> None:
+        """Hash its prompt now, so that its lookup has the step's time for the store."""
+        self._prefetcher.waiting[state] = None
+        if self._arrival_seconds > 0 and (chain := state.find_chain(self._keys)):
+            until = runtime.now() + self._arrival_seconds
+            chain.hash_until(state.request.num_tokens - self._layout.lookahead, until)
+            self._arrival_seconds = until - runtime.now()
+
+    def match(self, state: RequestState, looking: Looking, promised: int) -> Answer | None:
+        """None stands for "ask again". A prefiller has `promised` the tokens up to there."""
+        self._prefetcher.forget(state)
+        self._worked_at, waited = looking.last_asked, looking.waited()
+        lookup, computed = self._lookups.get(state), looking.num_computed_tokens
         # With fewer tokens on the device than before, the lease no longer covers the gap.
-        if lookup and (lookup.connection is not connection or have < lookup.have):
+        if lookup and (
+            lookup.connection is not self._link.ready
+            or computed < lookup.question.num_computed_tokens
+        ):
             self.release(state)
-        if not state.lookup:
-            if state.expiries >= MAX_EXPIRIES:  # Each new lookup could cost it its turn again.
+        if state not in self._lookups:
+            if looking.expiries >= MAX_EXPIRIES:  # Each new lookup could cost it its turn again.
                 self._monitor.note("expired_leases", "recomputes a request that waited too long")
-                return 0
-            if len(self._looking) + len(self.loads) >= MAX_LOOKUPS:
-                return None
-            assert connection
-            room = int(len(connection.wire.pool) * LEASE_SHARE)
-            limits = Limits(room, self._may_stream, self._timeout, self._prefill_rate)
-            state.lookup = self._look_up(state, have, state.promised or 0, limits, self._monitor)
-            self._looking[state] = None
-            state.promised = 0  # It is waited for once.
-        lookup = state.lookup
-        self._advance(lookup)
-        if not lookup.done:
-            return None
-        state.miss = lookup.miss
-        return max(min(lookup.hit.end, state.request.num_tokens - 1) - have, 0)
+                return Answer(miss=MissReason.UNAVAILABLE)
+            is_full = len(self._lookups) + len(self._loads) >= MAX_LOOKUPS
+            if is_full or not state.find_chain(self._keys):
+                # A lookup has a deadline of its own. This one is for the wait before it begins.
+                return Answer(miss=MissReason.UNAVAILABLE) if waited > self._timeout else None
+            self._lookups[state] = self._look_up(state, looking.learned, computed, promised)
+            state.await_prefiller()
+        self._advance(lookup := self._lookups[state])
+        return self._answer(state, lookup, computed) if lookup.done else None
 
-    def prefetch(self, state: RequestState, room: int) -> Lookup:
-        """It counts no fault, and waits for no prefiller."""
-        return self._look_up(
-            state, 0, 0, Limits(room, False, self._timeout, self._prefill_rate), None
-        )
+    def lookup_of(self, state: RequestState) -> Lookup | None:
+        return self._lookups.get(state)
 
-    def start(self, state: RequestState, table: tuple[list[int], ...], tokens: int) -> None:
-        """vLLM has allocated blocks for the last `tokens` of the hit."""
-        lookup, name = state.lookup, state.request.request_id
-        assert lookup
-        # From here on vLLM waits for the workers' report, whatever goes wrong below.
-        self.moves[name] = None
-        load = self.loads[name] = RequestLoad(self._layout, lookup, table)
-        state.lookup = None
-        del self._looking[state]
-        end = min(lookup.hit.end, state.request.num_tokens - 1)
-        moves = load.begin(end - tokens, end)
-        state.loaded = load.tokens
+    def start(
+        self, state: RequestState, looking: Looking, table: tuple[list[int], ...], tokens: int
+    ) -> dict[Tier, int]:
+        """vLLM has allocated blocks for `tokens` of the hit. Returns those tokens by tier."""
+        start, is_async = looking.num_computed_tokens, looking.answer.is_async
+        # vLLM now counts on this load. So it is queued first as one that fails, whatever follows.
+        promise: AsyncLoad | SyncLoad = AsyncLoad(None, state.request.request_id)
+        if not is_async:
+            size = self._layout.groups[0].block_tokens
+            blocks = table[0][start // size : -(-(start + tokens) // size)]
+            promise = SyncLoad(None, [block for block in blocks if block])  # 0 is the null block.
+        job = self._jobs.add(promise, partial(self._end, state, None))
+        load = RequestLoad(self._layout, self._lookups.pop(state), table, start, start + tokens)
+        job.on_done = partial(self._end, state, load)
+        self._loads[load] = by_tier = load.tokens_by_tier()
+        moves = load.leased_moves()
         if load.streaming:
-            self._add_part(load, load.first_part(), moves)
-            self._streams[name] = load
-            del self.moves[name]
+            job.work, job.on_done = AsyncLoad(moves), partial(_end_part, load, load.begin_stream())
+            self._streams[state] = load
         else:
-            self.moves[name] = moves
+            job.work = replace(promise, moves=moves)
+        self._chooser.admitted(looking.num_asked_tokens, tokens, 0 if is_async else load.size)
+        self._monitor.count(f"loads {(Mode.ASYNC if is_async else Mode.SYNC).value}")
+        return by_tier
 
-    def part_copied(self, number: int, good: bool) -> None:
-        part = self._parts[number]
-        part.pending_count -= 1
-        if not good:
-            part.load.fail()
-        if not part.pending_count:
-            part.load.release(self._parts.pop(number).lease)
-
-    def fail(self, request_id: str) -> None:
-        if load := self.loads.get(request_id):
-            load.fail()
-
-    def stop_streams(self, request_id: str | None = None) -> None:
-        """That request's, or all."""
-        for name, load in self._streams.items():
-            if request_id in (name, None):
-                load.fail("not_wanted")
-
-    def finished(self, request_id: str) -> None:
-        if not (load := self.loads.pop(request_id, None)):
-            return
-        load.end()
-        if load.miss:
-            return self._monitor.count(f"missed_tokens {load.miss}", sum(load.tokens.values()))
-        self._monitor.moved("memory", "read", load.size, runtime.now() - load.began)
-        for tier, tokens in load.tokens.items():
-            self._monitor.count(f"hit_tokens {TIER_NAMES[tier]}", tokens)
+    def skip(self, state: RequestState, looking: Looking) -> None:
+        """vLLM has allocated blocks, and loads nothing into them."""
+        if lookup := self._lookups.get(state):
+            found = max(lookup.hit.end - looking.num_computed_tokens, 0)
+            self._chooser.admitted(looking.num_asked_tokens, found, 0)
 
     def release(self, state: RequestState) -> None:
-        if state.lookup:
-            state.lookup.release()
-            state.lookup = None
-            del self._looking[state]
+        """End the request's lookups. A load keeps its leases until all ranks have reported."""
+        self._prefetcher.forget(state)
+        if lookup := self._lookups.pop(state, None):
+            lookup.release()
 
-    def end_step(self, output: Any, states: dict[str, RequestState]) -> None:
-        now = runtime.now()
-        self._wait_left = STEP_WAIT_SECONDS
-        for state in list(self._looking):
-            assert state.lookup
-            state.lookup.advance(new_step=True)
-            if state.lookup.done and now - state.last_asked > LEASE_SECONDS:
-                self.release(state)
-                state.expiries += 1
-        for name, load in list(self._streams.items()):
-            for lease, moves in load.parts():
-                self._add_part(load, lease, moves)
+    def stop_streams(self, only: RequestState | None = None) -> None:
+        for state, load in self._streams.items():
+            if only in (state, None):
+                load.fail(MissReason.NOT_WANTED)
+
+    def loads_synchronously_into(self, blocks: Collection[int]) -> bool:
+        works = [job.work for job in self._jobs if isinstance(job.work, SyncLoad)]
+        return any(block in blocks for work in works for block in work.blocks)
+
+    def end_step(self, computes: bool) -> None:
+        """Go on with the lookups that vLLM has not asked about, and with the streams."""
+        if self._lookups or self._prefetcher.waiting:
+            self._advance_waiting(computes)
+        for state, load in list(self._streams.items()) if self._streams else ():
+            for moves, release in load.next_parts():
+                self._jobs.add(AsyncLoad(moves), partial(_end_part, load, release))
             if not load.streaming:  # vLLM takes a load's end only from the workers.
-                self.moves[name] = None if self._streams.pop(name).miss else []
-        tokens = output.total_num_scheduled_tokens
-        # Unless all requests decode, as they mostly do.
-        if tokens - len(output.num_scheduled_tokens) >= SAMPLE_TOKENS - 1 and not self._probe:
-            request_id, most = max(output.num_scheduled_tokens.items(), key=lambda item: item[1])
-            if most >= SAMPLE_TOKENS and (state := states.get(request_id)):  # type: ignore[assignment]
-                self._probe = (state, state.request.num_computed_tokens + most, tokens, now)
+                last = AsyncLoad(None if load.miss else [], state.request.request_id)
+                self._jobs.add(last, partial(self._end, state, self._streams.pop(state)))
+        self._lookup_seconds, self._arrival_seconds = LOOKUP_SECONDS, ARRIVAL_SECONDS
+        self._chooser.end_step()
 
-    def sample_prefill(self) -> None:
-        """Call after each step's output."""
-        if not self._probe:
-            return
-        state, end, tokens, began = self._probe
-        if state.computed >= end and (elapsed := runtime.now() - began) > 0:
-            rate = tokens / elapsed
-            self._prefill_rate = 0.75 * (self._prefill_rate or rate) + 0.25 * rate
-        if (
-            state.computed >= end
-            or not state.request.num_in_flight_tokens
-            or state.request.is_finished()
-        ):
-            self._probe = None
+    def _advance_waiting(self, computes: bool) -> None:
+        now = runtime.now()
+        if computes or self._loads:
+            self._worked_at = now
+        if now - self._worked_at > IDLE_LEASE_SECONDS:
+            # The engine is about to stop stepping, and would then keep these leases for ever.
+            for state in list(self._lookups):
+                self.release(state)
+            return self._prefetcher.interrupt()
+        hash_until = now + self._lookup_seconds
+        for state, lookup in list(self._lookups.items()):
+            lookup.advance(hash_until)
+            looking = state.look_up()
+            if lookup.done and now - looking.last_asked > LEASE_SECONDS:
+                self.release(state)
+                looking.expire()
+        if self._prefetcher.waiting and (connection := self._link.ready):
+            self._prefetcher.step(len(connection.wire.pool), hash_until)
+
+    def _answer(self, state: RequestState, lookup: Lookup, computed: int) -> Answer:
+        hit = lookup.hit
+        if (tokens := min(hit.end, state.request.num_tokens - 1) - computed) <= 0:
+            return Answer(miss=lookup.miss)
+        may_sync = self._link.registered and not hit.rest
+        must_load = bool(lookup.question.promised)  # A decoder is not there to prefill.
+        mode = self._chooser.choose(state, tokens, hit.size, may_sync, must_load)
+        if mode is Mode.RECOMPUTE:
+            return Answer(miss=MissReason.SLOW)
+        return Answer(tokens, lookup.miss, is_async=mode is Mode.ASYNC)
+
+    def _end(self, state: RequestState, load: RequestLoad | None, job: TransferJob) -> None:
+        if load:
+            load.end()
+            by_tier = self._loads.pop(load, {})
+            if job.good:
+                self._speeds.loaded(load.size, job.seconds)
+                self._monitor.moved("memory", "read", load.size, runtime.now() - load.began)
+                for tier, tokens in by_tier.items():
+                    self._monitor.count(f"hit_tokens {tier.label}", tokens)
+            else:
+                miss = load.miss or MissReason.UNREADABLE
+                self._monitor.count(f"missed_tokens {miss.value}", load.num_tokens)
+        if isinstance(job.work, AsyncLoad):
+            if state.status is Status.LOADING:  # Unless it was aborted.
+                state.end_load(job.good)
+            self.on_load_end(state.request.request_id, job.good)
+
+    def _prefetch(self, state: RequestState, room: int) -> Lookup | None:
+        if not isinstance(state.phase, Queued) or not state.find_chain(self._keys):
+            return None
+        return self._look_up(state, state.phase.learned, 0, 0, prefetch_room=room)
 
     def _look_up(
-        self, state: RequestState, have: int, promised: int, limits: Limits, monitor: Monitor | None
+        self,
+        state: RequestState,
+        learned: Learned,
+        computed: int,
+        promised: int,
+        prefetch_room: int = 0,
     ) -> Lookup:
-        assert self._link.ready and state.chain
-        extra_keys, tokens = state.extra_keys.result(), state.request.num_tokens
-        most = state.params.max_load_tokens
-        question = Question(state.chain, extra_keys, tokens, have, most, promised, state.read)
-        return Lookup(self._link.ready, self._layout, question, limits, monitor)
+        """A prefetch never streams, and counts no fault."""
+        connection, chain = self._link.ready, state.chain
+        assert connection and chain
+        sizes = (state.request.num_tokens, computed, state.params.max_load_tokens, promised)
+        question = Question(chain, state.extra_keys.result(), *sizes, learned)
+        room = prefetch_room or int(len(connection.wire.pool) * LEASE_SHARE)
+        streams = self._may_stream and not prefetch_room
+        limits = Limits(room, streams, self._timeout, self._speeds.prefill_rate)
+        monitor = None if prefetch_room else self._monitor
+        return Lookup(connection, self._layout, question, limits, monitor)
 
     def _advance(self, lookup: Lookup) -> None:
         """Memory hits and misses are worth a short wait, because "ask again" costs a step."""
-        self._link.poll()
-        expecting = lookup.advance()
-        while expecting and not lookup.takes_long and self._wait_left > 0.0005:
-            began = runtime.now()
-            self._link.poll(self._wait_left)
-            self._wait_left -= runtime.now() - began
-            lookup.advance()
+        until = runtime.now() + self._lookup_seconds
+        expecting = lookup.advance(until)
+        # A poll waits whole milliseconds.
+        while expecting and not lookup.takes_long and (left := until - runtime.now()) > 0.0005:
+            self._link.poll(left)
+            lookup.advance(until)
             expecting = not lookup.done
+        self._lookup_seconds = until - runtime.now()
 
-    def _add_part(self, load: RequestLoad, lease: Call, moves: list[Move]) -> None:
-        number = next(self._numbers)
-        self._parts[number], self.part_moves[number] = Part(load, lease, self._ranks), moves
+
+def _end_part(load: RequestLoad, release: Release, job: TransferJob) -> None:
+    if not job.good:
+        load.fail()
+    release()

@@ -5,97 +5,113 @@ it goes in parts, and while the workers copy one, the store reads the next.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import takewhile
 
 from ucm import runtime
 from ucm.connector.layout.chunks import ChunkLayout, Span
 from ucm.connector.metadata import Move
-from ucm.connector.scheduler.load.lookup import Lookup
-from ucm.store.connection import Call
-from ucm.store.protocol import MEMORY, Slot
+from ucm.connector.scheduler.load.lookup import Lease, Lookup
+from ucm.metrics import MissReason
+from ucm.store.protocol import Slot, Tier
+
+Release = Callable[[], None]  # Ends a part's lease, once every rank has copied the part.
 
 
 class RequestLoad:
-    def __init__(self, layout: ChunkLayout, lookup: Lookup, table: tuple[list[int], ...]) -> None:
+    """Fills the tokens from `start` to `end`, in the blocks of `table`."""
+
+    def __init__(
+        self,
+        layout: ChunkLayout,
+        lookup: Lookup,
+        table: tuple[list[int], ...],
+        start: int,
+        end: int,
+    ) -> None:
         self.began = runtime.now()
-        self.miss: str | None = None  # Why it failed.
-        self.size = 0  # Bytes.
-        self.tokens: dict[int, int] = {}  # By tier.
+        self.num_tokens = end - start
+        self.miss: MissReason | None = None  # Why it has failed.
+        self.size = 0  # Bytes that have gone to the workers.
         self._layout, self._lookup, self._table = layout, lookup, table
-        self._have = 0
-        self._rest = list(lookup.hit.rest)
-        self._reading: deque[tuple[Call, list[Span]]] = deque()
-        self._leases: dict[Call, int] = {}  # Being read or copied, with their bytes.
-
-    def begin(self, have: int, end: int) -> list[Move]:
-        """The moves for what is leased already. It fills the tokens from `have` to `end`."""
-        chunk, hit = self._layout.chunk, self._lookup.hit
-        # A token counts for the slowest tier that it needed.
-        slowest: dict[int, int] = {}
-        for span, tier in self._lookup.sources.items():
-            if tier > slowest.get(cell := span.start // chunk, 0):
-                slowest[cell] = tier
-        others = max(slowest.values(), default=MEMORY) if not self._layout.full else MEMORY
-        first, last = have // chunk, (end - 1) // chunk
-        tiers = [slowest.get(cell, others) for cell in range(first, last + 1)]
-        tokens = {tier: count * chunk for tier, count in Counter(tiers).items()}
-        tokens[tiers[0]] -= have % chunk
-        tokens[tiers[-1]] -= -end % chunk
-        self._have, self.tokens = have, tokens
-        return self._moves(hit.slots)
-
-    def first_part(self) -> Call:
-        """A stream takes the lookup's lease over."""
-        hit = self._lookup.hit
-        lease, hit.lease = hit.lease, None
-        assert lease
-        self._leases[lease] = self._lookup.size(hit.slots)
-        return lease
-
-    def parts(self) -> Iterator[tuple[Call, list[Move]]]:
-        """Those that have been read since the last call, each with its lease."""
-        while self._reading and self._reading[0][0].done:
-            lease, spans = self._reading.popleft()
-            answers = zip(spans, takewhile(bool, lease.result or ()), strict=False)
-            slots = {span: Slot(*answer) for span, answer in answers}
-            self._rest[:0] = spans[len(slots) :]  # They may only have lacked room.
-            if slots and all(slot.length == self._layout.length(s) for s, slot in slots.items()):
-                yield lease, self._moves(slots)
-            else:
-                self.release(lease)
-                self.fail()
-        while self._rest:
-            size = self._lookup.size(spans := self._lookup.window(self._rest))
-            if self._leases and size + sum(self._leases.values()) > self._lookup.room:
-                break
-            del self._rest[: len(spans)]
-            self._reading.append((lease := self._lookup.lease_part(spans), spans))
-            self._leases[lease] = size
-
-    def release(self, lease: Call) -> None:
-        self._lookup.connection.release(lease)
-        del self._leases[lease]
+        self._start, self._end = start, end
+        self._rest = list(lookup.hit.rest)  # Chunks of a stream that are not being read yet.
+        self._reading: deque[tuple[Lease, list[Span]]] = deque()
+        # The bytes of each part that is being read or copied. The lookup has leased the first.
+        self._parts: dict[Lease | Lookup, int] = {}
 
     @property
     def streaming(self) -> bool:
-        return bool(self._rest or self._leases)
+        return bool(self._rest or self._parts)
 
-    def fail(self, miss: str = "unreadable") -> None:
+    def tokens_by_tier(self) -> dict[Tier, int]:
+        """A token counts for the slowest tier that it needed."""
+        chunk = self._layout.chunk
+        slowest: dict[int, Tier] = {}  # By the number of the chunk within the prompt.
+        for span, tier in self._lookup.hit.sources.items():
+            number = span.start // chunk
+            slowest[number] = max(tier, slowest.get(number, tier))
+        # Without full attention, the one window or state stands for all tokens before it.
+        others = Tier.MEMORY if self._layout.full else max(slowest.values(), default=Tier.MEMORY)
+        numbers = range(self._start // chunk, (self._end - 1) // chunk + 1)
+        tiers = [slowest.get(number, others) for number in numbers]
+        tokens = {tier: count * chunk for tier, count in Counter(tiers).items()}
+        tokens[tiers[0]] -= self._start % chunk
+        tokens[tiers[-1]] -= -self._end % chunk
+        return tokens
+
+    def leased_moves(self) -> list[Move]:
+        """For all that the lookup has leased."""
+        return self._moves(self._lookup.hit.slots)
+
+    def begin_stream(self) -> Release:
+        self._parts[self._lookup] = self._lookup.size(self._lookup.hit.slots)
+        return partial(self._release, self._lookup)
+
+    def next_parts(self) -> Iterator[tuple[list[Move], Release]]:
+        """Those of a stream that have been read since the last call. Starts further reads."""
+        while self._reading and self._reading[0][0].done:
+            lease, spans = self._reading.popleft()
+            slots = dict(
+                zip(spans, filter(None, takewhile(bool, lease.result or ())), strict=False)
+            )
+            self._rest[:0] = spans[len(slots) :]  # They may only have lacked room.
+            if slots and all(slot.length == self._layout.length(s) for s, slot in slots.items()):
+                yield self._moves(slots), partial(self._release, lease)
+            else:
+                self._release(lease)
+                self.fail()
+        while self._rest:
+            size = self._lookup.size(spans := self._lookup.window(self._rest))
+            if self._parts and size + sum(self._parts.values()) > self._lookup.room:
+                break
+            del self._rest[: len(spans)]
+            self._reading.append((lease := self._lookup.lease_part(spans), spans))
+            self._parts[lease] = size
+
+    def fail(self, miss: MissReason = MissReason.UNREADABLE) -> None:
         """Read no more. vLLM hears of it once the workers have ended the parts that they have."""
         self.miss, self._rest = self.miss or miss, []
         while self._reading:
-            self.release(self._reading.pop()[0])
+            self._release(self._reading.pop()[0])
 
     def end(self) -> None:
         self._lookup.release()
 
+    def _release(self, part: Lease | Lookup) -> None:
+        del self._parts[part]
+        if isinstance(part, Lookup):
+            part.release()
+        else:
+            self._lookup.connection.release(part)
+
     def _moves(self, slots: dict[Span, Slot]) -> list[Move]:
-        moves, have = [], self._have
+        moves = []
         for (index, first, last), slot in slots.items():
             group, blocks = self._layout.groups[index], self._table[index]
             size, rows = group.block_tokens, group.block_rows
-            start, stop = max(first, have), min(last, len(blocks) * size)
+            start, stop = max(first, self._start), min(last, len(blocks) * size)
             if start < stop:
                 ids = blocks[start // size : -(-stop // size)]
                 position, count = (start - first) * rows // size, (stop - start) * rows // size

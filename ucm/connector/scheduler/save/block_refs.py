@@ -1,17 +1,23 @@
 """References on vLLM's blocks, which keep them from being reused until they are saved."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ucm.connector import compat
-from ucm.connector.scheduler.state import Block, Pieces
+from ucm.connector.layout.chunks import Span
+
+if TYPE_CHECKING:
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+
+Pieces = dict[Span, list["KVCacheBlock"]]  # Chunks to be saved, each with the blocks that it is in.
 
 
 class BlockRefs:
-    """Holds one reference per block, however many saves want it."""
+    """Holds one of vLLM's references on a block, however many saves want that block."""
 
-    def __init__(self, block_pool: Any) -> None:
+    def __init__(self, block_pool: "BlockPool") -> None:
         self._block_pool = block_pool
-        self._counts: dict[int, int] = {}
+        self._counts: dict[int, int] = {}  # By block id.
 
     def add(self, pieces: Pieces) -> None:
         counts, new = self._counts, []
@@ -36,5 +42,5 @@ class BlockRefs:
         return any(block.ref_cnt == 1 for block in _blocks(pieces))
 
 
-def _blocks(pieces: Pieces) -> list[Block]:
+def _blocks(pieces: Pieces) -> list["KVCacheBlock"]:
     return [block for blocks in pieces.values() for block in blocks]

@@ -1,179 +1,178 @@
 """Takes computed blocks to the store: reserve slots, have the workers fill them, commit."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from typing import NamedTuple
 
 from ucm import runtime
 from ucm.connector.keys.extra_keys import ExtraKeysReader
 from ucm.connector.layout.chunks import ChunkLayout
-from ucm.connector.metadata import Move
-from ucm.connector.scheduler.save.block_refs import BlockRefs
-from ucm.connector.scheduler.state import Pieces, RequestState
+from ucm.connector.metadata import Move, Save
+from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
+from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
+from ucm.connector.scheduler.state import RequestState
+from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
 from ucm.store.catalog import salt_label
 from ucm.store.connection import Call, Connection
-from ucm.store.protocol import MAX_KEYS, STORED, NewChunk
+from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 
 MAX_SAVES = 1024  # Queued and under way.
-MAX_PIECES = 2048  # In one reservation.
-PATIENCE_SECONDS = 2.0  # For room in the pool, while vLLM has blocks to spare.
-RETRY_SECONDS = 0.005
+MAX_PIECES = 2048  # Chunks in one reservation.
+PATIENCE_SECONDS = 2.0  # A save waits this long for room in the pool, if vLLM has blocks to spare.
+RETRY_SECONDS = 0.005  # Between two tries for that room.
+
+
+class SaveOptions(NamedTuple):
+    labels: dict[str, str]  # For each chunk's header.
+    urgent: bool  # This engine is a prefiller, so a decoder waits for its saves.
+    on_retired: Callable[[RequestState], None] | None  # Told of a request after its last save.
 
 
 @dataclass(eq=False)
-class Save:
+class QueuedSave:
+    """Chunks of one request that have no slots yet."""
+
     state: RequestState
     chain: list[bytes]
     new: list[NewChunk]  # In the order of `pieces`.
     pieces: Pieces
     deadline: float
-    confirmed: Future[bool] | None
-    reservation: Call | None = None
+    confirmed: Future[bool] | None  # Whether its adapter's files are still those that were hashed.
+    reservation: Call[Reserved] | None = None
     retry_at: float = 0.0
 
 
 @dataclass(eq=False)
-class Copy:
+class Filling:
     """Slots that the workers are filling."""
 
-    save: Save
-    reservation: Call
+    state: RequestState
+    connection: Connection
+    reservation: Call[Reserved]
     pieces: Pieces
-    pending_count: int
-    size: int
+    size: int  # Bytes.
     began: float
-    good: bool = True
 
 
 class SaveManager:
     def __init__(
         self,
         layout: ChunkLayout,
+        link: StoreLink,
+        jobs: TransferJobs,
         block_refs: BlockRefs,
-        ranks: int,
         extra_keys: ExtraKeysReader,
+        options: SaveOptions,
         monitor: Monitor,
-        labels: dict[str, str],
-        urgent: bool,
     ) -> None:
-        """`labels` go into each header. Saves are `urgent` if a decoder waits for them."""
-        self._labels, self._urgent = labels, urgent
-        self._layout, self._block_refs, self._ranks = layout, block_refs, ranks
-        self._extra_keys, self._monitor = extra_keys, monitor
-        self._numbers = count()
+        self._layout, self._link, self._jobs = layout, link, jobs
+        self._block_refs, self._extra_keys, self._monitor = block_refs, extra_keys, monitor
+        self._labels, self._urgent, self._on_retired = options
         self.crowded = False  # vLLM needs its blocks, so no save may wait for room.
-        self._ended: list[RequestState] = []  # With saves still under way.
-        self.queue: list[Save] = []
-        self.copies: dict[int, Copy] = {}
-        self.moves: dict[int, list[Move]] = {}  # For the next plan.
+        self._queue: list[QueuedSave] = []
+        self._filling: dict[Filling, None] = {}
+        self._finishing: list[RequestState] = []
 
     def add(self, state: RequestState, pieces: Pieces) -> None:
-        """Takes over the pieces' pins."""
-        layout, chain = self._layout, state.chain
+        """Takes over the references on the pieces' blocks."""
+        layout, chain, saves = self._layout, state.chain, state.saves
         assert chain
         pieces = dict(sorted(pieces.items(), key=lambda item: item[0].stop))
-        end = max([state.saved, *(span.stop for span in pieces)]) // layout.chunk * layout.chunk
-        if layout.full:
-            listed = len(state.keys) // len(layout.full) * layout.chunk
-            state.keys += map(chain.key, layout.spans(end, layout.full, after=listed))
+        end = max([saves.saved, *(span.stop for span in pieces)]) // layout.chunk * layout.chunk
+        listed = len(saves.keys) // max(len(layout.full), 1) * layout.chunk
+        whole = [chain.key(span) for span in layout.spans(end, layout.full, after=listed)]
         salt = state.request.cache_salt
-        labels = self._labels | ({"salt": salt_label(salt)} if salt else {})
+        labels = self._labels | {"salt": salt_label(salt)} if salt else self._labels
         new = [
-            NewChunk(chain.key(s), layout.length(s), layout.description(s, labels)) for s in pieces
+            NewChunk(chain.key(span), layout.length(span), layout.description(span, labels))
+            for span in pieces
         ]
-        keys = list(dict.fromkeys([*state.keys, *(chunk.key for chunk in new)]))
-        state.ends += keys[len(state.keys) :]
-        deadline = runtime.now() + PATIENCE_SECONDS
-        save = Save(
-            state, keys, new, pieces, deadline, self._extra_keys.confirm(state.extra_keys.result())
-        )
-        self.queue.append(save)
-        if len(self.queue) + len(self.copies) > MAX_SAVES or len(keys) > MAX_KEYS:
+        keys = saves.note_keys(whole, [chunk.key for chunk in new])
+        confirmed = self._extra_keys.confirm(state.extra_keys.result())
+        save = QueuedSave(state, keys, new, pieces, runtime.now() + PATIENCE_SECONDS, confirmed)
+        self._queue.append(save)
+        if len(self._queue) + len(self._filling) > MAX_SAVES or len(keys) > MAX_KEYS:
             self._drop(save, "too many wait already")
 
-    def end(self, state: RequestState) -> None:
-        if 0 < len(state.keys) + len(state.ends) <= MAX_KEYS:
-            self._ended.append(state)
+    def finish(self, state: RequestState) -> None:
+        """The request has ended. It is retired once its saves have."""
+        self._finishing.append(state)
+        self.advance()
 
     def busy(self) -> bool:
-        return bool(self.queue or self._ended)
+        return bool(self._queue or self._filling or self._finishing)
 
-    def advance(self, connection: Connection) -> list[RequestState]:
-        """Returns the requests that have ended, and whose last save now has."""
-        waiting: set[RequestState] = (
-            set()
-        )  # A request's saves go in order, so that a drop leaves no hole.
-        for save in list(self.queue):
-            if save.state not in waiting and not self._advance(save, connection):
-                waiting.add(save.state)
-        waiting.update(copy.save.state for copy in self.copies.values())
-        ended, self._ended = self._ended, [state for state in self._ended if state in waiting]
-        return [state for state in ended if state not in waiting]
-
-    def copied(self, number: int, good: bool, connection: Connection) -> None:
-        """A chunk counts only when every rank has written its share."""
-        copy = self.copies[number]
-        copy.pending_count -= 1
-        copy.good &= good
-        if copy.pending_count:
+    def advance(self) -> None:
+        """Go on as far as the store's replies allow."""
+        if not (self._queue or self._finishing):
             return
-        del self.copies[number]
-        self._block_refs.remove(copy.pieces)
-        if copy.good:
-            connection.commit(copy.reservation)
-            self._monitor.moved("memory", "write", copy.size, runtime.now() - copy.began)
-        else:
-            connection.release(copy.reservation)
-            copy.save.state.saving = False
-            self._monitor.count("dropped_saves")
+        waiting: set[RequestState] = set()
+        if not (connection := self._link.ready):
+            self._abandon("the store has ended")
+        # A request's saves go in order, so that a dropped one leaves no hole before a later one.
+        for save in list(self._queue):
+            if connection and save.state not in waiting and not self._advance(save, connection):
+                waiting.add(save.state)
+        if finishing := self._finishing:
+            waiting.update(filling.state for filling in self._filling)
+            self._finishing = [state for state in finishing if state in waiting]
+            for state in finishing:
+                if state not in waiting:
+                    self._retire(state, connection)
 
-    def release_copied_blocks(self) -> None:
-        """For when the workers are known to be idle, though their reports are still on the way."""
-        for copy in self.copies.values():
-            self._block_refs.remove(copy.pieces)
-            copy.pieces = {}
-
-    def abandon(self, connection: Connection | None, reason: str) -> None:
-        """Drop all that the workers have not been given."""
-        self._ended.clear()
-        for save in list(self.queue):
-            if connection and save.reservation:
-                connection.release(save.reservation)
-            self._drop(save, reason)
+    def drain(self, seconds: float) -> None:
+        """End all transfers without steps, which gives vLLM the saves' blocks back. Saves that have
+        no slots within `seconds` are dropped."""
+        deadline = runtime.now() + seconds
+        pending = bool(self._queue or self._jobs.busy())
+        while pending:
+            self._link.poll(RETRY_SECONDS if self._queue else 0.0)
+            self.advance()
+            if runtime.now() > deadline:
+                self._abandon("the engine could not wait for it")
+            if self._jobs.exchange(self._jobs.take(), drain=True):
+                # The workers are idle, though some results may travel with a step in flight.
+                for filling in self._filling:
+                    self._block_refs.remove(filling.pieces)
+                    filling.pieces = {}
+            pending = bool(self._queue or self._jobs.unsent)
+        self.advance()
 
     def frees_blocks(self) -> bool:
-        jobs: list[Save | Copy] = [*self.queue, *self.copies.values()]
-        return any(self._block_refs.are_last(job.pieces) for job in jobs)
+        """Whether the end of a save will give vLLM a block back."""
+        saves: list[QueuedSave | Filling] = [*self._queue, *self._filling]
+        return any(self._block_refs.are_last(save.pieces) for save in saves)
 
-    def _advance(self, save: Save, connection: Connection) -> bool:
+    def _advance(self, save: QueuedSave, connection: Connection) -> bool:
         """True once the save has left the queue."""
         now = runtime.now()
         if not save.reservation:
-            if not save.state.saving:
-                return self._drop(save, None)  # An earlier one was, with its reason.
+            if not save.state.saves.enabled:
+                return self._drop(save, None)  # An earlier one was dropped, with its reason.
             if save.confirmed and not save.confirmed.done():
                 return now > save.deadline and self._drop(save, "its adapter cannot be checked")
             if save.confirmed and not save.confirmed.result():
                 return self._drop(save, "its adapter's files have changed")
             if now < save.retry_at:
                 return False
-            new = save.new[:MAX_PIECES]
-            save.reservation = connection.call("reserve", save.chain, new, self._urgent)
+            save.reservation = connection.reserve(save.chain, save.new[:MAX_PIECES], self._urgent)
         reservation = save.reservation
         if not reservation.done:
             return False
-        if reservation.error:
+        if not reservation.result:
             return self._drop(save, reservation.error)
         offsets, room_soon = reservation.result
         if offsets is None:  # Saves are paused, which is no fault.
             connection.release(reservation)
-            save.state.saving = False
+            save.state.saves.stop()
             return self._drop(save, None)
-        self._start_copy(save, reservation, offsets, connection)
+        self._fill(save, reservation, offsets, connection)
         save.reservation = None
         if not save.pieces:
-            self.queue.remove(save)
+            self._queue.remove(save)
             return True
         if offsets:
             save.deadline = now + PATIENCE_SECONDS
@@ -183,9 +182,14 @@ class SaveManager:
             save.retry_at = now + RETRY_SECONDS
         return False
 
-    def _start_copy(
-        self, save: Save, reservation: Call, offsets: list[int], connection: Connection
+    def _fill(
+        self,
+        save: QueuedSave,
+        reservation: Call[Reserved],
+        offsets: list[int],
+        connection: Connection,
     ) -> None:
+        """Have the workers copy those of the save's first chunks that the store lacks."""
         moves = []
         stored: Pieces = {}
         copied: Pieces = {}
@@ -196,20 +200,54 @@ class SaveManager:
                 rows = self._layout.rows(span)
                 moves.append(Move(span.group, offset, rows, 0, rows, [b.block_id for b in blocks]))
         del save.new[: len(offsets)]
-        self._block_refs.remove(stored)
-        if moves:
-            number = next(self._numbers)
-            size = sum(map(self._layout.length, copied))
-            self.copies[number] = Copy(save, reservation, copied, self._ranks, size, runtime.now())
-            self.moves[number] = moves
-        else:
-            connection.release(reservation)
+        if stored:
+            self._block_refs.remove(stored)
+        if not moves:
+            return connection.release(reservation)
+        size = sum(map(self._layout.length, copied))
+        filling = Filling(save.state, connection, reservation, copied, size, runtime.now())
+        self._filling[filling] = None
+        self._jobs.add(Save(moves), partial(self._filled, filling))
 
-    def _drop(self, save: Save, reason: str | None) -> bool:
-        self.queue.remove(save)
+    def _filled(self, filling: Filling, job: TransferJob) -> None:
+        """A chunk counts only when every rank has written its share."""
+        del self._filling[filling]
+        self._block_refs.remove(filling.pieces)
+        if job.good:
+            filling.connection.commit(filling.reservation)
+            self._monitor.moved("memory", "write", filling.size, runtime.now() - filling.began)
+        else:
+            filling.connection.release(filling.reservation)
+            filling.state.saves.stop()
+            self._monitor.count("dropped_saves")
+
+    def _retire(self, state: RequestState, connection: Connection | None) -> None:
+        """Tell the eviction policy of the request, and make its pin."""
+        state.retire()
+        layout, request, saves = self._layout, state.request, state.saves
+        if not connection or not 0 < len(saves.keys) + len(saves.ends) <= MAX_KEYS:
+            return
+        if not self._urgent:  # A prefiller's chunks stay in use, for the decoder.
+            connection.finish(saves.keys, saves.ends, request.num_output_tokens)
+        if state.params.pin_seconds and state.chain:
+            end = layout.reach(request.num_prompt_tokens, state.save_limit(layout.lookahead))
+            keys = [state.chain.key(span) for span in layout.spans(min(end, saves.saved))]
+            connection.pin(keys, state.params.pin_seconds)
+        if self._on_retired:
+            self._on_retired(state)
+
+    def _abandon(self, reason: str) -> None:
+        """Drop all that the workers have not been given."""
+        for save in list(self._queue):
+            if self._link.connection and save.reservation:
+                self._link.connection.release(save.reservation)
+            self._drop(save, reason)
+
+    def _drop(self, save: QueuedSave, reason: str | None) -> bool:
+        self._queue.remove(save)
         self._block_refs.remove(save.pieces)
         if save.pieces and reason:
-            save.state.saving = False  # What follows a missing chunk could never hit.
+            save.state.saves.stop()  # What follows a missing chunk could never hit.
             self._monitor.count("dropped_saves")
             self._monitor.note("dropped_saves", f"dropped a save: {reason}")
         return True

@@ -2,170 +2,179 @@
 
 A block is held as its tokens are scheduled, because by the time they are computed vLLM may have
 freed it: it left a window, or its request ended. Nothing is saved before it is computed.
+
+A *boundary* is a token at which a later request can resume. Beyond the whole chunks of full
+attention, it needs the tail, the last window or the recurrent state that ends there.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ucm.connector import compat
+from ucm.connector.keys.extra_keys import UNLIMITED
 from ucm.connector.layout.chunks import ChunkLayout, Span
-from ucm.connector.scheduler.save.block_refs import BlockRefs
+from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
 from ucm.connector.scheduler.save.manager import SaveManager
-from ucm.connector.scheduler.state import Block, Hold, Pieces, RequestState
+from ucm.connector.scheduler.state import RequestState, Running
 
-# From vLLM: a group, a block, and the token after which that block is the state.
+if TYPE_CHECKING:
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+
+# vLLM's word that a block holds a recurrent state: its group, its id, and the state's boundary.
 Offer = tuple[int, int, int]
-Known = dict[tuple[int, int], Block]  # By group and index, in place of the request's block table.
+# Blocks that the request's block table no longer names, by group and index in that table.
+Known = dict[tuple[int, int], "KVCacheBlock"]
+
+
+@dataclass(eq=False)
+class Hold:
+    """Blocks that are kept until the tokens before `end` have been computed and accepted."""
+
+    end: int
+    pieces: Pieces
+    # A tentative boundary is the request's latest block end. It is saved only if the request
+    # finishes there, and holds just the blocks that vLLM is about to free.
+    is_tentative: bool = False
 
 
 class SavePlanner:
     def __init__(
         self,
         layout: ChunkLayout,
-        manager: Any,
+        manager: "KVCacheManager",
         block_refs: BlockRefs,
-        saver: SaveManager,
-        drafts: bool,
+        saves: SaveManager,
+        has_drafts: bool,
     ) -> None:
-        self._layout, self._manager, self._block_refs, self._saves = (
-            layout,
-            manager,
-            block_refs,
-            saver,
-        )
-        self._drafts = drafts
-        self._states: dict[RequestState, None] = {}  # Those with holds that are not computed yet.
-        self._with_tentative: dict[RequestState, None] = {}
+        self._layout, self._manager, self._has_drafts = layout, manager, has_drafts
+        self._block_refs, self._saves = block_refs, saves
+        self._holds: dict[RequestState, list[Hold]] = {}  # Those that are not computed yet.
+        self._tentative: dict[RequestState, Hold] = {}  # The latest computed one of each request.
 
-    def hold(self, state: RequestState, start: int, end: int, offers: Iterable[Offer]) -> None:
-        """This step computes the tokens from `start` to `end`."""
-        layout, extra_keys = self._layout, state.extra_keys.result()
+    def hold(
+        self, state: RequestState, began: int, start: int, end: int, offers: Iterable[Offer]
+    ) -> None:
+        """This step computes the tokens from `start` to `end` of a request that `began` earlier."""
+        layout, saves, unbroken = self._layout, state.saves, state.extra_keys.result().unbroken
         keyable = state.save_limit(layout.lookahead)
         limit = keyable - layout.lookahead
         whole = min(end, limit) // layout.chunk * layout.chunk
-        if whole > state.held:
-            self._add(state, whole, layout.spans(whole, layout.full, after=state.held))
-            state.held = whole
-        prompt = layout.reach(state.request.num_prompt_tokens, keyable)
-        for boundary, known in sorted(self._boundaries(state, start, end, prompt, offers).items()):
-            if not state.boundary < boundary <= limit or any(
-                boundary in s for s in extra_keys.unbroken
-            ):
+        if whole > saves.held:
+            self._add(state, whole, layout.spans(whole, layout.full, after=saves.held))
+        prompt, last = layout.reach(state.request.num_prompt_tokens, keyable), saves.boundary
+        boundaries = self._boundaries(state, began, start, end, prompt, offers)
+        for boundary, known in sorted(boundaries.items()):
+            if not last < boundary <= limit or any(boundary in span for span in unbroken):
                 continue
-            if self._keeps(state, boundary, prompt):
+            if self._keeps(state, boundary, prompt, max(last, began)):
                 self._add(state, boundary, self._end_spans(boundary), known)
             elif boundary > prompt:
                 firsts = [(group, layout.first_needed(group, boundary)) for group in layout.local]
-                spans = [Span(g, first, min(first + layout.block, boundary)) for g, first in firsts]
+                spans = [Span(g, at, min(at + layout.block, boundary)) for g, at in firsts]
                 self._add(state, boundary, spans, known, is_tentative=True)
-            state.boundary = boundary
-        step = layout.block if layout.local else layout.chunk
-        state.due = min(end // step * step + step, prompt if end < prompt else 1 << 40)
+            last = boundary
+        stride = layout.block if layout.local else layout.chunk
+        due = min(end // stride * stride + stride, prompt if end < prompt else UNLIMITED)
+        saves.note_held(max(whole, saves.held), last, due)
 
-    def ripen(self) -> None:
-        for state in list(self._states):
-            self._hand_over(state, self._ripe(state))
+    def save_computed(self) -> None:
+        """Call after each step's output."""
+        for state in list(self._holds):
+            self._hand_over(state, self._take_computed(state))
 
     def finish(self, state: RequestState) -> None:
         """Save up to the request's last computed token, while it still has its blocks."""
-        layout, pieces = self._layout, self._ripe(state)
-        if (
-            state.saving
-            and state.chain
-            and state.began is not None
-            and state.computed > state.began
-        ):
-            extra_keys = state.extra_keys.result()
-            keyable = min(state.request.num_tokens, state.save_limit(layout.lookahead))
-            end = min(state.computed, keyable - layout.lookahead) // layout.grain * layout.grain
-            spans = layout.spans(end // layout.chunk * layout.chunk, layout.full, after=state.saved)
-            known: Known = {}
-            if state.tentative:
-                spans += self._end_spans(state.tentative.end)
-                for (group, first, _), blocks in state.tentative.pieces.items():
-                    index = first // layout.groups[group].block_tokens
-                    known |= {(group, index + i): block for i, block in enumerate(blocks)}
-            elif (
-                not layout.local
-                and end > state.saved
-                and all(end not in s for s in extra_keys.unbroken)
-            ):
-                spans += self._end_spans(end)
-            if last := self._take(
-                state, [span for span in spans if span not in (pieces or {})], known
-            ):
+        pieces = self._take_computed(state)
+        if state.saves.enabled and state.chain and _has_computed(state):
+            spans, known = self._last_spans(state)
+            if last := self._take(state, [s for s in spans if s not in (pieces or {})], known):
                 pieces = (pieces or {}) | last
         self._hand_over(state, pieces)
-        self.drop(state)
 
     def drop(self, state: RequestState) -> None:
-        """Let go of all that is not computed yet: the request has ended or starts over."""
-        for hold in state.holds:
+        """Let go of all that is not computed yet: the request has ended, or starts over."""
+        for hold in self._holds.pop(state, ()):
             self._block_refs.remove(hold.pieces)
-        state.holds.clear()
-        self._states.pop(state, None)
-        self._set_tentative(state, None)
-        state.boundary = min(state.boundary, state.saved)
-        state.held = min(state.held, state.saved // self._layout.chunk * self._layout.chunk)
-        state.due = 0
+        self._drop_tentative(state)
+        state.saves.rewind(self._layout.chunk)
 
     def drop_all(self) -> None:
-        for state in [*self._states, *self._with_tentative]:
+        for state in [*self._holds, *self._tentative]:
             self.drop(state)
 
     def shed(self) -> None:
-        """vLLM is out of blocks: give up those that only a guess, or a preempted request, holds."""
-        for state in list(self._with_tentative):
-            self._set_tentative(state, None)
-        for state in [state for state in self._states if not state.request.num_computed_tokens]:
+        """vLLM is out of blocks. Release those that are kept in case a request ends at its latest
+        boundary, and those of preempted requests."""
+        for state in list(self._tentative):
+            self._drop_tentative(state)
+        for state in [state for state in self._holds if not state.request.num_computed_tokens]:
             self.drop(state)
 
     def _boundaries(
-        self, state: RequestState, start: int, end: int, prompt: int, offers: Iterable[Offer]
+        self,
+        state: RequestState,
+        began: int,
+        start: int,
+        end: int,
+        prompt: int,
+        offers: Iterable[Offer],
     ) -> dict[int, Known]:
-        """The tokens at which this step lets a later request resume."""
+        """Those that this step makes possible."""
         layout = self._layout
         if not layout.local:
             return {prompt: {}} if prompt <= end else {}
         if not layout.states:
-            periodic = range(start + -start % layout.checkpoint, end + 1, layout.checkpoint)
-            boundaries = [*periodic, prompt, end // layout.block * layout.block]
-            return {boundary: {} for boundary in boundaries if start <= boundary <= end}
+            checkpoints = range(start + -start % layout.checkpoint, end + 1, layout.checkpoint)
+            candidates = [*checkpoints, prompt, end // layout.block * layout.block]
+            return {boundary: {} for boundary in candidates if start <= boundary <= end}
         # A state exists only where a request resumed, where a step ends, and where vLLM says so.
-        states: dict[int, Known] = {}
+        found: dict[int, Known] = {}
         table = self._manager.coordinator.get_blocks(state.request.request_id)
-        for boundary in [start] * (start == state.began) + [end] * (not self._drafts):
+        for boundary in [start] * (start == began) + [end] * (not self._has_drafts):
             if boundary and boundary % layout.block == 0:
                 places = [(g, boundary // layout.groups[g].block_tokens - 1) for g in layout.states]
-                states[boundary] = {(g, index): table[g][index] for g, index in places}
-        for group, block, boundary in offers:
+                found[boundary] = {(g, index): table[g][index] for g, index in places}
+        for group, block_id, boundary in offers:
             if boundary % layout.block == 0:
-                index = boundary // layout.groups[group].block_tokens - 1
-                states.setdefault(boundary, {})[group, index] = self._manager.block_pool.blocks[
-                    block
-                ]
-        return {
-            boundary: known
-            for boundary, known in states.items()
-            if len(known) == len(layout.states)
-        }
+                place = (group, boundary // layout.groups[group].block_tokens - 1)
+                found.setdefault(boundary, {})[place] = self._manager.block_pool.blocks[block_id]
+        return {at: known for at, known in found.items() if len(known) == len(layout.states)}
 
-    def _keeps(self, state: RequestState, boundary: int, prompt: int) -> bool:
+    def _keeps(self, state: RequestState, boundary: int, prompt: int, previous: int) -> bool:
+        """Whether a boundary is the prompt's end, a shared prefix's, or a checkpoint's first."""
         layout = self._layout
         # With a draft model, vLLM stops for a state one block earlier.
         early = layout.block if layout.states and layout.lookahead else 0
         return (
             prompt - early <= boundary <= prompt
             or boundary == compat.shared_prefix_end(state.request)
-            or boundary // layout.checkpoint
-            > max(state.boundary, state.began or 0) // layout.checkpoint
+            or boundary // layout.checkpoint > previous // layout.checkpoint
         )
 
+    def _last_spans(self, state: RequestState) -> tuple[list[Span], Known]:
+        """The chunks up to the last boundary of a request that has ended."""
+        layout, saved = self._layout, state.saves.saved
+        unbroken = state.extra_keys.result().unbroken
+        keyable = min(state.request.num_tokens, state.save_limit(layout.lookahead))
+        end = min(state.num_final_tokens, keyable - layout.lookahead) // layout.grain * layout.grain
+        spans = layout.spans(end // layout.chunk * layout.chunk, layout.full, after=saved)
+        known: Known = {}
+        if tentative := self._tentative.get(state):
+            spans += self._end_spans(tentative.end)
+            for (group, first, _), blocks in tentative.pieces.items():
+                index = first // layout.groups[group].block_tokens
+                known |= {(group, index + n): block for n, block in enumerate(blocks)}
+        elif not layout.local and end > saved and all(end not in span for span in unbroken):
+            spans += self._end_spans(end)
+        return spans, known
+
     def _end_spans(self, boundary: int) -> list[Span]:
-        """What resuming at a point needs beyond the whole chunks of full attention."""
+        """What resuming at a boundary needs beyond the whole chunks of full attention."""
         layout = self._layout
-        short = layout.spans(boundary, layout.full, after=boundary // layout.chunk * layout.chunk)
-        return short + layout.spans(boundary, layout.local)
+        tail = layout.spans(boundary, layout.full, after=boundary // layout.chunk * layout.chunk)
+        return tail + layout.spans(boundary, layout.local)
 
     def _add(
         self,
@@ -176,11 +185,10 @@ class SavePlanner:
         is_tentative: bool = False,
     ) -> None:
         if (pieces := self._take(state, spans, known or {})) is not None:
-            state.holds.append(Hold(end, pieces, is_tentative))
-            self._states[state] = None
+            self._holds.setdefault(state, []).append(Hold(end, pieces, is_tentative))
 
     def _take(self, state: RequestState, spans: list[Span], known: Known) -> Pieces | None:
-        """Pin the blocks of all these spans, unless vLLM has freed one."""
+        """Take a reference on the blocks of all these spans, unless vLLM has freed one."""
         table = self._manager.coordinator.get_blocks(state.request.request_id)
         pieces: Pieces = {}
         for span in spans:
@@ -192,34 +200,38 @@ class SavePlanner:
         self._block_refs.add(pieces)
         return pieces
 
-    def _ripe(self, state: RequestState) -> Pieces | None:
-        """Take out the holds that are computed. None if there are none, short of anchors."""
-        known = state.request.num_tokens - self._layout.lookahead
-        computed = min(state.computed, known) if state.computed > (state.began or 0) else 0
+    def _take_computed(self, state: RequestState) -> Pieces | None:
+        """Take out the holds that are computed. None if there are none, or only tentative ones."""
+        keyed = state.request.num_tokens - self._layout.lookahead
+        final = min(state.num_final_tokens, keyed) if _has_computed(state) else 0
+        holds = self._holds.get(state, [])
         pieces: Pieces | None = None
-        for hold in [hold for hold in state.holds if hold.end <= computed]:
-            state.holds.remove(hold)
+        for hold in [hold for hold in holds if hold.end <= final]:
+            holds.remove(hold)
             if hold.is_tentative:
-                self._set_tentative(state, hold)
+                self._drop_tentative(state)
+                self._tentative[state] = hold
                 continue
-            pieces = pieces or {}
-            self._block_refs.remove({span: pieces[span] for span in hold.pieces if span in pieces})
-            pieces |= hold.pieces
-            state.saved = max(state.saved, hold.end)
-            if state.tentative and any(span.group in self._layout.local for span in hold.pieces):
-                self._set_tentative(state, None)
-        if not state.holds:
-            self._states.pop(state, None)
+            if pieces:  # A chunk that two holds name needs one reference.
+                self._block_refs.remove({s: pieces[s] for s in hold.pieces if s in pieces})
+            pieces = (pieces or {}) | hold.pieces
+            state.saves.note_saved(hold.end)
+            if state in self._tentative and any(s.group in self._layout.local for s in hold.pieces):
+                self._drop_tentative(state)
+        if not holds:
+            self._holds.pop(state, None)
         return pieces
 
-    def _set_tentative(self, state: RequestState, tentative: Hold | None) -> None:
-        if state.tentative:
-            self._block_refs.remove(state.tentative.pieces)
-            del self._with_tentative[state]
-        state.tentative = tentative
-        if tentative:
-            self._with_tentative[state] = None
+    def _drop_tentative(self, state: RequestState) -> None:
+        if hold := self._tentative.pop(state, None):
+            self._block_refs.remove(hold.pieces)
 
     def _hand_over(self, state: RequestState, pieces: Pieces | None) -> None:
         if pieces is not None:  # Even with no pieces: the save marks the request's chain as used.
             self._saves.add(state, pieces)
+
+
+def _has_computed(state: RequestState) -> bool:
+    """Whether a step of the request has come back since it began or resumed. Until then nothing
+    says that its blocks are filled: a synchronous load into them may still fail."""
+    return isinstance(state.phase, Running) and state.num_final_tokens > state.phase.began

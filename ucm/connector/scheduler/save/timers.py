@@ -1,22 +1,26 @@
-"""Which requests need a look in which step. Most steps of a decoding request need none."""
+"""Which requests the SavePlanner must see in which step. Most steps of decoding need none."""
+
+from collections.abc import Collection
 
 from ucm.connector.scheduler.state import RequestState
 
 
 class SaveTimers:
     def __init__(self) -> None:
-        self._step = 0
-        self._pages: dict[int, dict[RequestState, None]] = {}  # By step.
+        self._step = 0  # The number of the next step to be taken.
+        self._by_step: dict[int, dict[RequestState, None]] = {}
+        self._steps: dict[RequestState, int] = {}
 
-    def put(self, state: RequestState, steps: int = 0) -> None:
-        """In the next step to be taken, or so many after it."""
-        self.remove(state)
-        state.page = self._step + steps
-        self._pages.setdefault(state.page, {})[state] = None
+    def set(self, state: RequestState, steps: int = 0) -> None:
+        """For the next step to be taken, or so many after it."""
+        self.cancel(state)
+        self._steps[state] = step = self._step + steps
+        self._by_step.setdefault(step, {})[state] = None
 
-    def remove(self, state: RequestState) -> None:
-        self._pages.get(state.page, {}).pop(state, None)
+    def cancel(self, state: RequestState) -> None:
+        self._by_step.get(self._steps.pop(state, -1), {}).pop(state, None)
 
-    def take(self) -> dict[RequestState, None]:
+    def take(self) -> Collection[RequestState]:
+        """Those that are due in this step."""
         self._step += 1
-        return self._pages.pop(self._step - 1, {})
+        return self._by_step.pop(self._step - 1, ())
