@@ -1,27 +1,81 @@
-"""Prepares a host buffer for DMA: faults it in near the device, then pins it."""
+"""Prepares the pool for DMA: faults it in near the device, and registers it with the driver."""
 
 import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ucm import paging
+from ucm import paging, runtime
 
-# The driver holds a lock while it pins, so small pieces let the model run in between.
+# Bytes registered in one call. The driver holds a lock meanwhile, so small pieces let the model
+# run in between.
 PIECE = 256 << 20
+CLOSE_SECONDS = 1.0
 
 _CUDA_HOST_REGISTER_PORTABLE = 1
 
 
 def pieces(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Cut a byte range at the borders of pinned pieces, which one DMA copy may not cross."""
+    """Cut a range of the pool at the borders of its pieces, which one DMA copy may not cross."""
     while start < stop:
         border = min(stop, (start // PIECE + 1) * PIECE)
         yield start, border
         start = border
+
+
+class Registration:
+    """Registers a pool piece by piece, from its start, while transfers go on.
+
+    `first` and `rest` each need a thread that ends with them: they bind it to the device's NUMA
+    node, and CUDA hands a refusal on to the thread's next launch. They return False if the driver
+    refuses a piece. Copies of the pool from there on are right, but slow.
+    """
+
+    def __init__(self, pool: torch.Tensor, device: torch.device) -> None:
+        self.pool, self._device = pool, device
+        # Bytes from the pool's start. A piece counts only once the driver's call has returned.
+        self.registered = 0
+        self._closed = False
+        self._driver_lock = threading.Lock()
+
+    def first(self) -> bool:
+        return self._register(0, min(PIECE, len(self.pool)))
+
+    def rest(self) -> bool:
+        return self._register(PIECE, len(self.pool))
+
+    def close(self) -> None:
+        """Call once no transfer runs. What outlasts the wait goes on, and keeps the pool mapped."""
+        self._closed = True
+        if self._device.type == "cuda":
+            wait([runtime.spawn(self._unregister)], CLOSE_SECONDS)
+
+    def _register(self, start: int, stop: int) -> bool:
+        accepted = True
+        for begin, end in pieces(start, stop):
+            if self._closed:
+                break
+            piece = self.pool[begin:end]
+            prefault(piece, self._device)
+            if self._device.type == "cpu":
+                continue
+            with self._driver_lock:
+                if not self._closed:
+                    accepted = self.registered == begin and _host_register(piece, self._device)
+                    if accepted:
+                        self.registered = end
+        return accepted
+
+    def _unregister(self) -> None:
+        with self._driver_lock:
+            registered, self.registered = self.registered, 0
+            for start, _ in pieces(0, registered):
+                _cudart(self._device).cudaHostUnregister(self.pool.data_ptr() + start)
 
 
 def prefault(buffer: torch.Tensor, device: torch.device) -> None:
@@ -32,30 +86,18 @@ def prefault(buffer: torch.Tensor, device: torch.device) -> None:
     paging.populate(buffer.data_ptr(), len(buffer))
 
 
-def register(buffer: torch.Tensor, device: torch.device) -> bool:
-    """Whether all of the buffer is now pinned. Copies from pageable memory are right, but slow.
-
-    CUDA hands a failure on to the thread's next launch, so call this on a thread of its own.
-    """
+def _host_register(piece: torch.Tensor, device: torch.device) -> bool:
     if device.type != "cuda":  # ROCm and MetaX call themselves cuda too.
         return False
-    torch.cuda.set_device(device)
-    try:
-        host_register = torch.cuda.cudart().cudaHostRegister  # type: ignore[no-untyped-call]
-    except AttributeError:
+    register = getattr(_cudart(device), "cudaHostRegister", None)
+    if register is None:
         return False
-    for start, stop in pieces(0, len(buffer)):
-        if int(
-            host_register(buffer.data_ptr() + start, stop - start, _CUDA_HOST_REGISTER_PORTABLE)
-        ):
-            unregister(buffer[:start])
-            return False
-    return True
+    return not int(register(piece.data_ptr(), len(piece), _CUDA_HOST_REGISTER_PORTABLE))
 
 
-def unregister(buffer: torch.Tensor) -> None:
-    for start, _ in pieces(0, len(buffer)):
-        torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr() + start)  # type: ignore[no-untyped-call]
+def _cudart(device: torch.device) -> Any:
+    torch.cuda.set_device(device)  # A new thread starts on device 0.
+    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
 def _cpus_near(device: torch.device) -> set[int]:

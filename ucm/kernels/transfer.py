@@ -4,7 +4,8 @@
 save and one load may run at a time.
 """
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -13,16 +14,20 @@ import numpy as np
 import torch
 
 from ucm.kernels import host_memory
+from ucm.kernels.host_memory import Registration
 from ucm.kernels.kernel import Kernel, best_kernel
-from ucm.kernels.layout import CHUNK_ROWS, OFFSET, WIDEST_WORD, Layout, Plane, Table
+from ucm.kernels.layout import CHUNK_ROWS, OFFSET, WIDEST_WORD, Layout, Place, Plane, Table
 from ucm.kernels.streams import Event, Streams
 
+TRIAL_BYTES = 64 << 20  # Of the CPU's trial copy: more than a core's share of the caches holds.
+TRIAL_PAGE_BYTES = 16 << 10
 SLOT_BYTES = 16 << 20  # Large enough that a DMA copy runs at the link's speed.
 RING_SLOTS = 2  # The kernel works on one while the other crosses the link.
 
 
 class Transfers(Protocol):
-    """Each table in `chunks` holds the runs of one chunk in the pool; in a save, all its rows."""
+    """`runs` holds the runs of all chunks. A chunk's runs are adjacent and share their OFFSET in
+    the pool; in a save they cover all its rows."""
 
     kernel: Kernel
 
@@ -32,13 +37,30 @@ class Transfers(Protocol):
     def forget(self) -> None:
         """Keep no view of any cache."""
 
-    def save(
-        self, layout: Layout, chunks: Sequence[Table], pool: torch.Tensor, after: Event
-    ) -> None: ...
+    def use(self, registration: Registration | None) -> None:
+        """Learn from `registration` how much of its pool is registered. None lets go of it."""
 
-    def load(
-        self, layout: Layout, chunks: Sequence[Table], pool: torch.Tensor, after: Event
-    ) -> None: ...
+    def warm_up(self, layout: Layout, pool: torch.Tensor) -> None:
+        """Compile the kernels and allocate the staging memory. Changes neither cache nor pool."""
+
+    def measure_link(self, pool: torch.Tensor) -> float:
+        """Bytes per second from the pool to the device. Changes neither cache nor pool."""
+
+    def save(self, layout: Layout, runs: Table, pool: torch.Tensor, after: Event) -> float:
+        """Blocks. Returns the seconds that the bytes took, without the wait for `after`."""
+
+    def load(self, layout: Layout, runs: Table, pool: torch.Tensor, after: Event) -> float:
+        """Blocks. Returns the seconds that the bytes took, without the wait for `after`."""
+
+    def load_for_model(
+        self, layout: Layout, runs: Table, pool: torch.Tensor
+    ) -> Callable[[], float]:
+        """Load after all that the calling thread has queued for the model, and before all that it
+        queues next. If this raises, nothing is left that could write to the cache.
+
+        The result blocks until the pool's bytes are no longer needed, and returns the copy's
+        seconds. Any thread may call it, at any later time.
+        """
 
 
 def transfers_for(device: torch.device) -> Transfers:
@@ -58,15 +80,43 @@ class Direct:
     def forget(self) -> None:
         pass
 
-    def save(
-        self, layout: Layout, chunks: Sequence[Table], pool: torch.Tensor, after: None
-    ) -> None:
-        self.kernel.gather(layout, np.concatenate(chunks), pool)
+    def use(self, registration: Registration | None) -> None:
+        pass
 
-    def load(
-        self, layout: Layout, chunks: Sequence[Table], pool: torch.Tensor, after: None
-    ) -> None:
-        self.kernel.scatter(layout, np.concatenate(chunks), pool)
+    def warm_up(self, layout: Layout, pool: torch.Tensor) -> None:
+        pass
+
+    def measure_link(self, pool: torch.Tensor) -> float:
+        pages = max(min(len(pool), TRIAL_BYTES) // TRIAL_PAGE_BYTES, 1)
+        # Filled by numpy, which faults the pages in and starts none of torch's threads.
+        cache, buffer = torch.from_numpy(np.ones((2, pages * TRIAL_PAGE_BYTES), dtype=np.uint8))
+        layout = Layout.dense([cache.view(pages, 1, TRIAL_PAGE_BYTES)])
+        runs = layout.by_block_table(np.arange(pages), Place(0, pages))
+        seconds = min(_timed(self.kernel.scatter, layout, runs, buffer) for _ in range(2))
+        return len(buffer) / seconds
+
+    def save(self, layout: Layout, runs: Table, pool: torch.Tensor, after: None) -> float:
+        return _timed(self.kernel.gather, layout, runs, pool)
+
+    def load(self, layout: Layout, runs: Table, pool: torch.Tensor, after: None) -> float:
+        return _timed(self.kernel.scatter, layout, runs, pool)
+
+    def load_for_model(
+        self, layout: Layout, runs: Table, pool: torch.Tensor
+    ) -> Callable[[], float]:
+        seconds = self.load(layout, runs, pool, None)
+        return lambda: seconds
+
+
+def _timed(
+    move: Callable[[Layout, Table, torch.Tensor], None],
+    layout: Layout,
+    runs: Table,
+    buffer: torch.Tensor,
+) -> float:
+    began = time.perf_counter()
+    move(layout, runs, buffer)
+    return time.perf_counter() - began
 
 
 @dataclass
@@ -111,15 +161,25 @@ class Staged:
     def forget(self) -> None:
         self._parts.clear()
 
-    def save(
-        self, layout: Layout, chunks: Sequence[Table], pool: torch.Tensor, after: Event
-    ) -> None:
-        self._pump(layout, chunks, pool, after, saving=True)
+    def use(self, registration: Registration | None) -> None:
+        pass
 
-    def load(
-        self, layout: Layout, chunks: Sequence[Table], pool: torch.Tensor, after: Event
-    ) -> None:
-        self._pump(layout, chunks, pool, after, saving=False)
+    def warm_up(self, layout: Layout, pool: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    def measure_link(self, pool: torch.Tensor) -> float:
+        raise NotImplementedError
+
+    def save(self, layout: Layout, runs: Table, pool: torch.Tensor, after: Event) -> float:
+        raise NotImplementedError
+
+    def load(self, layout: Layout, runs: Table, pool: torch.Tensor, after: Event) -> float:
+        raise NotImplementedError
+
+    def load_for_model(
+        self, layout: Layout, runs: Table, pool: torch.Tensor
+    ) -> Callable[[], float]:
+        raise NotImplementedError
 
     def _pump(
         self,
