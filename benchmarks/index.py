@@ -15,6 +15,7 @@ import psutil
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.cli.bench import add_benchmark, run_alone
 from ucm.store import Client
+from ucm.store.messages import Status
 
 KEYS = [str(number) for number in range(512)]
 FILE_BYTES = 8192
@@ -37,11 +38,7 @@ def fill(folder: str, count: int) -> None:
 
 
 def memory_of(store: Client) -> int:
-    return (
-        psutil.Process(store._connection.wait(store._connection.call("status"), 10)["pid"])
-        .memory_info()
-        .rss
-    )
+    return psutil.Process(store._ask(Status()).pid).memory_info().rss
 
 
 def measure(arguments: argparse.Namespace) -> Results:

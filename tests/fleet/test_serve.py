@@ -62,7 +62,7 @@ def test_it_serves_its_own_metrics(path):
         until(lambda: '{operation="write",tier="disk"} 8192.0' in fetch(port, "/metrics"))
         assert f'{path}",tier="memory"}} 6.7108864e+07' in fetch(port, "/metrics")
         engine = store._connection  # It would get them too, and they would count twice.
-        assert not any(engine.wait(engine.call("report", {}), 10)[0].values())
+        assert not engine.wait(engine.report({}), 10).readings
 
 
 def test_a_client_that_dies_loses_its_leases(path):

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from ucm import runtime
 from ucm.store import handshake
-from ucm.store.protocol import StoreError
+from ucm.store.protocol import StoreError, Tier
 from ucm.store.server.service import Service, Session
 from ucm.store.tiers.disk.files import ChunkFiles
 from ucm.store.tiers.remote.tier import Remote
@@ -151,7 +151,7 @@ class World:
             ends = (self.mount_hangs_until, self.remote.hangs_until, server.stopped_until)
             self.run_for(max(*ends, self.time) - self.time + 0.35)
             cache = server.service.cache
-            jobs = [tier.jobs for tier in (cache.disk, cache.remote) if tier]
+            jobs = [tier.jobs for tier in cache.lower.values()]
             self.run_until(
                 lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed()
             )
@@ -238,7 +238,7 @@ class Server:
 
     def kill(self):
         self.dead = True
-        if (disk := self.service.cache.disk) and disk._peers._note:
+        if (disk := self.service.cache.lower.get(Tier.DISK)) and disk._peers._note:
             disk._peers._note.close()
 
     def wake(self):

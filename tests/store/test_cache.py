@@ -61,7 +61,7 @@ def test_reads_under_way_take_about_a_third_of_the_pool_at_most(store, pool, at_
     both.save("a", 9)
     both.restart()
     assert both.tiers_of("a", 9) == "d" * 9
-    jobs, running = both.world.server.service.cache.disk.jobs, []
+    jobs, running = both.cache.lower[Tier.DISK].jobs, []
     lease = both.connection.lease(both.chain("a", 9), 10)
     both.world.run_for(1, lambda: running.append(sum(j.kind == "read" for j in jobs._running)))
     assert all(both.connection.wait(lease, 10)) and max(running) == at_once

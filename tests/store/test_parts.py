@@ -24,6 +24,7 @@ from ucm.store.server.service import Service, Session
 from ucm.store.tiers.disk.files import TURN_SECONDS, ChunkFiles
 from ucm.store.tiers.disk.tier import Disk
 from ucm.store.tiers.memory.pool import Pool
+from ucm.store.tiers.memory.tier import Memory
 
 GOLDEN = Path(__file__).parents[1] / "golden/chunk-v1.ucm"
 KEY, PAYLOAD = bytes(range(32)), bytes(range(256)) * 3
@@ -117,17 +118,19 @@ def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path,
 
     files, listed, written = ChunkFiles([str(tmp_path)]), threading.Event(), threading.Event()
     files.write(victim := bytes(32), sample())
-    disk = Disk(files, 8192, lambda: None, monitor := Monitor(None))
-    until(lambda: disk.tick() or disk.scanned)
+    memory = Memory(Pool(8192), monitor := Monitor(None))
+    disk = Disk(files, 8192, memory, lambda: None, monitor)
+    until(lambda: disk.tick() or disk.indexed)
     monkeypatch.setattr(files, "delete", delete)
     monkeypatch.setattr(files, "scan", scan)
-    assert disk.write(KEY, sample(), (), lambda _: None, lambda: None)
+    memory.add(KEY, 8192, spare=bool).length = len(PAYLOAD)
+    disk.write_back([KEY], urgent=False)
     disk._scan_at = 0
-    until(lambda: disk.tick() or not disk.busy())
+    until(lambda: disk.tick() or disk.flushed())
     written.set()
     until(lambda: disk.tick() or not disk.jobs.count("scan"))
     assert disk.size_of(KEY) == disk.used == 8192
-    assert not disk.has(victim) and monitor.totals["evictions disk"] == 1
+    assert not disk.keeps(victim) and monitor.totals["evictions disk"] == 1
 
 
 def test_slots_never_overlap_and_holes_merge_again():

@@ -268,16 +268,16 @@ def test_clients_at_one_address_share_a_server_and_holds_end_with_their_session(
     assert first.wire.ticket.endpoint == second.wire.ticket.endpoint
 
     def held():
-        return second.wait(second.call("stats"), 10)["memory_held"]
+        return second.wait(second.ask(messages.Stats()), 10)["memory_held"]
 
-    first.wait(first.call("reserve", [], [(bytes(32), 100, b"")], False), 10)
+    first.wait(first.reserve([], [(bytes(32), 100, b"")], False), 10)
     worker = handshake.join(address, first.wire.ticket.token)
     first.close()
     time.sleep(0.3)
     assert held() == 8192  # The worker may still be writing.
     worker.close()
     until(lambda: held() == 0)
-    assert second.wait(second.call("find", [bytes(32)]), 10)[0] == bytes([protocol.ABSENT])
+    assert second.wait(second.find([bytes(32)]), 10).tiers == bytes([protocol.Tier.ABSENT])
     second.close()
 
 

@@ -9,22 +9,24 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import TypeVar
 
 from ucm.bench.limits import Contestant, Fio, Library, Memcpy, Work
 from ucm.bench.models import MODELS
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.settings import MIB, Settings, format_size
-from ucm.store import handshake
+from ucm.store import handshake, messages
 from ucm.store.catalog import Choice
 from ucm.store.chunk import slot_size
 from ucm.store.config import Tiers, size_tiers
 from ucm.store.connection import Call, Connection, Wire
-from ucm.store.protocol import Slot
+from ucm.store.protocol import NewChunk, Reserved
 from ucm.store.tiers.remote import backends
 from ucm.store.tiers.remote.tier import name_of
 
-SECONDS = 600.0  # For any one pass.
+T = TypeVar("T")
+
+SECONDS = 600.0  # The time limit of one pass.
 
 Rivals = Callable[[str, Work, ExitStack], Sequence[Contestant]]  # Takes a scratch folder.
 
@@ -111,7 +113,7 @@ class _Store:
         self._is_memory = not tiers.disk_path and not tiers.remote_url
         self._library = Library(tiers.remote_url, work) if tiers.remote_url else None
         stack.callback(self._clean_up)
-        while not self._ask("populate"):
+        while not self._ask(messages.Populate()):
             time.sleep(0.05)
 
     def measure(self) -> float:
@@ -120,16 +122,16 @@ class _Store:
         store.commit(self._fill(work.reads))
         self._flush()
         if not self._is_memory:
-            self._ask("erase", Choice(), False)
+            self._ask(messages.Erase(Choice(), pretend=False))
             for folder in self._tiers.disk_path:
                 drop_from_page_cache(Path(folder))
         began = time.perf_counter()
         filled = self._fill(work.writes)
         began = began if self._is_memory else time.perf_counter()
         store.commit(filled)
-        lease = store.call("lease", list(work.reads), SECONDS)
-        slots = [Slot(*slot or (0, 0, 0)) for slot in store.wait(lease, SECONDS)]
-        values = [self._pool[offset : offset + length] for offset, length, _ in slots]
+        lease = store.lease(list(work.reads), SECONDS)
+        slots = store.wait(lease, SECONDS)
+        values = [self._pool[s.offset :][: s.length] if s else self._pool[:0] for s in slots]
         for number, value in enumerate(values) if self._is_memory else ():
             work.target(number)[:] = value
         self._flush()
@@ -139,25 +141,26 @@ class _Store:
         self._clean_up()
         return seconds
 
-    def _fill(self, chunks: dict[bytes, memoryview]) -> Call:
-        new = [(key, len(value), b"\x80") for key, value in chunks.items()]
-        call = self._store.call("reserve", list(chunks), new, False)
-        for offset, value in zip(self._store.wait(call, SECONDS)[0], chunks.values(), strict=True):
+    def _fill(self, chunks: dict[bytes, memoryview]) -> Call[Reserved]:
+        new = [NewChunk(key, len(value), b"\x80") for key, value in chunks.items()]
+        call = self._store.reserve(list(chunks), new, urgent=False)
+        offsets = self._store.wait(call, SECONDS).offsets or []
+        for offset, value in zip(offsets, chunks.values(), strict=True):
             self._pool[offset : offset + len(value)] = value
         return call
 
     def _flush(self) -> None:
-        if not self._ask("flush"):
+        if not self._ask(messages.Flush()):
             raise BenchmarkError("the tier did not take the chunks")
 
     def _clean_up(self) -> None:
         keys = [*self._work.reads, *self._work.writes]
-        self._ask("erase", Choice(), False)
-        self._ask("forget", keys)
+        self._ask(messages.Erase(Choice(), pretend=False))
+        self._ask(messages.Forget(keys))
         for file in (file for each in self._tiers.disk_path for file in Path(each).rglob("*.ucm")):
             file.unlink()
         if self._library and keys:
             self._library.tier.delete([name_of(key) for key in keys])
 
-    def _ask(self, name: str, *arguments: object) -> Any:
-        return self._store.wait(self._store.call(name, *arguments), SECONDS)
+    def _ask(self, request: messages.Request[T]) -> T:
+        return self._store.wait(self._store.ask(request), SECONDS)

@@ -19,10 +19,10 @@ from ucm.store.protocol import Claimed, Found, NewChunk, Reported, Reserved, Slo
 
 T = TypeVar("T")
 
-PING_SECONDS = 0.25  # Of silence while a call waits, before the server is asked for a sign of life.
-IDLE_WATCH_SECONDS = 0.1  # Between looks for its end while no call waits. Each is a system call.
-SILENT_SECONDS = 2.0  # Without that sign, before calls fail.
-KILL_SECONDS = 10.0  # Without it, before the server is ended, to make way for a new one.
+PING_SECONDS = 0.25  # A server that leaves calls unanswered for this long is pinged.
+SILENT_SECONDS = 2.0  # Once a ping has been unanswered for this long, calls fail.
+KILL_SECONDS = 10.0  # And after this long, a private server is killed to make way for a new one.
+IDLE_WATCH_SECONDS = 0.1  # The pause between checks for the server's end, while no call waits.
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _REPLY = msgspec.msgpack.Decoder(tuple[int, str | None, msgspec.Raw])  # Id, error and result.
@@ -44,7 +44,7 @@ class Wire:
         self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
         self._socket.connect(handshake.calls_address(address, self.ticket.endpoint))
         self._departure = select.poll()
-        self._departure.register(self._member.door, select.POLLIN)
+        self._departure.register(self._member.link, select.POLLIN)
 
     def send(self, message: bytes) -> bool:
         try:
@@ -62,7 +62,7 @@ class Wire:
         return bool(self._departure.poll(0))
 
     def kill_server(self) -> None:
-        # While the door is open, the pid is still the server's. A shared one is not ours to end.
+        # While the socket is open, the pid is still the server's. A shared one is not ours to end.
         if handshake.is_private(self.ticket.address) and not self.broken():
             with suppress(OSError):
                 os.kill(self._member.server_pid, signal.SIGKILL)

@@ -45,10 +45,10 @@ class Membership:
     ticket: Ticket
     server_pid: int
     pool: memoryview
-    door: socket.socket
+    link: socket.socket  # The session lasts while this, or another member's, is open.
 
     def close(self) -> None:
-        self.door.close()
+        self.link.close()
 
 
 def address_of(name: str) -> str:
@@ -66,9 +66,9 @@ def find_servers() -> list[str]:
     with open("/proc/net/unix", errors="surrogateescape") as file:
         rows = [line.rstrip("\n").split(None, 7) for line in file]
     listening = {row[7]: row[4] for row in rows if len(row) == 8 and row[3] == "00010000"}
-    doors = [name for name, kind in listening.items() if kind == f"{socket.SOCK_SEQPACKET:04X}"]
-    private = [f"\0{name[1:]}" for name in doors if name.startswith(f"@{address_of('')[1:]}")]
-    return sorted([*private, *(name for name in doors if f"{name}.calls" in listening)])
+    servers = [name for name, kind in listening.items() if kind == f"{socket.SOCK_SEQPACKET:04X}"]
+    private = [f"\0{name[1:]}" for name in servers if name.startswith(f"@{address_of('')[1:]}")]
+    return sorted([*private, *(name for name in servers if f"{name}.calls" in listening)])
 
 
 def is_private(address: str) -> bool:
@@ -89,23 +89,23 @@ def same_user(connection: socket.socket) -> bool:
 
 def start_server(address: str, tiers: Tiers) -> None:
     """Start a server, unless one is there. Binding the address is the lock."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         try:
-            door.bind(address)
+            listener.bind(address)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return
             raise
-        door.listen(128)
+        listener.listen(128)
         # vLLM preloads an allocator and OpenMP, which the server has no use for.
         environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
         environment[TIERS_VARIABLE] = json.dumps(asdict(tiers))
         server = subprocess.Popen(
-            [sys.executable, "-m", "ucm.store.server", str(door.fileno())],
+            [sys.executable, "-m", "ucm.store.server", str(listener.fileno())],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            pass_fds=[door.fileno()],
+            pass_fds=[listener.fileno()],
             start_new_session=True,  # A signal to the engine's group still leaves time to flush.
         )
     runtime.spawn(server.wait)
@@ -116,15 +116,15 @@ def new_token() -> bytes:
 
 
 def join(address: str, token: bytes, timeout: float = TIMEOUT) -> Membership:
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     fds: list[int] = []
     try:
-        door.settimeout(timeout)
-        door.connect(address)
-        if is_private(address) and not same_user(door):
+        link.settimeout(timeout)
+        link.connect(address)
+        if is_private(address) and not same_user(link):
             raise StoreError("another user holds the store's address")
-        door.send(token)
-        greeting, fds, _, _ = socket.recv_fds(door, 4096, 1, socket.MSG_CMSG_CLOEXEC)
+        link.send(token)
+        greeting, fds, _, _ = socket.recv_fds(link, 4096, 1, socket.MSG_CMSG_CLOEXEC)
         if not fds:
             raise StoreError("the store ended before it answered")
         version, *rest = protocol.decode(greeting)
@@ -134,9 +134,9 @@ def join(address: str, token: bytes, timeout: float = TIMEOUT) -> Membership:
                 "install the same release of UCM for both"
             )
         endpoint, pid = msgspec.convert(rest, tuple[str, int])
-        return Membership(Ticket(address, token, endpoint), pid, paging.map_shared(fds[0]), door)
+        return Membership(Ticket(address, token, endpoint), pid, paging.map_shared(fds[0]), link)
     except (OSError, StoreError) as error:
-        door.close()
+        link.close()
         kind = WrongVersion if isinstance(error, WrongVersion) else StoreError
         where = "" if is_private(address) else f" at {address}"
         raise kind(f"cannot reach the store{where}: {error}") from None

@@ -13,11 +13,10 @@ from ucm import runtime
 from ucm.store.catalog import Choice
 from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
 from ucm.store.protocol import LEASE_SHARE, STORED, Found, NewChunk, Reserved, Slot, Tier
-from ucm.store.tiers.disk.tier import PROBES, Disk
+from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.memory.tier import Chunk, Memory
-from ucm.store.tiers.remote.tier import Remote
 
-FIND_SECONDS = 3.0
+FIND_SECONDS = 3.0  # The longest that a find waits for a tier that has no index yet.
 URGENT_SECONDS = 0.05  # Other saves stand back this long for an urgent one that found no room.
 
 
@@ -28,7 +27,7 @@ class Lease:
     hurry_at: float = 0.0  # From this time on, it takes what room there is.
     deadline: float = 0.0
     chunks: dict[bytes, Chunk] | None = None  # None while it waits for room.
-    sources: dict[bytes, Tier] = field(default_factory=dict)  # Of those that are being read.
+    sources: dict[bytes, Tier] = field(default_factory=dict)  # Where chunks are being read from.
 
 
 @dataclass(eq=False)
@@ -50,38 +49,40 @@ class Search:
 
 
 class Cache:
-    def __init__(self, memory: Memory, disk: Disk | None, remote: Remote | None = None) -> None:
-        self.memory, self.disk, self.remote = memory, disk, remote
+    def __init__(self, memory: Memory, lower: Sequence[LowerTier]) -> None:
+        self.memory = memory
+        self.lower = {each.tier: each for each in lower}  # From the fastest.
         self.paused: set[str] = set()  # "loads" and "saves".
         self.cutoff_ns = 0  # A chunk that was created before is too old to be read.
-        self._lower = {
-            tier: each for tier, each in ((Tier.DISK, disk), (Tier.REMOTE, remote)) if each
-        }
         self._lease_limit = int(memory.pool.size * LEASE_SHARE)
         self._unanswered: list[Lease] = []  # In order of arrival.
         self._searches: list[Search] = []
-        self._reading: dict[Chunk, Tier] = {}  # With the tier.
+        self._reading: dict[Chunk, Tier] = {}  # Each with the tier that it comes from.
         self._lease_wants_room = False
-        self._urgent_until = 0.0  # An urgent save has found no room.
+        self._urgent_until = 0.0  # Until this time, room is kept for an urgent save.
+
+    @property
+    def remote(self) -> LowerTier | None:
+        """For tests that watch that tier's backlog."""
+        return self.lower.get(Tier.REMOTE)
 
     def find(self, keys: list[bytes], answer: Callable[[Found], None]) -> None:
-        """From what is known here. Only before the disk's first scan is that not at once."""
-        unscanned = self.disk and not self.disk.scanned
-        self._search(
-            Search(keys, answer, runtime.now() + FIND_SECONDS), [self.disk] if unscanned else []
-        )
+        """Answers from what is known here: at once, unless a tier has no index yet."""
+        starting = [lower for lower in self.lower.values() if not lower.indexed]
+        self._search(Search(keys, answer, runtime.now() + FIND_SECONDS), starting)
 
     def probe(self, keys: list[bytes], timeout: float, answer: Callable[[Found], None]) -> None:
         """As `find`, after asking the tiers that others write to, all at once."""
-        self._search(Search(keys, answer, runtime.now() + timeout), self._lower.values())
+        self._search(Search(keys, answer, runtime.now() + timeout), self.lower.values())
 
     def locate(self, keys: list[bytes]) -> bytes | None:
         """For each key, a bit for each of this host's tiers that has it. None if not known yet."""
-        chunks, disk = self.memory.chunks, self.disk
-        if disk and not disk.scanned:
+        if not all(lower.indexed for lower in self.lower.values()):
             return None
         return bytes(
-            (k in chunks) << Tier.MEMORY | bool(disk and disk.has(k)) << Tier.DISK for k in keys
+            (key in self.memory.chunks) << Tier.MEMORY
+            | sum(lower.keeps(key) << tier for tier, lower in self.lower.items())
+            for key in keys
         )
 
     def lease(
@@ -126,18 +127,21 @@ class Cache:
         keep = set(chain)
         self._use(chain)
         # A tier that others share may have lost a chunk, and can get it again only from memory.
-        disk = None if urgent and (self.remote or (self.disk and self.disk.shared)) else self.disk
+        lower = self.lower.values()
+        trusted = () if urgent and any(tier.shared for tier in lower) else lower
         yields = not urgent and runtime.now() < self._urgent_until
 
         def spare(chunk: Chunk) -> bool:
-            return chunk.key in keep and not any(t.size_of(chunk.key) for t in self._lower.values())
+            return chunk.key in keep and not any(tier.size_of(chunk.key) for tier in lower)
 
         for key, length, description in new:
             size = slot_size(length)
-            if (chunk := self.memory.chunks.get(key)) or (disk and disk.size_of(key) == size):
+            chunk = self.memory.chunks.get(key)
+            if chunk or any(tier.keeps(key) and tier.size_of(key) == size for tier in trusted):
                 offsets.append(STORED)
-                if urgent and self.remote and chunk and chunk.length is not None:
-                    self.remote.publish([chunk], new=False, urgent=True)
+                if urgent and chunk and chunk.length is not None:
+                    for tier in lower:
+                        tier.confirm(chunk)
                 continue
             chunk = None if self._lease_wants_room or yields else self.memory.add(key, size, spare)
             if chunk is None:
@@ -154,10 +158,8 @@ class Cache:
     def commit(self, reservation: Reservation) -> None:
         for chunk, length in reservation.lengths.items():
             chunk.length = length
-            if self.disk:
-                self.memory.dirty.add(chunk.key)
-        if self.remote:
-            self.remote.publish(reservation.lengths, new=True, urgent=reservation.urgent)
+        for lower in self.lower.values():
+            lower.add(reservation.lengths, reservation.urgent)
         self._use(reservation.chain, reservation.urgent)
         for chunk in reservation.lengths:
             self.memory.release(chunk)
@@ -172,8 +174,13 @@ class Cache:
             self._unanswered.remove(hold)
         self.memory.end_lease((hold.chunks or {}).values())
 
+    def finish(self, chain: list[bytes], ends: list[bytes], reply: int) -> None:
+        """Tell the eviction policy of a request that has ended."""
+        lower = self.lower.values()
+        self.memory.finish(chain, ends, reply, lambda key: any(t.is_dirty(key) for t in lower))
+
     def erase(self, choice: Choice, pretend: bool) -> list[Chunk]:
-        """From memory. What is being filled stays: it belongs to a request that is running."""
+        """Drop chunks from memory. One that is being filled stays: a running request owns it."""
         memory = self.memory
         filled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
         chosen = [chunk for chunk in filled if choice.takes(header_or_none(memory.slot(chunk)))]
@@ -183,19 +190,13 @@ class Cache:
 
     def forget(self, keys: list[bytes]) -> None:
         """The lower tiers have lost these."""
-        for tier in self._lower.values():
+        for tier in self.lower.values():
             tier.forget(keys)
 
     def tick(self) -> None:
         """Call after every event, and a few times a second."""
-        if self.disk:
-            self.disk.tick()
-            self.memory.dirty.update(k for k in self.disk.missed if k in self.memory.chunks)
-            self.disk.missed.clear()
-            if self.memory.dirty and self.disk.writable:  # Saved while the disk was out.
-                self._use([k for k in reversed(self.memory.chunks) if k in self.memory.dirty])
-        if self.remote:
-            self.remote.tick()
+        for lower in self.lower.values():
+            lower.tick()
         for search in [s for s in self._searches if not s.parts_left or runtime.now() > s.deadline]:
             self._searches.remove(search)
             self._answer(search)
@@ -210,19 +211,14 @@ class Cache:
 
     def flushed(self) -> bool:
         """Whether the lower tiers have all that they can take for now."""
-        disk = self.disk
-        if self.remote and self.remote.busy():
-            return False
-        if not disk or disk.hung:
-            return True
-        return not disk.busy() and (disk.scanned or not self.memory.dirty)
+        return all(lower.flushed() for lower in self.lower.values())
 
-    def is_dirty(self) -> bool:
-        """Whether a lower tier has refused something that is still in memory."""
-        return bool(self.memory.dirty or (self.remote and self.remote.is_dirty()))
+    def is_clean(self) -> bool:
+        """Whether the lower tiers have every chunk in memory that they should have."""
+        return all(lower.is_clean() for lower in self.lower.values())
 
-    def _search(self, search: Search, tiers: Iterable[Disk | Remote | None]) -> None:
-        for tier in filter(None, tiers):
+    def _search(self, search: Search, tiers: Iterable[LowerTier]) -> None:
+        for tier in tiers:
             unknown = [key for key in search.keys if not self._tier(key)]
             search.parts_left += tier.discover(unknown, search.deadline, search.count_down)
         if search.parts_left:
@@ -231,14 +227,14 @@ class Cache:
             self._answer(search)
 
     def _answer(self, search: Search) -> None:
-        disk, remote = self.disk, self.remote
-        rates = [0.0, 0.0, *(tier.speed.rate if tier else 0.0 for tier in (disk, remote))]
-        limits = [PROBES] if disk and disk.shared and not disk.hung else []
-        limits += [remote.probes] if remote and not remote.down else []
-        readable = not remote.down if remote else not (disk and disk.hung)
-        writable = not remote.refuses if remote else not disk or (disk.scanned and not disk.refuses)
-        tiers = self._tiers(search.keys)
-        writable &= readable and "saves" not in self.paused
+        tiers, lower = self._tiers(search.keys), self.lower
+        rates = [lower[tier].speed.rate if tier in lower else 0.0 for tier in Tier]
+        limits = [each.probes for each in lower.values() if each.shared and not each.down]
+        readable, writable = True, "saves" not in self.paused
+        if lower:  # Engines hand chunks over through the slowest tier, which reaches furthest.
+            last = lower[max(lower)]
+            readable = not last.down
+            writable &= readable and last.indexed and not last.refuses
         if "loads" in self.paused:
             return search.answer(Found(bytes(len(tiers)), rates, 0, False, writable, paused=True))
         search.answer(Found(tiers, rates, min(limits, default=0), readable, writable))
@@ -246,7 +242,7 @@ class Cache:
     def _tiers(self, keys: list[bytes]) -> bytes:
         """`_tier` of each key. Every hit and miss waits for this, so it asks tier by tier."""
         tiers = bytearray(map(self.memory.chunks.__contains__, keys))  # True is Tier.MEMORY.
-        for tier, lower in self._lower.items():
+        for tier, lower in self.lower.items():
             for position, found in enumerate(tiers):
                 if not found and lower.size_of(keys[position]) is not None:
                     tiers[position] = tier
@@ -255,7 +251,7 @@ class Cache:
     def _tier(self, key: bytes) -> Tier:
         if key in self.memory.chunks:
             return Tier.MEMORY
-        for tier, lower in self._lower.items():
+        for tier, lower in self.lower.items():
             if lower.size_of(key) is not None:
                 return tier
         return Tier.ABSENT
@@ -264,10 +260,10 @@ class Cache:
         return bool(self.memory.held_bytes) or self._lease_wants_room
 
     def _size(self, key: bytes) -> int:
-        """Of the slot that the chunk has or needs; 0 if no tier has it."""
+        """The bytes of the slot that a chunk has or needs; 0 if no tier has it."""
         if chunk := self.memory.chunks.get(key):
             return chunk.size
-        size = self._lower[tier].size_of(key) if (tier := self._tier(key)) else None
+        size = self.lower[tier].size_of(key) if (tier := self._tier(key)) else None
         # A file that is cut is still read, so that the damage is counted and mended.
         return 0 if size is None else slot_size(max(size - HEADER_BYTES, 0))
 
@@ -318,10 +314,10 @@ class Cache:
                 return
             self.memory.drop(chunk)
             if header:
-                self._lower[tier].forget([chunk.key])
+                self.lower[tier].forget([chunk.key])
 
         self._reading[chunk] = tier
-        self._lower[tier].read(
+        self.lower[tier].read(
             chunk.key, self.memory.slot(chunk), done, partial(self.memory.release, chunk)
         )
 
@@ -336,33 +332,12 @@ class Cache:
 
     def _use(self, chain: list[bytes], urgent: bool = False) -> None:
         """Mark a chain as used, and pass on to the lower tiers what they lack of it."""
-        memory, disk = self.memory, self.disk
-        if self.remote:
-            chunks = filter(None, map(memory.chunks.get, chain))
-            self.remote.publish((c for c in chunks if c.length is not None), False, False)
-        if disk and disk.writable:
-            disk.touch(chain)  # Out of the way of the evictions below.
-            keep, room = set(chain), True
-            for key in chain:
-                chunk = memory.chunks.get(key)
-                if chunk and chunk.length is not None:
-                    memory.dirty.discard(key)
-                    if room and not disk.has(key, chunk.size):
-                        room = self._write(disk, chunk, keep, urgent)
+        for lower in self.lower.values():
+            lower.write_back(chain, urgent)
         self.touch(chain)
 
-    def _write(self, disk: Disk, chunk: Chunk, keep: set[bytes], urgent: bool) -> bool:
-        def done(written: bool) -> None:
-            if not written and not chunk.dropped:
-                self.memory.dirty.add(chunk.key)
-
-        release = partial(self.memory.release, chunk)
-        if started := disk.write(chunk.key, self.memory.slot(chunk), keep, done, release, urgent):
-            self.memory.hold(chunk)
-        return started
-
     def touch(self, chain: Sequence[bytes]) -> None:
-        """Mark a chain as used, in every tier that evicts."""
+        """Mark a chain as used, in every tier."""
         self.memory.touch(chain)
-        if self.disk and not self.disk.hung:
-            self.disk.touch(chain)
+        for lower in self.lower.values():
+            lower.touch(chain)

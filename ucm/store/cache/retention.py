@@ -9,11 +9,11 @@ from ucm.monitor import Monitor
 from ucm.store import catalog
 from ucm.store.cache.manager import Cache
 from ucm.store.config import Tiers
-from ucm.store.protocol import Slot
+from ucm.store.protocol import Slot, Tier
 from ucm.store.tiers.memory.tier import Chunk
 
 CHECK_SECONDS = 1.0
-MAX_SWEEP_SECONDS = 3600.0  # Between two sweeps of the disk, unless one takes six minutes.
+MAX_SWEEP_SECONDS = 3600.0  # The longest pause between sweeps, unless one takes six minutes.
 PIN_READ_SECONDS = 10.0
 MAX_PIN_READS = 64
 
@@ -36,7 +36,7 @@ class Expiry:
         cutoff = self._cache.cutoff_ns = time.time_ns() - int(max_age * 1e9)
         for chunk in [c for c in memory.chunks.values() if not c.filling and c.created_ns < cutoff]:
             memory.drop(chunk)
-        if not (disk := self._cache.disk):
+        if not (disk := self._cache.lower.get(Tier.DISK)):
             return
         if not self._sweep and now >= self._sweep_at:
             self._sweep, self._began = runtime.spawn(lambda: self._delete(cutoff)), now

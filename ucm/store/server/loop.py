@@ -16,10 +16,10 @@ from ucm.store import handshake, protocol
 from ucm.store.config import Tiers
 from ucm.store.server.service import Service, Session
 
-FIRST_CLIENT_SECONDS = 5.0
-FLUSH_SECONDS = 10.0
-TICK_MS = 100
-MAX_MEMBERS = 512
+FIRST_CLIENT_SECONDS = 5.0  # A private server ends if nobody has joined it by then.
+FLUSH_SECONDS = 10.0  # The longest that a server writes on for, once it is to end.
+TICK_MS = 100  # The longest sleep of the loop.
+MAX_MEMBERS = 512  # Processes that may be joined at once.
 
 
 class Server:
@@ -59,8 +59,7 @@ class Server:
         deadline = runtime.now() + FLUSH_SECONDS
         while not self.service.cache.flushed() and runtime.now() < deadline:
             self._step()
-        if disk := self.service.cache.disk:
-            wait([runtime.spawn(disk.leave)], 1.0)
+        wait([runtime.spawn(lower.close) for lower in self.service.cache.lower.values()], 1.0)
 
     def _step(self) -> None:
         self.service.tick()
@@ -71,7 +70,7 @@ class Server:
                 token, *frames = self._calls.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
                 break
-            # Any local user can reach the endpoint, but only one let in by the door has a token.
+            # Any local user can reach the endpoint, but only one that has joined has a token.
             if session := self.service.sessions.get(token):
                 self.service.handle(session, frames[-1])
         if self._wakeup in ready:

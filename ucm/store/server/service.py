@@ -1,7 +1,7 @@
 """Turns each session's messages into calls on the cache, and frees what a session leaves."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,8 +12,9 @@ from ucm.store import messages, protocol
 from ucm.store.cache.manager import Cache, Lease, Reservation
 from ucm.store.cache.retention import Expiry, Pinned
 from ucm.store.config import Tiers
-from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError
+from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier
 from ucm.store.server.status import Status
+from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.disk.files import DEPTH, ChunkFiles
 from ucm.store.tiers.disk.tier import Disk
 from ucm.store.tiers.memory.pool import Pool
@@ -22,8 +23,8 @@ from ucm.store.tiers.remote.tier import Remote
 
 log = logging.getLogger("vllm.ucm")
 
-# Of the pool. Reads that run together end together, and a stream whose parts all did so would leave
-# the disk idle while they are copied.
+# The part of the pool that the disk reads into at a time. Reads that run together end together, and
+# a stream whose parts all did so would leave the disk idle while they are copied.
 READ_SHARE = 1 / 3
 
 # The calls for which the server keeps something, so that a session may have only so many.
@@ -46,20 +47,28 @@ class Session:
         self.send(protocol.encode(call, error, result))
 
 
+def _open_tiers(
+    tiers: Tiers, memory: Memory, wake: Callable[[], object], monitor: Monitor
+) -> Iterator[LowerTier]:
+    """The lower tiers that the settings ask for, from the fastest."""
+    if tiers.disk_path:
+        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH)
+        disk = Disk(files, tiers.disk_size, memory, wake, monitor)
+        if not tiers.threads:
+            disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
+        yield disk
+    if tiers.remote_url:
+        remote = Remote(tiers.remote_url, memory, wake, monitor)
+        if tiers.threads:
+            remote.jobs.threads.update(read=tiers.threads, write=tiers.threads)
+        yield remote
+
+
 class Service:
     def __init__(self, tiers: Tiers, wake: Callable[[], object], name: str = "") -> None:
         self.monitor = Monitor(log)
-        memory, disk, remote = Memory(Pool(tiers.cpu_size), self.monitor), None, None
-        if tiers.disk_path:
-            files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH)
-            disk = Disk(files, tiers.disk_size, wake, self.monitor)
-            if not tiers.threads:
-                disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
-        if tiers.remote_url:
-            remote = Remote(tiers.remote_url, memory, wake, self.monitor)
-            if tiers.threads:
-                remote.jobs.threads.update(read=tiers.threads, write=tiers.threads)
-        self.cache = Cache(memory, disk, remote)
+        memory = Memory(Pool(tiers.cpu_size), self.monitor)
+        self.cache = Cache(memory, list(_open_tiers(tiers, memory, wake, self.monitor)))
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)
         self.status = Status(name, tiers, self.cache, self._pinned, self.monitor)
@@ -95,10 +104,14 @@ class Service:
         self.status.tick()
         for session in self.sessions.values():
             while session.flushing and self.cache.flushed():
-                session.reply(session.flushing.pop(), not self.cache.is_dirty())
+                session.reply(session.flushing.pop(), self.cache.is_clean())
 
     def stats(self) -> dict[str, int]:
-        memory, disk, remote = self.cache.memory, self.cache.disk, self.cache.remote
+        memory, (disk, remote) = (
+            self.cache.memory,
+            map(self.cache.lower.get, (Tier.DISK, Tier.REMOTE)),
+        )
+        on_disk = disk and disk.status()
         counters = {
             "chunks_written": disk.chunks_written if disk else 0,
             "chunks_sent": remote.chunks_written if remote else 0,
@@ -110,8 +123,8 @@ class Service:
             "memory_held": memory.held_bytes,
             "memory_evictions": self.monitor.totals["evictions memory"],
             "disk_evictions": self.monitor.totals["evictions disk"],
-            "disk_size": disk.quota if disk else 0,
-            "disk_used": disk.used if disk else 0,
+            "disk_size": (on_disk and on_disk.capacity) or 0,
+            "disk_used": (on_disk and on_disk.used) or 0,
             "sessions": len(self.sessions),
             **{name: count for name, count in counters.items() if count},
             **self.monitor.faults,
@@ -151,7 +164,7 @@ class Service:
                 del session.holds[held]
                 cache.commit(hold)
             case messages.Finish(chain, ends, tokens):
-                cache.memory.finish(chain, ends, tokens, cache.remote.dirty if cache.remote else ())
+                cache.finish(chain, ends, tokens)
             case messages.Pin(chain, seconds):
                 self._pinned.add(chain, seconds)
             case messages.Locate(keys):

@@ -11,10 +11,9 @@ from ucm.store.cache.manager import Cache
 from ucm.store.cache.retention import Pinned
 from ucm.store.config import Tiers
 from ucm.store.protocol import PAUSABLE, StoreStatus, TierStatus
-from ucm.store.tiers.remote import backends
 
 EXPORT_SECONDS = 0.25
-MAX_SERIES = 200  # That engines may report.
+MAX_SERIES = 200  # Different counters that engines may report.
 
 
 class Status:
@@ -58,15 +57,9 @@ class Status:
         )
 
     def _describe_tiers(self) -> dict[str, TierStatus]:
-        pool, disk, remote = self._cache.memory.pool, self._cache.disk, self._cache.remote
-        tiers = {"memory": TierStatus(True, True, pool.used, pool.size)}
-        if disk:
-            writable = not disk.hung and not disk.refuses
-            tiers["disk"] = TierStatus(not disk.hung, writable, disk.used, disk.quota)
-        if remote:
-            writable, url = not remote.down and not remote.refuses, self._tiers.remote_url
-            tiers["remote"] = TierStatus(not remote.down, writable, url=backends.public(url))
-        return tiers
+        pool = self._cache.memory.pool
+        lower = {tier.label: each.status() for tier, each in self._cache.lower.items()}
+        return {"memory": TierStatus(True, True, pool.used, pool.size), **lower}
 
     def _take(self) -> Readings:
         levels = {f"paused {what}": int(what in self._cache.paused) for what in PAUSABLE}

@@ -4,15 +4,17 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from ucm import runtime
 from ucm.monitor import Monitor
 
-STALL_SECONDS = 3.0
-SLOWEST_RATE = 30e6  # Bytes per second. Large chunks on a slow disk are no hang.
-MAX_STALLED = 64
+T = TypeVar("T")
+
+STALL_SECONDS = 3.0  # A tier hangs once it has moved nothing for this long.
+SLOWEST_RATE = 30e6  # Bytes per second that a tier is allowed, so that a large chunk is no hang.
+MAX_STALLED = 64  # Threads that may hang in one tier. With more, it gets no health check.
 
 
 class Stalled(OSError):
@@ -20,16 +22,20 @@ class Stalled(OSError):
 
 
 @dataclass(eq=False)
-class Job:
+class Job(Generic[T]):
     kind: str
-    work: Callable[[], Any]
+    work: Callable[[], T]
     # Called once, when the job's outcome is known or it is given up.
-    done: Callable[[Future[Any]], None]
+    done: Callable[[Future[T]], None]
     # Called once, after `done`, when no thread can touch the job's memory any more.
     release: Callable[[], None] = lambda: None
     size: int = 0  # Bytes to read or write.
     urgent: bool = False
     started: float = 0.0
+    outcome: Future[T] = field(init=False)  # Set when the job starts.
+
+
+AnyJob = Job[Any]
 
 
 class IoThreads:
@@ -39,14 +45,14 @@ class IoThreads:
         self, tier: str, threads: Mapping[str, int], wake: Callable[[], object], monitor: Monitor
     ) -> None:
         self._tier, self._wake, self._monitor = tier, wake, monitor
-        self.threads = dict(threads)  # By kind of job.
-        self.read_bytes = math.inf  # With so many being read, the next read waits.
+        self.threads = dict(threads)  # How many jobs of each kind may run at once.
+        self.read_bytes = math.inf  # While this many bytes are being read, the next read waits.
         self._moved_at = 0.0  # When a read or write last ended.
-        self._queues: dict[str, deque[Job]] = {kind: deque() for kind in threads}
-        self._running: dict[Job, Future[Any]] = {}
-        self._stalled: dict[Job, Future[Any]] = {}
+        self._queues: dict[str, deque[AnyJob]] = {kind: deque() for kind in threads}
+        self._running: list[AnyJob] = []
+        self._stalled: list[AnyJob] = []  # Jobs that were given up, but whose threads still run.
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: AnyJob) -> None:
         queue = self._queues[job.kind]
         place = next((n for n, j in enumerate(queue) if not j.urgent), None) if job.urgent else None
         queue.insert(len(queue) if place is None else place, job)
@@ -56,7 +62,7 @@ class IoThreads:
         return len(self._queues[kind]) + sum(job.kind == kind for job in self._running)
 
     def age(self, kind: str) -> float:
-        """Of the oldest that is running."""
+        """Seconds since the oldest running job of this kind began."""
         return max((runtime.now() - j.started for j in self._running if j.kind == kind), default=0)
 
     def idle(self) -> bool:
@@ -66,22 +72,23 @@ class IoThreads:
         return len(self._stalled) >= MAX_STALLED
 
     def collect(self) -> None:
-        for job in [job for job, future in self._running.items() if future.done()]:
-            result = self._running.pop(job)
+        for job in [job for job in self._running if job.outcome.done()]:
+            self._running.remove(job)
+            result = job.outcome
             if job.size:
                 self._moved_at = now = runtime.now()
                 if not result.exception() and (job.kind == "write" or result.result()):
                     self._monitor.moved(self._tier, job.kind, job.size, now - job.started)
             job.done(result)
             job.release()
-        for job in [job for job, future in self._stalled.items() if future.done()]:
-            del self._stalled[job]
+        for job in [job for job in self._stalled if job.outcome.done()]:
+            self._stalled.remove(job)
             job.release()
         self._start()
 
     def hanging(self) -> bool:
-        """A scan may rightly take long, and a probe is meant to wait."""
-        watched = [job for job in self._running if job.kind not in ("scan", "probe")]
+        """A scan may rightly take long, and a health check is meant to wait."""
+        watched = [job for job in self._running if job.kind not in ("scan", "health")]
         if not watched:
             return False
         since = max(self._moved_at, min(job.started for job in watched))
@@ -89,19 +96,18 @@ class IoThreads:
 
     def give_up(self, spare: str = "") -> None:
         """Fail every job. A thread cannot be stopped, so a running job keeps its memory."""
-        failure: Future[Any] = Future()
-        failure.set_exception(Stalled())
-        running = {job: self._running.pop(job) for job in list(self._running) if job.kind != spare}
+        running = [job for job in self._running if job.kind != spare]
         queued = [job for queue in self._queues.values() for job in queue]
-        self._stalled |= running
+        self._running = [job for job in self._running if job.kind == spare]
+        self._stalled += running
         for queue in self._queues.values():
             queue.clear()
         for job in (*running, *queued):
-            job.done(failure)
+            job.done(_failure())
         for job in queued:
             job.release()
 
-    def _limit(self, job: Job) -> int:
+    def _limit(self, job: AnyJob) -> int:
         """Loads go before saves. One write still runs, so that saves are not starved."""
         if job.kind == "read":
             reading = sum(each.size for each in self._running if each.kind == "read")
@@ -114,5 +120,12 @@ class IoThreads:
             while queue and self.count(kind) - len(queue) < self._limit(queue[0]):
                 job = queue.popleft()
                 job.started = runtime.now()
-                future = self._running[job] = runtime.spawn(job.work)
-                future.add_done_callback(lambda _: self._wake())
+                job.outcome = runtime.spawn(job.work)
+                self._running.append(job)
+                job.outcome.add_done_callback(lambda _: self._wake())
+
+
+def _failure() -> Future[object]:
+    failure: Future[object] = Future()
+    failure.set_exception(Stalled())
+    return failure

@@ -2,7 +2,7 @@
 
 from ucm import runtime
 
-BELIEF_SECONDS = 30.0  # After that, a tier that was too slow gets another try.
+BELIEF_SECONDS = 30.0  # How long a measured rate holds. A slow tier then gets another try.
 MIN_BYTES = 16 << 20  # A smaller burst measures latency.
 
 

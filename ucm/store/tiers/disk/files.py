@@ -25,8 +25,8 @@ _FILE = re.compile(r"(?P<key>[0-9a-f]{64})\.ucm(?P<temporary>\.[0-9a-f]{16}\.tmp
 _GONE = (errno.ENOENT, errno.ESTALE)
 _RECORD = struct.Struct("q32sQB")  # Last use, key, size and folder.
 
-DEPTH = 8  # Reads at a time, and as many writes.
-TURN_SECONDS = 0.5  # Then a transfer starts anyway: those before it may hang for good.
+DEPTH = 8  # Reads that go to the drives at a time, and as many writes.
+TURN_SECONDS = 0.5  # The longest wait for such a turn: the transfers ahead may hang for good.
 
 
 class ChunkFiles:
@@ -36,7 +36,7 @@ class ChunkFiles:
         self.depth = depth
         self._direct = os.O_DIRECT
         self._reads, self._writes = BoundedSemaphore(depth), BoundedSemaphore(depth)
-        self._strays: dict[bytes, str] = {}  # Written under another list of folders.
+        self._strays: dict[bytes, str] = {}  # The folders of files that another list placed.
 
     def path(self, key: bytes) -> str:
         return _path(self._strays.get(key) or self._home(key), key)
@@ -104,7 +104,7 @@ class ChunkFiles:
         return self.sizes(filter(self._refresh, keys))
 
     def sizes(self, keys: Iterable[bytes]) -> dict[bytes, int]:
-        """Of those keys that have a file."""
+        """The size in bytes of each key's file, if it has one."""
         found = {}
         for key in keys:
             with suppress(OSError):
@@ -159,13 +159,13 @@ class ChunkFiles:
                             _remove_if_abandoned(entry.path)
 
     def estimate_size(self) -> int:
-        """From a sixteenth of the files."""
+        """The bytes of all chunk files, judged by a sixteenth of them."""
         shards = [f"{folder}/{n:02x}" for folder in self._folders for n in range(16)]
         names = [entry.name for shard in shards for entry in _list(shard)]
         keys = [bytes.fromhex(match["key"]) for name in names if (match := _FILE.fullmatch(name))]
         return 16 * sum(self.sizes(keys).values())
 
-    def probe(self) -> None:
+    def check_health(self) -> None:
         """Returns once every folder answers."""
         for folder in self._folders:
             with suppress(OSError):

@@ -5,53 +5,64 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice, takewhile
-from typing import Any
+
+from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store.chunk import Damaged, Header
+from ucm.store.protocol import Tier, TierStatus
+from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.disk.files import ChunkFiles
 from ucm.store.tiers.disk.index import Index, Sizes, Victim
 from ucm.store.tiers.disk.peers import News, Peers
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
-from ucm.store.tiers.throughput import Throughput
+from ucm.store.tiers.memory.tier import Chunk, Memory
 
-RETRY_SECONDS = 2.0  # After a failed write or scan, or a hang.
-RESCAN_SECONDS = 60.0  # Finds what others have added or removed.
-NEWS_SECONDS = 1.0  # Between looks at the other servers' notes.
-NEWS_SHARE = 0.01  # Of the quota: having written this much, a server looks at once.
+RETRY_SECONDS = 2.0  # The pause after a failed write or scan, or a hang.
+RESCAN_SECONDS = 60.0  # The pause between scans, which find what others have added or removed.
+NEWS_SECONDS = 1.0  # The pause between looks at the other servers' notes.
+NEWS_SHARE = 0.01  # Having written this part of the quota, a server looks at the notes at once.
 PROBES = 32  # Files that one lookup may ask a shared folder about.
-THREADS = {"look": 32, "stamp": 1, "scan": 1, "probe": 1, "news": 1}
+THREADS = {"look": 32, "stamp": 1, "scan": 1, "health": 1, "news": 1}
 
 
-class Disk:
+class Disk(LowerTier):
+    tier = Tier.DISK
+
     def __init__(
-        self, files: ChunkFiles, quota: int, wake: Callable[[], object], monitor: Monitor
+        self,
+        files: ChunkFiles,
+        quota: int,
+        memory: Memory,
+        wake: Callable[[], object],
+        monitor: Monitor,
     ) -> None:
-        self.quota = quota
         # Half of the threads wait for their turn, so that the disk never waits for a checksum.
         movers = dict.fromkeys(("read", "write"), 2 * files.depth)
-        self.jobs = IoThreads("disk", movers | THREADS, wake, monitor)
-        self.speed = Throughput()
-        self.shared = False  # Other servers may have written what the index lacks.
-        self.hung = False
-        self.refuses = False  # The last write failed.
-        self.missed: list[bytes] = []  # Were used, but their files had gone. The caller empties it.
-        self.scanned = False
-        self.chunks_written = 0
+        super().__init__(memory, IoThreads("disk", movers | THREADS, wake, monitor))
+        self.quota = quota  # Bytes.
+        self.shared = self.indexed = False
         self._files, self._monitor = files, monitor
         self._index = Index()
+        self._dirty: dict[bytes, Chunk] = {}  # Chunks to write once the disk takes writes.
         self._writing: set[bytes] = set()
         self._deleting: set[bytes] = set()
-        self._stamps: dict[bytes, int] = {}  # Uses that the files' times do not show yet.
+        self._stamps: dict[bytes, int] = {}  # Times of use, in ns, that the files do not show yet.
         self._scan_at = self._retry_at = 0.0
-        self._unindexed = 0  # What other servers have added since the last scan, less the indexed.
-        self._added_in_scan = 0  # By them.
-        self._total = 0  # What this server has added, less what it has removed.
+        self._scan_seconds = self._scanned_at = 0.0  # How long the last scan took, and its end.
         self._peers = Peers(files.first_folder)
         self._news: News | None = None
-        self._news_at, self._untold = 0.0, 0
-        self._scan_seconds = self._scanned_at = 0.0
+        self._news_at = 0.0
+        # These four are in bytes.
+        self._total = 0  # What this server has added, less what it has removed.
+        self._untold = 0  # What this server has written since its last note.
+        self._unindexed = 0  # What other servers have added that the index lacks.
+        self._added_in_scan = 0  # What other servers have added since the last scan began.
+
+    @property
+    def probes(self) -> int:
+        return PROBES
 
     @property
     def used(self) -> int:
@@ -60,26 +71,21 @@ class Disk:
     @property
     def writable(self) -> bool:
         # Before the first scan, nobody knows how much of the quota is left.
-        return self.scanned and not self.hung and runtime.now() >= self._retry_at
-
-    def busy(self) -> bool:
-        return bool(self.jobs.count("write") or self.jobs.count("stamp") or self._stamps)
+        return self.indexed and not self.down and runtime.now() >= self._retry_at
 
     def size_of(self, key: bytes) -> int | None:
-        """The size of a file that can be read now."""
-        return None if self.hung or key in self._writing else self._index.sizes.get(key)
+        return None if self.down or key in self._writing else self._index.sizes.get(key)
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
-        """Make `size_of` right for these keys. Returns how often `done` will be called."""
         # Each file of a shared folder is a round trip, so several threads share them.
-        count = 0 if self.hung else min(len(keys), THREADS["look"] // 2 if self.shared else 1)
+        count = 0 if self.down else min(len(keys), THREADS["look"] // 2 if self.shared else 1)
 
         def look(some: Sequence[bytes]) -> dict[bytes, int]:
             return self._files.look(takewhile(lambda _: runtime.now() < deadline, some))
 
         def looked(result: Future[dict[bytes, int]]) -> None:
             for key, size in () if result.exception() else result.result().items():
-                if not self.has(key):
+                if not self.keeps(key):
                     self._add(key, size)
                     self._unindexed -= size * self.shared
             done()
@@ -98,7 +104,7 @@ class Disk:
         if not self.jobs.count("read"):
             self.speed.begin()
 
-        def finished(result: Future[Any]) -> None:
+        def finished(result: Future[Header]) -> None:
             if not (error := result.exception()):
                 self.speed.add(len(slot))
                 return done(result.result())
@@ -118,26 +124,48 @@ class Disk:
             Job("read", lambda: self._files.read(key, slot), finished, release, len(slot))
         )
 
-    def has(self, key: bytes, size: int | None = None) -> bool:
-        """Whether the chunk is on disk or on its way there."""
-        return key in self._index.sizes and size in (None, self._index.sizes[key])
+    def keeps(self, key: bytes) -> bool:
+        return key in self._index.sizes
 
     def forget(self, keys: Iterable[bytes]) -> None:
-        """Their files have been deleted, or are to be written again."""
         for key in keys:
             if key not in self._writing:
                 self._total -= self._forget(key)
 
-    def write(
-        self,
-        key: bytes,
-        slot: memoryview,
-        keep: Container[bytes],
-        done: Callable[[bool], None],
-        release: Callable[[], None],
-        urgent: bool = False,
-    ) -> bool:
+    def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
+        self._dirty.update((chunk.key, chunk) for chunk in chunks)
+
+    def confirm(self, chunk: Chunk) -> None:
+        """`touch` finds out whether a file has gone, and the chunk is then written again."""
+
+    def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
+        if not self.writable:
+            return
+        self.touch(chain)  # This takes the chain out of the way of the evictions below.
+        keep, room = set(chain), True
+        for key in chain:
+            chunk = self._memory.chunks.get(key)
+            if chunk and chunk.length is not None:
+                self._dirty.pop(key, None)
+                if room and self._index.sizes.get(key) != chunk.size:
+                    room = self._write(chunk, keep, urgent)
+
+    def is_dirty(self, key: bytes) -> bool:
+        return key in self._dirty
+
+    def is_clean(self) -> bool:
+        return all(chunk.dropped for chunk in self._dirty.values())
+
+    def flushed(self) -> bool:
+        busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
+        return self.down or (not busy and (self.indexed or self.is_clean()))
+
+    def status(self) -> TierStatus:
+        return replace(super().status(), used=self.used, capacity=self.quota)
+
+    def _write(self, chunk: Chunk, keep: Container[bytes], urgent: bool) -> bool:
         """Start a write, unless the quota has no room short of evicting from `keep`."""
+        key, slot = chunk.key, self._memory.slot(chunk)
         victims = self._evict(len(slot), keep)
         if victims is None:
             return False
@@ -161,19 +189,23 @@ class Disk:
             else:
                 self._total -= len(slot)
                 self._forget(key)
+                if not chunk.dropped:
+                    self._dirty[key] = chunk
                 self._retry_at = runtime.now() + RETRY_SECONDS
                 if victims:  # They may still be there.
                     self._scan_at = min(self._scan_at, self._retry_at)
                 if not isinstance(error, Stalled):
                     message = f"cannot save to disk for now: {error}"
                     self._monitor.note("write_errors", message, error="disk write")
-            done(not error)
 
+        self._memory.hold(chunk)
+        release = partial(self._memory.release, chunk)
         self.jobs.submit(Job("write", work, finished, release, len(slot), urgent))
         return True
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        """Mark a chain as used, its head last, so that its end is evicted first."""
+        if self.down:
+            return
         stamp = self._now_ns()
         for position in reversed(range(len(chain))):
             if self._index.touch(key := chain[position]):
@@ -183,15 +215,16 @@ class Disk:
         jobs, now = self.jobs, runtime.now()
         jobs.collect()
         if jobs.hanging():
-            self.hung = True
+            self.down = True
             self._retry_at = now + RETRY_SECONDS
             self._stamps.clear()
             message = f"leaves the disk out: no answer in {STALL_SECONDS:g} s"
             self._monitor.note("disk_hangs", message, error="disk outage")
             jobs.give_up()
-        if self.hung:
-            if now >= self._retry_at and not jobs.count("probe") and not jobs.exhausted():
-                jobs.submit(Job("probe", self._files.probe, self._probed))
+        self._write_dirty()
+        if self.down:
+            if now >= self._retry_at and not jobs.count("health") and not jobs.exhausted():
+                jobs.submit(Job("health", self._files.check_health, self._checked))
             return
         told_little = self.shared and self._untold > self.quota * NEWS_SHARE
         if (now >= self._news_at or told_little) and not jobs.count("news"):
@@ -208,9 +241,15 @@ class Disk:
             if times := {key: self._stamps.pop(key) for key in list(due)}:
                 jobs.submit(Job("stamp", lambda: self._files.stamp(times), self._stamped))
 
-    def leave(self) -> None:
-        """Blocks."""
+    def close(self) -> None:
         self._peers.leave(self._total)
+
+    def _write_dirty(self) -> None:
+        """Catch up on what was saved while the disk took no writes."""
+        dirty, chunks = self._dirty, self._memory.chunks
+        if dirty and (self.writable or len(dirty) > 2 * len(chunks)):
+            dirty = self._dirty = {key: chunk for key, chunk in dirty.items() if not chunk.dropped}
+            self.write_back([key for key in reversed(chunks) if key in dirty], urgent=False)
 
     def _now_ns(self) -> int:
         return time.time_ns() + (self._news.skew_ns if self._news else 0)
@@ -227,16 +266,17 @@ class Disk:
     def _scan_soon(self) -> None:
         self._scan_at = min(self._scan_at, self._scanned_at + 10 * self._scan_seconds)
 
-    def _probed(self, result: Future[None]) -> None:
+    def _checked(self, result: Future[None]) -> None:
         if not result.exception():
-            self.hung = False
+            self.down = False
             self._scan_at = 0.0
 
     def _stamped(self, result: Future[list[bytes]]) -> None:
         for key in () if result.exception() else result.result():
             if key not in self._writing:
                 self._lose(key)
-                self.missed.append(key)
+                if (chunk := self._memory.chunks.get(key)) and chunk.length is not None:
+                    self._dirty[key] = chunk
 
     def _scanned(self, result: Future[Sizes], began: float) -> None:
         if error := result.exception():
@@ -251,7 +291,7 @@ class Disk:
         self._scanned_at, self._scan_seconds = runtime.now(), runtime.now() - began
         self._scan_at = runtime.now() + max(RESCAN_SECONDS, 100 * self._scan_seconds)
         self._index.end_scan(result.result())
-        self.scanned, self._unindexed = True, self._added_in_scan
+        self.indexed, self._unindexed = True, self._added_in_scan
         self.shared = bool(self._added_in_scan or (self._news and self._news.present))
         victims = self._evict(0, ()) or []
         for start in range(0, len(victims), 64):
@@ -261,12 +301,12 @@ class Disk:
             )
 
     def _delete(self, victims: list[Victim]) -> int:
-        """Blocks. Returns the bytes of those that were gone already."""
+        """Blocks. Returns the bytes of the files that were gone already."""
         return sum(size for key, size in victims if not self._files.delete(key))
 
     def _deleted(self, victims: list[Victim], result: Future[int]) -> None:
         self._deleting.difference_update(key for key, _ in victims)
-        # A file that another server removed counts in that one's note.
+        # A server that deleted such a file first reports the bytes itself, so undo our count.
         if not result.exception() and self.shared:
             self._unindexed += result.result()
             self._total += result.result()

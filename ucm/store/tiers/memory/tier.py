@@ -1,7 +1,7 @@
 """The memory tier: the chunks in the pool, who holds them, and which go first."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ucm.monitor import Monitor
@@ -13,8 +13,8 @@ from ucm.store.tiers.memory.pool import Pool
 class Chunk:
     key: bytes
     offset: int
-    size: int  # Of its slot.
-    length: int | None = None  # Of its payload; None until the slot is filled.
+    size: int  # Bytes of its slot.
+    length: int | None = None  # Bytes of its payload; None until the slot is filled.
     created_ns: int = 0
     dropped: bool = False
     ref_count: int = 0  # Leases, a reservation and file jobs. A held slot is never reused.
@@ -29,12 +29,11 @@ class Memory:
     def __init__(self, pool: Pool, monitor: Monitor) -> None:
         self.pool, self._monitor = pool, monitor
         self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()  # Least recently used first.
-        self.dirty: set[bytes] = set()  # Those that the disk tier is still owed.
         self.held_bytes = 0
         self.leased_bytes = 0
         self._policy: Policy[bytes] = Policy()
-        # Those of requests that have not ended, which the policy knows nothing of yet. Least
-        # recently used first, with the number of chunks that had been added by then.
+        # The chunks of requests that have not ended, which the policy knows nothing of yet. Least
+        # recently used first, each with the value of `_added` at that use.
         self._active: OrderedDict[bytes, int] = OrderedDict()
         self._added = 0
 
@@ -59,7 +58,6 @@ class Memory:
         """Forget a chunk now, and free its slot when the last hold goes."""
         del self.chunks[chunk.key]
         self._active.pop(chunk.key, None)
-        self.dirty.discard(chunk.key)
         chunk.dropped = True
         if not chunk.ref_count:
             self.pool.free(chunk.offset, chunk.size)
@@ -73,14 +71,14 @@ class Memory:
                 self._active.move_to_end(key)
 
     def finish(
-        self, chain: list[bytes], ends: list[bytes], reply: int, dirty: Container[bytes]
+        self, chain: list[bytes], ends: list[bytes], reply: int, is_dirty: Callable[[bytes], bool]
     ) -> None:
-        """A request has ended. What is `owed` to a lower tier gets its time to go there."""
+        """A request has ended. A dirty chunk stays active, which gives it time to be written."""
         chain = list(dict.fromkeys(chain))
         ends = list(dict.fromkeys(ends).keys() - chain)
         self._policy.use(chain, reply, len(self.chunks), sorted(ends))
         for key in (*chain, *ends):
-            if key not in dirty and key not in self.dirty:
+            if not is_dirty(key):
                 self._active.pop(key, None)
 
     def hold(self, chunk: Chunk) -> None:

@@ -1,5 +1,5 @@
-"""The remote tier as the store sees it: what it is known to have, what it is owed, and whether it
-works at all. It is never waited for, and holds a chunk's memory only while the chunk travels."""
+"""The remote tier as the store sees it: what it is known to have, which chunks are dirty, and its
+health. Nothing waits for it, and it holds a chunk's memory only while the chunk travels."""
 
 import threading
 from collections import OrderedDict, deque
@@ -7,24 +7,28 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import chunk
+from ucm.store.protocol import Tier, TierStatus
+from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
 from ucm.store.tiers.remote import backends
-from ucm.store.tiers.throughput import Throughput
 
-THREADS = {"read": 8, "write": 8, "look": 16, "check": 2, "probe": 1}
-TIMEOUT = 2 * STALL_SECONDS  # For the library. The store gives up sooner, without its help.
-SLOW_LOOK_SECONDS = 1.0
-MAX_STRIKES = 3  # Failed or slow calls in a row, before the tier is left out.
-RETRY_SECONDS = (1.0, 16.0)  # It is tried again after the first, doubling up to the second.
-BELIEF_SECONDS = 60.0  # That it has a chunk.
-MAX_KNOWN = 100_000
+THREADS = {"read": 8, "write": 8, "look": 16, "check": 2, "health": 1}
+TIMEOUT = 2 * STALL_SECONDS  # The library's own limit. The store gives up sooner, without its help.
+SLOW_LOOK_SECONDS = 1.0  # A lookup that takes longer counts as a failed call.
+MAX_STRIKES = 3  # Failed calls in a row, before the tier is left out.
+RETRY_SECONDS = (1.0, 16.0)  # The pause before a health check doubles from one to the other.
+BELIEF_SECONDS = 60.0  # How long to trust that the tier still has a chunk.
+MAX_KNOWN = 100_000  # Chunks whose presence is remembered.
 
+T = TypeVar("T")
 Done = Callable[[], None]
 
 
@@ -38,48 +42,59 @@ def name_of(key: bytes) -> str:
     return f"v{chunk.VERSION}/{key.hex()}"
 
 
-class Remote:
+class Remote(LowerTier):
+    tier = Tier.REMOTE
+    shared = indexed = True
+
     def __init__(
         self, url: str, memory: Memory, wake: Callable[[], object], monitor: Monitor
     ) -> None:
-        self.jobs = IoThreads("remote", THREADS, wake, monitor)
-        self.speed = Throughput()
-        self.down = False
-        self.chunks_written = 0
-        self.refuses = False  # The last write failed.
-        self.probes = 32  # Until the tier has said.
-        self._url, self._memory, self._monitor = url, memory, monitor
+        super().__init__(memory, IoThreads("remote", THREADS, wake, monitor))
+        self._probes = 32  # A guess, until the backend has been opened.
+        self._url, self._monitor = url, monitor
         self._tier: backends.RemoteTier | None = None
         self._opening = threading.Lock()
         self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()  # Size, and since when.
         self._asked: deque[Question] = deque()
-        self._doubted: dict[bytes, int | None] = {}  # In memory, and perhaps not there.
-        # In memory, and not there. After a failure, with the number of chunks sent by then.
+        self._doubted: dict[bytes, int | None] = {}  # Chunks in memory that the tier may lack.
+        # Chunks in memory that it lacks. One whose write failed has `chunks_written` of that time.
         self.dirty: dict[bytes, int | None] = {}
         self._sending: set[bytes] = set()
-        self._urgent: dict[bytes, Chunk] = {}  # Held until they are there, or cannot be.
+        self._urgent: dict[bytes, Chunk] = {}  # Chunks held until the tier has them, or fails.
         self._strikes = 0
         self._retry_at = self._write_at = self._opened_at = 0.0
         self._pause = RETRY_SECONDS[0]
-        self._probe()
+        self._check_health()
 
     @property
     def writable(self) -> bool:
         return not self.down and runtime.now() >= self._write_at
 
-    def busy(self) -> bool:
-        waiting = self._doubted or self.dirty or self.jobs.count("check")
-        return bool(self._sending or (waiting and self.writable))
+    @property
+    def probes(self) -> int:
+        return self._probes
 
-    def is_dirty(self) -> bool:
-        return any(key in self._memory.chunks for key in self.dirty)
+    def flushed(self) -> bool:
+        waiting = self._doubted or self.dirty or self.jobs.count("check")
+        return not self._sending and not (waiting and self.writable)
+
+    def is_dirty(self, key: bytes) -> bool:
+        return key in self.dirty
+
+    def is_clean(self) -> bool:
+        return not any(key in self._memory.chunks for key in self.dirty)
+
+    def status(self) -> TierStatus:
+        return replace(super().status(), url=backends.public(self._url))
+
+    def keeps(self, key: bytes) -> bool:
+        return False  # The other system evicts without telling.
 
     def size_of(self, key: bytes) -> int | None:
         size, since = self._known.get(key, (None, 0.0))
         return size if not self.down and runtime.now() - since < BELIEF_SECONDS else None
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Done) -> int:
-        """Make `size_of` right for these keys. Returns how often `done` will be called."""
         starts = range(0, 0 if self.down else len(keys), self.probes)
         self._asked += (Question(keys[at : at + self.probes], deadline, done) for at in starts)
         return len(starts)
@@ -99,7 +114,7 @@ class Remote:
             chunk.copy(slot, value)
             return chunk.verify(slot, key)
 
-        def finished(result: Future[Any]) -> None:
+        def finished(result: Future[chunk.Header | None]) -> None:
             if isinstance(error := result.exception(), chunk.Damaged):
                 message = f"recomputes remote {name_of(key)}: {error}"
                 self._monitor.note("damaged_chunks", message, error="remote damaged")
@@ -117,8 +132,25 @@ class Remote:
         for key in keys:
             self._known.pop(key, None)
 
-    def publish(self, chunks: Iterable[Chunk], new: bool, urgent: bool) -> None:
-        """See that it has these chunks. A new one is sent unasked, and replaces a damaged one."""
+    def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
+        self._publish(chunks, new=True, urgent=urgent)
+
+    def confirm(self, chunk: Chunk) -> None:
+        self._publish([chunk], new=False, urgent=True)
+
+    def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
+        """`add` and `confirm` have named the urgent chunks, so the rest of a chain can wait."""
+        chunks = filter(None, map(self._memory.chunks.get, chain))
+        self._publish((each for each in chunks if each.length is not None), new=False, urgent=False)
+
+    def touch(self, chain: Sequence[bytes]) -> None:
+        """The other system keeps its own order of use."""
+
+    def close(self) -> None:
+        """Its connections end with the process."""
+
+    def _publish(self, chunks: Iterable[Chunk], new: bool, urgent: bool) -> None:
+        """See that the tier has these chunks. A new one is sent unasked, to mend any damage."""
         for each in chunks:
             key = each.key
             if key in self._sending or (not new and not urgent and self.size_of(key)):
@@ -135,9 +167,13 @@ class Remote:
         if jobs.hanging() or jobs.age("look") > STALL_SECONDS:
             self._leave_out(f"no answer in {STALL_SECONDS:g} s")
         if self.down:
-            jobs.give_up(spare="probe")
-            if runtime.now() >= self._retry_at and not jobs.count("probe") and not jobs.exhausted():
-                self._probe()
+            jobs.give_up(spare="health")
+            if (
+                runtime.now() >= self._retry_at
+                and not jobs.count("health")
+                and not jobs.exhausted()
+            ):
+                self._check_health()
         while self._asked and (self.down or self._asked[0].deadline < runtime.now()):
             self._asked.popleft().done()
         while self._asked and jobs.count("look") < THREADS["look"]:
@@ -246,7 +282,7 @@ class Remote:
 
     # The circuit breaker.
 
-    def _went_well(self, result: Future[Any]) -> bool:
+    def _went_well(self, result: Future[T]) -> bool:
         if not (error := result.exception()):
             self._strikes, self._pause = 0, RETRY_SECONDS[0]
         elif not isinstance(error, Stalled):
@@ -254,7 +290,7 @@ class Remote:
         return not error
 
     def _is_slow(self, began: float) -> bool:
-        """Loading its library does not count."""
+        """The time that the backend's library took to load does not count."""
         return runtime.now() - max(began, self._opened_at) > SLOW_LOOK_SECONDS
 
     def _strike(self, cause: object) -> None:
@@ -271,16 +307,16 @@ class Remote:
             "remote_outages", self._about("leaves out", cause), error="remote outage"
         )
 
-    def _probe(self) -> None:
+    def _check_health(self) -> None:
         began = runtime.now()
 
-        def probed(result: Future[Sequence[int]]) -> None:
+        def checked(result: Future[Sequence[int]]) -> None:
             if (error := result.exception()) or self._is_slow(began):
                 return self._leave_out(error or "it is slow")
             assert self._tier
-            self.down, self._strikes, self.probes = False, 0, self._tier.probes
+            self.down, self._strikes, self._probes = False, 0, self._tier.probes
 
-        self.jobs.submit(Job("probe", partial(self._sizes, [bytes(chunk.KEY_BYTES)]), probed))
+        self.jobs.submit(Job("health", partial(self._sizes, [bytes(chunk.KEY_BYTES)]), checked))
 
     def _about(self, what: str, cause: object) -> str:
         line = " ".join(str(cause).split()) or repr(cause)

@@ -1,0 +1,103 @@
+"""What the cache asks of each tier below memory. A new kind of tier implements `LowerTier`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+
+from ucm.store.chunk import Header
+from ucm.store.protocol import Tier, TierStatus
+from ucm.store.tiers.io_threads import IoThreads
+from ucm.store.tiers.memory.tier import Chunk, Memory
+from ucm.store.tiers.throughput import Throughput
+
+
+class LowerTier(ABC):
+    """Only `close` blocks. The other methods and their callbacks run on the server's loop."""
+
+    tier: Tier
+    shared: bool  # Other servers write to it, so only `discover` tells what it has.
+    indexed: bool  # Its start-up is over: it has learnt what it held before this server began.
+
+    def __init__(self, memory: Memory, jobs: IoThreads) -> None:
+        self.jobs = jobs
+        self.speed = Throughput()
+        self.down = False  # It does not answer, and is left out until a health check passes.
+        self.refuses = False  # The last write failed.
+        self.chunks_written = 0
+        self._memory = memory
+
+    # Looking up, and reading.
+
+    @property
+    @abstractmethod
+    def probes(self) -> int:
+        """How many keys one `discover` can cheaply ask about."""
+
+    @abstractmethod
+    def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
+        """Make `size_of` right for these keys. Returns how often `done` will be called."""
+
+    @abstractmethod
+    def size_of(self, key: bytes) -> int | None:
+        """The stored bytes of a chunk that is known to be readable now."""
+
+    @abstractmethod
+    def keeps(self, key: bytes) -> bool:
+        """Whether the tier has the chunk or is writing it, and this server would learn of its
+        loss. An engine need not save such a chunk again."""
+
+    @abstractmethod
+    def read(
+        self,
+        key: bytes,
+        slot: memoryview,
+        done: Callable[[Header | None], None],
+        release: Callable[[], None],
+    ) -> None:
+        """Fill and verify a slot. `done` gets None on any failure. `release` follows it, once no
+        thread can touch the slot."""
+
+    # Writing. A chunk in memory is *dirty* while the tier lacks it, and should get it.
+
+    @abstractmethod
+    def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
+        """These chunks have just been saved. Another engine waits for `urgent` ones."""
+
+    @abstractmethod
+    def confirm(self, chunk: Chunk) -> None:
+        """Another engine waits for this older chunk: see that the tier still has it."""
+
+    @abstractmethod
+    def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
+        """Pass on what memory has of a chain, and the tier lacks."""
+
+    @abstractmethod
+    def is_dirty(self, key: bytes) -> bool: ...
+
+    @abstractmethod
+    def is_clean(self) -> bool:
+        """Whether no chunk in memory is dirty."""
+
+    @abstractmethod
+    def flushed(self) -> bool:
+        """Whether the tier has all that it can take for now."""
+
+    # Upkeep.
+
+    @abstractmethod
+    def touch(self, chain: Sequence[bytes]) -> None:
+        """Mark a chain as used, its head last, so that its end is evicted first."""
+
+    @abstractmethod
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """These chunks have been deleted from the tier, or are to be written again."""
+
+    @abstractmethod
+    def tick(self) -> None:
+        """Take in the jobs that have ended, and start those that are due."""
+
+    def status(self) -> TierStatus:
+        return TierStatus(readable=not self.down, writable=not self.down and not self.refuses)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Blocks. The server is about to end."""
