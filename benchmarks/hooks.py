@@ -27,13 +27,33 @@ LONG = 1 << 17
 STEP_SECONDS = 0.005
 
 
+class Pause:
+    """In place of the simulator's device. The transfers are the CPU's own, in real time."""
+
+    steps = 0
+
+    def connect(self, transfers):
+        return transfers
+
+    def launch(self, tokens, requests):
+        pass
+
+    def wait(self, _):
+        time.sleep(STEP_SECONDS)
+
+
 class Rig:
     def __init__(self, folder):
-        simulated.MAX_TOKENS = LONG + 4096
-        shape = simulated.Shape(blocks=80_000, batch_tokens=8192, seats=260, prefix_caching=False)
+        shape = simulated.Shape(
+            blocks=80_000,
+            batch_tokens=8192,
+            seats=260,
+            prefix_caching=False,
+            max_tokens=LONG + 4096,
+        )
         settings = {"model_id": "none", "cpu_size": "512MiB", "disk_path": f"{folder}/kv"}
-        world = SimpleNamespace(random=random.Random(0), run_for=lambda _: time.sleep(STEP_SECONDS))
-        self.engine = simulated.Engine(world, shape, Path(folder), settings, Counter())
+        world = SimpleNamespace(random=random.Random(0), run_for=lambda _: None)
+        self.engine = simulated.Engine(world, shape, Path(folder), settings, Counter(), Pause())
         self.engine.workers[0].layers = []
         self._seconds, self._depth = 0.0, 0
         (connector,) = self.engine.connectors
@@ -43,7 +63,7 @@ class Rig:
 
     def submit(self, prompt, reply, **wishes):
         name, tokens = f"r{len(self.engine.sequences)}", np.array([*prompt, *[1] * (reply + 16)])
-        self.engine.sequences[name] = SimpleNamespace(tokens=tokens, prefill=0)
+        self.engine.sequences[name] = SimpleNamespace(tokens=tokens, prefill=0, first_step=0)
         extra = {"kv_transfer_params": wishes}
         self.engine.submit(name, prompt, SamplingParams(max_tokens=reply, extra_args=extra))
         return name

@@ -216,7 +216,8 @@ def test_a_failed_synchronous_load_gives_no_token_and_leaves_nothing_behind(
 
 def test_a_request_preempted_right_after_its_load_has_failed_gets_no_wrong_token(sim):
     sim.world.jitter = False
-    sim.start(Shape(asynchronous=True, blocks=10, max_tokens=144))
+    # In any other role, vLLM does not preempt a request that has a step in flight.
+    sim.start(Shape(asynchronous=True, blocks=10, max_tokens=144, role="kv_producer"))
     sim.ask(prompt := sim.text(128))
     sim.ask(sim.text(140), wishes={"max_offload_tokens": 0})  # Overwrites its blocks.
     assert sim.engine.reset()

@@ -1,0 +1,49 @@
+"""Gives the CPU engine a GPU's step time, and counts the steps that a request waits."""
+
+import time
+
+from vllm import SamplingParams
+from vllm.v1.core.sched.scheduler import Scheduler
+
+STEP_SECONDS = 0.02
+ARGUMENTS = {"scheduler_cls": f"{__name__}.PacedScheduler"}
+
+
+class PacedScheduler(Scheduler):
+    """No step that computes ends sooner than `STEP_SECONDS` after it was scheduled."""
+
+    steps = 0
+    newest_ran_in = 0  # The step in which the latest request was first scheduled.
+
+    def schedule(self, *args):
+        output = super().schedule(*args)
+        self._ends_at = time.monotonic() + STEP_SECONDS * bool(output.total_num_scheduled_tokens)
+        self.steps += bool(output.total_num_scheduled_tokens)
+        if output.scheduled_new_reqs:
+            self.newest_ran_in = self.steps
+        return output
+
+    def update_from_output(self, *args):
+        time.sleep(max(self._ends_at - time.monotonic(), 0))
+        return super().update_from_output(*args)
+
+
+def beside_decoding(llm, prompt):
+    """Runs in the engine's process. Returns the steps from the request's arrival up to its first,
+    that one included; its cached tokens; and its first token with the log-probability."""
+    engine = llm.llm_engine
+    scheduler = engine.engine_core.engine_core.scheduler
+    endless = SamplingParams(max_tokens=1000, ignore_eos=True, temperature=0)
+    neighbour = engine.add_request("neighbour", {"prompt_token_ids": [5, 6, 7]}, endless)
+    for _ in range(5):
+        engine.step()
+    one_token = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
+    engine.add_request("asked", {"prompt_token_ids": prompt}, one_token)
+    arrived, finished = scheduler.steps, []
+    while not finished:
+        finished = [output for output in engine.step() if output.finished]
+    engine.abort_request([neighbour], internal=True)
+    (reply,) = finished
+    (output,) = reply.outputs
+    answer = (output.token_ids[0], output.cumulative_logprob)
+    return scheduler.newest_ran_in - arrived, reply.num_cached_tokens, answer
