@@ -8,6 +8,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} runs without its cache; its log says why"
+      - alert: UcmNotReady
+        expr: ucm_up - ucm_ready > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} reaches its store and cannot use it; run ucm status"
       - alert: UcmTierDown
         expr: min by (store, tier) (ucm_tier_up) == 0
         for: 5m

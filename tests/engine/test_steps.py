@@ -7,7 +7,7 @@ from tests.engine.models import tokens
 from tests.engine.offline import Offline, connector
 from ucm.monitor import labelled
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.quick]
 
 
 def count_without_a_clock(llm):

@@ -63,6 +63,7 @@ def test_many_long_hits_on_a_small_device_all_complete(sim):
     assert sim.counts["host"] >= 10 * 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full", "window", "mamba"])
 def test_saves_cause_about_as_many_preemptions_as_no_cache(kind):
     def preemptions(connectors):

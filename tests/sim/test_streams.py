@@ -49,6 +49,7 @@ def test_under_the_default_policy_it_is_shortened_and_the_log_names_the_setting(
     assert any("kv_load_failure_policy" in line for line in lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["damage", "kill_server", "abort", "reset"])
 def test_a_stream_may_break_at_any_step(small, fault):
     broken = 0

@@ -40,8 +40,6 @@ class TransferJobs:
         return bool(self._jobs) and any(not isinstance(job.work, RegisterPool) for job in self)
 
     def take(self) -> ConnectorMetadata:
-        if not self.unsent:
-            return ConnectorMetadata()
         ids, self.unsent = self.unsent, []
         return ConnectorMetadata({job_id: self._jobs[job_id].work for job_id in ids})
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 SETTLE_SECONDS = 5.0  # For saves to find room, before a reset, a sleep or a shutdown.
+QUIET_SECONDS = 0.1  # Between two looks at the store and the metrics, while requests only decode.
 CROWDED = 0.9  # With this share of vLLM's blocks in use, no save waits for room in the pool.
 
 
@@ -57,10 +58,14 @@ class Scheduler:
     monitor: Monitor
     decode_tokens: int  # The most that a decoding request computes in a step.
     _unplaced: bool = False  # In this step, vLLM had its answer for a request, but no blocks.
+    # Nothing is under way, so until this time a step in which all requests decode needs no work.
+    # Any event of a request sets it to 0.
+    _quiet_until: float = 0.0
 
     # A request's life.
 
     def arrive(self, request: "Request") -> RequestState:
+        self._quiet_until = 0.0
         if not (state := self.states.get(request.request_id)):
             params = read_params(request.kv_transfer_params, self.monitor)
             state = RequestState(request, params, self.keys.extra_keys.read(request), self.census)
@@ -108,6 +113,7 @@ class Scheduler:
         """Returns what a prefiller's reply tells the decoder."""
         if not (state := self.states.pop(request.request_id, None)):
             return None
+        self._quiet_until = 0.0
         self.timers.cancel(state)
         self.loads.release(state)
         self.loads.stop_streams(state)
@@ -127,34 +133,42 @@ class Scheduler:
 
     def schedule(self, output: "SchedulerOutput", offers: Mapping[str, Iterable[Offer]]) -> None:
         tokens, total = output.num_scheduled_tokens, output.total_num_scheduled_tokens
-        self.link.poll()
+        prefill, due = total - len(tokens) * self.decode_tokens, self.timers.take()
         if total:
             self._check_weights()
+            if prefill <= 0 and not due and not offers and runtime.now() < self._quiet_until:
+                return
+        self.link.poll()
         ready = self.readiness.check()
-        for request_id in offers:
-            if state := self.states.get(request_id):
-                self.timers.set(state)
-        for state in self.timers.take():
+        offered = filter(None, map(self.states.get, offers))
+        for state in dict.fromkeys([*due, *offered]) if offers else due:
             name = state.request.request_id
             self._visit(state, tokens.get(name, 0), offers.get(name, ()), ready)
-        witness = self.states.get(next(iter(tokens))) if total else None
-        self.speeds.scheduled(tokens, total, witness.request if witness else None)
-        self.loads.end_step(computes=self.speeds.computing)
+        # A request that prefills comes last, and has no drafts that could be rejected.
+        if total and (witness := self.states.get(next(reversed(tokens)))):
+            self.speeds.scheduled(tokens, prefill, witness)
+        self.loads.end_step(computes=bool(total or self.speeds.timed))
         if saving := self.saves.busy():
             self.saves.crowded = self._unplaced or self.manager.block_pool.get_usage() > CROWDED
             self.saves.advance()
         self._unplaced = False
-        if not (ready or self.readiness.declined or saving or self._transfers()):
+        transfers = saving or self.jobs.busy() or self.loads.loading
+        if not (ready or self.readiness.declined or transfers):
             self.link.renew()
         # Not for a request that only waits: vLLM's pause ends when no connector is busy.
-        active = bool(total or saving or self._transfers())
+        active = bool(total or transfers)
         if self.events and ready and (connection := self.link.ready):
             self.events.step(connection, idle=not active)
-        self.stats.step(ready, active, owes_events=bool(self.events and self.events.busy()))
+        owes_events = bool(self.events and self.events.busy())
+        self.stats.step(ready, active, owes_events)
+        waits = transfers or owes_events or self.loads.has_waiting or self.planner.has_holds
+        self._quiet_until = 0.0 if waits else runtime.now() + QUIET_SECONDS
 
     def take_metadata(self) -> ConnectorMetadata:
+        if not self.jobs.unsent:
+            return ConnectorMetadata()
         metadata = self.jobs.take()
-        metadata.idle = bool(metadata.jobs) and not self.census[Status.RUNNING]
+        metadata.idle = not self.census[Status.RUNNING]
         return metadata
 
     def hear(self, results: WorkerMetadata | None, invalid_blocks: Collection[int] = ()) -> None:
@@ -163,10 +177,12 @@ class Scheduler:
             # vLLM fails the requests that run on those blocks, and forgets what they have cached.
             # But it overlooks one that was aborted or preempted meanwhile.
             self.manager.evict_blocks(set(range(1, self.manager.block_pool.num_gpu_blocks)))
-        self.jobs.hear(results)
-        self.speeds.heard()
-        self.planner.save_computed()
-        self.saves.advance()
+        if self.speeds.timed:
+            self.speeds.heard()
+        if results or not self._quiet_until:
+            self.jobs.hear(results)
+            self.planner.save_computed()
+            self.saves.advance()
 
     def busy(self) -> bool:
         """Whether an engine without requests, or a paused one, must go on stepping."""
@@ -264,6 +280,3 @@ class Scheduler:
             self.loads.release(state)
             self.planner.drop(state)
             state.forget_keys()
-
-    def _transfers(self) -> bool:
-        return self.jobs.busy() or self.loads.loading

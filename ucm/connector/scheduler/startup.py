@@ -119,7 +119,7 @@ class Startup:
         census: Counter[Status] = Counter()
         decode_tokens = 1 + compat.drafts(config).tokens
         keys = KeyManager(config, settings.namespace, layout, self._weights, monitor)
-        jobs, speeds = TransferJobs(self._ranks, self._engine), Speeds(decode_tokens)
+        jobs, speeds = TransferJobs(self._ranks, self._engine), Speeds()
         link = StoreLink(self._dialer, jobs, tuple(layout.groups), speeds, monitor)
         readiness = Readiness(link, keys, monitor)
         handover = Handover(str(self._transfer_config.kv_role), monitor)

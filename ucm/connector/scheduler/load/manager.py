@@ -65,6 +65,10 @@ class LoadManager:
         return bool(self._loads)
 
     @property
+    def has_waiting(self) -> bool:
+        return bool(self._lookups or self._prefetcher.waiting)
+
+    @property
     def holds_leases(self) -> bool:
         return bool(self._lookups or self._loads or self._prefetcher.holds_leases)
 
@@ -151,7 +155,7 @@ class LoadManager:
 
     def end_step(self, computes: bool) -> None:
         """Go on with the lookups that vLLM has not asked about, and with the streams."""
-        if self._lookups or self._prefetcher.waiting:
+        if self.has_waiting:
             self._advance_waiting(computes)
         for state, load in list(self._streams.items()) if self._streams else ():
             for moves, release in load.next_parts():

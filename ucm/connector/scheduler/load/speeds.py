@@ -1,64 +1,51 @@
 """Measures how long the engine's steps take, and how fast it prefills and loads."""
 
-from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ucm import runtime
-
-if TYPE_CHECKING:
-    from vllm.v1.request import Request
+from ucm.connector.scheduler.state import RequestState
 
 SAMPLE_TOKENS = 256  # A step that prefills fewer says little about the rate of prefill.
 SAMPLE_SECONDS = 0.001  # A shorter load measures latency, and not the link.
 WEIGHT = 0.25  # Of each new sample in a running mean.
 
 
-class Step(NamedTuple):
-    scheduled_at: float
-    tokens: Mapping[str, int]  # By request id.
+class TimedStep(NamedTuple):
+    waited_until: float  # When it was scheduled, or when the step before it ended if that is later.
     num_prefill_tokens: int
-    witness: "Request"  # One of its requests, whose tokens in flight show when the step has ended.
+    witness: RequestState  # One of its requests. The step has ended when that has got past `start`.
+    start: int
 
 
 class Speeds:
-    """Each figure is 0 until it has been measured."""
+    """Each figure is 0 until it has been measured. One step is timed at a time."""
 
-    def __init__(self, decode_tokens: int) -> None:
-        """A request that decodes has at most `decode_tokens` in a step."""
+    def __init__(self) -> None:
         self.decode_seconds = 0.0  # A step in which all requests decode.
         self.prefill_rate = 0.0  # Tokens per second that prefill adds to such a step.
         self.link_rate = 0.0  # Bytes of chunks per second, from the pool into all ranks' blocks.
-        self.last_tokens: Mapping[str, int] = {}  # Of the step that was scheduled last.
-        self._decode_tokens = decode_tokens
-        self._in_flight: deque[Step] = deque(maxlen=64)
-        self._heard_at = 0.0
+        self.last_tokens: Mapping[str, int] = {}  # By request id, in the latest step that was seen.
+        self.timed: TimedStep | None = None
 
-    @property
-    def computing(self) -> bool:
-        return bool(self._in_flight)
-
-    def scheduled(self, tokens: Mapping[str, int], total: int, witness: "Request | None") -> None:
+    def scheduled(self, tokens: Mapping[str, int], prefill: int, witness: RequestState) -> None:
+        """A step has `prefill` tokens beyond those that its requests would decode."""
         self.last_tokens = tokens
-        if witness is not None:
-            prefill = total - len(tokens) * self._decode_tokens
-            self._in_flight.append(Step(runtime.now(), tokens, prefill, witness))
+        # Steps that prefill are the rarer ones, so they go first.
+        is_free = not self.timed or (prefill > 0 >= self.timed.num_prefill_tokens)
+        if is_free and not 0 < prefill < SAMPLE_TOKENS - 1:
+            start = witness.request.num_computed_tokens
+            self.timed = TimedStep(runtime.now(), prefill, witness, start)
 
     def heard(self) -> None:
-        """Call after each step's output. Under async scheduling a step first waits for the one
-        before it, so its time counts from that one's output."""
-        steps, now = self._in_flight, runtime.now()
-        while steps:
-            scheduled_at, _, prefill, witness = steps[0]
-            name = witness.request_id
-            if witness.num_in_flight_tokens < sum([step.tokens.get(name, 0) for step in steps]):
-                steps.popleft()
-                self._sample(prefill, now - max(scheduled_at, self._heard_at))
-                break
-            if not witness.is_finished():  # vLLM stops counting for a request that has ended.
-                break
-            steps.popleft()
-        self._heard_at = now
+        """Call after each step's output."""
+        if not (step := self.timed):
+            return
+        request, now, self.timed = step.witness.request, runtime.now(), None
+        if step.witness.num_final_tokens > step.start:
+            self._sample(step.num_prefill_tokens, now - step.waited_until)
+        elif request.num_in_flight_tokens and not request.is_finished():
+            self.timed = step._replace(waited_until=now)  # That was the output of an earlier step.
 
     def loaded(self, size: int, seconds: float) -> None:
         if seconds >= SAMPLE_SECONDS:
@@ -67,7 +54,7 @@ class Speeds:
     def _sample(self, prefill: int, seconds: float) -> None:
         if prefill <= 0:
             self.decode_seconds = _blend(self.decode_seconds, seconds)
-        elif prefill >= SAMPLE_TOKENS - self._decode_tokens and seconds > 0:
+        elif seconds > 0:
             added = max(seconds - self.decode_seconds, seconds / 10)
             self.prefill_rate = _blend(self.prefill_rate, prefill / added)
 

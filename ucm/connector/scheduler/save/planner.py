@@ -53,6 +53,10 @@ class SavePlanner:
         self._holds: dict[RequestState, list[Hold]] = {}  # Those that are not computed yet.
         self._tentative: dict[RequestState, Hold] = {}  # The latest computed one of each request.
 
+    @property
+    def has_holds(self) -> bool:
+        return bool(self._holds)
+
     def hold(
         self, state: RequestState, began: int, start: int, end: int, offers: Iterable[Offer]
     ) -> None:
