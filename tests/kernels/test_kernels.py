@@ -9,7 +9,7 @@ import torch
 from tests.kernels.caches import DEVICE, noise, random_cache, slots_of
 from ucm.kernels import _native
 from ucm.kernels.kernel import NativeKernel, TorchKernel, TritonKernel, best_kernel
-from ucm.kernels.layout import Layout, Place
+from ucm.kernels.layout import Batch, Layout, Place
 
 CPU = torch.device("cpu")
 KERNELS = [
@@ -153,3 +153,19 @@ def test_the_native_kernel_lets_other_threads_run():
         if len(set(view[:: 16 << 20].tobytes())) > 1:  # One call, under the lock.
             seen.set()
     assert seen.is_set()
+
+
+@pytest.mark.parametrize("programs", [None, 1, 5])
+def test_batches_that_share_a_table_arrive_whatever_the_number_of_programs(programs):
+    cache = noise(3 * 6 * 4 * 48, Random(0)).view(3, 6, 4, 48).to(DEVICE)
+    whole = Layout.dense(list(cache))
+    shares = [(cache, [5, 0, 3]), (cache[1:2], [2]), (cache[:2], [1, 4])]
+    batches = []
+    for planes, blocks in shares:
+        layout = whole.sibling(list(planes))
+        runs = layout.by_block_table(blocks, Place(0, 4 * len(blocks)))
+        batches.append(Batch(layout, runs, torch.zeros_like(planes[:, blocks]).flatten()))
+    for launch in TritonKernel().prepare(batches, False, programs):
+        launch()
+    for (planes, blocks), batch in zip(shares, batches, strict=True):
+        assert torch.equal(batch.buffer, planes[:, blocks].flatten())

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.kernels.fakes import CUDA, FakeDriver
 from ucm import runtime
 from ucm.kernels import host_memory
 from ucm.kernels.layout import Layout, Place
@@ -69,7 +70,11 @@ class FakeDevice:
         def wait_event(self, event): ...
 
     class Event:
+        def __init__(self, enable_timing): ...
         def record(self, stream): ...
+        def elapsed_time(self, later):
+            return 1.0
+
         def synchronize(self): ...
 
     def current_stream(self, device):
@@ -83,21 +88,27 @@ class FakeDevice:
 
 def test_a_device_other_than_cuda_needs_nothing_of_it(monkeypatch):
     device, empty = torch.device("xpu"), torch.empty
-    cache, pool = torch.arange(128).to(torch.uint8).view(2, 4, 16), empty(64, dtype=torch.uint8)
+    cache, pool = torch.arange(192).to(torch.uint8).view(3, 4, 16), empty(64, dtype=torch.uint8)
     layout = Layout.dense([cache])
     with monkeypatch.context() as patch:
         patch.setattr(torch, "cuda", None)
         patch.setattr(torch, "get_device_module", {"xpu": FakeDevice()}.get)
-        patch.setattr(torch, "empty", lambda *size, dtype, device: empty(*size, dtype=dtype))
+        patch.setattr(torch, "empty", lambda *size, dtype, device=None: empty(*size, dtype=dtype))
         transfers = transfers_for(device)
-        runtime.spawn(lambda: host_memory.prefault(pool, device)).result()
-        assert not host_memory.register(pool, device) and transfers.kernel.name == "torch"
-        transfers.save(layout, [layout.by_block_table([1], Place(0, 4))], pool, transfers.mark())
-        transfers.load(layout, [layout.by_block_table([0], Place(0, 4))], pool, transfers.mark())
-    assert cache[0].flatten().tolist() == list(range(64, 128))
+        registration = host_memory.Registration(pool, device)
+        assert not runtime.spawn(registration.first).result()
+        transfers.use(registration)
+        transfers.warm_up(layout, pool)
+        assert transfers.kernel.name == "torch" and transfers.measure_link(pool) > 0
+        transfers.save(layout, layout.by_block_table([1], Place(0, 4)), pool, transfers.mark())
+        transfers.load(layout, layout.by_block_table([0], Place(0, 4)), pool, transfers.mark())
+        transfers.load_for_model(layout, layout.by_block_table([2], Place(0, 4)), pool)()
+        registration.close()
+    assert cache.flatten().tolist() == 3 * list(range(64, 128))
 
 
 def test_a_cuda_like_runtime_without_host_registration_leaves_the_pool_pageable(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    FakeDriver(monkeypatch)
     monkeypatch.setattr(torch.cuda, "cudart", object)
-    assert not host_memory.register(torch.empty(64, dtype=torch.uint8), torch.device("cuda"))
+    registration = host_memory.Registration(torch.empty(64, dtype=torch.uint8), CUDA)
+    assert not registration.first() and registration.registered == 0

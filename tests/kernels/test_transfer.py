@@ -1,174 +1,236 @@
+"""Transfers as the worker sees them. `benchmarks.gpu_check` runs them on real streams."""
+
 import mmap
-from collections import deque
+from contextlib import closing
+from functools import partial
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 
-from tests.kernels.caches import DEVICE, GPU, noise, random_cache, slots_of
-from ucm.kernels import host_memory
-from ucm.kernels.kernel import TorchKernel
+from tests.kernels.caches import GPU, noise
+from tests.kernels.fakes import CUDA, FakeDriver, FakeStreams
+from ucm.bench.kernels import CASES, CHUNK_TOKENS
+from ucm.kernels import host_memory, triton_move
+from ucm.kernels.device import DeviceTransfers, slot_sizes
+from ucm.kernels.host_memory import Registration
+from ucm.kernels.kernel import NativeKernel, TritonKernel
 from ucm.kernels.layout import Layout, Place
-from ucm.kernels.streams import Streams
-from ucm.kernels.transfer import Staged, transfers_for
+from ucm.kernels.paths.staged import SLOTS
+from ucm.kernels.transfer import transfers_for
+
+MIB, GIB = 1 << 20, 1 << 30
 
 
-class FakeStreams:
-    """Stands in for CUDA's streams. Nothing runs until a wait forces it: each operation runs as
-    late as CUDA would allow. The wait numbered `skip` is left out."""
+class HostTriton(TritonKernel):
+    """With a GPU, Triton has no interpreter, so another kernel moves the fake device's bytes."""
 
-    def __init__(self, skip=None, eager=None):
-        self.model = deque()
-        self.waits = 0
-        self._skip, self._eager = skip, eager
-        self._created = []
-
-    def current(self):
-        return self.model
-
-    def create(self):
-        self._created.append(deque())
-        return self._created[-1]
-
-    def allocate(self, stream, size):
-        return torch.full((size,), 0xEE, dtype=torch.uint8)
-
-    def run(self, stream, work):
-        stream.append(work)
-        # A missing wait can also show as one stream running ahead of the others.
-        if self._eager is not None and stream is self._created[self._eager]:
-            self._flush(stream)
-
-    def record(self, stream):
-        reached = []
-        stream.append(lambda: reached.append(True))
-        return stream, reached
-
-    def wait(self, stream, event):
-        self.waits += 1
-        if self.waits != self._skip:
-            stream.append(lambda: self._force(*event))
-
-    def synchronize(self, stream):
-        self.waits += 1
-        if self.waits != self._skip:
-            self._flush(stream)
-
-    def _flush(self, stream):
-        self._force(*self.record(stream))
-
-    def _force(self, stream, reached):
-        while not reached:
-            stream.popleft()()
+    def prepare(self, batches, to_cache, programs=None):
+        launches = super().prepare(batches, to_cache, programs)
+        return NativeKernel().prepare(batches, to_cache) if GPU else launches
 
 
-def transfer_is_right(streams, saving):
-    """Five chunks pass through the ring while a forward pass on their blocks is still queued."""
-    random = Random(0)
-    cache, pool = torch.zeros(5, 4, 16, dtype=torch.uint8), torch.zeros(320, dtype=torch.uint8)
-    data = noise(320, random)
-    layout = Layout.dense([cache])
-    chunks = [layout.by_block_table([n], Place(n * 64, 4)) for n in range(5)]
-    transfers = Staged(TorchKernel(), streams, slot_bytes=64)
-    if saving:
-        streams.model.append(lambda: cache.copy_(data.view(5, 4, 16)))
-        transfers.save(layout, chunks, pool, transfers.mark())
-        cache.zero_()  # The blocks are reused as soon as the save returns.
-        return torch.equal(pool, data)
-    pool.copy_(data)
-    streams.model.append(lambda: cache.fill_(1))  # The last pass of the blocks' former owner.
-    transfers.load(layout, chunks, pool, transfers.mark())
-    pool.zero_()  # The lease ends as soon as the load returns.
-    while streams.model:
-        streams.model.popleft()()
-    return torch.equal(cache.flatten(), data)
+def chunks(layout, blocks):
+    """One block in each chunk, and the chunks in the order of the blocks' numbers."""
+    rows = layout.block_rows
+    places = [Place(block * rows * layout.row_bytes, rows) for block in blocks]
+    return np.concatenate(list(map(layout.by_block_table, [[b] for b in blocks], places)))
 
 
-@pytest.mark.parametrize("saving", [True, False], ids=["save", "load"])
-def test_transfers_are_right_in_any_order_and_need_every_wait(saving):
-    schedules = [None, 0, 1]
-    assert all(transfer_is_right(FakeStreams(eager=eager), saving) for eager in schedules)
-    transfer_is_right(counted := FakeStreams(), saving)
-    assert counted.waits == 1 + 5 + 3 + 1  # The model, each batch, each reused slot, the end.
-    for skip in range(1, counted.waits + 1):
-        outcomes = [transfer_is_right(FakeStreams(skip, eager), saving) for eager in schedules]
-        assert not all(outcomes), f"wait {skip} is not needed"
+def small_cache(width=16):
+    cache = torch.zeros(6, 4, width, dtype=torch.uint8)
+    return cache, Layout.dense([cache]), noise(cache.numel(), Random(0))
 
 
-@pytest.mark.parametrize("saving", [True, False], ids=["save", "load"])
-def test_a_transfer_that_fails_leaves_nothing_queued(saving):
-    class FailingStreams(FakeStreams):
-        launches = 0
-
-        def run(self, stream, work):
-            self.launches += 1
-            if self.launches == 4:
-                raise RuntimeError("launch failed")
-            super().run(stream, work)
-
-    streams = FailingStreams()
-    with pytest.raises(RuntimeError, match="launch failed"):
-        transfer_is_right(streams, saving)
-    assert not any(streams._created)
+@pytest.fixture
+def small_slots(monkeypatch):
+    monkeypatch.setattr("ucm.kernels.device.slot_sizes", lambda free: (64, 64))
 
 
-def staged(slot_bytes):
-    if GPU:
-        return Staged(transfers_for(DEVICE).kernel, Streams(DEVICE), slot_bytes)
-    return Staged(TorchKernel(), FakeStreams(), slot_bytes)
+def two_steps_are_right(streams):
+    """Each step loads three chunks and reads them. The second is queued before the first runs."""
+    cache, layout, data = small_cache()
+    pool, transfers, read, ends = data.clone(), DeviceTransfers(NativeKernel(), streams), [], []
+    for blocks in (slice(0, 3), slice(3, 6)):
+        streams.model.append(partial(cache[blocks].fill_, 1))  # A pass of their former owner.
+        ends.append(transfers.load_for_model(layout, chunks(layout, range(6)[blocks]), pool))
+        streams.model.append(lambda blocks=blocks: read.append(cache[blocks].clone()))
+        if streams.eager == 0:
+            streams.flush(streams.model)
+    assert not streams.counts["host waits"]
+    for end, leased in zip(ends, pool.chunk(2), strict=True):
+        end()
+        leased.zero_()
+    streams.flush(streams.model)
+    return torch.equal(torch.cat(read).flatten(), data)
 
 
-@pytest.mark.parametrize("saving", [True, False], ids=["save", "load"])
-def test_a_share_crosses_whole_whatever_the_slots_and_pinned_pieces(saving, monkeypatch):
-    monkeypatch.setattr(host_memory, "PIECE", 4096)
-    for seed in range(40):
-        random = Random(seed)
-        cache = random_cache(random)
-        memory = cache.memory.to(DEVICE, copy=True)
-        layout, width = cache.layout(memory), cache.shape[-1]
-        rows = layout.block_rows
-        expected = noise(layout.blocks * (rows * cache.row_bytes + 16), random)
-        pool, chunks = expected.clone(), []
-        for n, block in enumerate(random.sample(range(layout.blocks), layout.blocks)):
-            chunk_rows = random.randint(1, rows)
-            skipped = 0 if saving else random.randrange(chunk_rows)
-            place = Place(n * (rows * cache.row_bytes + 16), chunk_rows, skipped)
-            chunks.append(layout.by_block_table([block], place, chunk_rows - skipped))
-            slots = slots_of([block], rows, chunk_rows - skipped)
-            for in_cache, in_pool in cache.pairs(cache.memory, expected, slots, place):
-                in_pool.copy_(in_cache) if saving else in_cache.copy_(in_pool)
-        transfers = staged(rows * width * random.choice([1, 2, 5, 100]))
-
-        (transfers.save if saving else transfers.load)(layout, chunks, pool, transfers.mark())
-
-        assert torch.equal(pool, expected), f"seed {seed}"
-        assert torch.equal(memory.cpu(), cache.memory), f"seed {seed}"
+def test_loads_for_the_model_are_right_in_any_order_and_need_every_wait(small_slots):
+    schedules = [None, 0, 5, 6]  # The last two streams are those of the model's ring.
+    assert all(two_steps_are_right(FakeStreams(eager=eager)) for eager in schedules)
+    two_steps_are_right(counted := FakeStreams())
+    waits = range(1, counted.counts["waits"] + 1)
+    spare = [n for n in waits if all(two_steps_are_right(FakeStreams(n, e)) for e in schedules)]
+    assert not spare
 
 
-def test_a_shared_pool_takes_a_round_trip_behind_a_busy_model():
-    """With a GPU this runs the real streams, on a pool that is pinned in several pieces."""
-    pool = torch.frombuffer(mmap.mmap(-1, host_memory.PIECE + (64 << 20)), dtype=torch.uint8)
-    pool[:4] = 9
-    host_memory.prefault(pool, DEVICE)
-    assert pool[:5].tolist() == [9, 9, 9, 9, 0]
-    assert host_memory.register(pool, DEVICE) == GPU
-    cache = torch.zeros(4, 64, 16, 16384, dtype=torch.uint8, device=DEVICE)
-    data = noise(cache.numel(), Random(0)).view(cache.shape).to(DEVICE)
-    layout, transfers = Layout.dense(list(cache)), transfers_for(DEVICE)
-    start = host_memory.PIECE - (5 << 20)
-    tables = torch.arange(64).view(8, 8)
-    chunks = [layout.by_block_table(t, Place(start + (n << 23), 128)) for n, t in enumerate(tables)]
+def test_a_load_for_the_model_that_fails_leaves_nothing_queued(small_slots):
+    _, layout, pool = small_cache()
 
-    def slowly(work):
-        if GPU:
-            torch.cuda._sleep(200_000_000)
-        work()
+    def load(streams):
+        DeviceTransfers(NativeKernel(), streams).load_for_model(
+            layout, chunks(layout, [0, 1]), pool
+        )
 
-    slowly(lambda: cache.copy_(data))
-    transfers.save(layout, chunks, pool, transfers.mark())
-    slowly(cache.zero_)
-    transfers.load(layout, chunks, pool, transfers.mark())
+    load(counted := FakeStreams())
+    for call in range(1, counted.counts["calls"] + 1):
+        with pytest.raises(RuntimeError, match="refused"):
+            load(streams := FakeStreams(fail=call))
+        assert not any(streams.all[1:])
 
-    assert torch.equal(cache, data)
-    if GPU:
-        host_memory.unregister(pool)
+
+def test_a_load_for_the_model_is_copied_during_the_step_before(small_slots):
+    _, layout, pool = small_cache()
+    streams = FakeStreams()
+    streams.model.clock = 100
+    DeviceTransfers(NativeKernel(), streams).load_for_model(layout, chunks(layout, [0, 1]), pool)
+    assert streams.model.clock == 102  # Two scatters, and no copy.
+
+
+def test_a_load_for_the_model_passes_a_background_load(small_slots):
+    cache, layout, pool = small_cache()
+    streams = FakeStreams()
+    transfers, synchronize = DeviceTransfers(NativeKernel(), streams), streams.synchronize
+
+    def while_the_background_load_waits(event):
+        streams.synchronize = synchronize
+        transfers.load_for_model(layout, chunks(layout, [3, 4, 5]), pool)()
+        assert cache[3:].any() and not cache[:3].any()
+        synchronize(event)
+
+    streams.synchronize = while_the_background_load_waits
+    transfers.load(layout, chunks(layout, [0, 1, 2]), pool, transfers.mark())
+    assert torch.equal(cache.flatten(), pool)
+
+
+def round_trips(transfers, cache, layout, pool):
+    data, runs = noise(len(pool), Random(1)), chunks(layout, range(len(cache)))
+    pool.zero_()
+    cache.view(-1).copy_(data)
+    assert transfers.save(layout, runs, pool, transfers.mark()) > 0
+    assert torch.equal(pool, data)
+    cache.zero_()
+    assert transfers.load(layout, runs, pool, transfers.mark()) > 0
+    assert torch.equal(cache.flatten(), data)
+    cache.zero_()
+    assert transfers.load_for_model(layout, runs, pool)() > 0
+    assert torch.equal(cache.flatten(), data)
+
+
+@pytest.mark.parametrize("width", [16, 8192], ids=["host kernel", "block DMA"])
+def test_transfers_are_right_while_the_pool_is_being_registered(width, monkeypatch):
+    cache, layout, pool = small_cache(width)
+    driver = FakeDriver(monkeypatch)
+    transfers = DeviceTransfers(HostTriton(), FakeStreams(driver=driver))
+    transfers.warm_up(layout, pool)
+    assert not transfers.refused and not driver.ranges
+    monkeypatch.setattr(host_memory, "PIECE", 10 * width)  # Two chunks and a half.
+    driver.while_registering = lambda: round_trips(transfers, cache, layout, pool)
+    with closing(Registration(pool, CUDA)) as registration:
+        transfers.use(registration)
+        assert registration.first() and registration.rest()
+        round_trips(transfers, cache, layout, pool)
+        round_trips(transfers, cache, layout, pool.clone())  # Not the registered pool.
+    round_trips(transfers, cache, layout, pool)
+
+
+def no_batches(*_):
+    raise AttributeError("undefined symbol: cuMemcpyBatchAsync")
+
+
+@pytest.mark.parametrize("width", [16, 8192])
+@pytest.mark.parametrize(
+    "method, broken, refused",
+    [
+        ("copy_batch", no_batches, "DMA into blocks"),
+        ("copy_batch", lambda *_: None, "DMA into blocks"),
+        ("reaches", lambda *_: False, "kernel on host memory"),
+        ("prepare", lambda batches, *_: [lambda: None] * len(batches), "triton"),
+    ],
+)
+def test_what_fails_its_check_is_not_used(method, broken, refused, width, monkeypatch):
+    cache, layout, pool = small_cache(width)
+    kernel, streams = HostTriton(), FakeStreams(driver=FakeDriver(monkeypatch))
+    setattr(kernel if method == "prepare" else streams, method, broken)
+    transfers = DeviceTransfers(kernel, streams)
+    transfers.use(registration := Registration(pool, CUDA))
+    registration.first()
+    transfers.warm_up(layout, pool)
+    assert any(refused in name for name in transfers.refused)
+    round_trips(transfers, cache, layout, pool)
+
+
+def test_a_device_on_which_no_path_works_fails_to_warm_up(monkeypatch):
+    _, layout, pool = small_cache()
+    streams = FakeStreams(driver=FakeDriver(monkeypatch))
+    streams.launch = lambda stream, kernel: None
+    with pytest.raises(RuntimeError, match="wrong bytes"):
+        DeviceTransfers(HostTriton(), streams).warm_up(layout, pool)
+
+
+@pytest.mark.parametrize("device", ["cpu", "fake"])
+def test_warming_up_and_measuring_change_nothing(device, monkeypatch):
+    cache, layout, pool = small_cache()
+    cache.fill_(3)
+    before, transfers = pool.clone(), transfers_for(torch.device("cpu"))
+    if device == "fake":
+        transfers = DeviceTransfers(HostTriton(), FakeStreams(driver=FakeDriver(monkeypatch)))
+    transfers.warm_up(layout, pool)
+    assert transfers.measure_link(pool) > 0
+    assert (cache == 3).all() and torch.equal(pool, before)
+    round_trips(transfers, cache, layout, pool)
+
+
+@pytest.mark.parametrize("free", [0, 300 * MIB, GIB, 2 * GIB, 5 * GIB, 80 * GIB])
+def test_staging_takes_a_small_share_of_the_free_memory(free):
+    background, for_model = slot_sizes(free)
+    assert SLOTS * (2 * background + for_model) <= min(max(64 * MIB, free // 16), 352 * MIB)
+    assert for_model >= background >= 10 * MIB
+
+
+def untouched(size):
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("case", CASES[3:], ids=lambda case: case.title)
+def test_a_gib_takes_at_most_8_launches_8_copy_calls_and_one_table(case, monkeypatch):
+    count = -(-GIB // case.chunk_bytes)
+    pool, blocks = untouched(count * case.chunk_bytes), CHUNK_TOKENS // case.block_tokens
+    page = [case.heads, case.block_tokens][:: 1 if case.heads_first else -1]
+    cache = untouched(len(pool)).view(case.layers, -1, *page, case.row_bytes)
+    axis = 1 if case.heads_first else 2
+    layout = Layout.dense([layer.select(axis, h) for h in range(case.heads) for layer in cache])
+    places = [Place(n * case.chunk_bytes, CHUNK_TOKENS) for n in range(count)]
+    tables = np.arange(count * blocks).reshape(count, blocks)
+    runs = np.concatenate(list(map(layout.by_block_table, tables, places)))
+    monkeypatch.setattr(host_memory, "prefault", lambda buffer, device: None)
+    streams = FakeStreams(driver=FakeDriver(monkeypatch), free=6 * GIB)
+    transfers, registration = DeviceTransfers(HostTriton(), streams), Registration(pool, CUDA)
+    assert registration.first() and registration.rest()
+    transfers.use(registration)
+    transfers.warm_up(layout, pool)
+    streams.dry = True
+    monkeypatch.setattr(triton_move, "upload", lambda *_: streams.counts.update(["tables"]))
+
+    for transfer in (
+        lambda: transfers.save(layout, runs, pool, transfers.mark()),
+        lambda: transfers.load(layout, runs, pool, transfers.mark()),
+        lambda: transfers.load_for_model(layout, runs, pool)(),
+    ):
+        streams.counts.clear()
+        transfer()
+        counts = streams.counts
+        assert counts["launches"] <= 8 and counts["copies"] <= 8 and counts["tables"] <= 1
+        assert counts["launches"] + counts["copies"] > 0
+        assert counts["host waits"] == 1 and counts["bytes"] == 0

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ucm import paging
 from ucm.bench.results import BenchmarkError, Results, race, say
 from ucm.connector.diagnostics.baseline_copy import block_copy
 from ucm.kernels import host_memory
@@ -28,6 +27,14 @@ class Case(NamedTuple):
     row_bytes: int  # Of one token in one head.
     heads_first: bool = True  # Within a page.
 
+    @property
+    def chunk_bytes(self) -> int:
+        return self.layers * self.heads * CHUNK_TOKENS * self.row_bytes
+
+    def size(self, about: int) -> int:
+        """The bytes of as many whole chunks as fit, and of one at least."""
+        return max(about // self.chunk_bytes, 1) * self.chunk_bytes
+
 
 CASES = [
     *(Case(f"Pages of {size} KiB", 32, 1, 16, size * 64) for size in (4, 16, 64)),
@@ -36,6 +43,30 @@ CASES = [
     Case("Llama 3 70B at TP=8", 80, 1, 16, 512),
     Case("DeepSeek V3's MLA", 61, 1, 64, 1152),
 ]
+
+
+class Workload:
+    """A cache of random bytes, and runs between a random half of its blocks and all of a pool."""
+
+    def __init__(self, case: Case, pool: torch.Tensor, device: torch.device) -> None:
+        self.case, self.pool = case, pool
+        chunks = len(pool) // case.chunk_bytes
+        blocks = chunks * CHUNK_TOKENS // case.block_tokens
+        words = torch.empty(2 * len(pool) // 8, dtype=torch.int64, device=device).random_()
+        self.cache = words.view(torch.uint8).view(case.layers, 2 * blocks, -1)
+        shape = [case.heads, case.block_tokens][:: 1 if case.heads_first else -1]
+        pages = self.cache.view(case.layers, 2 * blocks, *shape, case.row_bytes)
+        axis = 1 if case.heads_first else 2
+        self.layout = Layout.dense(
+            [layer.select(axis, head) for head in range(case.heads) for layer in pages]
+        )
+        self.blocks = np.random.default_rng(0).permutation(2 * blocks)[:blocks]
+        self.runs = np.concatenate(
+            [
+                self.layout.by_block_table(part, Place(n * case.chunk_bytes, CHUNK_TOKENS))
+                for n, part in enumerate(np.split(self.blocks, chunks))
+            ]
+        )
 
 
 def run(batch_bytes: int, rounds: int) -> Results:
@@ -49,29 +80,24 @@ def run(batch_bytes: int, rounds: int) -> Results:
     results = Results(f"The {kernel.name} kernel on {where}")
     for case in CASES:
         say(case.title)
-        _measure(results, case, kernel, device, batch_bytes, rounds)
+        with host_memory.scratch_pool(case.size(batch_bytes), device) as registration:
+            _measure(
+                results, Workload(case, registration.pool, device), kernel, registration, rounds
+            )
     return results
 
 
 def _measure(
-    results: Results, case: Case, kernel: Kernel, device: torch.device, batch: int, rounds: int
+    results: Results,
+    workload: Workload,
+    kernel: Kernel,
+    registration: host_memory.Registration,
+    rounds: int,
 ) -> None:
-    chunk_bytes = case.layers * case.heads * CHUNK_TOKENS * case.row_bytes
-    chunks = max(batch // chunk_bytes, 1)
-    size, blocks = chunks * chunk_bytes, chunks * CHUNK_TOKENS // case.block_tokens
-    words = torch.empty(2 * size // 8, dtype=torch.int64, device=device).random_()
-    cache = words.view(torch.uint8).view(case.layers, 2 * blocks, -1)
-    page = (case.heads, case.block_tokens) if case.heads_first else (case.block_tokens, case.heads)
-    pages = cache.view(case.layers, 2 * blocks, *page, case.row_bytes)
-    axis = 1 if case.heads_first else 2
-    layout = Layout.dense([layer.select(axis, h) for h in range(case.heads) for layer in pages])
-    pool = torch.frombuffer(paging.allocate(size), dtype=torch.uint8)
+    case, cache, pool = workload.case, workload.cache, workload.pool
+    layout, runs, table = workload.layout, workload.runs, workload.blocks
+    device, size, blocks = cache.device, len(pool), len(table)
     buffer = pool.to(device)  # On the CPU, the kernels work on the pool itself.
-    table = np.random.default_rng(0).permutation(2 * blocks)[:blocks]
-    runs = [
-        layout.by_block_table(part, Place(n * chunk_bytes, CHUNK_TOKENS))
-        for n, part in enumerate(np.split(table, chunks))
-    ]
 
     # What a connector without kernels does: index each layer, in the model's dtype.
     index, layers = torch.from_numpy(table).to(device), cache.view(torch.bfloat16)
@@ -92,8 +118,8 @@ def _measure(
             if device.type == "cpu"
             else partial(buffer.copy_, half)
         ),
-        "gather": partial(kernel.gather, layout, np.concatenate(runs), buffer),
-        "scatter": partial(kernel.scatter, layout, np.concatenate(runs), buffer),
+        "gather": partial(kernel.gather, layout, runs, buffer),
+        "scatter": partial(kernel.scatter, layout, runs, buffer),
         "torch gather": torch_gather,
         "torch scatter": torch_scatter,
     }
@@ -104,9 +130,12 @@ def _measure(
         contestants["vLLM's block copy"] = partial(copy, list(layers), 2 * blocks, pairs)
     trips = [("gather", "scatter")]
     if device.type != "cpu":
-        if not host_memory.register(pool, device):
+        if registration.registered < size:
             raise BenchmarkError("the pool could not be pinned")
-        transfers, pinned = transfers_for(device), buffer.cpu().pin_memory()
+        transfers = transfers_for(device)
+        transfers.use(registration)
+        transfers.warm_up(layout, pool)
+        pinned = host_memory.pinned_near(size, device)
         contestants |= {
             "one DMA out": lambda: pinned.copy_(buffer, non_blocking=True),
             "one DMA in": lambda: buffer.copy_(pinned, non_blocking=True),
@@ -126,8 +155,6 @@ def _measure(
     synchronize = torch.get_device_module(device.type).synchronize
     finished = {name: partial(_then, work, synchronize) for name, work in contestants.items()}
     race(results.group(case.title, "GB/s"), finished, rounds, size)
-    if device.type != "cpu":
-        host_memory.unregister(pool)
 
 
 def _then(first: Callable[[], object], second: Callable[[], object]) -> None:

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ucm import paging, runtime
 PIECE = 256 << 20
 CLOSE_SECONDS = 1.0
 
-_CUDA_HOST_REGISTER_PORTABLE = 1
+_PORTABLE_AND_MAPPED = 1 | 2  # Flags of cudaHostRegister: for every context, and for kernels too.
 
 
 def pieces(start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -78,12 +78,39 @@ class Registration:
                 _cudart(self._device).cudaHostUnregister(self.pool.data_ptr() + start)
 
 
+@contextmanager
+def scratch_pool(size: int, device: torch.device) -> Iterator[Registration]:
+    """Memory of the pool's kind, on the device's NUMA node, registered as far as the driver
+    agrees."""
+    with open(os.memfd_create("ucm-scratch"), "rb") as file:
+        os.ftruncate(file.fileno(), size)
+        pool = torch.frombuffer(paging.map_shared(file.fileno()), dtype=torch.uint8)
+    with closing(Registration(pool, device)) as registration:
+        runtime.spawn(lambda: registration.first() and registration.rest()).result()
+        yield registration
+
+
+def pinned_near(size: int, device: torch.device) -> torch.Tensor:
+    """The driver's own pinned memory, in one piece, on the device's NUMA node. Benchmarks take one
+    copy of it as the link's best."""
+
+    def allocate() -> torch.Tensor:
+        _move_thread_near(device)
+        return torch.empty(size, dtype=torch.uint8, pin_memory=device.type != "cpu")
+
+    return runtime.spawn(allocate).result()
+
+
 def prefault(buffer: torch.Tensor, device: torch.device) -> None:
     """Back the buffer with memory, without changing it. Moves the calling thread to the device's
     NUMA node, where Linux then places the pages."""
+    _move_thread_near(device)
+    paging.populate(buffer.data_ptr(), len(buffer))
+
+
+def _move_thread_near(device: torch.device) -> None:
     with suppress(OSError, AttributeError, ValueError):
         os.sched_setaffinity(0, _cpus_near(device))
-    paging.populate(buffer.data_ptr(), len(buffer))
 
 
 def _host_register(piece: torch.Tensor, device: torch.device) -> bool:
@@ -92,7 +119,7 @@ def _host_register(piece: torch.Tensor, device: torch.device) -> bool:
     register = getattr(_cudart(device), "cudaHostRegister", None)
     if register is None:
         return False
-    return not int(register(piece.data_ptr(), len(piece), _CUDA_HOST_REGISTER_PORTABLE))
+    return not int(register(piece.data_ptr(), len(piece), _PORTABLE_AND_MAPPED))
 
 
 def _cudart(device: torch.device) -> Any:

@@ -2,12 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
 import torch
 
-from ucm.kernels.layout import COUNT, Layout, Table
+from ucm.kernels.layout import COUNT, Batch, Layout, Table
 
 MAX_THREADS = 4  # More add little: a few cores fill the memory bus.
 
@@ -22,6 +24,13 @@ class Kernel(ABC):
 
     def scatter(self, layout: Layout, runs: Table, buffer: torch.Tensor) -> None:
         self._launch(layout, runs, buffer, to_cache=True)
+
+    def prepare(
+        self, batches: Sequence[Batch], to_cache: bool, programs: int | None = None
+    ) -> list[Callable[[], None]]:
+        """A launch for each batch, to be called on the stream that is current now. A kernel that
+        runs as a grid starts at most `programs` programs."""
+        return [partial(self._launch, *batch, to_cache) for batch in batches]
 
     def _launch(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
         if buffer.dtype != torch.uint8 or buffer.stride() != (1,) or buffer.device != layout.device:
@@ -87,11 +96,19 @@ class TritonKernel(Kernel):
 
     name = "triton"
 
-    def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
-        from ucm.kernels.triton_move import launch
+    def prepare(
+        self, batches: Sequence[Batch], to_cache: bool, programs: int | None = None
+    ) -> list[Callable[[], None]]:
+        """Uploads one table for all batches. A buffer may also be host memory that the device
+        reaches at the host's address."""
+        from ucm.kernels.triton_move import prepare
 
-        layout.check(runs, len(buffer))
-        launch(layout, runs, buffer, to_cache)
+        for layout, runs, buffer in batches:
+            layout.check(runs, len(buffer))
+        return prepare(batches, to_cache, programs)
+
+    def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
+        self.prepare([Batch(layout, runs, buffer)], to_cache)[0]()
 
 
 def best_kernel(device: torch.device) -> Kernel:

@@ -56,12 +56,21 @@ class Layout:
             dtype=np.int64,
         )
         self.row_bytes = int(self.table[:, WIDTH].sum())
+        # A GPU kernel is compiled for these two, and for `block_rows`.
+        self.widest = int(self.table[:, WIDTH].max())
+        self.word = _word(int(np.bitwise_or.reduce(self.table, axis=None)))
 
     @classmethod
     def dense(cls, views: Sequence[torch.Tensor]) -> "Layout":
         """A layout whose planes fill a chunk with no gaps, in the order given."""
         columns = np.cumsum([0, *(view.shape[2] for view in views)]).tolist()
         return cls([Plane(view, column) for view, column in zip(views, columns, strict=False)])
+
+    def sibling(self, views: Sequence[torch.Tensor]) -> "Layout":
+        """A dense layout of `views`, which shares the kernels compiled for this one."""
+        layout = Layout.dense(views)
+        layout.widest, layout.word = self.widest, min(self.word, layout.word)
+        return layout
 
     def by_block_table(self, blocks: ArrayLike, place: Place, rows: int | None = None) -> Table:
         """Runs for the first `rows` rows of `blocks` (all by default), laid down from `place`."""
@@ -93,9 +102,25 @@ class Layout:
 
     def word_size(self, runs: Table, buffer: torch.Tensor) -> int:
         """The widest power of two, in bytes, that divides every address and length of a batch."""
-        bits = int(np.bitwise_or.reduce(self.table, axis=None))
-        bits |= int(np.bitwise_or.reduce(runs[:, OFFSET])) | buffer.data_ptr() | WIDEST_WORD
-        return bits & -bits
+        return _word(self.word | int(np.bitwise_or.reduce(runs[:, OFFSET])) | buffer.data_ptr())
+
+    def chunk_ends(self, runs: Table) -> Table:
+        """For each run, the offset in the buffer after the last of these planes in its chunk."""
+        row_end = int((self.table[:, COLUMN] + self.table[:, WIDTH]).max())
+        return runs[:, OFFSET] + runs[:, CHUNK_ROWS] * row_end
+
+
+class Batch(NamedTuple):
+    """What one launch moves."""
+
+    layout: Layout
+    runs: Table
+    buffer: torch.Tensor
+
+
+def _word(bits: int) -> int:
+    bits |= WIDEST_WORD
+    return bits & -bits
 
 
 def _runs(block: Table, row: ArrayLike, count: ArrayLike, place: Place, after: ArrayLike) -> Table:

@@ -1,71 +1,97 @@
-"""The Triton kernel. One program moves one run of one plane."""
+"""The Triton kernel. Its programs share out the pairs of a run and a plane."""
 
 # Triton's decorator and its tensors have no types that mypy can read.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from ucm.kernels.layout import OFFSET, WIDTH, Layout, Table
+from ucm.kernels.layout import OFFSET, Batch, Layout, Table
 
 TILE_BYTES = 8192  # Four 16-byte loads in flight for each of a program's 128 threads.
 
 
-@triton.jit(do_not_specialize=["num_planes"])
+@triton.jit(do_not_specialize=["start", "num_planes", "num_pairs"])
 def move(
     tables,
+    start,
     num_planes,
+    num_pairs,
     TO_CACHE: tl.constexpr,
     WORD: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
 ):
-    # Neighbouring programs take neighbouring planes, which are neighbours in many caches too.
-    program = tl.program_id(0)
-    plane = tables + (program % num_planes) * 5
-    run = tables + num_planes * 5 + (program // num_planes) * 6
+    tables += start
+    pair = tl.program_id(0)
+    while pair < num_pairs:
+        # Neighbouring pairs take neighbouring planes, which are neighbours in many caches too.
+        plane = tables + (pair % num_planes) * 5
+        run = tables + num_planes * 5 + (pair // num_planes) * 6
 
-    address, block_stride, column = tl.load(plane), tl.load(plane + 1), tl.load(plane + 4)
-    row_stride = tl.multiple_of(tl.load(plane + 2), WORD)
-    width = tl.multiple_of(tl.load(plane + 3), WORD)
-    block, row, count = tl.load(run), tl.load(run + 1), tl.load(run + 2)
-    chunk, chunk_rows, position = tl.load(run + 3), tl.load(run + 4), tl.load(run + 5)
+        address, block_stride, column = tl.load(plane), tl.load(plane + 1), tl.load(plane + 4)
+        row_stride = tl.multiple_of(tl.load(plane + 2), WORD)
+        width = tl.multiple_of(tl.load(plane + 3), WORD)
+        block, row, count = tl.load(run), tl.load(run + 1), tl.load(run + 2)
+        chunk, chunk_rows, position = tl.load(run + 3), tl.load(run + 4), tl.load(run + 5)
 
-    cache = (address + block * block_stride + row * row_stride).to(tl.pointer_type(tl.uint8))
-    buffer = (chunk + column * chunk_rows + position * width).to(tl.pointer_type(tl.uint8))
-    cache, buffer = tl.multiple_of(cache, WORD), tl.multiple_of(buffer, WORD)
+        cache = (address + block * block_stride + row * row_stride).to(tl.pointer_type(tl.uint8))
+        buffer = (chunk + column * chunk_rows + position * width).to(tl.pointer_type(tl.uint8))
+        cache, buffer = tl.multiple_of(cache, WORD), tl.multiple_of(buffer, WORD)
 
-    tiles_across = tl.cdiv(width, TILE_WIDTH)
-    tiles = tl.cdiv(count, TILE_ROWS) * tiles_across
-    tile = tl.zeros_like(tiles)
-    while tile < tiles:
-        rows = (tile // tiles_across * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-        across = (tile % tiles_across * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
-        inside = (rows < count) & (across < width)
-        in_cache = cache + rows * row_stride + across
-        in_buffer = buffer + rows * width + across
-        if TO_CACHE:
-            tl.store(in_cache, tl.load(in_buffer, mask=inside), mask=inside)
-        else:
-            tl.store(in_buffer, tl.load(in_cache, mask=inside), mask=inside)
-        tile += 1
+        tiles_across = tl.cdiv(width, TILE_WIDTH)
+        tiles = tl.cdiv(count, TILE_ROWS) * tiles_across
+        tile = tl.zeros_like(tiles)
+        while tile < tiles:
+            rows = (tile // tiles_across * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+            across = (tile % tiles_across * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
+            inside = (rows < count) & (across < width)
+            in_cache = cache + rows * row_stride + across
+            in_buffer = buffer + rows * width + across
+            if TO_CACHE:
+                tl.store(in_cache, tl.load(in_buffer, mask=inside), mask=inside)
+            else:
+                tl.store(in_buffer, tl.load(in_cache, mask=inside), mask=inside)
+            tile += 1
+        pair += tl.num_programs(0)
 
 
 def tile_shape(layout: Layout) -> tuple[int, int]:
     """Rows and bytes per row. It depends on the layout alone, so that no batch compiles anew."""
-    width = min(triton.next_power_of_2(int(layout.table[:, WIDTH].max())), TILE_BYTES)
+    width = min(triton.next_power_of_2(layout.widest), TILE_BYTES)
     return min(TILE_BYTES // width, triton.next_power_of_2(layout.block_rows)), width
 
 
-def launch(layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
-    word = layout.word_size(runs, buffer)
-    runs = runs.copy()
-    runs[:, OFFSET] += buffer.data_ptr()
-    # The planes travel with every launch: a table left on the device would not survive a sleep.
-    tables = torch.from_numpy(np.concatenate([layout.table.ravel(), runs.ravel()]))
-    if layout.device.type != "cpu":  # Triton's interpreter runs on host memory.
-        tables = tables.pin_memory().to(layout.device, non_blocking=True)
-    planes = len(layout.planes)
-    move[(len(runs) * planes,)](tables, planes, to_cache, word, *tile_shape(layout))
+def prepare(
+    batches: Sequence[Batch], to_cache: bool, programs: int | None
+) -> list[Callable[[], None]]:
+    parts = []
+    for layout, runs, buffer in batches:
+        runs = runs.copy()
+        runs[:, OFFSET] += buffer.data_ptr()
+        # The planes travel with every transfer: a table left on the device would not survive a
+        # sleep.
+        parts.append(np.concatenate([layout.table.ravel(), runs.ravel()]))
+    tables = upload(np.concatenate(parts), batches[0].layout.device)
+
+    def launch(batch: Batch, start: int) -> None:
+        layout, runs, buffer = batch
+        planes, word = len(layout.planes), layout.word_size(runs, buffer)
+        pairs = len(runs) * planes
+        grid = (min(pairs, programs or pairs),)
+        move[grid](tables, start, planes, pairs, to_cache, word, *tile_shape(layout))
+
+    starts = accumulate(map(len, parts), initial=0)
+    return [partial(launch, batch, start) for batch, start in zip(batches, starts, strict=False)]
+
+
+def upload(table: Table, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":  # Triton's interpreter runs on host memory.
+        return torch.from_numpy(table)
+    return torch.from_numpy(table).pin_memory().to(device, non_blocking=True)

@@ -71,7 +71,10 @@ def check_device() -> Iterator[Finding]:
         yield "pinned memory", "ok", "not used without a CUDA or ROCm device", ""
         return
     pool = torch.frombuffer(mmap.mmap(-1, 64 << 20), dtype=torch.uint8)
-    if runtime.spawn(lambda: host_memory.register(pool, device)).result():
+    registration = host_memory.Registration(pool, device)
+    accepted = runtime.spawn(registration.first).result()
+    registration.close()
+    if accepted:
         yield "pinned memory", "ok", "the driver pins shared memory", ""
     else:
         fix = "Raise `ulimit -l`; for Docker, add --ulimit memlock=-1"

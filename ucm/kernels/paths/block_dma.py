@@ -1,0 +1,48 @@
+"""One batch of DMA copies between the registered pool and the blocks themselves. It uses no SM,
+but pays for each copy, so it suits large pages."""
+
+from functools import partial
+
+import numpy as np
+
+from ucm.kernels.layout import ROW_STRIDE, WIDTH, Layout
+from ucm.kernels.paths.path import Path, Queued, Transfer, cut_at_pieces, drained_on_error
+from ucm.kernels.streams import Streams
+
+
+def smallest_copy(layout: Layout) -> int:
+    """Bytes in the smallest copy for a whole block. 0 if a block's rows lie apart, which this path
+    cannot move."""
+    widths = layout.table[:, WIDTH]
+    dense = layout.block_rows == 1 or (layout.table[:, ROW_STRIDE] == widths).all()
+    return int(widths.min()) * layout.block_rows if dense else 0
+
+
+class BlockDma(Path):
+    name = "DMA into blocks"
+
+    def __init__(self, streams: Streams) -> None:
+        super().__init__(streams)
+        self._stream = streams.create()
+
+    def queue(self, transfer: Transfer) -> Queued:
+        layout, runs, pool, after, saving = transfer
+        if not smallest_copy(layout):
+            raise ValueError("DMA into blocks needs rows that lie side by side")
+        # Planes vary along one axis and runs along the other.
+        address, block_stride, row_stride, width, column = layout.table.T[:, :, np.newaxis]
+        block, row, count, offset, chunk_rows, position = runs.T
+        in_cache, in_pool, sizes = cut_at_pieces(
+            (address + block * block_stride + row * row_stride).ravel(),
+            (offset + column * chunk_rows + position * width).ravel(),
+            (count * width).ravel(),
+        )
+        in_pool = in_pool + pool.data_ptr()
+        targets, sources = (in_pool, in_cache) if saving else (in_cache, in_pool)
+        streams, stream = self.streams, self._stream
+        with drained_on_error(streams, stream):
+            streams.wait(stream, after)
+            began = streams.record(stream)
+            streams.copy_batch(stream, targets, sources, sizes)
+            done = streams.record(stream)
+        return Queued(done, partial(streams.seconds, began, done))
