@@ -112,10 +112,11 @@ def test_a_burst_of_hits_stalls_no_step_for_longer_than_the_budget(budget, async
     [
         (Shape(), {"sync_load_budget": 0}),
         (Shape(recomputes=True), {}),
+        (Shape(recomputes=True, connectors=("first", "second")), {}),
         (Shape("window"), {}),
         (Shape("mamba"), {}),
     ],
-    ids=["no budget", "recompute", "window", "mamba"],
+    ids=["no budget", "recompute", "recompute, set for a MultiConnector", "window", "mamba"],
 )
 def test_where_vllm_could_not_be_told_of_a_failure_loads_are_asynchronous(shape, settings):
     with Simulation(**settings) as sim:

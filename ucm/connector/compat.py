@@ -370,10 +370,6 @@ def hit_sources() -> tuple[Any, ...]:
     return CacheHitSource.HOST, CacheHitSource.DISK, CacheHitSource.EXTERNAL_UNSPECIFIED
 
 
-def recomputes_failed_loads(config: Any) -> bool:
-    return not IS_LEGACY and config.kv_transfer_config.kv_load_failure_policy == "recompute"
-
-
 def async_load_steps(config: Any) -> int:
     """By how many steps even the shortest asynchronous load delays its request.
 

@@ -77,7 +77,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         super().__init__(*compat.base_arguments(vllm_config, role, kv_cache_config))
         given = compat.transfer_config(vllm_config).kv_connector_extra_config
         translated, ignored = migration.translate(given)
-        self._settings = settings = read_settings(translated)
+        settings = read_settings(translated)
         self.monitor = Monitor(log)
         self._vllm_config, self._given_cache_config = vllm_config, kv_cache_config
         self._active = False
@@ -125,9 +125,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         """A dropped save is only a later miss. But with this, vLLM also drops the tokens in flight
         of a request that it preempts, which a failed synchronous load would have made wrong."""
-        if not self._startup or self._settings.sync_load_budget == 0:
-            return False
-        return not support.why_no_sync_loads(self._vllm_config, self._cache_config)
+        return bool(self._startup and self._startup.sync_budget)
 
     @property
     def supports_transfer_polling(self) -> bool:

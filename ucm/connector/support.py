@@ -77,7 +77,9 @@ def check_engine(config: "VllmConfig", groups: Sequence[CacheGroup]) -> None:
             raise Unsupported(f"UCM does not support {feature}")
 
 
-def why_no_sync_loads(config: "VllmConfig", cache_config: "KVCacheConfig") -> str | None:
+def why_no_sync_loads(
+    config: "VllmConfig", cache_config: "KVCacheConfig", recomputes_failed_loads: bool
+) -> str | None:
     """A synchronous load is made only where vLLM can be told safely that it has failed."""
     groups = compat.cache_groups(config, cache_config)
     reasons = {
@@ -90,6 +92,6 @@ def why_no_sync_loads(config: "VllmConfig", cache_config: "KVCacheConfig") -> st
         "the model has recurrent state": any(group.kinds & STATES for group in groups),
         # vLLM would keep the tokens of a step in flight, and let requests that share the failed
         # blocks go on before those have been computed again.
-        "kv_load_failure_policy is recompute": compat.recomputes_failed_loads(config),
+        "kv_load_failure_policy is recompute": recomputes_failed_loads,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

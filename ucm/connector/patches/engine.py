@@ -30,6 +30,13 @@ class Engine:
         core = compat.calling(EngineCore)
         return cls(core, compat.calling(SchedulerInterface), connector) if core else None
 
+    @property
+    def recomputes_failed_loads(self) -> bool:
+        """By the scheduler's own setting. A connector within a MultiConnector is given another."""
+        transfer_config = compat.transfer_config(self.scheduler.vllm_config)
+        policy = getattr(transfer_config, "kv_load_failure_policy", None)
+        return not compat.IS_LEGACY and policy == "recompute"
+
     def wake(self, seconds: float = 0.0) -> None:
         """Have an idle engine ask again whether there is work, after so many seconds. Any thread
         may call this. An engine within its user's process has no loop that could be woken."""

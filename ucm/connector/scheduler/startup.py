@@ -59,10 +59,15 @@ class Startup:
         engine: Engine,
         monitor: Monitor,
     ) -> None:
-        self._config, self._cache_config, self._settings = config, cache_config, settings
+        self._config, self._settings = config, settings
         self._engine, self._monitor = engine, monitor
         self._transfer_config = compat.transfer_config(config)
         self._ranks = config.parallel_config.world_size
+        recomputes = engine.recomputes_failed_loads
+        self._why_no_sync = support.why_no_sync_loads(config, cache_config, recomputes)
+        default = CPU_SYNC_SECONDS if compat.runs_on_cpu() else GPU_SYNC_SECONDS
+        budget = default if settings.sync_load_budget is None else settings.sync_load_budget
+        self.sync_budget = 0.0 if self._why_no_sync else budget  # Seconds in each step.
         device_cache = DeviceCache(*compat.device_cache(config, cache_config))
         engine_id = str(self._transfer_config.engine_id)
         self._dialer = Dialer(engine_id, settings, device_cache, engine.wake, monitor)
@@ -77,14 +82,10 @@ class Startup:
         except Unsupported as error:
             log.warning("UCM caches nothing: %s", error)
             return None
-        no_sync = support.why_no_sync_loads(self._config, self._cache_config)
-        budget = self._settings.sync_load_budget
-        if budget is None:
-            budget = CPU_SYNC_SECONDS if compat.runs_on_cpu() else GPU_SYNC_SECONDS
-        scheduler = self._assemble(layout, manager, 0.0 if no_sync else budget)
+        scheduler = self._assemble(layout, manager)
         self._connect(scheduler)
         if not scheduler.readiness.declined:
-            loads = f"up to {budget * 1000:g} ms a step" if budget else "off"
+            budget, why_none = self.sync_budget, self._why_no_sync or "sync_load_budget is 0"
             awaited = " and ".join(scheduler.readiness.awaited())
             log.info(
                 "UCM is on: %s, %s kernel, chunks of %d tokens (%s), synchronous loads: %s, "
@@ -93,7 +94,7 @@ class Startup:
                 ranks[0].kernel,
                 layout.chunk,
                 ", ".join(group.encoding for group in layout.groups),
-                f"off ({no_sync})" if no_sync else loads,
+                f"up to {budget * 1000:g} ms a step" if budget else f"off ({why_none})",
                 ", ".join(self._engine.patches),
                 f"it still waits for {awaited}" if awaited else "ready",
             )
@@ -111,9 +112,7 @@ class Startup:
         lookahead = compat.drafts(self._config).lookahead
         return ChunkLayout(merge(ranks), rules, self._settings, lookahead, tails)
 
-    def _assemble(
-        self, layout: ChunkLayout, manager: "KVCacheManager", sync_budget: float
-    ) -> Scheduler:
+    def _assemble(self, layout: ChunkLayout, manager: "KVCacheManager") -> Scheduler:
         config, settings, monitor = self._config, self._settings, self._monitor
         states: dict[str, RequestState] = {}
         census: Counter[Status] = Counter()
@@ -127,9 +126,9 @@ class Startup:
         events = EventsTracker(layout, manager) if has_events else None
 
         seats = config.scheduler_config.max_num_seqs
-        traits = Traits(sync_budget, compat.async_load_steps(config), seats)
+        traits = Traits(self.sync_budget, compat.async_load_steps(config), seats)
         chooser = LoadChooser(traits, speeds, states, census)
-        load_options = LoadOptions(settings.load_timeout, compat.recomputes_failed_loads(config))
+        load_options = LoadOptions(settings.load_timeout, self._engine.recomputes_failed_loads)
         loads = LoadManager(layout, keys, link, jobs, speeds, chooser, load_options, monitor)
 
         names = {"model": config.model_config.served_model_name, "namespace": settings.namespace}

@@ -178,8 +178,9 @@ class LoadManager:
         hash_until = now + self._lookup_seconds
         for state, lookup in list(self._lookups.items()):
             lookup.advance(hash_until)
-            looking = state.look_up()
-            if lookup.done and now - looking.last_asked > LEASE_SECONDS:
+            if not lookup.done or not isinstance(looking := state.phase, Looking):
+                continue
+            if now - looking.last_asked > LEASE_SECONDS:
                 self.release(state)
                 looking.expire()
         if self._prefetcher.waiting and (connection := self._link.ready):
