@@ -19,14 +19,15 @@ from ucm.store import chunk
 
 @pytest.mark.slow
 def test_every_request_ends_rightly_and_nothing_leaks():
-    counts = sum((episode(seed, 300, fault_rate=0.02) for seed in range(24)), Counter())
+    counts = sum((episode(seed, 300, fault_rate=0.02) for seed in range(20)), Counter())
+    outages = [Simulation.hang_mount, Simulation.break_remote]  # Too rare among all faults.
+    for seed in range(20, 30):
+        counts += episode(seed, 80, faults=outages, fault_rate=0.3)
     happened = ["host", "disk", "aborts", "preemptions", "damaged_chunks", "dropped_saves"]
     happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
     happened += ["remote", "remote_outages"]
     happened += ["sync loads", "async loads", "failed requests"]
-    # Only a vLLM before 0.32 gives a request blocks, or runs it, without asking about it first.
-    unasked = {"QUEUED -> READY", "LOOKUP -> RUNNING"}
-    happened += {f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to} - unasked
+    happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
     assert [name for name in happened if not counts[name]] == []
 
 

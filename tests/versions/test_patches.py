@@ -67,16 +67,6 @@ def an_idle_engine_saves(sim):
     assert len(list(sim.disk.glob("*/*/*.ucm"))) == 3
 
 
-def a_preempted_request_saves_no_rejected_draft(sim):
-    sim.start(Shape(drafts="ngram", blocks=30, prefix_caching=False))
-    for _ in range(12):
-        names = [sim.submit(sim.text(20), 150) for _ in range(12)]
-        wholes = [sim.engine.sequences[name].tokens[:170].tolist() for name in names]
-        sim.settle()
-        assert sum(bool(sim.ask(whole)[0]) for whole in wholes) > 6  # A crowd drops some saves.
-    assert sim.counts["preemptions"]
-
-
 def loaded_requests_do_not_starve_each_other(sim):
     sim.world.jitter = False  # So that all loads start in one step.
     sim.start(Shape(blocks=38))
@@ -104,7 +94,6 @@ if OLDER:
     PATCHES |= dict.fromkeys(
         ["has_requests", "schedule", "update_from_output"], an_idle_engine_saves
     )
-    PATCHES["free"] = a_preempted_request_saves_no_rejected_draft
     PATCHES["allocate_slots"] = loaded_requests_do_not_starve_each_other
 
 

@@ -79,3 +79,14 @@ def test_hits_go_on_after_a_sleep_and_after_a_wake_without_one(sim, level):
     if level == 2:
         core.collective_rpc("reload_weights", args=(0,))
     assert sim.ask(prompt)[0] == {"host": 96}
+
+
+@pytest.mark.slow
+def test_a_preempted_request_saves_no_rejected_draft(sim):
+    sim.start(Shape(drafts="ngram", blocks=30, prefix_caching=False))
+    for _ in range(12):
+        names = [sim.submit(sim.text(20), 150) for _ in range(12)]
+        wholes = [sim.engine.sequences[name].tokens[:170].tolist() for name in names]
+        sim.settle()
+        assert sum(bool(sim.ask(whole)[0]) for whole in wholes) > 6  # A crowd drops some saves.
+    assert sim.counts["preemptions"]

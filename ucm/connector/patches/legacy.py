@@ -59,11 +59,10 @@ class UCMConnector(connector.UCMConnector):
         self.patch_scheduler(self._engine, host)
 
     def patch_scheduler(self, engine: Engine, host: Any) -> None:
-        expect(KVCacheManager, "free", ("request",))
         expect(KVCacheManager, "allocate_slots", ("request",))
         around(host, "has_requests", (), lambda call: call() or self._has_work())
         before(host, "schedule", (), self._before_schedule)
-        engine.patches += ["idle steps", "preemption", "finished loads", "block shortage"]
+        engine.patches += ["idle steps", "finished loads", "block shortage"]
         if not compat.runner_carries_reports():
             engine.patches.append("reports from all ranks")
         if not compat.COUNTS_IN_FLIGHT:
@@ -153,13 +152,12 @@ class UCMConnector(connector.UCMConnector):
             self._start_scheduler(manager)
             if self._active:
                 self._scheduler.loads.on_load_end = lambda *ended: self._ended.append(ended)
-                before(manager, "free", ("request",), self._before_free)
                 around(manager, "allocate_slots", ("request",), self._allocate)
         return self._active
 
     @guarded()
     def _schedule(self, output: Any) -> None:
-        self._scheduler.schedule(output, {})  # `_before_free` tells of preemptions.
+        self._scheduler.schedule(output, {})  # A preemption shows when vLLM asks again.
 
     @guarded()
     def _forget_ended_loads(self) -> None:
@@ -192,11 +190,6 @@ class UCMConnector(connector.UCMConnector):
     def _fly(self, flights: list[tuple[Any, int]], sign: int) -> None:
         for request, tokens in flights:
             request.num_in_flight_tokens += sign * tokens
-
-    @guarded()
-    def _before_free(self, request: Any) -> None:
-        if request.status == RequestStatus.RUNNING:
-            self._scheduler.preempt(request.request_id)
 
     def _allocate(self, call: Callable[[], Any], request: Any) -> Any:
         if request is self._deferred:

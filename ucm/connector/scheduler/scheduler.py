@@ -77,7 +77,7 @@ class Scheduler:
     def match(self, request: "Request", num_computed_tokens: int) -> Answer | None:
         """None stands for "ask again"."""
         state = self.arrive(request)
-        self.preempt(request.request_id)  # vLLM may ask before it tells of a preemption.
+        self.preempt(request.request_id)  # vLLM asks only about a request without blocks.
         looking = state.look_up()
         if state.load_failed:  # Its tokens have been counted as missed already.
             return Answer()
@@ -91,11 +91,10 @@ class Scheduler:
     def allocated(self, request: "Request", blocks: "KVCacheBlocks", tokens: int) -> None:
         """This may come without a `match`, and comes again, with no tokens, after a load."""
         state = self.arrive(request)
-        looking = state.phase
-        if isinstance(looking, Looking):
-            self._admit(state, looking, blocks, tokens)
-        elif state.status is Status.QUEUED:
-            state.allocate({}, is_async=False)
+        if not request.num_computed_tokens:
+            self.preempt(request.request_id)
+        if state.status in (Status.QUEUED, Status.LOOKUP):
+            self._admit(state, state.look_up(), blocks, tokens)
         self.loads.release(state)
         self.timers.set(state)
         self.keys.prefix_cache.used, self._unplaced = True, False
@@ -104,7 +103,8 @@ class Scheduler:
         return self.states[request.request_id].loaded
 
     def preempt(self, request_id: str) -> None:
-        """This may be heard after vLLM has admitted the request again, which it then leaves be."""
+        """vLLM tells of a preemption only with its next step, and before 0.32 not at all. If it
+        has admitted the request again by then, that stays as it is."""
         if (state := self.states.get(request_id)) and state.status is Status.RUNNING:
             self.planner.drop(state)
             state.look_up()

@@ -34,8 +34,8 @@ class Status(Enum):
 
 
 TRANSITIONS = {
-    Status.QUEUED: {Status.LOOKUP, Status.READY, Status.FINISHING},
-    Status.LOOKUP: {Status.LOADING, Status.READY, Status.RUNNING, Status.FINISHING},
+    Status.QUEUED: {Status.LOOKUP, Status.FINISHING},
+    Status.LOOKUP: {Status.LOADING, Status.READY, Status.FINISHING},
     Status.LOADING: {Status.READY, Status.LOOKUP, Status.FINISHING},
     Status.READY: {Status.RUNNING, Status.LOOKUP, Status.FINISHING},
     Status.RUNNING: {Status.LOOKUP, Status.FINISHING},
