@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from tests.sim.device import Speeds
 from tests.sim.engine import Shape
-from tests.sim.run import episode
+from tests.sim.run import Simulation, episode
 from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
 
 
@@ -90,3 +91,18 @@ def test_a_preempted_request_saves_no_rejected_draft(sim):
         sim.settle()
         assert sum(bool(sim.ask(whole)[0]) for whole in wholes) > 6  # A crowd drops some saves.
     assert sim.counts["preemptions"]
+
+
+def test_a_hit_that_is_loading_when_the_weights_change_is_not_saved_under_the_new_ones():
+    with Simulation(sync_load_budget=0) as sim:
+        sim.start(Shape(prefix_caching=False, speeds=Speeds(link_rate=20_000)))
+        sim.ask(prompt := sim.text(97))
+        sim.submit(prompt)
+        while not sim.counts["LOOKUP -> LOADING"]:
+            sim.step()
+        sim.engine.lenient = True
+        sim.engine.core.collective_rpc("reload_weights", args=(1,))
+        sim.submit(sim.text(5))  # UCM notices the change when it next has work.
+        sim.settle()
+        sim.engine.lenient = False
+        assert sim.ask(prompt)[0] == {}

@@ -211,7 +211,9 @@ class RequestState:
         """The weights have changed. If it has KV of the old ones, all that follows builds on that
         and must not be saved."""
         self.chain = None
-        self.saves = SaveProgress(self.saves.enabled and not self.request.num_computed_tokens)
+        # Before 0.18, vLLM does not count the tokens of a load that is under way.
+        has_kv = self.request.num_computed_tokens or self.loaded
+        self.saves = SaveProgress(self.saves.enabled and not has_kv)
         if isinstance(self.phase, Queued | Looking):
             self.phase.learned = Learned()
 
