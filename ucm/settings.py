@@ -1,6 +1,7 @@
 """UCM's settings: read as people type them, and refused with the key and the cause."""
 
 import difflib
+import json
 import math
 import os
 import re
@@ -49,7 +50,7 @@ class Settings:
     max_pin_time: float = 3600.0
 
 
-def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+def read_settings(given: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
     """Merge `given`, the UCM_* variables and the config file, in that order of precedence."""
     values = _parse(_variables(environ), "environment variable UCM_{KEY}")
     values |= _parse(given, "setting {key}")
@@ -74,7 +75,7 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ucm")
 
 
-def _parse(raw: Mapping[Any, Any], source: str) -> dict[str, Any]:
+def _parse(raw: Mapping[str, object], source: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for typed, value in raw.items():
         key = str(typed).strip().lower().replace("-", "_")[:80]
@@ -98,7 +99,7 @@ def _variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in named.items() if difflib.get_close_matches(k, PARSERS, cutoff=0.8)}
 
 
-def read_yaml(path: Any, key: str, load: Callable[[str], dict[Any, Any]]) -> dict[Any, Any]:
+def read_yaml(path: object, key: str, load: Callable[[str], dict[Any, Any]]) -> dict[Any, Any]:
     """The file that the setting `key` names, as people save it."""
     import yaml  # Few need it, and `ucm bench kernels` must run where it is not installed.
 
@@ -107,7 +108,7 @@ def read_yaml(path: Any, key: str, load: Callable[[str], dict[Any, Any]]) -> dic
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"is larger than {format_size(MAX_FILE_BYTES)}")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
         # JSON may be indented with tabs; YAML may not.
         return load(text.replace("\t", " ") if text.lstrip().startswith("{") else text)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
@@ -143,7 +144,7 @@ def _scalar(node: Any) -> str | None:
     return None if node.tag.endswith(":null") else text
 
 
-def _quantity(value: Any, example: str) -> tuple[Fraction, str]:
+def _quantity(value: object, example: str) -> tuple[Fraction, str]:
     text = _text(value).strip()
     match = re.fullmatch(r"(\d+(?:_\d{3})*(?:\.\d*)?(?:e\+?\d\d?)?|\.\d+)\s*([a-z]*)", text.lower())
     if not match:
@@ -151,7 +152,7 @@ def _quantity(value: Any, example: str) -> tuple[Fraction, str]:
     return Fraction(match[1].replace("_", "")), match[2]
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     number, unit = _quantity(value, '"8GiB" or "500 MB"')
     if unit in ("", "b", "bytes"):
         if not unit and 0 < number < MIB:
@@ -165,20 +166,20 @@ def _size(value: Any) -> int:
     return math.floor(number)
 
 
-def _pool_size(value: Any) -> int:
+def _pool_size(value: object) -> int:
     if size := _size(value):
         return size
     raise ValueError("cannot be 0, because every load and save passes through this memory")
 
 
-def _tokens(value: Any) -> int:
+def _tokens(value: object) -> int:
     number, unit = _quantity(value, "256")
     if unit or number.denominator != 1 or not 1 <= number <= 1 << 20:
         raise ValueError(f"{value!r} is not a whole number from 1 to {1 << 20}")
     return int(number)
 
 
-def parse_time(value: Any) -> float:
+def parse_time(value: object) -> float:
     """In seconds."""
     number, unit = _quantity(value, '10, "500ms", "30min", "12h" or "7d"')
     if unit not in _TIME_UNITS:
@@ -188,19 +189,19 @@ def parse_time(value: Any) -> float:
     return float(seconds)
 
 
-def _timeout(value: Any) -> float:
+def _timeout(value: object) -> float:
     if not 0.01 <= (seconds := parse_time(value)) <= 600:
         raise ValueError(f"{value!r} is not a time from 10ms to 600s")
     return seconds
 
 
-def _stall(value: Any) -> float:
+def _stall(value: object) -> float:
     if (seconds := parse_time(value)) > 1:
         raise ValueError(f'{value!r} would stall a step for over 1s; write it like "5ms"')
     return seconds
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, bool):  # As a file or a variable would spell it.
         return str(value).lower()
     if not isinstance(value, str | int | float | os.PathLike):
@@ -211,7 +212,7 @@ def _text(value: Any) -> str:
     return text
 
 
-def _path(value: Any) -> str:
+def _path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not (text := _text(value).strip()):
         raise ValueError(f"must be a path, not {value!r:.80}")
     if "://" in text:
@@ -221,21 +222,21 @@ def _path(value: Any) -> str:
     return os.path.abspath(text)
 
 
-def _paths(value: Any) -> tuple[str, ...]:
+def _paths(value: object) -> tuple[str, ...]:
     paths = tuple(map(_path, value if isinstance(value, list | tuple) else [value]))
     if not 1 <= len(paths) <= 64 or len(set(paths)) < len(paths):
         raise ValueError("must be one folder, or a list of up to 64 different ones")
     return paths
 
 
-def _socket(value: Any) -> str:
+def _socket(value: object) -> str:
     path = _path(re.sub("^(unix|ipc)://", "", value) if isinstance(value, str) else value)
     if len(os.fsencode(path)) > MAX_SOCKET_PATH:
         raise ValueError(f"a socket's path may have {MAX_SOCKET_PATH} bytes, and {path} has more")
     return path
 
 
-def _url(value: Any) -> str:
+def _url(value: object) -> str:
     """No message repeats it, because it may hold a password."""
     url = _text(value).strip()
     try:
@@ -248,7 +249,7 @@ def _url(value: Any) -> str:
     raise ValueError("must be a URL such as valkey://host:6379, with a password percent-encoded")
 
 
-PARSERS: dict[str, Callable[[Any], Any]] = {
+PARSERS: dict[str, Callable[[object], object]] = {
     "cpu_size": _pool_size,
     "disk_path": _paths,
     "disk_size": _size,
