@@ -16,10 +16,10 @@ import pytest
 from tests.store.test_server import DAMAGE, chunk_files, server_of, value
 from tests.waiting import until
 from ucm import cli
-from ucm.cli.stores import Store
 from ucm.settings import read_settings
 from ucm.store import Client
 from ucm.store.config import size_tiers
+from ucm.store.running import Store
 
 COMMAND = [sys.executable, "-m", "ucm"]
 ODD = "tëam \x1b[31m,\n" + "x" * 600
@@ -99,11 +99,11 @@ def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder, monkey
 
 @pytest.mark.parametrize("call", ["status", "erase", "forget"])
 def test_a_store_that_ends_meanwhile_does_not_stop_clear(folder, monkeypatch, call):
-    def ask(found, name, *arguments, ask=Store.ask):
-        if name == call and server.is_running():
+    def ask(found, request, ask=Store.ask):
+        if type(request).__name__.lower() == call and server.is_running():
             server.kill()
             until(lambda: not server.is_running())
-        return ask(found, name, *arguments)
+        return ask(found, request)
 
     with Client(cpu_size="8MiB", disk_path=folder) as store:
         server = server_of(store)

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 from ucm.bench.results import BenchmarkError, say
 from ucm.settings import PARSERS, Settings, read_settings
 
 T = TypeVar("T")
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 PROBLEM, FAILED = 1, 2  # Exit codes.
 PROGRESS_SECONDS = 2.0
@@ -20,12 +21,12 @@ MAX_NUMBERS = 64  # In one flag.
 
 
 def add_command(
-    commands: Any,
+    commands: Commands,
     name: str,
     about: str,
     run: Callable[[argparse.Namespace], int],
     json: bool = True,
-) -> Any:
+) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=about, description=about)
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON in place of text")

@@ -19,16 +19,15 @@ from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from ucm import runtime
 from ucm.bench.results import say
-from ucm.cli.common import PROBLEM, add_command, add_settings, settings_from, show
-from ucm.cli.stores import Store
+from ucm.cli.common import PROBLEM, Commands, add_command, add_settings, settings_from, show
 from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import StoreError, config, host
+from ucm.store import StoreError, config, host, messages
+from ucm.store.running import Store
 from ucm.store.tiers.remote import backends
 from ucm.store.tiers.remote.tier import name_of
 
@@ -37,7 +36,7 @@ CHECKUP_SECONDS = 300.0
 STORAGE_SECONDS = 10.0
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     about = "check this machine and suggest settings; exits with 1 on a problem"
     parser = add_command(commands, "doctor", about, _run)
     add_settings(
@@ -46,13 +45,13 @@ def add_to(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    settings, suggested = settings_from(arguments), dict[str, Any]()
+    settings, suggested = settings_from(arguments), dict[str, object]()
     findings = [*_package(), *_engine(), *_allocator()]
     if settings.server:
         findings += _server(settings.server, suggested)
     else:
         findings += [*_memory(settings, suggested), *_disk(settings, suggested), *_remote(settings)]
-    config: dict[str, Any] = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
+    config: dict[str, object] = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
     config |= {"kv_connector_module_path": "ucm.connector", "kv_connector_extra_config": suggested}
     lines = []
     for topic, verdict, found, fix in findings:
@@ -109,15 +108,17 @@ def _allocator() -> Iterator[Finding]:
         yield "allocator", "ok", "no setting that vLLM refuses", ""
 
 
-def _server(path: str, suggested: dict[str, Any]) -> Iterator[Finding]:
+def _server(path: str, suggested: dict[str, object]) -> Iterator[Finding]:
     suggested["server"] = path
-    if error := Store(path).status().get("error"):
-        yield "server", "problem", error, f"Run: ucm serve --server {shlex.quote(path)}"
+    try:
+        Store(path).ask(messages.Ping())
+    except StoreError as error:
+        yield "server", "problem", str(error), f"Run: ucm serve --server {shlex.quote(path)}"
     else:
         yield "server", "ok", f"{path} answers; `ucm status` shows its tiers", ""
 
 
-def _memory(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
+def _memory(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]:
     allowed = host.memory_limit()
     match = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
     free = min(int(match[1]) << 10, allowed) if match else allowed
@@ -142,7 +143,7 @@ def _memory(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
         yield "limits", "ok", found, ""
 
 
-def _disk(settings: Settings, suggested: dict[str, Any]) -> Iterator[Finding]:
+def _disk(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]:
     if settings.disk_size == 0:
         suggested["disk_size"] = 0
         return

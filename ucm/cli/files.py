@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ucm.cli.common import (
     PROBLEM,
+    Commands,
     add_command,
     add_settings,
     format_time,
@@ -23,16 +24,22 @@ from ucm.cli.common import (
 )
 from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.settings import SettingError, cache_home, format_size, parse_time, read_settings
-from ucm.store import StoreError, catalog
+from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import Choice, Entry
-from ucm.store.protocol import MAX_KEYS
+from ucm.store.protocol import MAX_KEYS, StoreStatus
+from ucm.store.running import StoreEnded
 from ucm.store.tiers.remote import backends
+
+T = TypeVar("T")
+Amounts = dict[str, dict[str, int]]  # The "chunks" and "bytes" of each tier.
 
 VERIFY_THREADS = 4
 
 
-def add_to(commands: Any) -> None:
-    def add(name: str, about: str, run: Callable[[argparse.Namespace], int]) -> Any:
+def add_to(commands: Commands) -> None:
+    def add(
+        name: str, about: str, run: Callable[[argparse.Namespace], int]
+    ) -> argparse.ArgumentParser:
         parser = add_command(commands, name, about, run)
         add_settings(parser, "disk_path", "config_file")
         add_store_flag(parser)
@@ -64,38 +71,40 @@ class Target:
         for folder in folders:
             if not os.path.isdir(folder):
                 raise SettingError(f"there is no folder {folder}")
-        running = statuses(None)
-        chosen = {} if folders else {s: status for s, status in running.items() if "pid" in status}
+        found = statuses(None)
+        running = {s: status for s, status in found.items() if isinstance(status, StoreStatus)}
+        self.warnings = [f"{s.name}: {error}" for s, error in found.items() if s not in running]
+        self.stores = {} if folders else dict(running)
         if arguments.store:
             (store,) = find_stores(arguments.store)
-            if "error" in (status := store.status()):
-                raise StoreError(status["error"])
-            chosen = {store: status}
+            self.stores = {store: store.ask(messages.Status())}
         if not folders or (arguments.store and not arguments.disk_path):
             folders = [str(cache_home())] * (not arguments.store)
-            folders += [folder for status in chosen.values() for folder in status["disk_path"]]
+            folders += [folder for status in self.stores.values() for folder in status.folders]
         self.folders = list(dict.fromkeys(map(os.path.realpath, folders)))
-        self.stores, self.warnings = chosen, []
         for store, status in running.items():
-            if "error" in status:
-                self.warnings.append(f"{store.name}: {status['error']}")
-                continue
-            apart = [f for f in status["disk_path"] if os.path.realpath(f) not in self.folders]
-            same_remote = url and status["tiers"].get("remote", {}).get("url") == backends.public(
-                url
-            )
-            if store not in chosen and (same_remote or len(apart) < len(status["disk_path"])):
+            apart = [f for f in status.folders if os.path.realpath(f) not in self.folders]
+            remote = status.tiers.get("remote")
+            same_remote = url and remote and remote.url == backends.public(url)
+            if store not in self.stores and (same_remote or len(apart) < len(status.folders)):
                 self.stores[store] = status
                 self.warnings += [f"{store.name} also keeps chunks in {folder}" for folder in apart]
+
+    def ask(self, request: messages.Request[T]) -> list[T]:
+        """The answer of each store that has not ended meanwhile."""
+        answers = []
+        for store in self.stores:
+            with suppress(StoreEnded):
+                answers.append(store.ask(request))
+        return answers
 
     def entries(self, tidy: bool = False) -> Iterator[Entry]:
         return progress(catalog.entries(self.folders, tidy), "chunks")
 
     def forget(self, keys: list[bytes]) -> None:
         """So that a store does not take the missing files for a fault."""
-        for store in self.stores:
-            for start in range(0, len(keys), MAX_KEYS):
-                store.ask_unless_ended("forget", keys[start : start + MAX_KEYS])
+        for start in range(0, len(keys), MAX_KEYS):
+            self.ask(messages.Forget(keys[start : start + MAX_KEYS]))
 
 
 def _choice(arguments: argparse.Namespace) -> Choice:
@@ -175,7 +184,7 @@ def _clear(arguments: argparse.Namespace) -> int:
     return PROBLEM if warnings else 0
 
 
-def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[dict[str, Any], list[str]]:
+def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[Amounts, list[str]]:
     """Returns the amounts by tier, and what was left out. Memory goes first, or it would fill the
     lower tiers again. And last, for what was read from them meanwhile."""
     tiers = {name: {"chunks": 0, "bytes": 0} for name in ("memory", "disk", "remote")}
@@ -185,13 +194,14 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[dict[str, Any
         tiers[tier]["chunks"] += chunks
         tiers[tier]["bytes"] += size
 
+    for erased in target.ask(messages.Erase(choice, pretend)):
+        count("memory", *erased)
     for store, status in target.stores.items():
-        count("memory", *store.ask_unless_ended("erase", choice, pretend) or (0, 0))
-        if (remote := status["tiers"].get("remote")) and not target.settings.remote_url:
-            warnings.append(f"{remote['url']} keeps its copies; name it with --remote-url")
+        if (remote := status.tiers.get("remote")) and not target.settings.remote_url:
+            warnings.append(f"{remote.url} keeps its copies; name it with --remote-url")
         if not pretend:
             with suppress(StoreError):  # A busy store may never have written all.
-                store.ask("flush")
+                store.ask(messages.Flush())
     for entry in target.entries(tidy=not pretend):
         if choice.takes(entry.header):
             count("disk", 1, entry.size)
@@ -213,12 +223,11 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[dict[str, Any
         warnings.append(str(error))
     if not pretend:
         target.forget(keys)
-        for store in target.stores:
-            store.ask_unless_ended("erase", choice, False)
+        target.ask(messages.Erase(choice, pretend=False))
     return tiers, warnings
 
 
-def _amounts(tiers: dict[str, Any]) -> str:
+def _amounts(tiers: Amounts) -> str:
     found = {name: tier for name, tier in tiers.items() if tier["chunks"] or name == "disk"}
     return ", ".join(
         f"{t['chunks']:,} chunks ({format_size(t['bytes'])}) from {n}" for n, t in found.items()

@@ -3,13 +3,12 @@
 import argparse
 import logging
 import os
-from typing import Any
 
-from ucm.cli.common import add_command, add_settings, settings_from
+from ucm.cli.common import Commands, add_command, add_settings, settings_from
 from ucm.settings import SettingError
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     about = "run a store that the engines of this host share"
     parser = add_command(commands, "serve", about, _run, json=False)
     parser.add_argument("--server", metavar="PATH", help="of the socket that engines will name")

@@ -4,13 +4,12 @@ import argparse
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ucm.bench import trace
-from ucm.cli.common import add_outputs, check_outputs, whole_numbers
+from ucm.cli.common import Commands, add_outputs, check_outputs, whole_numbers
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     about = "replay a trace, and show the hit rate by capacity beside LRU and Belady's bound"
     parser = commands.add_parser("simulate", help=about, description=about)
     parser.add_argument("trace", type=Path, help="in Mooncake's JSONL format")

@@ -4,21 +4,23 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from ucm.cli.common import PROBLEM, add_command, format_time, show
+import msgspec
+
+from ucm.cli.common import PROBLEM, Commands, add_command, format_time, show
 from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.metrics import summarize
 from ucm.monitor import labelled
 from ucm.settings import format_size
-from ucm.store import StoreError
-from ucm.store.protocol import PAUSABLE
+from ucm.store import StoreError, messages
+from ucm.store.protocol import PAUSABLE, StoreStatus
+from ucm.store.running import StoreEnded
 
 WATCH_SECONDS = 2.0
 NO_STORE = "No store is running for this user. In a container, run this inside it."
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     about = "show each running store's hit rate, tiers and health; exits with 1 if one is unwell"
     parser = add_command(commands, "status", about, _status)
     parser.add_argument("--watch", action="store_true", help=f"again every {WATCH_SECONDS:g} s")
@@ -35,77 +37,84 @@ def add_to(commands: Any) -> None:
 
 def _status(arguments: argparse.Namespace) -> int:
     while True:
-        found = statuses(arguments.store).values()
-        stores = [_with_verdicts(status) for status in found]
+        found = {store.name: status for store, status in statuses(arguments.store).items()}
         if arguments.watch and sys.stdout.isatty() and not arguments.json:
             print("\x1b[H\x1b[2J", end="")
-        lines = [
-            line
-            for store, status in zip(stores, found, strict=True)
-            for line in (*_describe(store, status.get("awaited", [])), "")
-        ]
-        show(arguments, stores, lines[:-1] or [NO_STORE])
+        lines = [line for each in found.items() for line in (*_describe(*each), "")]
+        show(arguments, [_as_json(*each) for each in found.items()], lines[:-1] or [NO_STORE])
         if not arguments.watch:
-            return 0 if stores and all(store["healthy"] for store in stores) else PROBLEM
+            return 0 if found and all(map(_is_healthy, found.values())) else PROBLEM
         time.sleep(WATCH_SECONDS)
 
 
-def _with_verdicts(store: dict[str, Any]) -> dict[str, Any]:
-    if "error" in store:
-        return store | {"healthy": False}
-    totals = store.pop("totals")
+def _is_healthy(status: StoreStatus | StoreError) -> bool:
+    return isinstance(status, StoreStatus) and all(tier.writable for tier in status.tiers.values())
+
+
+def _as_json(name: str, status: StoreStatus | StoreError) -> dict[str, object]:
+    if isinstance(status, StoreError):
+        return {"store": name, "error": str(status), "healthy": False}
+    totals = status.totals
     asked, hits = totals.get("asked_tokens", 0), labelled(totals, "hit_tokens")
-    return store | {
-        "healthy": all(tier["writable"] for tier in store["tiers"].values()),
+    return {
+        "store": name,
+        "pid": status.pid,
+        "uptime_seconds": status.uptime_seconds,
+        "engines": status.engines,
+        "awaited": [text for texts in status.awaited for text in texts],
+        "tiers": msgspec.to_builtins(status.tiers),
+        "disk_path": status.folders,
+        "pinned_bytes": status.pinned_bytes,
+        "paused": status.paused,
+        "healthy": _is_healthy(status),
         "hit_rate": sum(hits.values()) / asked if asked else None,
         "asked_tokens": asked,
         "hit_tokens": hits,
         "missed_tokens": labelled(totals, "missed_tokens"),
         "faults": labelled(totals, "faults"),
         "summary": summarize(totals),
-        "awaited": [text for texts in store.get("awaited", ()) for text in texts],
     }
 
 
-def _describe(store: dict[str, Any], engines: list[list[str]]) -> Iterator[str]:
-    if "error" in store:
-        yield f"{store['store']}: {store['error']}"
+def _describe(name: str, status: StoreStatus | StoreError) -> Iterator[str]:
+    if isinstance(status, StoreError):
+        yield f"{name}: {status}"
         return
-    uptime = format_time(store["uptime_seconds"])
-    yield f"{store['store']}: pid {store['pid']}, up {uptime}, engines: {store['engines']}"
-    yield f"  {store['summary']}"
-    for awaited in engines:
+    uptime = format_time(status.uptime_seconds)
+    yield f"{name}: pid {status.pid}, up {uptime}, engines: {status.engines}"
+    yield f"  {summarize(status.totals)}"
+    for awaited in status.awaited:
         yield f"  an engine is not ready: it waits for {', and '.join(awaited)}"
-    for name, tier in store["tiers"].items():
-        health = "ok" if tier["writable"] else "takes no writes" if tier["readable"] else "is down"
-        about = tier.get("url") or f"{format_size(tier['used'])} of {format_size(tier['capacity'])}"
-        if name == "disk":
-            about += f" in {', '.join(store['disk_path'])}"
-        elif name == "memory" and store["pinned_bytes"]:
-            about += f", {format_size(store['pinned_bytes'])} pinned"
-        yield f"  {name:7} {health}, {about}"
-    if store["paused"]:
-        yield f"  paused  {' and '.join(store['paused'])}"
-    if store["faults"]:
-        yield f"  faults  {', '.join(f'{kind} {n:,}' for kind, n in store['faults'].items())}"
+    for label, tier in status.tiers.items():
+        health = "ok" if tier.writable else "takes no writes" if tier.readable else "is down"
+        about = tier.url or f"{format_size(tier.used or 0)} of {format_size(tier.capacity or 0)}"
+        if label == "disk":
+            about += f" in {', '.join(status.folders)}"
+        elif label == "memory" and status.pinned_bytes:
+            about += f", {format_size(status.pinned_bytes)} pinned"
+        yield f"  {label:7} {health}, {about}"
+    if status.paused:
+        yield f"  paused  {' and '.join(status.paused)}"
+    if faults := labelled(status.totals, "faults"):
+        yield f"  faults  {', '.join(f'{kind} {n:,}' for kind, n in faults.items())}"
 
 
 def _pause(arguments: argparse.Namespace) -> int:
-    if not (stores := find_stores(arguments.store)):
-        raise StoreError(NO_STORE)
-    results = []
-    for store in stores:
+    results: list[dict[str, object]] = []
+    lines = []
+    for store in find_stores(arguments.store):
         try:
             for what in [arguments.what] if arguments.what else PAUSABLE:
-                store.ask("pause", what, arguments.paused)
-            results.append({"store": store.name, "paused": store.ask("status")["paused"]})
+                store.ask(messages.Pause(what, arguments.paused))
+            paused = store.ask(messages.Status()).paused
+            results.append({"store": store.name, "paused": paused})
+            lines.append(f"{store.name}: paused: {' and '.join(paused) or 'nothing'}")
+        except StoreEnded:
+            continue
         except StoreError as error:
-            if not store.has_ended():
-                results.append({"store": store.name, "error": str(error)})
-    show(arguments, results, map(_describe_pause, results))
+            results.append({"store": store.name, "error": str(error)})
+            lines.append(f"{store.name}: {error}")
+    if not results:
+        raise StoreError(NO_STORE)
+    show(arguments, results, lines)
     return PROBLEM if any("error" in result for result in results) else 0
-
-
-def _describe_pause(result: dict[str, Any]) -> str:
-    state = result.get("error") or f"paused: {' and '.join(result['paused']) or 'nothing'}"
-    return f"{result['store']}: {state}"

@@ -1,57 +1,25 @@
-"""Finds the stores that run on this host, and talks to them."""
+"""Finds the stores that run on this host."""
 
 import argparse
 import os
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
 
 from ucm.settings import read_settings
-from ucm.store import StoreError, handshake
-from ucm.store.connection import Connection, Wire
-
-JOIN_SECONDS = 2.0
-CALL_SECONDS = 30.0
+from ucm.store import StoreError, handshake, messages
+from ucm.store.protocol import StoreStatus
+from ucm.store.running import Store, StoreEnded
 
 
-@dataclass(frozen=True)
-class Store:
-    address: str
-
-    @property
-    def name(self) -> str:
-        return handshake.name_of(self.address)
-
-    def ask(self, name: str, *arguments: object) -> Any:
-        """In a session of its own, because a private store lives as long as any session."""
-        with closing(Connection(Wire(self.address, None, JOIN_SECONDS))) as connection:
-            return connection.wait(connection.call(name, *arguments), CALL_SECONDS)
-
-    def has_ended(self) -> bool:
-        """As a private store does with its engine. A shared one is expected back."""
-        return handshake.is_private(self.address) and self.address not in handshake.find_servers()
-
-    def ask_unless_ended(self, name: str, *arguments: object) -> Any:
+def statuses(name: str | None) -> dict[Store, StoreStatus | StoreError]:
+    """The status of each of `find_stores` that has not ended since, or why it gives none."""
+    found: dict[Store, StoreStatus | StoreError] = {}
+    for store in find_stores(name):
         try:
-            return self.ask(name, *arguments)
-        except StoreError:
-            if not self.has_ended():
-                raise
-        return None
-
-    def status(self) -> dict[str, Any]:
-        """With an `error` in place of the rest, if it does not answer."""
-        try:
-            status = self.ask("status")
+            found[store] = store.ask(messages.Status())
+        except StoreEnded:
+            continue
         except StoreError as error:
-            return {"store": self.name, "error": str(error)}
-        return {"store": self.name, **status, "disk_path": [*map(os.fsdecode, status["disk_path"])]}
-
-
-def statuses(name: str | None) -> dict[Store, dict[str, Any]]:
-    """Of `find_stores`, less those that have ended since."""
-    found = {store: store.status() for store in find_stores(name)}
-    return {s: status for s, status in found.items() if "error" not in status or not s.has_ended()}
+            found[store] = error
+    return found
 
 
 def add_store_flag(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +28,7 @@ def add_store_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def find_stores(name: str | None) -> list[Store]:
-    """That one, or all that can be seen and the one that the settings name."""
+    """The store of that name. Without one, all that can be seen, and the settings' `server`."""
     addresses = handshake.find_servers()
     if name:
         if name.startswith("private-") and not os.path.exists(name):
@@ -68,7 +36,7 @@ def find_stores(name: str | None) -> list[Store]:
                 raise StoreError(f"no store named {name} is running")
             return found
         return [Store(read_settings({"server": name}).server)]
-    # Another user's, or another container's.
+    # A shared store may be listed that belongs to another user, or to another container.
     addresses = [a for a in addresses if handshake.is_private(a) or os.access(a, os.W_OK)]
     if (named := read_settings({}).server) and os.path.realpath(named) not in [
         os.path.realpath(address) for address in addresses if not handshake.is_private(address)

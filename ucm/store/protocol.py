@@ -1,5 +1,6 @@
 """The limits and the values of the store's protocol. `messages.py` has the calls themselves."""
 
+import os
 from enum import IntEnum
 from typing import Annotated, Literal, NamedTuple, get_args
 
@@ -112,6 +113,11 @@ class StoreStatus(msgspec.Struct):
     paused: list[str]
     totals: dict[str, int]  # The counters of the store and its engines, by series.
     awaited: list[list[str]] = []  # For each engine that is not ready, what it waits for.
+
+    @property
+    def folders(self) -> list[str]:
+        """`disk_path` travels as bytes, because a path need not be valid text."""
+        return list(map(os.fsdecode, self.disk_path))
 
 
 def encode(*fields: object) -> bytes:

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from obstore.store import S3Store
 
 from ucm.store.tiers.remote.backends import options, public
+
+if TYPE_CHECKING:
+    from obstore.store import S3CredentialProvider
 
 
 class Tier:
@@ -65,7 +68,7 @@ class Tier:
         self._store.delete(list(names))
 
 
-def _profile() -> Any:
+def _profile() -> "S3CredentialProvider | None":
     """obstore reads AWS's variables and roles by itself, but the files in ~/.aws only by boto3."""
     files = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or os.path.expanduser(
         "~/.aws/credentials"
