@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import re
+import tempfile
 from dataclasses import fields
 from pathlib import Path
 
@@ -153,7 +154,7 @@ def test_any_value_is_read_or_refused_by_name(key, value):
     st.binary(max_size=40) | st.text("cpu_size:[]{}&*!|>-'\"\n\t 8G", max_size=40).map(str.encode)
 )
 def test_any_file_is_read_or_refused(data):
-    with open(os.memfd_create("settings"), "wb", buffering=0) as file:
+    with tempfile.TemporaryFile(buffering=0) as file:
         file.write(data)
         try:
             assert isinstance(read(config_file=f"/proc/self/fd/{file.fileno()}"), Settings)

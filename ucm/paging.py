@@ -6,6 +6,7 @@ makes them whatever the system's setting for shared memory is.
 """
 
 import ctypes
+import fcntl
 import mmap
 import os
 import time
@@ -22,6 +23,8 @@ SECONDS_PER_BYTE = 2.0 / (1 << 30)
 
 _POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 # Unlike the mmap module, these take an address, and drop the interpreter lock.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -29,6 +32,17 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def create_file(name: str, size: int) -> int:
+    """The descriptor of a file in memory, whose size nobody can change. It has no path, so it
+    goes with its last user, however that one ends."""
+    # Python lacks os.memfd_create where it was built for an old C library, as conda-forge's is.
+    if (fd := _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(fd, size)
+    fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+    return int(fd)
 
 
 def map_shared(fd: int) -> memoryview:
@@ -45,8 +59,7 @@ def map_shared(fd: int) -> memoryview:
 
 def allocate(size: int) -> memoryview:
     """Memory of the pool's kind, backed already."""
-    with open(os.memfd_create("ucm-buffer"), "rb") as file:
-        os.ftruncate(file.fileno(), size)
+    with open(create_file("ucm-buffer", size), "rb") as file:
         memory = map_shared(file.fileno())
     populate(address_of(memory), size)
     return memory

@@ -24,7 +24,7 @@ def mapping(address):
 
 @pytest.fixture
 def fd():
-    os.ftruncate(fd := os.memfd_create("ucm-test"), 21 * MIB)
+    fd = paging.create_file("ucm-test", 21 * MIB)
     yield fd
     os.close(fd)
 

@@ -297,3 +297,23 @@ def test_the_example_runs_without_torch_or_vllm(tmp_path):
     command = [sys.executable, "-c", block + f"runpy.run_path({str(example)!r})", tmp_path]
     outputs = [subprocess.check_output(command, text=True) for _ in range(2)]
     assert outputs == ["stored\n", "from disk: b'hello'\n"]
+
+
+PUT_AND_GET = """
+from ucm.store import Client
+with Client(cpu_size="8MiB", disk_size=0) as store:
+    assert store.put("a", b"x") and store.get("a") == b"x"
+"""
+FAKE_OLD_C_LIBRARY = """
+import fcntl, os, re
+for module in (os, fcntl):
+    for name in re.findall(r"\\w*(?:SEAL|MFD|memfd)\\w*", " ".join(vars(module))):
+        delattr(module, name)
+"""
+
+
+def test_it_starts_on_a_python_that_was_built_without_memfd(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAKE_OLD_C_LIBRARY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    check = "import os; assert not hasattr(os, 'memfd_create')"
+    subprocess.run([sys.executable, "-c", check + PUT_AND_GET], check=True)

@@ -1,8 +1,6 @@
 """The pool: shared memory, handed out in slots of any size."""
 
 import bisect
-import fcntl
-import os
 
 from ucm import paging
 from ucm.store.chunk import ALIGNMENT
@@ -11,10 +9,7 @@ from ucm.store.chunk import ALIGNMENT
 class Pool:
     def __init__(self, size: int) -> None:
         self.size = size - size % ALIGNMENT
-        # A memfd has no name, so it goes with its last user, however that one ends.
-        self.fd = os.memfd_create("ucm-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.fd, self.size)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.fd = paging.create_file("ucm-pool", self.size)
         self.memory = paging.map_shared(self.fd)
         self.used = 0
         self._holes: list[tuple[int, int]] = []  # (size, start), sorted
