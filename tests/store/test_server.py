@@ -317,3 +317,11 @@ def test_it_starts_on_a_python_that_was_built_without_memfd(tmp_path, monkeypatc
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     check = "import os; assert not hasattr(os, 'memfd_create')"
     subprocess.run([sys.executable, "-c", check + PUT_AND_GET], check=True)
+
+
+def test_the_working_folder_shadows_no_module(start, tmp_path, monkeypatch):
+    for name in ("secrets", "runpy", "zmq", "ucm"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    monkeypatch.chdir(tmp_path)
+    with start() as store:
+        assert store.put("a", b"x") and store.get("a") == b"x"

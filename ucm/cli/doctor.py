@@ -86,7 +86,7 @@ def _engine() -> Iterator[Finding]:
         if not find_spec("torch"):
             return
     say("Importing vLLM and torch")
-    command = [sys.executable, "-m", doctor.__name__]
+    command = host.python_command(doctor.__name__)
     try:
         result = subprocess.run(command, capture_output=True, timeout=CHECKUP_SECONDS)
     except subprocess.TimeoutExpired:
@@ -97,7 +97,7 @@ def _engine() -> Iterator[Finding]:
             yield tuple(json.loads(line.removeprefix(doctor.MARK)))
     if result.returncode:
         found = f"the checks ended with code {result.returncode}"
-        yield "vLLM", "problem", found, f"To see why, run: {shlex.join(command)}"
+        yield "vLLM", "problem", found, f"To see why, run: {sys.executable} -m {doctor.__name__}"
 
 
 def _allocator() -> Iterator[Finding]:

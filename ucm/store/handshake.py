@@ -12,13 +12,12 @@ import secrets
 import socket
 import struct
 import subprocess
-import sys
 from dataclasses import asdict, dataclass
 
 import msgspec
 
 from ucm import paging, runtime
-from ucm.store import protocol
+from ucm.store import host, protocol
 from ucm.store.config import Tiers
 from ucm.store.protocol import StoreError
 
@@ -101,7 +100,7 @@ def start_server(address: str, tiers: Tiers) -> None:
         environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
         environment[TIERS_VARIABLE] = json.dumps(asdict(tiers))
         server = subprocess.Popen(
-            [sys.executable, "-m", "ucm.store.server", str(listener.fileno())],
+            [*host.python_command("ucm.store.server"), str(listener.fileno())],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -1,6 +1,7 @@
-"""What Linux tells of this host and container: their memory, accelerators and file systems."""
+"""This host and container: their memory, accelerators and file systems, and their Python."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,18 @@ _ACCELERATOR_CLASSES = ("0x0302", "0x0380", "0x1200")
 _VGA_CLASS = "0x0300"  # A graphics card, or the display of a server's management chip.
 _CARD_VENDORS = ("0x10de", "0x1002")  # NVIDIA and AMD.
 _DEVICE_FILES = ("nvidia[0-9]*", "davinci[0-9]*", "dri/renderD*")
+
+# `python -m` would put the working folder first on the path, where any file can shadow a module.
+# This leaves it out, and ends the path with the folder that UCM itself came from.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]; "
+    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
+
+def python_command(module: str) -> list[str]:
+    """The command line that runs one of UCM's modules, whatever the working folder holds."""
+    return [sys.executable, "-c", _RUN_MODULE, str(Path(__file__).parents[2]), module]
 
 
 def physical_memory() -> int:
