@@ -230,3 +230,13 @@ def test_status_tells_what_each_engine_waits_for():
         store.stats()
         assert ucm("status", "--json", *only).json[0]["awaited"] == []
         assert "waits" not in ucm("status", *only).stdout
+
+
+def test_a_store_without_a_disk_is_listed_verified_and_cleared():
+    with Client(cpu_size="8MiB", disk_size=0) as store:
+        only = ["--store", Store(store._connection.wire.ticket.address).name]
+        assert store.put("a", b"x")
+        assert ucm("ls", *only).stdout == "No chunks in a store without a disk tier.\n"
+        assert ucm("verify", "--json", *only).json["chunks"] == 0
+        assert ucm("clear", "--yes", "--json", *only).json["memory"] == {"chunks": 1, "bytes": 8192}
+        assert store.get("a") is None

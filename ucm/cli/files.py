@@ -90,6 +90,9 @@ class Target:
                 self.stores[store] = status
                 self.warnings += [f"{store.name} also keeps chunks in {folder}" for folder in apart]
 
+    def __str__(self) -> str:
+        return ", ".join(self.folders) or "a store without a disk tier"
+
     def ask(self, request: messages.Request[T]) -> list[T]:
         """The answer of each store that has not ended meanwhile."""
         answers = []
@@ -139,7 +142,7 @@ def _ls(arguments: argparse.Namespace) -> int:
         sizes = [f"{row['chunks']:,}", format_size(row["bytes"])]
         lines.append([row["model"] or "-", row["namespace"] or "-", *sizes, *ages])
     text = table([["MODEL", "NAMESPACE", "CHUNKS", "SIZE", "OLDEST", "LAST USED"], *lines])
-    show(arguments, ordered, text if rows else [f"No chunks in {', '.join(target.folders)}."])
+    show(arguments, ordered, text if rows else [f"No chunks in {target}."])
     return 0
 
 
@@ -171,7 +174,7 @@ def _clear(arguments: argparse.Namespace) -> int:
         if not sys.stdin.isatty():
             raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
         counted, _ = _erase(target, choice, pretend=True)
-        where = printable(", ".join(target.folders))
+        where = printable(str(target))
         print(
             f"Delete {_amounts(counted)}, in {where}? [y/N] ", end="", file=sys.stderr, flush=True
         )

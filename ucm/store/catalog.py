@@ -65,7 +65,7 @@ class Entry(NamedTuple):
 
 def entries(folders: Sequence[str], tidy: bool = False) -> Iterator[Entry]:
     """With `tidy`, it also removes what dead writers have left."""
-    for _, key, file in ChunkFiles(folders).walk(tidy):
+    for _, key, file in ChunkFiles(folders).walk(tidy) if folders else ():
         start, failure = b"", None
         try:
             with open(file.path, "rb", buffering=0) as opened:
