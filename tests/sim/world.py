@@ -13,7 +13,7 @@ from unittest.mock import patch
 from ucm import runtime
 from ucm.store import handshake
 from ucm.store.protocol import StoreError, Tier
-from ucm.store.server.service import Service, Session
+from ucm.store.server.service import Service
 from ucm.store.tiers.disk.files import ChunkFiles
 from ucm.store.tiers.remote.tier import Remote
 
@@ -273,7 +273,7 @@ class Wire:
         self._world, self._server = world, world.server
         self._replies = deque()
         token = world.random.randbytes(8)
-        self._server.service.sessions[token] = Session(self._replies.append)
+        self._server.service.open_session(token, self._replies.append)
         self.ticket = handshake.Ticket("simulated", token, self._server.endpoint)
         self.pool = self._server.pool
 

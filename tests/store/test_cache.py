@@ -185,3 +185,13 @@ def test_a_server_from_before_claims_only_finds_and_other_refusals_stay_errors(s
     memory.connection.awaits(["its workers"])
     assert [claimed(memory, memory.chain("a", 3))[1] for _ in range(3)] == ["mm-"] * 3
     assert memory.world.server.service.monitor.faults == {"refused_calls": 3}
+
+
+def test_flush_tells_of_chunks_that_were_evicted_while_the_disk_was_full(store):
+    both = store(pool=4, disk=40)
+    both.world.writes_fail_until = both.world.time + 20
+    both.save("a", 4)
+    both.save("b", 4)
+    both.world.run_for(60)
+    assert both.tiers_of("a", 4) == "----"
+    assert [both.connection.wait(both.connection.flush(), 10) for _ in range(2)] == [False, True]

@@ -89,6 +89,21 @@ def test_a_leased_value_outlasts_a_flood_and_the_rest_is_evicted(start):
         assert store.stats()["memory_held"] == 0
 
 
+def test_put_refuses_what_get_could_not_return(start):
+    with start(cpu_size="16MiB", disk_size=0) as store:
+        largest = value(1, 12 * MIB - 4096)
+        assert not store.put("too large", largest + b"x") and store.find(["too large"]) == [None]
+        assert store.put("largest", largest) and store.get("largest") == largest
+
+
+def test_flush_tells_of_a_value_that_the_quota_has_no_room_for(start):
+    with start(disk_size="1MiB") as store:
+        assert store.put("fits", value(1)) and store.flush()
+        assert store.put("too large", value(2, 2 * MIB)) and not store.flush()
+        assert store.put("fits too", value(3)) and store.flush()
+    assert len(chunk_files(start.folder)) == 2
+
+
 def test_a_lease_larger_than_the_pool_is_shortened(start):
     keys = [str(n) for n in range(12)]
     with start(scanned=True) as store:

@@ -47,7 +47,8 @@ class Client:
         self.close()
 
     def put(self, key: Key, value: bytes | bytearray | memoryview) -> bool:
-        """Store `value`, unless the key is there already. False if there is no room for it."""
+        """Store `value`, unless the key is there already. False if there is no room for it.
+        A value may take three quarters of the pool."""
         connection, payload = self._connection, memoryview(value).cast("B")
         new = NewChunk(self._key(key), len(payload), self._description)
         deadline = runtime.now() + self._timeout
@@ -95,7 +96,8 @@ class Client:
                     view.release()
 
     def flush(self) -> bool:
-        """Wait for the writes to the lower tiers. False if they could not take them all."""
+        """Wait for the writes to the lower tiers. False while a value is still unwritten, and if
+        one has been given up since the last flush."""
         return self._ask(messages.Flush())
 
     def stats(self) -> dict[str, int]:

@@ -143,9 +143,11 @@ class Cache:
                     for tier in lower:
                         tier.confirm(chunk)
                 continue
+            if size > self._lease_limit:  # No lease could ever read it.
+                break
             chunk = None if self._lease_wants_room or yields else self.memory.add(key, size, spare)
             if chunk is None:
-                soon = size <= self.memory.pool.size and (yields or self._holding())
+                soon = yields or self._holding()
                 if urgent and soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
                 return reservation, Reserved(offsets, soon)
@@ -214,8 +216,12 @@ class Cache:
         return all(lower.flushed() for lower in self.lower.values())
 
     def is_clean(self) -> bool:
-        """Whether the lower tiers have every chunk in memory that they should have."""
+        """Whether no chunk still waits for a lower tier to take it."""
         return all(lower.is_clean() for lower in self.lower.values())
+
+    def chunks_lost(self) -> int:
+        """How many chunks the lower tiers should have got, and never will."""
+        return sum(lower.chunks_lost for lower in self.lower.values())
 
     def _search(self, search: Search, tiers: Iterable[LowerTier]) -> None:
         for tier in tiers:

@@ -14,7 +14,7 @@ import zmq
 from ucm import runtime
 from ucm.store import handshake, protocol
 from ucm.store.config import Tiers
-from ucm.store.server.service import Service, Session
+from ucm.store.server.service import Service
 
 FIRST_CLIENT_SECONDS = 5.0  # A private server ends if nobody has joined it by then.
 FLUSH_SECONDS = 10.0  # The longest that a server writes on for, once it is to end.
@@ -95,13 +95,12 @@ class Server:
     def _hear(self, fd: int) -> None:
         """A member speaks once, to give its token. Anything else means that it has gone."""
         member, token = self._members[fd]
-        sessions = self.service.sessions
         with suppress(OSError):
             if not token and len(sent := member.recv(256)) == handshake.TOKEN_BYTES:
                 greeting = protocol.encode(protocol.VERSION, self._endpoint, os.getpid())
                 socket.send_fds(member, [greeting], [self.service.cache.memory.pool.fd])
                 self._members[fd] = (member, sent)
-                sessions.setdefault(sent, Session(partial(self._send, sent)))
+                self.service.open_session(sent, partial(self._send, sent))
                 return
         self._poller.unregister(fd)
         del self._members[fd]

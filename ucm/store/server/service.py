@@ -42,6 +42,7 @@ class Session:
     awaited: list[str] = field(default_factory=list)  # What its engine is not ready without.
     finding: int = 0  # Finds and probes that are not answered yet.
     flushing: list[int] = field(default_factory=list)  # The ids of the flushes that wait.
+    lost: int = 0  # The cache's `chunks_lost` at this session's start, or at its last flush.
 
     def reply(self, call: int, result: object, error: str | None = None) -> None:
         self.send(protocol.encode(call, error, result))
@@ -75,6 +76,10 @@ class Service:
         self.sessions: dict[bytes, Session] = {}
         self._populated: Future[None] | None = None
 
+    def open_session(self, token: bytes, send: Callable[[bytes], None]) -> None:
+        """Does nothing if another process has opened it already."""
+        self.sessions.setdefault(token, Session(send, lost=self.cache.chunks_lost()))
+
     def close_session(self, token: bytes) -> None:
         holds = self.sessions.pop(token).holds
         for hold in holds.values():
@@ -103,8 +108,11 @@ class Service:
         self.cache.tick()
         self.status.tick()
         for session in self.sessions.values():
-            while session.flushing and self.cache.flushed():
-                session.reply(session.flushing.pop(), self.cache.is_clean())
+            if session.flushing and self.cache.flushed():
+                lost_before, session.lost = session.lost, self.cache.chunks_lost()
+                complete = self.cache.is_clean() and session.lost == lost_before
+                while session.flushing:
+                    session.reply(session.flushing.pop(), complete)
 
     def stats(self) -> dict[str, int]:
         memory, (disk, remote) = (

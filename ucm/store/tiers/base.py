@@ -23,6 +23,7 @@ class LowerTier(ABC):
         self.down = False  # It does not answer, and is left out until a health check passes.
         self.refuses = False  # The last write failed.
         self.chunks_written = 0
+        self.chunks_lost = 0  # Dirty chunks that will never be written.
         self._memory = memory
 
     # Looking up, and reading.
@@ -75,7 +76,7 @@ class LowerTier(ABC):
 
     @abstractmethod
     def is_clean(self) -> bool:
-        """Whether no chunk in memory is dirty."""
+        """Whether every chunk that was dirty has been written, or counted as lost."""
 
     @abstractmethod
     def flushed(self) -> bool:

@@ -146,15 +146,16 @@ class Disk(LowerTier):
         for key in chain:
             chunk = self._memory.chunks.get(key)
             if chunk and chunk.length is not None:
-                self._dirty.pop(key, None)
-                if room and self._index.sizes.get(key) != chunk.size:
-                    room = self._write(chunk, keep, urgent)
+                was_dirty = self._dirty.pop(key, None)
+                if self._index.sizes.get(key) != chunk.size:
+                    room = room and self._write(chunk, keep, urgent)
+                    self.chunks_lost += bool(was_dirty and not room)
 
     def is_dirty(self, key: bytes) -> bool:
         return key in self._dirty
 
     def is_clean(self) -> bool:
-        return all(chunk.dropped for chunk in self._dirty.values())
+        return not self._dirty
 
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
@@ -189,8 +190,7 @@ class Disk(LowerTier):
             else:
                 self._total -= len(slot)
                 self._forget(key)
-                if not chunk.dropped:
-                    self._dirty[key] = chunk
+                self._dirty.setdefault(key, chunk)
                 self._retry_at = runtime.now() + RETRY_SECONDS
                 if victims:  # They may still be there.
                     self._scan_at = min(self._scan_at, self._retry_at)
@@ -246,10 +246,14 @@ class Disk(LowerTier):
 
     def _write_dirty(self) -> None:
         """Catch up on what was saved while the disk took no writes."""
-        dirty, chunks = self._dirty, self._memory.chunks
-        if dirty and (self.writable or len(dirty) > 2 * len(chunks)):
-            dirty = self._dirty = {key: chunk for key, chunk in dirty.items() if not chunk.dropped}
-            self.write_back([key for key in reversed(chunks) if key in dirty], urgent=False)
+        chunks = self._memory.chunks
+        if not self.writable and len(self._dirty) <= 2 * len(chunks):
+            return
+        for key in [key for key, chunk in self._dirty.items() if chunk.dropped]:
+            del self._dirty[key]
+            self.chunks_lost += 1
+        if self._dirty:
+            self.write_back([key for key in reversed(chunks) if key in self._dirty], urgent=False)
 
     def _now_ns(self) -> int:
         return time.time_ns() + (self._news.skew_ns if self._news else 0)

@@ -82,7 +82,7 @@ class Remote(LowerTier):
         return key in self.dirty
 
     def is_clean(self) -> bool:
-        return not any(key in self._memory.chunks for key in self.dirty)
+        return not self.dirty
 
     def status(self) -> TierStatus:
         return replace(super().status(), url=backends.public(self._url))
@@ -188,6 +188,7 @@ class Remote(LowerTier):
             if len(waiting) > 2 * len(self._memory.chunks):
                 for key in [key for key in waiting if key not in self._memory.chunks]:
                     del waiting[key]
+                    self.chunks_lost += waiting is self.dirty
 
     def _look(self) -> None:
         """Questions that have had to wait go together."""
@@ -232,6 +233,7 @@ class Remote(LowerTier):
                 each = self._memory.chunks.get(key)
                 if not each or each.length is None:
                     self._settle(key)
+                    self.chunks_lost += 1
                     self._monitor.note("unsent_chunks", "evicted a chunk before it could be sent")
                 elif key not in self._sending:
                     self._write(each, failed_at)
@@ -253,6 +255,8 @@ class Remote(LowerTier):
             # One that fails again, while others have got through, is too large or the like.
             if failed_at in (None, sent := self.chunks_written):
                 self.dirty[key] = sent
+            else:
+                self.chunks_lost += 1
             self._write_at = runtime.now() + RETRY_SECONDS[0]  # A full tier still serves reads.
             if not isinstance(error, Stalled):
                 message = self._about("cannot save to", error)
