@@ -5,6 +5,8 @@ import bisect
 from ucm import paging
 from ucm.store.chunk import ALIGNMENT
 
+Hole = tuple[int, int]  # The start and stop of a free range, in bytes.
+
 
 class Pool:
     def __init__(self, size: int) -> None:
@@ -28,6 +30,19 @@ class Pool:
             self._add_hole(start + size, stop)
         self.used += size
         return start
+
+    def allocate_hole(self, start: int) -> None:
+        """Take the whole of the hole that starts there."""
+        self.used += self._take_hole(start) - start
+
+    def largest_holes(self, count: int) -> list[Hole]:
+        return [(start, start + size) for size, start in self._holes[: -count - 1 : -1]]
+
+    def hole_beside(self, start: int, stop: int) -> Hole | None:
+        """One that touches this range, on either side."""
+        if stop in self._stop_by_start:
+            return stop, self._stop_by_start[stop]
+        return (self._start_by_stop[start], start) if start in self._start_by_stop else None
 
     def free(self, start: int, size: int) -> None:
         self.used -= size

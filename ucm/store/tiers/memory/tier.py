@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from ucm.monitor import Monitor
 from ucm.store.eviction.policy import Policy
+from ucm.store.tiers.memory.compaction import Compactor
 from ucm.store.tiers.memory.pool import Pool
+
+SLACK_SHARE = 0.04  # The part of the pool that may lie in small holes before chunks are moved.
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +34,7 @@ class Memory:
         self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()  # Least recently used first.
         self.held_bytes = 0
         self.leased_bytes = 0
+        self._compactor = Compactor(pool)
         self._policy: Policy[bytes] = Policy()
         # The chunks of requests that have not ended, which the policy knows nothing of yet. Least
         # recently used first, each with the value of `_added` at that use.
@@ -42,14 +46,10 @@ class Memory:
 
     def add(self, key: bytes, size: int, spare: Callable[[Chunk], bool]) -> Chunk | None:
         """A held, empty slot. Evicts for it, but never a chunk that is held or spared."""
-        if size > self.pool.size - self.held_bytes:
+        if size > self.pool.size - self.held_bytes or (offset := self._room(size, spare)) is None:
             return None
-        while (offset := self.pool.allocate(size)) is None:
-            if not (victim := self._victim(lambda chunk: not chunk.ref_count and not spare(chunk))):
-                return None
-            self._monitor.count("evictions memory")
-            self.drop(victim)
         chunk = self.chunks[key] = Chunk(key, offset, size)
+        self._compactor.add(chunk)
         self._active[key] = self._added = self._added + 1
         self.hold(chunk)
         return chunk
@@ -57,6 +57,7 @@ class Memory:
     def drop(self, chunk: Chunk) -> None:
         """Forget a chunk now, and free its slot when the last hold goes."""
         del self.chunks[chunk.key]
+        self._compactor.remove(chunk)
         self._active.pop(chunk.key, None)
         chunk.dropped = True
         if not chunk.ref_count:
@@ -103,6 +104,23 @@ class Memory:
             chunk.leases -= 1
             self.leased_bytes -= 0 if chunk.leases else chunk.size
             self.release(chunk)
+
+    def _room(self, size: int, spare: Callable[[Chunk], bool]) -> int | None:
+        """Allocate `size` bytes. Moving chunks costs a copy, so it waits until as much has been
+        evicted, or until much of the pool is free."""
+        pool = self.pool
+        free = pool.size - pool.used
+        compact_at = max(size, min(free + size, pool.size * SLACK_SHARE))  # Free bytes.
+        while (offset := pool.allocate(size)) is None:
+            if (free := pool.size - pool.used) >= compact_at:
+                if self._compactor.make_hole(size):
+                    continue
+                compact_at = free + size / 4
+            if not (victim := self._victim(lambda chunk: not chunk.ref_count and not spare(chunk))):
+                return pool.allocate(size) if self._compactor.make_hole(size) else None
+            self._monitor.count("evictions memory")
+            self.drop(victim)
+        return offset
 
     def _victim(self, may_go: Callable[[Chunk], bool]) -> Chunk | None:
         active = next(filter(may_go, map(self.chunks.__getitem__, self._active)), None)

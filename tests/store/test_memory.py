@@ -1,0 +1,68 @@
+"""A pool that is always full: how much it evicts, how full it stays, and that chunks move whole."""
+
+import os
+import random
+from statistics import mean
+
+import pytest
+
+from ucm.monitor import Monitor
+from ucm.store.tiers.memory.pool import Pool
+from ucm.store.tiers.memory.tier import Memory
+
+PAGE, MIB = 4096, 1 << 20
+
+
+@pytest.fixture
+def memory():
+    memory = Memory(Pool(64 * MIB), Monitor(None))
+    os.close(memory.pool.fd)
+    return memory
+
+
+def put(memory, number, size):
+    """Each page of a chunk starts with the chunk's key."""
+    chunk = memory.add(number.to_bytes(8, "little"), size, spare=lambda _: False)
+    memory.slot(chunk).cast("Q")[:: PAGE // 8] = memoryview(chunk.key * (size // PAGE)).cast("Q")
+    memory.release(chunk)
+    return chunk
+
+
+def assert_whole(memory):
+    assert memory.pool.used == sum(chunk.size for chunk in memory.chunks.values())
+    for key, chunk in memory.chunks.items():
+        assert memory.slot(chunk).cast("Q")[:: PAGE // 8].tobytes() == key * (chunk.size // PAGE)
+
+
+@pytest.mark.parametrize("small, large", [(16, 513), (16, 40), (2, 4097), (100, 2049)])
+def test_a_large_chunk_evicts_only_the_least_used_and_at_most_twice_its_size(memory, small, large):
+    chunks = [put(memory, n, small * PAGE) for n in range(memory.pool.size // (small * PAGE))]
+    random.Random(0).shuffle(chunks)
+    for chunk in chunks:
+        memory.touch([chunk.key])
+    memory.lease(leased := chunks[-3:])
+    offsets = [chunk.offset for chunk in leased]
+    put(memory, 1 << 40, large * PAGE)
+    evicted = [chunk for chunk in chunks if chunk.dropped]
+    assert evicted == chunks[: len(evicted)] and len(evicted) * small <= 2 * large
+    assert [chunk.offset for chunk in leased] == offsets
+    assert_whole(memory)
+
+
+MIXES = {  # Each draws the pages of one chunk.
+    "tails": lambda draw: 129 if draw.random() < 0.6 else draw.randint(2, 129),
+    "a hybrid model": lambda draw: draw.choice([33] * 8 + [draw.randint(2, 33), 385]),
+    "two models": lambda draw: draw.choice([47, 129]),
+    "any size": lambda draw: round(2 ** draw.uniform(1, 9)),
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_the_pool_stays_full_of_mixed_sizes(memory, mix):
+    draw, fills = random.Random(0), []
+    for number in range(3000):
+        put(memory, number, MIXES[mix](draw) * PAGE)
+        memory.touch(draw.choices(list(memory.chunks), k=3))
+        fills.append(memory.pool.used / memory.pool.size)
+    assert mean(fills[1000:]) >= 0.9 and min(fills[1000:]) >= 0.8
+    assert_whole(memory)
