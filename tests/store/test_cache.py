@@ -9,6 +9,7 @@ from ucm.store import messages
 from ucm.store.config import Tiers
 from ucm.store.connection import Connection
 from ucm.store.protocol import NewChunk, Tier
+from ucm.store.tiers.disk.tier import RETRY_SECONDS
 
 SLOT = 8192
 
@@ -195,3 +196,17 @@ def test_flush_tells_of_chunks_that_were_evicted_while_the_disk_was_full(store):
     both.world.run_for(60)
     assert both.tiers_of("a", 4) == "----"
     assert [both.connection.wait(both.connection.flush(), 10) for _ in range(2)] == [False, True]
+
+
+def test_a_full_disk_is_tried_with_one_chunk_at_a_time_and_then_gets_all(store):
+    both = store(pool=40, disk=40)
+    both.world.writes_fail_until = both.world.time + 100
+    both.save("a", 30)
+    faults = both.world.server.service.monitor.totals
+    before = faults["faults write_errors"]
+    both.world.run_for(60)
+    assert 0 < faults["faults write_errors"] - before <= 60 / RETRY_SECONDS
+    both.world.run_for(20)
+    assert both.connection.wait(both.connection.flush(), 10)
+    both.restart()
+    assert both.tiers_of("a", 30) == "d" * 30

@@ -71,7 +71,10 @@ class Disk(LowerTier):
     @property
     def writable(self) -> bool:
         # Before the first scan, nobody knows how much of the quota is left.
-        return self.indexed and not self.down and runtime.now() >= self._retry_at
+        if not self.indexed or self.down or runtime.now() < self._retry_at:
+            return False
+        # After a failure, one write at a time finds out whether the disk takes them again.
+        return not (self.refuses and self._writing)
 
     def size_of(self, key: bytes) -> int | None:
         return None if self.down or key in self._writing else self._index.sizes.get(key)
@@ -143,7 +146,7 @@ class Disk(LowerTier):
             return
         self.touch(chain)  # This takes the chain out of the way of the evictions below.
         keep, room = set(chain), True
-        for key in chain:
+        for key in takewhile(lambda _: self.writable, chain):
             chunk = self._memory.chunks.get(key)
             if chunk and chunk.length is not None:
                 was_dirty = self._dirty.pop(key, None)
@@ -252,7 +255,9 @@ class Disk(LowerTier):
         for key in [key for key, chunk in self._dirty.items() if chunk.dropped]:
             del self._dirty[key]
             self.chunks_lost += 1
-        if self._dirty:
+        if self._dirty and self.refuses:  # One that fails goes to the back, so each gets a turn.
+            self.write_back([next(iter(self._dirty))], urgent=False)
+        elif self._dirty:
             self.write_back([key for key in reversed(chunks) if key in self._dirty], urgent=False)
 
     def _now_ns(self) -> int:
