@@ -59,6 +59,19 @@ def test_they_keep_one_quota_between_them(hosts, tmp_path, writers):
     assert not any("read_errors" in store.stats() for store in stores)
 
 
+def test_the_largest_quota_among_live_stores_holds(tmp_path, capfd):
+    with Client(cpu_size="8MiB", disk_path=tmp_path, disk_size="1GiB") as large:
+        assert all(large.put(str(n), value(n)) for n in range(100)) and large.flush()
+        small = Client(cpu_size="8MiB", disk_path=tmp_path, disk_size="5MiB")
+        assert small.put("one more", value(1)) and small.flush()
+        assert len(chunk_files(tmp_path)) == 101
+        assert "differ in disk_size, 5 MiB, 1 GiB" in capfd.readouterr().err
+        notes = [note.read_bytes() for note in tmp_path.glob("v1/*.server")]
+        assert [len(note[:100].split()) for note in notes] == [4, 4]  # As older servers read them.
+    with small:
+        until(lambda: small.stats()["disk_size"] == 5 * MIB)
+
+
 def test_two_that_write_one_chunk_leave_one_whole_file(hosts, tmp_path):
     stores = hosts(2)
     with ThreadPoolExecutor() as threads:
@@ -88,7 +101,7 @@ def test_a_killed_server_is_no_peer_and_its_note_is_removed(tmp_path):
 
 @pytest.mark.parametrize("hours", [-5, 5])
 def test_a_host_with_a_wrong_clock_goes_by_the_file_systems(tmp_path, monkeypatch, hours):
-    right, wrong = peers.Peers(str(tmp_path)), peers.Peers(str(tmp_path))
+    right, wrong = peers.Peers(str(tmp_path), MIB), peers.Peers(str(tmp_path), MIB)
     right.exchange(0)
     with monkeypatch.context() as patch:
         clock = SimpleNamespace(time_ns=lambda: time.time_ns() + hours * 3600 * 10**9)

@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 BEAT_SECONDS = 5.0  # A note is written at least this often.
-ALIVE_SECONDS = 20.0
-EXPIRY_SECONDS = 600.0
+ALIVE_SECONDS = 20.0  # A server whose note is older counts as gone.
+EXPIRY_SECONDS = 600.0  # A note that is older is removed.
+FIRST_LINE_BYTES = 100  # Older servers read only so much of a note, and know no second line.
 
 _NOTE = re.compile(r"[0-9a-f]{16}\.server")
 
@@ -22,12 +23,14 @@ class News(NamedTuple):
     present: bool  # Whether any other server is alive.
     uncounted: bool  # A note is new, and nobody knows how much of its total a scan has seen.
     skew_ns: int  # From this host's clock to the file system's, which all hosts can agree on.
+    quotas: frozenset[int]  # Those of the other servers that are alive, in bytes.
 
 
 class Peers:
     """Every method blocks. For one thread at a time."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, quota: int) -> None:
+        self._quota = quota
         self._folder, self._name = folder, f"{secrets.token_hex(8)}.server"
         self._seen: dict[str, int] = {}
         self._written = (0, 0)  # The total, and when.
@@ -42,21 +45,24 @@ class Peers:
             with suppress(OSError):  # A read-only folder still serves.
                 self._write(total, alive=True)
         now, seen = time.time_ns() + self._skew_ns, {}
-        present = False
+        present, quotas = False, set[int]()
         for name in self._names():
             path = os.path.join(self._folder, name)
             with suppress(OSError, ValueError):
                 with open(path, "rb") as file:  # NFS asks its server again on every open.
-                    seen[name], beat, host, alive = map(int, file.read(100).split())
+                    seen[name], beat, host, alive = map(int, file.read(FIRST_LINE_BYTES).split())
+                    quota = file.read(100).split()
                     # Another host's lock may not show here.
                     killed = alive and host == self._host and not _is_locked(file)
-                present |= bool(alive and not killed) and now - beat < ALIVE_SECONDS * 1e9
+                if alive and not killed and now - beat < ALIVE_SECONDS * 1e9:
+                    present = True
+                    quotas.update(map(int, quota))
                 if killed or now - beat > EXPIRY_SECONDS * 1e9:
                     os.unlink(path)
         before, self._seen = self._seen, seen
         added = sum(total - before.get(name, total) for name, total in seen.items())
         uncounted = any(total for name, total in seen.items() if name not in before)
-        return News(added, present, uncounted, self._skew_ns)
+        return News(added, present, uncounted, self._skew_ns, frozenset(quotas))
 
     def leave(self, total: int) -> None:
         with suppress(OSError):
@@ -86,7 +92,8 @@ class Peers:
         skew = _file_time_ns(fd) - time.time_ns()
         self._skew_ns = skew if abs(skew) > 1e9 else 0
         beat = time.time_ns() + self._skew_ns
-        note.write(f"{total:21} {beat:21} {self._host:10} {alive:d}\n".encode())
+        first_line = f"{total:21} {beat:21} {self._host:10} {alive:d}".ljust(FIRST_LINE_BYTES - 1)
+        note.write(f"{first_line}\n{self._quota:21}\n".encode())
         os.close(os.dup(fd))  # NFS sends the bytes on any close.
         self._written = (total, time.time_ns())
 

@@ -1,5 +1,6 @@
 """The disk tier: its reads, writes and scans, its quota, and whether it works at all."""
 
+import logging
 import time
 from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
+from ucm.settings import format_size
 from ucm.store.chunk import Damaged, Header
 from ucm.store.protocol import Tier, TierStatus
 from ucm.store.tiers.base import LowerTier
@@ -18,6 +20,8 @@ from ucm.store.tiers.disk.index import Index, Sizes, Victim
 from ucm.store.tiers.disk.peers import News, Peers
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
+
+log = logging.getLogger("vllm.ucm")
 
 RETRY_SECONDS = 2.0  # The pause after a failed write or scan, or a hang.
 RESCAN_SECONDS = 60.0  # The pause between scans, which find what others have added or removed.
@@ -41,7 +45,8 @@ class Disk(LowerTier):
         # Half of the threads wait for their turn, so that the disk never waits for a checksum.
         movers = dict.fromkeys(("read", "write"), 2 * files.depth)
         super().__init__(memory, IoThreads("disk", movers | THREADS, wake, monitor))
-        self.quota = quota  # Bytes.
+        self.quota = quota  # Bytes: the largest among the live servers on the folder.
+        self._own_quota, self._logged_quotas = quota, {quota}
         self.shared = self.indexed = False
         self._files, self._monitor = files, monitor
         self._index = Index()
@@ -51,7 +56,7 @@ class Disk(LowerTier):
         self._stamps: dict[bytes, int] = {}  # Times of use, in ns, that the files do not show yet.
         self._scan_at = self._retry_at = 0.0
         self._scan_seconds = self._scanned_at = 0.0  # How long the last scan took, and its end.
-        self._peers = Peers(files.first_folder)
+        self._peers = Peers(files.first_folder, quota)
         self._news: News | None = None
         self._news_at = 0.0
         # These four are in bytes.
@@ -271,6 +276,17 @@ class Disk(LowerTier):
             self._added_in_scan += news.added
             if news.uncounted:
                 self._scan_soon()
+            self._agree_on_quota(news.quotas | {self._own_quota})
+
+    def _agree_on_quota(self, quotas: frozenset[int]) -> None:
+        """A server with a small quota would otherwise delete what the others mean to keep."""
+        self.quota = max(quotas)
+        if len(quotas) > 1 and quotas != self._logged_quotas:
+            self._logged_quotas = set(quotas)
+            listed = ", ".join(map(format_size, sorted(quotas)))
+            log.warning(
+                "UCM's stores on one folder differ in disk_size, %s: the largest holds", listed
+            )
 
     def _scan_soon(self) -> None:
         self._scan_at = min(self._scan_at, self._scanned_at + 10 * self._scan_seconds)
