@@ -100,7 +100,6 @@ class World:
             patch.object(ChunkFiles, "_transfer", faulty_transfer),
             patch("ucm.store.tiers.disk.tier.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.cache.manager.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.cache.retention.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.tiers.disk.peers.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.tiers.disk.peers._file_time_ns", lambda fd: self.time_ns()),
             patch(

@@ -1,6 +1,8 @@
 """What the cache keeps, leases and evicts: a real service and real files, in simulated time."""
 
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -210,3 +212,28 @@ def test_a_full_disk_is_tried_with_one_chunk_at_a_time_and_then_gets_all(store):
     assert both.connection.wait(both.connection.flush(), 10)
     both.restart()
     assert both.tiers_of("a", 30) == "d" * 30
+
+
+@pytest.mark.parametrize("writer, reader", [(5, 0), (0, -5), (-5, 5)])
+def test_max_age_holds_on_a_folder_whose_hosts_have_wrong_clocks(
+    store, monkeypatch, writer, reader
+):
+    def restart_with_clock(hours):
+        clock = SimpleNamespace(time_ns=lambda: both.world.time_ns() + hours * 3600 * 10**9)
+        for module in ("cache.manager", "tiers.disk.tier", "tiers.disk.peers"):
+            patch.setattr(f"ucm.store.{module}.time", clock)
+        both.restart()
+        both.world.run_for(1)
+
+    both = store(pool=4, disk=4)
+    both.tiers = replace(both.tiers, max_age=60)
+    with monkeypatch.context() as patch:
+        restart_with_clock(writer)
+        both.save("a", 2)
+        restart_with_clock(reader)
+        both.world.run_for(40)
+        lease = both.connection.lease(both.chain("a", 1), 10)
+        assert all(both.connection.wait(lease, 10)) and both.tiers_of("a", 2) == "md"
+        both.connection.release(lease)
+        both.world.run_for(30)
+        assert both.tiers_of("a", 2) == "--"

@@ -17,6 +17,7 @@ from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.memory.tier import Chunk, Memory
 
 FIND_SECONDS = 3.0  # The longest that a find waits for a tier that has no index yet.
+CLOCK_TOLERANCE_NS = 2 * 10**9  # By so much, the clocks of two hosts may differ unnoticed.
 URGENT_SECONDS = 0.05  # Other saves stand back this long for an urgent one that found no room.
 
 
@@ -49,11 +50,11 @@ class Search:
 
 
 class Cache:
-    def __init__(self, memory: Memory, lower: Sequence[LowerTier]) -> None:
+    def __init__(self, memory: Memory, lower: Sequence[LowerTier], max_age: float) -> None:
         self.memory = memory
         self.lower = {each.tier: each for each in lower}  # From the fastest.
         self.paused: set[str] = set()  # "loads" and "saves".
-        self.cutoff_ns = 0  # A chunk that was created before is too old to be read.
+        self._max_age_ns = int(max_age * 1e9)
         self._lease_limit = int(memory.pool.size * LEASE_SHARE)
         self._unanswered: list[Lease] = []  # In order of arrival.
         self._searches: list[Search] = []
@@ -151,7 +152,7 @@ class Cache:
                 if urgent and soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
                 return reservation, Reserved(offsets, soon)
-            chunk.created_ns = time.time_ns()
+            chunk.created_ns = self._now_ns()
             write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
             reservation.lengths[chunk] = length
             offsets.append(chunk.offset + HEADER_BYTES)
@@ -195,6 +196,12 @@ class Cache:
         for tier in self.lower.values():
             tier.forget(keys)
 
+    def fresh_times(self) -> range:
+        """The times of creation, in ns, that `max_age` allows now. A chunk from the future was
+        dated by a wrong clock, so its age is unknown."""
+        now = self._now_ns()
+        return range(now - self._max_age_ns, now + CLOCK_TOLERANCE_NS)
+
     def tick(self) -> None:
         """Call after every event, and a few times a second."""
         for lower in self.lower.values():
@@ -222,6 +229,10 @@ class Cache:
     def chunks_lost(self) -> int:
         """How many chunks the lower tiers should have got, and never will."""
         return sum(lower.chunks_lost for lower in self.lower.values())
+
+    def _now_ns(self) -> int:
+        """By the clock of a shared folder's file system, on which all of its hosts agree."""
+        return time.time_ns() + next((t.skew_ns for t in self.lower.values() if t.skew_ns), 0)
 
     def _search(self, search: Search, tiers: Iterable[LowerTier]) -> None:
         for tier in tiers:
@@ -315,7 +326,7 @@ class Cache:
     def _read(self, chunk: Chunk, tier: Tier) -> None:
         def done(header: Header | None) -> None:
             del self._reading[chunk]
-            if header and header.created_ns >= self.cutoff_ns:
+            if header and (not self._max_age_ns or header.created_ns in self.fresh_times()):
                 chunk.length, chunk.created_ns = header.length, header.created_ns
                 return
             self.memory.drop(chunk)

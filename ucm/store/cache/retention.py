@@ -1,6 +1,5 @@
 """Chunks that must leave before eviction would take them, and chunks that must stay after."""
 
-import time
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -33,13 +32,17 @@ class Expiry:
         if not max_age or now < self._check_at:
             return
         self._check_at = now + CHECK_SECONDS
-        cutoff = self._cache.cutoff_ns = time.time_ns() - int(max_age * 1e9)
-        for chunk in [c for c in memory.chunks.values() if not c.filling and c.created_ns < cutoff]:
+        fresh, filled = (
+            self._cache.fresh_times(),
+            (c for c in memory.chunks.values() if not c.filling),
+        )
+        for chunk in [chunk for chunk in filled if chunk.created_ns not in fresh]:
             memory.drop(chunk)
-        if not (disk := self._cache.lower.get(Tier.DISK)):
+        # By the end of its start-up, the disk tier knows the file system's clock.
+        if not (disk := self._cache.lower.get(Tier.DISK)) or not disk.indexed:
             return
         if not self._sweep and now >= self._sweep_at:
-            self._sweep, self._began = runtime.spawn(lambda: self._delete(cutoff)), now
+            self._sweep, self._began = runtime.spawn(self._delete), now
         elif self._sweep and self._sweep.done():
             sweep, self._sweep = self._sweep, None
             self._sweep_at = now + min(max_age / 10, MAX_SWEEP_SECONDS)
@@ -49,11 +52,11 @@ class Expiry:
             if error:
                 self._monitor.note("expiry_errors", f"cannot delete all old chunks: {error}")
 
-    def _delete(self, cutoff_ns: int) -> Sweep:
+    def _delete(self) -> Sweep:
         """Blocks."""
         gone, failure = [], None
         for entry in catalog.entries(self._tiers.disk_path):
-            if entry.saved_ns < cutoff_ns:
+            if entry.saved_ns not in self._cache.fresh_times():
                 try:
                     Path(entry.path).unlink(missing_ok=True)
                     gone.append(entry.key)

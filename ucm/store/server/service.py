@@ -69,7 +69,9 @@ class Service:
     def __init__(self, tiers: Tiers, wake: Callable[[], object], name: str = "") -> None:
         self.monitor = Monitor(log)
         memory = Memory(Pool(tiers.cpu_size), self.monitor)
-        self.cache = Cache(memory, list(_open_tiers(tiers, memory, wake, self.monitor)))
+        self.cache = Cache(
+            memory, list(_open_tiers(tiers, memory, wake, self.monitor)), tiers.max_age
+        )
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)
         self.status = Status(name, tiers, self.cache, self._pinned, self.monitor)

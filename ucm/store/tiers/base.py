@@ -22,6 +22,7 @@ class LowerTier(ABC):
         self.speed = Throughput()
         self.down = False  # It does not answer, and is left out until a health check passes.
         self.refuses = False  # The last write failed.
+        self.skew_ns = 0  # From this host's clock to the tier's, if the tier has one.
         self.chunks_written = 0
         self.chunks_lost = 0  # Dirty chunks that will never be written.
         self._memory = memory

@@ -266,11 +266,12 @@ class Disk(LowerTier):
             self.write_back([key for key in reversed(chunks) if key in self._dirty], urgent=False)
 
     def _now_ns(self) -> int:
-        return time.time_ns() + (self._news.skew_ns if self._news else 0)
+        return time.time_ns() + self.skew_ns
 
     def _heard(self, result: Future[News]) -> None:
         if not result.exception():
             self._news = news = result.result()
+            self.skew_ns = news.skew_ns
             self.shared |= news.present or bool(news.added)
             self._unindexed += news.added
             self._added_in_scan += news.added
