@@ -107,12 +107,10 @@ class Remote(LowerTier):
         release: Done,
     ) -> None:
         def work() -> chunk.Header | None:
-            if (value := self._open().read(name_of(key))) is None:
-                return None
-            if len(value := memoryview(value).cast("B")) != len(slot):
-                raise chunk.Damaged("its size has changed")
-            chunk.copy(slot, value)
-            return chunk.verify(slot, key)
+            try:
+                return self._fetch(key, slot)
+            except chunk.Damaged:  # Another host may have replaced it between two of its pieces.
+                return self._fetch(key, slot)
 
         def finished(result: Future[chunk.Header | None]) -> None:
             if isinstance(error := result.exception(), chunk.Damaged):
@@ -336,6 +334,19 @@ class Remote(LowerTier):
                 self._tier = backends.find_tier(self._url).load()(self._url, TIMEOUT)
                 self._opened_at = runtime.now()
             return self._tier
+
+    def _fetch(self, key: bytes, slot: memoryview) -> chunk.Header | None:
+        backend = self._open()
+        if hasattr(backend, "read_into"):
+            size = backend.read_into(name_of(key), slot)
+        else:
+            value = backend.read(name_of(key))
+            view = memoryview(b"" if value is None else value).cast("B")
+            if (size := len(view)) == len(slot):
+                chunk.copy(slot, view)
+        if size and size != len(slot):
+            raise chunk.Damaged("its size has changed")
+        return chunk.verify(slot, key) if size else None
 
     def _sizes(self, keys: Sequence[bytes]) -> Sequence[int]:
         sizes = [int(size) for size in self._open().sizes([name_of(key) for key in keys])]

@@ -54,6 +54,8 @@ class RemoteTier(Protocol):
 
     # A tier may also have `starts(prefix, size)`, which yields the name and the first bytes of each
     # value whose name starts so. `ucm clear` needs it.
+    # A built-in tier may have `read_into(name, slot)`, which needs no buffer for a whole value. It
+    # returns the value's size, or 0 if the name is not there; more than `len(slot)` if too long.
 
 
 def find_tier(url: str) -> EntryPoint:

@@ -1,0 +1,68 @@
+"""Proxies on loopback that put a fault between a store and a real server."""
+
+import http.client
+import socket
+import socketserver
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+
+
+@contextmanager
+def _serving(handler, **state):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler, False) as proxy:
+        proxy.daemon_threads, proxy.request_queue_size = True, 128
+        proxy.server_bind()
+        proxy.server_activate()
+        vars(proxy).update(state, port=proxy.server_address[1])
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
+
+
+def tcp(target, pause=0.0):
+    """Each new connection goes to the port `target`, with a `pause` after each 256 KiB at most."""
+    return _serving(_Pipe, target=target, pause=pause)
+
+
+def throttling(target):
+    """Answers the next `refusals` requests as S3 does when it is busy."""
+    return _serving(_SlowDown, target=target, refusals=0)
+
+
+class _Pipe(socketserver.BaseRequestHandler):
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", self.server.target)) as far:
+            threading.Thread(target=self._pump, args=[far, self.request], daemon=True).start()
+            self._pump(self.request, far)
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(256 << 10):
+                sink.sendall(data)
+                time.sleep(self.server.pause)
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+class _SlowDown(BaseHTTPRequestHandler):
+    def _answer(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.server.refusals > 0:
+            self.server.refusals -= 1
+            return self.send_error(503, "Slow Down")
+        with closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as far:
+            far.request(self.command, self.path, body, dict(self.headers))
+            response = far.getresponse()
+            self.send_response_only(response.status)
+            for name, value in response.getheaders():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(response.read())
+
+    do_GET = do_HEAD = do_PUT = _answer
+
+    def log_message(self, *_):
+        pass
