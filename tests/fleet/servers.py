@@ -83,6 +83,7 @@ class Valkey(Server):
 
     def node(self, port, *options):
         common = ["--bind", "127.0.0.1", "--save", "", "--requirepass", PASSWORD]
+        common += ["--masterauth", PASSWORD, "--repl-diskless-sync-delay", 0]
         self.run("valkey-server", *common, *options, port=port)
 
     def cli(self, *words, port=None):

@@ -1,6 +1,7 @@
 """Faults that one kind of remote tier has, against its real server."""
 
 import re
+import secrets
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.fleet import proxies, servers
 from tests.store.test_server import MIB, server_of, value
+from tests.waiting import until
 from ucm.store import Client
 from ucm.store.catalog import Choice
 from ucm.store.messages import Erase
@@ -42,3 +44,43 @@ def test_a_slow_valkey_takes_little_memory_beyond_the_pool(tmp_path):
             most = max(most, int(re.search(r"RssAnon:\s+(\d+)", status.read_text())[1]) << 10)
         work.result()
     assert 0 < most < 150e6
+
+
+def works_again(writer, url):
+    keys = [secrets.token_hex() for _ in range(20)]  # Enough for every shard.
+    assert all(writer.put(key, key.encode()) for key in keys)
+    until(writer.flush)
+    with host(url) as reader:
+        assert [reader.get(key) for key in keys] == [key.encode() for key in keys]
+
+
+def test_valkey_is_written_again_after_a_failover_behind_one_address(tmp_path):
+    with (
+        servers.Valkey(tmp_path) as old,
+        servers.Valkey(tmp_path) as new,
+        proxies.tcp(old.port) as address,
+        host(url := through(address, old)) as store,
+    ):
+        works_again(store, url)
+        old.cli("replicaof", "127.0.0.1", new.port)  # It keeps its connections, and refuses writes.
+        address.target = new.port
+        works_again(store, url)
+
+
+def test_a_valkey_cluster_is_used_again_after_the_node_of_its_url_has_failed_over(tmp_path):
+    with servers.ValkeyCluster(tmp_path) as cluster:
+        replica, primary = servers.free_port(), cluster.cli("cluster", "myid").strip()
+        options = ["--cluster-enabled", "yes", "--cluster-config-file", "replica.conf"]
+        cluster.node(replica, "--port", replica, *options)
+        cluster.cli("cluster", "meet", "127.0.0.1", cluster.port, port=replica)
+        until(lambda: "OK" in cluster.cli("cluster", "replicate", primary, port=replica))
+        until(lambda: "link_status:up" in cluster.cli("info", "replication", port=replica))
+        until(
+            lambda: all("slave" in cluster.cli("cluster", "nodes", port=p) for p in cluster.ports)
+        )
+        with host(cluster.url) as store:
+            works_again(store, cluster.url)
+            cluster.processes[0].kill()
+            assert all(store.put(str(n), b"meanwhile") for n in range(20)) and not store.flush()
+            cluster.cli("cluster", "failover", "takeover", port=replica)
+            works_again(store, cluster.url.replace(str(cluster.port), str(replica)))

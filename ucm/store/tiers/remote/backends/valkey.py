@@ -1,17 +1,27 @@
 """Valkey and Redis, alone or as a cluster."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
 from urllib.parse import urlencode, urlsplit
 
-from valkey import ConnectionPool, Valkey
-from valkey.cluster import ValkeyCluster
+from valkey import ConnectionPool, Valkey, exceptions
+from valkey.cluster import ClusterNode, ValkeyCluster
 from valkey.connection import PythonRespSerializer
 
 from ucm.store.tiers.remote.backends import options
 
 PIECE_BYTES = 2 << 20  # The most to read at once. The library holds several copies of a reply.
+
+# After one of these, the servers may have changed roles. ReadOnlyError comes from a former primary.
+_FAILOVER_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterError,
+    exceptions.ValkeyClusterException,
+)
 
 
 class _Pool(ConnectionPool):
@@ -29,44 +39,77 @@ class Tier:
     def __init__(self, url: str, timeout: float) -> None:
         given = options(url, "valkey")
         self._ttl = int(given.pop("ttl")) or None
-        url = urlsplit(url)._replace(query=urlencode(given)).geturl()
-        # The URL overrides these.
-        defaults: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-        defaults["password"] = os.environ.get("VALKEYCLI_AUTH") or os.environ.get("REDISCLI_AUTH")
-        self._client: Any = Valkey.from_pool(_Pool.from_url(url, **defaults))
-        if self._client.info("cluster").get("cluster_enabled"):
-            self._client.close()
-            self._client = ValkeyCluster.from_url(
-                url, require_full_coverage=False, connection_pool_class=_Pool, **defaults
-            )
+        self._url = urlsplit(url)._replace(query=urlencode(given)).geturl()
+        self._defaults = {  # The URL overrides these.
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "password": os.environ.get("VALKEYCLI_AUTH") or os.environ.get("REDISCLI_AUTH"),
+        }
+        self._nodes: list[tuple[str, int]] = []  # The hosts and ports of a cluster, as last seen.
+        self._connecting = threading.Lock()
+        self._client: Valkey | ValkeyCluster | None = self._connect()
 
     def sizes(self, names: Sequence[str]) -> Sequence[int]:
-        batch = self._client.pipeline(transaction=False)
-        for name in names:
-            batch.strlen(f"ucm/{name}")
-        return list(batch.execute())
+        with self._connected() as client:
+            batch = client.pipeline(transaction=False)
+            for name in names:
+                batch.strlen(f"ucm/{name}")
+            return list(batch.execute())
 
     def read(self, name: str) -> bytes | None:
-        value: bytes | None = self._client.get(f"ucm/{name}")
+        with self._connected() as client:
+            value: bytes | None = client.get(f"ucm/{name}")
         return value
 
     def read_into(self, name: str, slot: memoryview) -> int:
-        size = 0
+        start = 0
         while True:
-            # One byte more than a piece tells whether another piece follows.
-            piece = self._client.getrange(f"ucm/{name}", size, size + PIECE_BYTES)
-            if size + len(piece) <= len(slot):
-                slot[size : size + len(piece)] = piece
-            if len(piece) <= PIECE_BYTES or size + len(piece) > len(slot):
-                return size + len(piece)
-            size += PIECE_BYTES
+            with self._connected() as client:  # One byte more tells whether another piece follows.
+                piece = client.getrange(f"ucm/{name}", start, start + PIECE_BYTES)
+            if (stop := start + len(piece)) <= len(slot):
+                slot[start:stop] = piece
+            if len(piece) <= PIECE_BYTES or stop > len(slot):
+                return stop
+            start += PIECE_BYTES
 
     def write(self, name: str, value: memoryview) -> None:
-        self._client.set(f"ucm/{name}", value, ex=self._ttl)
+        with self._connected() as client:
+            client.set(f"ucm/{name}", value, ex=self._ttl)
 
     def starts(self, prefix: str, size: int) -> Iterator[tuple[str, bytes]]:
-        for name in self._client.scan_iter(f"ucm/{prefix}*", count=1000):
-            yield name.decode().removeprefix("ucm/"), self._client.getrange(name, 0, size - 1)
+        with self._connected() as client:
+            for name in client.scan_iter(f"ucm/{prefix}*", count=1000):
+                yield name.decode().removeprefix("ucm/"), client.getrange(name, 0, size - 1)
 
     def delete(self, names: Sequence[str]) -> None:
-        self._client.delete(*(f"ucm/{name}" for name in names))
+        with self._connected() as client:
+            client.delete(*(f"ucm/{name}" for name in names))
+
+    @contextmanager
+    def _connected(self) -> Iterator[Valkey | ValkeyCluster]:
+        """Starts afresh after a failure. The library would keep its connections to a former
+        primary, and of a cluster it forgets every node that it once could not reach."""
+        with self._connecting:
+            client = self._client = self._client or self._connect()
+        try:
+            yield client
+        except _FAILOVER_ERRORS:
+            if self._client is client:
+                self._client = None
+            raise
+
+    def _connect(self) -> Valkey | ValkeyCluster:
+        if not self._nodes:
+            client = Valkey.from_pool(_Pool.from_url(self._url, **self._defaults))
+            if not client.info("cluster").get("cluster_enabled"):
+                return client
+            client.close()
+        cluster = ValkeyCluster.from_url(
+            self._url,
+            startup_nodes=[ClusterNode(*node) for node in self._nodes],
+            require_full_coverage=False,
+            connection_pool_class=_Pool,
+            **self._defaults,
+        )
+        self._nodes = [(node.host, node.port) for node in cluster.get_nodes()]
+        return cluster
