@@ -246,7 +246,11 @@ class Remote(LowerTier):
         def finished(result: Future[None]) -> None:
             self._sending.remove(key)
             self._settle(key)
-            self.refuses = bool(error := result.exception())
+            if isinstance(error := result.exception(), backends.Throttled):
+                self._went_well(result)
+                self.dirty[key] = failed_at
+                return
+            self.refuses = bool(error)
             if not error:
                 self.chunks_written += 1
                 return self._learn([key], [each.size])
@@ -287,6 +291,9 @@ class Remote(LowerTier):
     def _went_well(self, result: Future[T]) -> bool:
         if not (error := result.exception()):
             self._strikes, self._pause = 0, RETRY_SECONDS[0]
+        elif isinstance(error, backends.Throttled):
+            self._write_at = runtime.now() + RETRY_SECONDS[0]  # Saves give way to loads.
+            self._monitor.note("remote_throttled", self._about("holds back from", error))
         elif not isinstance(error, Stalled):
             self._strike(error)
         return not error
@@ -313,7 +320,9 @@ class Remote(LowerTier):
         began = runtime.now()
 
         def checked(result: Future[Sequence[int]]) -> None:
-            if (error := result.exception()) or self._is_slow(began):
+            if isinstance(error := result.exception(), backends.Throttled):
+                self._went_well(result)
+            elif error or self._is_slow(began):
                 return self._leave_out(error or "it is slow")
             assert self._tier
             self.down, self._strikes, self._probes = False, 0, self._tier.probes

@@ -31,6 +31,10 @@ OPTIONS = {
 _SECRET_WORDS = ("auth", "key", "pass", "secret", "token")
 
 
+class Throttled(OSError):
+    """The other system works, but asks for fewer requests. That is no outage."""
+
+
 class RemoteTier(Protocol):
     """Byte strings by name, on another system. UCM calls these methods from several threads at
     once. They block, and raise anything on failure. UCM adds deadlines and checksums."""

@@ -3,17 +3,36 @@
 import asyncio
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from obstore.exceptions import GenericError
 from obstore.store import S3Store
 
-from ucm.store.tiers.remote.backends import options, public
+from ucm.store.tiers.remote.backends import Throttled, options, public
 
 if TYPE_CHECKING:
-    from obstore.store import S3CredentialProvider
+    from obstore.store import BackoffConfig, S3CredentialProvider
+
+# The pauses add up to less than the second after which the store takes a lookup for slow.
+RETRIES = 4
+BACKOFF: "BackoffConfig" = {
+    "init_backoff": timedelta(milliseconds=25),
+    "max_backoff": timedelta(milliseconds=200),
+}
+
+
+@contextmanager
+def _telling_throttling() -> Iterator[None]:
+    """S3 answers 503 to ask for a lower rate. obstore has the status only in its message."""
+    try:
+        yield
+    except GenericError as error:
+        if "status code: 503" in str(error):
+            raise Throttled("it asks for fewer requests (503)") from None
+        raise
 
 
 class Tier:
@@ -31,11 +50,12 @@ class Tier:
         self._store = S3Store.from_url(
             public(url),
             client_options=client,
-            retry_config={"max_retries": 1, "retry_timeout": wait},
+            retry_config={"max_retries": RETRIES, "backoff": BACKOFF, "retry_timeout": wait},
             credential_provider=_profile(),
             **config,
         )
 
+    @_telling_throttling()
     def sizes(self, names: Sequence[str]) -> Sequence[int]:
         async def size(name: str) -> int:
             try:
@@ -48,12 +68,14 @@ class Tier:
 
         return asyncio.run(sizes())
 
+    @_telling_throttling()
     def read(self, name: str) -> memoryview | None:
         try:
             return memoryview(self._store.get(name).bytes())
         except FileNotFoundError:
             return None
 
+    @_telling_throttling()
     def write(self, name: str, value: memoryview) -> None:
         self._store.put(name, value, use_multipart=False)
 
