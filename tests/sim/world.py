@@ -94,6 +94,7 @@ class World:
             patch.object(runtime, "now", lambda: self.time),
             patch.object(runtime, "sleep", self.run_for),
             patch.object(runtime, "spawn", self.spawn),
+            patch("ucm.store.tiers.io_threads.start", self.spawn),
             patch.object(runtime, "lane", lambda name: Lane(self)),
             patch.object(runtime, "unbind", lambda: None),
             patch.object(handshake, "join", self.join),

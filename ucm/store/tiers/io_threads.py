@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +15,10 @@ T = TypeVar("T")
 STALL_SECONDS = 3.0  # A tier hangs once it has moved nothing for this long.
 SLOWEST_RATE = 30e6  # Bytes per second that a tier is allowed, so that a large chunk is no hang.
 MAX_STALLED = 64  # Threads that may hang in one tier. With more, it gets no health check.
+
+# To start a thread holds up the server's loop until that thread runs, so idle ones are used again.
+# `IoThreads` sets the limits: this one is never reached.
+start = ThreadPoolExecutor(4096, "ucm-io").submit
 
 
 class Stalled(OSError):
@@ -120,7 +124,7 @@ class IoThreads:
             while queue and self.count(kind) - len(queue) < self._limit(queue[0]):
                 job = queue.popleft()
                 job.started = runtime.now()
-                job.outcome = runtime.spawn(job.work)
+                job.outcome = start(job.work)
                 self._running.append(job)
                 job.outcome.add_done_callback(lambda _: self._wake())
 
