@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
-STEP = 8 << 20  # A call holds off the process's own mmap and munmap.
+STEP = 8 << 20  # Bytes in one call, which holds off the process's own mmap and munmap.
 # Linux may compact memory for a huge page, which is slow. Once that has taken this long, and this
 # much more for each byte that it won, the rest stays in small pages.
 PATIENCE_SECONDS = 5.0
@@ -69,10 +69,11 @@ def address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def populate(address: int, size: int) -> None:
+def populate(address: int, size: int, backwards: bool = False) -> None:
     """Back memory with pages, without changing it. A kernel before 5.14 faults them in on use."""
     patience = PATIENCE_SECONDS if _allows_huge_pages() else 0.0
-    for start in range(address, address + size, STEP):
+    starts = range(address, address + size, STEP)
+    for start in reversed(starts) if backwards else starts:
         length = min(STEP, address + size - start)
         if patience > 0:
             began = time.monotonic()

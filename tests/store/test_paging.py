@@ -34,7 +34,8 @@ def allow(policy, tmp_path, monkeypatch):
     monkeypatch.setattr(paging, "_POLICY", tmp_path / "enabled")
 
 
-def test_populate_asks_for_huge_pages_and_keeps_the_bytes(fd, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backwards", [False, True])
+def test_populate_asks_for_huge_pages_and_keeps_the_bytes(fd, backwards, tmp_path, monkeypatch):
     def collapse(*arguments, real=paging._collapse):
         granted.append(real(*arguments))
         return granted[-1]
@@ -43,7 +44,7 @@ def test_populate_asks_for_huge_pages_and_keeps_the_bytes(fd, tmp_path, monkeypa
     monkeypatch.setattr(paging, "_collapse", collapse)
     ours, theirs, granted = paging.map_shared(fd), paging.map_shared(fd), []
     theirs[5 * MIB : 5 * MIB + 4] = b"kept"
-    paging.populate(address := paging.address_of(ours), len(ours))
+    paging.populate(address := paging.address_of(ours), len(ours), backwards)
     sizes = mapping(address)
     assert granted and address % paging.HUGE_PAGE == 0
     assert sizes["Rss"] == 21 or LINUX < (5, 14)

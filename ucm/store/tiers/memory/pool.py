@@ -56,7 +56,9 @@ class Pool:
 
     def populate(self) -> None:
         """Blocks. Maps every page now, because a read into new pages runs at half the speed."""
-        paging.populate(paging.address_of(self.memory), self.size)
+        # Workers may be doing the same, from the start. Two that ask for one huge page at the same
+        # time both do the work, and Linux often refuses them.
+        paging.populate(paging.address_of(self.memory), self.size, backwards=True)
 
     def _add_hole(self, start: int, stop: int) -> None:
         bisect.insort(self._holes, (stop - start, start))
