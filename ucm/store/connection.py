@@ -85,11 +85,6 @@ class Call(Generic[T]):
     as_find: bool = False  # It is a claim, but the server is too old to do more than find.
 
 
-class _Untyped(Request[object]):
-    name: str
-    arguments: tuple[object, ...]
-
-
 class Connection:
     """One session's calls, for one thread. `messages.py` says what each one does."""
 
@@ -113,10 +108,6 @@ class Connection:
         self._calls[call.id] = call
         self._send_request(call)
         return call
-
-    def call(self, name: str, *arguments: object) -> Call[Any]:
-        """As `ask`, by the message's name and with an untyped result."""
-        return self.ask(_Untyped(name, arguments))
 
     def find(self, keys: list[bytes]) -> Call[Found]:
         return self.ask(messages.Find(keys))
@@ -233,7 +224,7 @@ class Connection:
             call.held = any(claimed.slots)
         else:
             call.result = messages.read_result(request, result)
-            call.held = isinstance(request, messages.Lease | messages.Reserve | _Untyped)
+            call.held = isinstance(request, messages.Lease | messages.Reserve)
 
     def _send_request(self, call: Call[T]) -> None:
         if isinstance(call.request, messages.Claim) and not self._can_claim:
@@ -243,12 +234,8 @@ class Connection:
             self._send(call.request, call.id)
 
     def _send(self, message: Message, call_id: int = 0) -> None:
-        if isinstance(message, _Untyped):
-            encoded = protocol.encode(call_id, message.name, *message.arguments)
-        else:
-            encoded = messages.encode(call_id, message)
         # A message that cannot be queued may be a release. Only a new session makes up for it.
-        if not self.lost and not self.wire.send(encoded):
+        if not self.lost and not self.wire.send(messages.encode(call_id, message)):
             self.lost = True
             self._fail_calls()
 

@@ -43,10 +43,6 @@ class Tier(IntEnum):
         return self.name.lower()
 
 
-ABSENT, MEMORY, DISK, REMOTE = range(4)
-TIER_NAMES = {MEMORY: "memory", DISK: "disk", REMOTE: "remote"}
-
-
 class StoreError(Exception):
     """The store did not answer, or refused a call."""
 
