@@ -20,6 +20,9 @@ FIND_SECONDS = 3.0  # The longest that a find waits for a tier that has no index
 CLOCK_TOLERANCE_NS = 2 * 10**9  # By so much, the clocks of two hosts may differ unnoticed.
 URGENT_SECONDS = 0.05  # Other saves stand back this long for an urgent one that found no room.
 
+# Every hit waits for a slot to be made for each chunk. These take half the time of `Slot(...)`.
+_new_slot, _MEMORY = partial(tuple.__new__, Slot), Tier.MEMORY
+
 
 @dataclass(eq=False)
 class Lease:
@@ -99,10 +102,10 @@ class Cache:
     def lease_from_memory(self, lease: Lease, keys: list[bytes], room: int) -> list[Slot | None]:
         """Lease at once those of `keys` that are filled in memory, in order, up to `room` bytes of
         slots. Returns each key's slot, or None."""
-        memory, source = self.memory, Tier.MEMORY
+        memory, leased = self.memory, dict[bytes, Chunk]()
         slots: list[Slot | None] = [None] * len(keys)
-        lease.chunks = leased = {}
-        if "loads" in self.paused:
+        lease.chunks = leased
+        if "loads" in self.paused or memory.chunks.keys().isdisjoint(keys):
             return slots
         allowance = self._lease_limit - memory.leased_bytes
         for position, chunk in enumerate(map(memory.chunks.get, keys)):
@@ -114,7 +117,7 @@ class Cache:
                 if room < 0 or allowance < 0:
                     break
                 leased[chunk.key] = chunk
-            slots[position] = Slot(chunk.offset + HEADER_BYTES, chunk.length, source)
+            slots[position] = _new_slot((chunk.offset + HEADER_BYTES, chunk.length, _MEMORY))
         memory.lease(leased.values())
         return slots
 
@@ -260,9 +263,9 @@ class Cache:
         """`_tier` of each key. Every hit and miss waits for this, so it asks tier by tier."""
         tiers = bytearray(map(self.memory.chunks.__contains__, keys))  # True is Tier.MEMORY.
         for tier, lower in self.lower.items():
-            for position, found in enumerate(tiers):
-                if not found and lower.size_of(keys[position]) is not None:
-                    tiers[position] = tier
+            if Tier.ABSENT in tiers and (there := lower.readable(keys)):
+                pairs = zip(keys, tiers, strict=True)
+                tiers = bytearray([found or (tier if key in there else 0) for key, found in pairs])
         return bytes(tiers)
 
     def _tier(self, key: bytes) -> Tier:

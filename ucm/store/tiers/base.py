@@ -43,6 +43,10 @@ class LowerTier(ABC):
         """The stored bytes of a chunk that is known to be readable now."""
 
     @abstractmethod
+    def readable(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Those of the keys that have a `size_of`. Every miss waits for this."""
+
+    @abstractmethod
     def keeps(self, key: bytes) -> bool:
         """Whether the tier has the chunk or is writing it, and this server would learn of its
         loss. An engine need not save such a chunk again."""

@@ -84,6 +84,10 @@ class Disk(LowerTier):
     def size_of(self, key: bytes) -> int | None:
         return None if self.down or key in self._writing else self._index.sizes.get(key)
 
+    def readable(self, keys: Sequence[bytes]) -> set[bytes]:
+        indexed = set(filter(self._index.sizes.__contains__, keys))
+        return set() if self.down else indexed - self._writing
+
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
         # Each file of a shared folder is a round trip, so several threads share them.
         count = 0 if self.down else min(len(keys), THREADS["look"] // 2 if self.shared else 1)

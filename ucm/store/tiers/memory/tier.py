@@ -94,10 +94,15 @@ class Memory:
                 self.pool.free(chunk.offset, chunk.size)
 
     def lease(self, chunks: Iterable[Chunk]) -> None:
-        for chunk in chunks:
-            self.leased_bytes += 0 if chunk.leases else chunk.size
+        leased = held = 0
+        for chunk in chunks:  # `hold` is written out, because every hit waits for this loop.
+            if not chunk.leases:
+                leased += chunk.size
+                held += 0 if chunk.ref_count else chunk.size
             chunk.leases += 1
-            self.hold(chunk)
+            chunk.ref_count += 1
+        self.leased_bytes += leased
+        self.held_bytes += held
 
     def end_lease(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:

@@ -94,6 +94,9 @@ class Remote(LowerTier):
         size, since = self._known.get(key, (None, 0.0))
         return size if not self.down and runtime.now() - since < BELIEF_SECONDS else None
 
+    def readable(self, keys: Sequence[bytes]) -> set[bytes]:
+        return set(filter(self.size_of, filter(self._known.__contains__, keys)))
+
     def discover(self, keys: Sequence[bytes], deadline: float, done: Done) -> int:
         starts = range(0, 0 if self.down else len(keys), self.probes)
         self._asked += (Question(keys[at : at + self.probes], deadline, done) for at in starts)
