@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import urlencode, urlsplit
 
 from valkey import ConnectionPool, Valkey, exceptions
@@ -23,14 +24,8 @@ _FAILOVER_ERRORS = (
     exceptions.ValkeyClusterException,
 )
 
-
-class _Pool(ConnectionPool):
-    """Sends a value from where it lies. libvalkey's packer, the default, would copy it twice."""
-
-    def __init__(self, **options: object) -> None:
-        super().__init__(**options)
-        packer = PythonRespSerializer(PIECE_BYTES, self.get_encoder().encode)
-        self.connection_kwargs["command_packer"] = packer
+# This sends a value from where it lies. libvalkey's packer, the default, would copy it twice.
+_PACKER = PythonRespSerializer(PIECE_BYTES, ConnectionPool().get_encoder().encode)
 
 
 class Tier:
@@ -100,7 +95,7 @@ class Tier:
 
     def _connect(self) -> Valkey | ValkeyCluster:
         if not self._nodes:
-            client = Valkey.from_pool(_Pool.from_url(self._url, **self._defaults))
+            client = Valkey.from_url(self._url, command_packer=_PACKER, **self._defaults)
             if not client.info("cluster").get("cluster_enabled"):
                 return client
             client.close()
@@ -108,7 +103,7 @@ class Tier:
             self._url,
             startup_nodes=[ClusterNode(*node) for node in self._nodes],
             require_full_coverage=False,
-            connection_pool_class=_Pool,
+            connection_pool_class=partial(ConnectionPool, command_packer=_PACKER),
             **self._defaults,
         )
         self._nodes = [(node.host, node.port) for node in cluster.get_nodes()]
