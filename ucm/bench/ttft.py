@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,8 +19,8 @@ from ucm import paging
 from ucm.bench.engine import Answer, Engine
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.store import drop_from_page_cache
-from ucm.store import catalog, handshake
-from ucm.store.connection import Connection, Wire
+from ucm.store import catalog, handshake, messages
+from ucm.store.running import Store
 
 REPLY_TOKENS = 64
 TURN_TOKENS = 40
@@ -231,18 +231,18 @@ class Ucm:
     def settle(self) -> None:
         time.sleep(0.1)
         assert self._engine
-        call_store(self._engine, "flush")
+        store_of(self._engine).ask(messages.Flush())
 
     def empty_memory(self) -> None:
         assert self._engine
-        call_store(self._engine, "erase", catalog.Choice(), False)
+        store_of(self._engine).ask(messages.Erase(catalog.Choice(), pretend=False))
 
 
-def call_store(engine: Engine, name: str, *arguments: object) -> Any:
+def store_of(engine: Engine) -> Store:
+    """An engine's private store."""
     sockets = find_store(engine).net_connections("unix")
     (address,) = {str(s.laddr).replace("@", "\0", 1) for s in sockets} & {*handshake.find_servers()}
-    with closing(Connection(Wire(address, None))) as connection:
-        return connection.wait(connection.call(name, *arguments), 60)
+    return Store(address)
 
 
 def find_store(engine: Engine) -> psutil.Process:
