@@ -153,6 +153,7 @@ def test_bad_arguments_name_their_cause(arguments, cause):
     assert cause in ucm(*arguments, exits=2).stderr
 
 
+@pytest.mark.slow
 def test_status_finds_a_private_store_and_tells_its_health(tmp_path):
     def mine(*flags, exits=0):
         return [s for s in ucm("status", "--json", *flags, exits=exits).json if s.get("pid") == pid]
@@ -193,6 +194,7 @@ def test_no_command_but_a_benchmark_imports_a_tensor_library(folder):
         subprocess.run([sys.executable, "-c", script, *arguments], check=True)
 
 
+@pytest.mark.slow
 def test_doctor_passes_here_and_suggests_settings_that_work(tmp_path):
     text = ucm("doctor", "--disk-path", tmp_path / "it's").stdout
     assert "weight updates" in text and "native" in text and "problem" not in text

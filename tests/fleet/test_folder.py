@@ -41,6 +41,7 @@ def test_each_sees_at_once_what_another_has_written(hosts):
         one, other = other, one
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writers", [1, 3])
 def test_they_keep_one_quota_between_them(hosts, tmp_path, writers):
     stores = hosts(3, "60MiB")

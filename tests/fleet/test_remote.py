@@ -20,9 +20,9 @@ from ucm.store.tiers.remote.tier import name_of
 KINDS = [
     servers.Valkey,
     servers.ValkeyWithTls,
-    servers.ValkeyCluster,
-    servers.SeaweedFS,
-    servers.Mooncake,
+    pytest.param(servers.ValkeyCluster, marks=pytest.mark.slow),  # These take seconds to start.
+    pytest.param(servers.SeaweedFS, marks=pytest.mark.slow),
+    pytest.param(servers.Mooncake, marks=pytest.mark.slow),
 ]
 
 
@@ -123,6 +123,7 @@ def test_the_benchmark_measures_it_and_cleans_up(server, monkeypatch, capsys):
     assert not any(server.tier().sizes([name_of(key) for key in works[0].reads]))
 
 
+@pytest.mark.slow
 def test_a_server_that_is_stopped_costs_hits_and_is_used_again(server, host):
     with host(server.url) as one, host(server.url, load_timeout=1) as other:
         assert one.put("before", value(1)) and one.flush()
@@ -139,6 +140,7 @@ def test_a_server_that_is_stopped_costs_hits_and_is_used_again(server, host):
         until(lambda: other.stats()["memory_held"] == 0)
 
 
+@pytest.mark.slow
 def test_a_server_killed_in_mid_transfer_gives_no_wrong_byte_and_comes_back(server, host):
     values = {str(n): value(n, 2 << 20) for n in range(20)}
     with host(server.url) as one, host(server.url, load_timeout=2) as other:
@@ -177,6 +179,7 @@ def test_a_chunk_that_the_server_never_takes_is_given_up(valkey, host):
         assert store.stats()["remote_write_errors"] and store.find(["too large"]) == ["memory"]
 
 
+@pytest.mark.slow
 def test_a_full_mooncake_takes_what_it_can(host, tmp_path):
     server = servers.Mooncake(tmp_path)
     server.size = 16 << 20

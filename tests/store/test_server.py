@@ -151,6 +151,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(how, when, start, capfd):
         assert (store.get("a"), store.get("b")) == (value(1), value(2))
 
 
+@pytest.mark.slow
 def test_the_quota_holds_in_a_burst_and_across_restarts_and_spares_other_files(start):
     size = partial(size_on_disk, start.folder)
     theirs = [start.folder / name for name in ("notes.txt", "v1/00/thesis.ucm", "v1/00/a.tmp")]
@@ -206,6 +207,7 @@ def test_a_folder_that_takes_no_writes_costs_no_memory_hit_and_catches_up(start,
         assert store.find(["a"]) == ["disk"]
 
 
+@pytest.mark.slow
 def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(start, capfd):
     with start() as store:
         assert store.put("hangs", b"") and store.flush()
