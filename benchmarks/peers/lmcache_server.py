@@ -24,7 +24,8 @@ class LmCache:
     name = "LMCache"
     tiers = ("memory", "disk")
 
-    def __init__(self) -> None:
+    def __init__(self, memory_gib: int = 2) -> None:
+        self._memory_gib = memory_gib
         self._server: subprocess.Popen[bytes] | None = None
         self._engine: Engine | None = None
 
@@ -35,7 +36,8 @@ class LmCache:
         command += ["--host", "127.0.0.1", "--port", str(port), "--http-host", "127.0.0.1"]
         command += ["--http-port", str(self._http), "--supported-transfer-mode", "engine_driven"]
         command += ["--shm-name", f"bench{secrets.token_hex(4)}", "--no-l1-use-lazy"]
-        command += ["--l1-size-gb", "2", "--eviction-policy", "LRU", "--max-workers", "4"]
+        command += ["--l1-size-gb", str(self._memory_gib)]
+        command += ["--eviction-policy", "LRU", "--max-workers", "4"]
         command += ["--l2-adapter", json.dumps(disk | {"num_workers": 32, "use_odirect": True})]
         with self._log.open("wb") as log:
             environment = os.environ | ENVIRONMENT
@@ -51,7 +53,9 @@ class LmCache:
         flags = ["--kv-transfer-config", json.dumps(config)]
         self._engine = start(None, folder / "log", flags, ENVIRONMENT)
         if "EngineDrivenContextShm" not in self._engine.log.read_text():
-            raise BenchmarkError("LMCache does not use shared memory; /dev/shm needs 2 GiB free")
+            raise BenchmarkError(
+                f"LMCache does not use shared memory; /dev/shm needs {self._memory_gib} GiB free"
+            )
         return self._engine
 
     def kill(self) -> None:

@@ -1,0 +1,1 @@
+"""UCM and LMCache under load: `python -m benchmarks.load --help`."""
