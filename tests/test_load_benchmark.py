@@ -36,16 +36,8 @@ def test_the_figures_cover_all_rounds_in_the_table_the_json_and_the_plot(tmp_pat
     point.count_tokens(Counter({OWN: 100, LOADED: 200}))
     point.count_tokens(Counter({LOADED: 500, COMPUTED: 200}))
     curves = Curves("A title", points={1: {"UCM": point}, 2.5: {"UCM": point}})
-    assert curves.table().splitlines()[3].split() == [
-        "UCM",
-        "50",
-        "99",
-        "1.5",
-        "20",
-        "20",
-        "70",
-        "20",
-    ]
+    name, *cells = curves.table().splitlines()[3].split()
+    assert name == "UCM" and list(map(float, cells)) == [50, 99, 1.5, 20, 20, 70, 20]
     curves.write_json(tmp_path / "load.json")
     _, row = json.loads((tmp_path / "load.json").read_text())["results"]
     assert (row["rate"], row["first_token_p99_ms"]) == (2.5, pytest.approx(99))

@@ -56,7 +56,7 @@ class Curves(Results):
         for rate, points in self.points.items():
             lines += ["", f"{f'{rate:g} a second; ms':18}{headings}"]
             for name, point in points.items():
-                cells = "".join(f"{value:12.4g}" for value in point.figures().values())
+                cells = "".join(f"{value:12.1f}" for value in point.figures().values())
                 lines.append(f"  {name:16}{cells}")
         return "\n".join([*lines, "", *self.notes])
 
