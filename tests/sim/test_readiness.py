@@ -13,6 +13,7 @@ from tests.sim.run import Simulation
 from tests.sim.test_steps import loads, side
 from ucm import runtime
 from ucm.connector.keys import weights
+from ucm.connector.keys.file_digests import Unkeyable
 from ucm.store import messages
 
 
@@ -37,9 +38,9 @@ def test_an_engine_is_ready_before_its_first_step(sim, lines):
     assert sim.engine.gauges["ready"] == sim.engine.gauges["up"] == 1
 
 
-def test_it_is_not_ready_until_the_weights_are_hashed_and_then_wakes_to_say_so(
-    sim, lines, monkeypatch
-):
+@pytest.fixture
+def digest(monkeypatch):
+    """Of the weights, for the test to settle."""
     digest, init = Future(), weights.Weights.__init__
 
     def hashing(self, *args):
@@ -47,6 +48,10 @@ def test_it_is_not_ready_until_the_weights_are_hashed_and_then_wakes_to_say_so(
         self.loaded = digest
 
     monkeypatch.setattr(weights.Weights, "__init__", hashing)
+    return digest
+
+
+def test_it_is_not_ready_until_the_weights_are_hashed_and_then_wakes_to_say_so(sim, lines, digest):
     sim.start(Shape())
     assert lines[-1].endswith("; it still waits for the hash of the weights")
     sim.ask(prompt := sim.text(100))
@@ -122,3 +127,18 @@ def test_an_engine_at_rest_keeps_no_lease(how):
         core.resume_scheduler()
         sim.settle()
         assert sim.counts["host"] == 299
+
+
+@pytest.mark.parametrize("error", [Unkeyable("hidden"), KeyError("a bug")], ids=repr)
+@pytest.mark.parametrize("late", [False, True], ids=["at start-up", "later"])
+def test_weights_that_cannot_be_named_leave_no_pool_mapped(sim, digest, error, late):
+    if not late:
+        digest.set_exception(error)
+    sim.start(Shape())
+    worker = sim.engine.workers[0].connector._worker
+    assert bool(worker._member) == late
+    if late:
+        digest.set_exception(error)
+    sim.ask(sim.text(100))
+    assert not worker._member and not sim.world.server.service.sessions
+    assert sim.engine.connectors[0].monitor.totals["missed_tokens unkeyable"] == 99

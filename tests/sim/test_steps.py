@@ -114,9 +114,17 @@ def test_a_burst_of_hits_stalls_no_step_for_longer_than_the_budget(budget, async
         (Shape(recomputes=True), {}),
         (Shape(recomputes=True, connectors=("first", "second")), {}),
         (Shape("window"), {}),
+        (Shape("only window"), {}),
         (Shape("mamba"), {}),
     ],
-    ids=["no budget", "recompute", "recompute, set for a MultiConnector", "window", "mamba"],
+    ids=[
+        "no budget",
+        "recompute",
+        "recompute, set for a MultiConnector",
+        "window",
+        "only window",
+        "mamba",
+    ],
 )
 def test_where_vllm_could_not_be_told_of_a_failure_loads_are_asynchronous(shape, settings):
     with Simulation(**settings) as sim:

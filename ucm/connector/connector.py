@@ -111,7 +111,6 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     def _check(self) -> str | None:
         """Raises for an engine that UCM refuses. Returns why it caches nothing, if so."""
         self._cache_config = self._given_cache_config or compat.find_cache_config()
-        self._given_cache_config = self._cache_config
         groups = compat.cache_groups(self._vllm_config, self._cache_config)
         if not (reason := support.why_not_cacheable(self._vllm_config, groups)):
             support.check_engine(self._vllm_config, groups)

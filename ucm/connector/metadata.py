@@ -34,6 +34,11 @@ class RegisterPool:
 
 
 @dataclass(frozen=True)
+class LeavePool:
+    """Unmap the pool, for good."""
+
+
+@dataclass(frozen=True)
 class Save:
     moves: list[Move]
 
@@ -48,13 +53,13 @@ class AsyncLoad:
 
 @dataclass(frozen=True)
 class SyncLoad:
-    """Runs before this step's forward pass, which reads `blocks`. With `moves` None it fails."""
+    """Runs before this step's forward pass. With `moves` None it fails."""
 
     moves: list[Move] | None
-    blocks: list[int]
+    blocks: list[int]  # Wrong if it fails: those that it fills, and those computed from them.
 
 
-Work = JoinPool | RegisterPool | Save | AsyncLoad | SyncLoad
+Work = JoinPool | RegisterPool | LeavePool | Save | AsyncLoad | SyncLoad
 
 
 class JobResult(NamedTuple):

@@ -88,6 +88,8 @@ def why_no_sync_loads(
         "the model runner is a plugin's": compat.is_plugin(),
         # vLLM raises when it hears of failed blocks.
         "the model has several cache groups": len(groups) > 1,
+        # A request could reuse later blocks, which rest on the failed ones, without those.
+        "the model has sliding windows": any(group.kinds & WINDOWS for group in groups),
         # vLLM copies the state before it lets a connector load.
         "the model has recurrent state": any(group.kinds & STATES for group in groups),
         # vLLM would keep the tokens of a step in flight, and let requests that share the failed

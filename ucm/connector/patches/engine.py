@@ -22,7 +22,7 @@ class Engine:
 
     def __init__(self, core: Any, scheduler: Any, connector: Any) -> None:
         self._core, self.scheduler, self._connector = core, scheduler, connector
-        self.logs_stats: bool = getattr(core, "log_stats", True)
+        self.logs_stats: bool = getattr(core, "collect_stats", getattr(core, "log_stats", True))
         self.patches: list[str] = []  # For the start-up line.
 
     @classmethod

@@ -77,8 +77,8 @@ class UCMConnector(connector.UCMConnector):
         if not self._active:
             return 0, False
         self._asked, self._deferred = (request, num_computed_tokens), None
-        # A preempted request can still end by its last step, and 0.22 would die of that if the
-        # request had been set aside. And a client may reuse the id of one aborted while it loaded.
+        # A preempted request can still end by its step in flight, and 0.22 raises if it has been
+        # skipped meanwhile. And a client may reuse the id of a request aborted while it loaded.
         landed = not vars(request).setdefault("num_in_flight_tokens", 0)
         if landed and request.request_id not in self._loads:
             tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
@@ -127,6 +127,9 @@ class UCMConnector(connector.UCMConnector):
         delay, promise = super().request_finished(request, block_ids)
         # Their MultiConnector may raise if two connectors have something for the reply.
         return delay, promise if promise and self._host.connector is self else None
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        """Some of these versions may call it. `_start_late` serves them all."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return compat.TransferResults()  # The scheduler side tells vLLM of loads.
@@ -208,6 +211,8 @@ class UCMConnector(connector.UCMConnector):
             self._scheduler.saves.crowded = True
             self._scheduler.saves.drain(HURRY_SECONDS)
             self._deliver_loads()
+        if alone:
+            self._scheduler.planner.shed()
         if alone and free() == at_first:
             for other in [other for other in self._parked.values() if other is not request]:
                 self._unload(self._parked.pop(other.request_id))

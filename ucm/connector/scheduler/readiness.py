@@ -3,7 +3,6 @@
 import logging
 
 from ucm import runtime
-from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
@@ -30,11 +29,11 @@ class Readiness:
         if not self._keys.root and not self.declined:
             try:
                 self._keys.find_root()
-            except (Unkeyable, OSError) as error:
+            except Exception as error:  # noqa: BLE001 - It would be raised again in every step.
                 self.declined = True
                 advice = "Name the weights with the setting model_id."
                 log.warning("UCM caches nothing: %s. %s", error, advice)
-                self._link.close()
+                self._link.abandon()
         if ready := bool(self._keys.root and self._link.ready):
             self._unready_since = None
         return ready

@@ -76,14 +76,16 @@ class Startup:
 
     def finish(self, manager: "KVCacheManager") -> Scheduler | None:
         """Call before the first step. None if the workers' caches cannot be served."""
-        ranks: list[RankLayout] = self._engine.on_connectors("rank_layout")
         try:
+            ranks: list[RankLayout] = self._engine.on_connectors("rank_layout")
             layout = self._lay_out(ranks, manager)
-        except Unsupported as error:
-            log.warning("UCM caches nothing: %s", error)
+            scheduler = self._assemble(layout, manager)
+            self._connect(scheduler)
+        except Exception as error:  # The engine can run without UCM.
+            is_bug = not isinstance(error, Unsupported)
+            log.warning("UCM caches nothing: %s", error, exc_info=is_bug)
+            self._dialer.close()
             return None
-        scheduler = self._assemble(layout, manager)
-        self._connect(scheduler)
         if not scheduler.readiness.declined:
             budget, why_none = self.sync_budget, self._why_no_sync or "sync_load_budget is 0"
             awaited = " and ".join(scheduler.readiness.awaited())
@@ -161,11 +163,12 @@ class Startup:
     def _connect(self, scheduler: Scheduler) -> None:
         """Have the workers map the pool, unless the store takes too long to start."""
         _await(lambda: self._dialer.is_due, STORE_SECONDS)
-        scheduler.link.renew()
-        while scheduler.jobs.unsent:
-            scheduler.jobs.exchange(scheduler.jobs.take(), drain=True)
         _await(self._weights.loaded.done, HASH_SECONDS)
         scheduler.readiness.check()
+        if not scheduler.readiness.declined:
+            scheduler.link.renew()
+        while scheduler.jobs.unsent:
+            scheduler.jobs.exchange(scheduler.jobs.take(), drain=True)
 
 
 def _await(condition: Callable[[], bool], seconds: float) -> None:

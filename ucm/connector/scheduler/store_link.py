@@ -10,7 +10,7 @@ from functools import partial
 
 from ucm import runtime
 from ucm.connector.layout.groups import Group
-from ucm.connector.metadata import JoinPool, RegisterPool
+from ucm.connector.metadata import JoinPool, LeavePool, RegisterPool
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.load.speeds import Speeds
 from ucm.monitor import Monitor
@@ -81,6 +81,12 @@ class Dialer:
             return None
         return dialed.result()
 
+    def close(self) -> None:
+        """Let go of a store that has been reached and not taken, or is still being reached."""
+        if dialing := self._dialing:
+            self._dialing = None
+            dialing.add_done_callback(lambda done: done.exception() or done.result().close())
+
     def rest(self, seconds: float) -> None:
         self._retry_at = runtime.now() + seconds
         self._wake(seconds)
@@ -146,6 +152,13 @@ class StoreLink:
         if self.connection:
             self.connection.close()
         self.connection, self._joined, self.registered = None, False, False
+
+    def abandon(self) -> None:
+        """UCM will cache nothing. The workers unmap the pool too, so that its memory comes free."""
+        if self.connection:
+            self._jobs.add(LeavePool(), lambda _: None)
+        self._dialer.close()
+        self.close()
 
     def _hear_join(self, connection: Connection, job: TransferJob) -> None:
         if connection is not self.connection:

@@ -14,6 +14,7 @@ from ucm.connector.metadata import (
     ConnectorMetadata,
     JobResult,
     JoinPool,
+    LeavePool,
     Move,
     RegisterPool,
     Save,
@@ -38,6 +39,7 @@ IDLE_WAIT_SECONDS = 0.025  # A step that computes nothing waits this long for it
 _FAULTS: dict[type, tuple[str, str]] = {
     JoinPool: ("failed_joins", "could not map the pool"),
     RegisterPool: ("unpinned", "could not host-register its pool, so transfers will be slower"),
+    LeavePool: ("failed_joins", "could not unmap the pool"),
     Save: ("failed_saves", "could not save from the KV cache"),
     AsyncLoad: ("failed_loads", "could not load into the KV cache"),
     SyncLoad: ("failed_loads", "could not load into the KV cache"),
@@ -132,6 +134,8 @@ class Worker:
                 return self._load_lane.submit(self._join, work)
             case RegisterPool():
                 return self._register_rest()
+            case LeavePool():
+                return self._load_lane.submit(self._leave)
 
     def _collect(self) -> None:
         for job_id in [job_id for job_id, job in self._started.items() if job.outcome.done()]:

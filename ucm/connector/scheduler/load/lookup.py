@@ -170,7 +170,7 @@ class Lookup:
             ends = self._ends(frontier)
             # Of the many windows or states that may be found here, a hit needs only one.
             yield from self._find(list(map(self._last_span, ends)), lease=not layout.local)
-            if self._may_probe:  # One round trip, unless it finds something.
+            if self._probe_size:  # One round trip, unless it finds something.
                 yield from self._probe(self._likeliest(needed, ends))
                 yield from self._find_run(needed)
         if self.found and not self.found.readable:
@@ -182,7 +182,7 @@ class Lookup:
         tries = 0
         for end, spans, fits in self._fitting(ends):
             yield from self._find(spans)
-            if self._may_probe:
+            if self._probe_size:
                 yield from self._probe([span for span in spans if self._unknown(span)])
             if not all(map(self._tiers.get, spans)) or self._slower_than_prefill(end, spans):
                 continue
@@ -228,7 +228,7 @@ class Lookup:
     # What to ask about.
 
     @property
-    def _may_probe(self) -> int:
+    def _probe_size(self) -> int:
         """How many keys one probe should ask about. 0 if no tier could know more than the store."""
         return self.found.probes if self.found else 0
 
@@ -237,7 +237,7 @@ class Lookup:
 
     def _likeliest(self, whole: list[Span], ends: list[int]) -> list[Span]:
         """As many as one probe may ask about: the next whole chunks, and the likeliest ends."""
-        layout, most = self._layout, self._may_probe
+        layout, most = self._layout, self._probe_size
         if ends and ends[0] == self._top and self._tiers[self._last_span(ends[0])]:
             return []
         ranked = sorted(

@@ -115,9 +115,7 @@ class LoadManager:
         # vLLM now counts on this load. So it is queued first as one that fails, whatever follows.
         promise: AsyncLoad | SyncLoad = AsyncLoad(None, state.request.request_id)
         if not is_async:
-            size = self._layout.groups[0].block_tokens
-            blocks = table[0][start // size : -(-(start + tokens) // size)]
-            promise = SyncLoad(None, [block for block in blocks if block])  # 0 is the null block.
+            promise = SyncLoad(None, table[0][start // self._layout.groups[0].block_tokens :])
         job = self._jobs.add(promise, partial(self._end, state, None))
         load = RequestLoad(self._layout, self._lookups.pop(state), table, start, start + tokens)
         job.on_done = partial(self._end, state, load)

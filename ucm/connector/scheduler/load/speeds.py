@@ -27,6 +27,7 @@ class Speeds:
         self.link_rate = 0.0  # Bytes of chunks per second, from the pool into all ranks' blocks.
         self.last_tokens: Mapping[str, int] = {}  # By request id, in the latest step that was seen.
         self.timed: TimedStep | None = None
+        self._prefill_tokens = self._prefill_seconds = 0.0
 
     def scheduled(self, tokens: Mapping[str, int], prefill: int, witness: RequestState) -> None:
         """A step has `prefill` tokens beyond those that its requests would decode."""
@@ -55,8 +56,11 @@ class Speeds:
         if prefill <= 0:
             self.decode_seconds = _blend(self.decode_seconds, seconds)
         elif seconds > 0:
-            added = max(seconds - self.decode_seconds, seconds / 10)
-            self.prefill_rate = _blend(self.prefill_rate, prefill / added)
+            added = max(seconds - self.decode_seconds, seconds / 2)
+            # Two means, so that a short prefill, whose time is uncertain, counts for little.
+            self._prefill_tokens = _blend(self._prefill_tokens, prefill)
+            self._prefill_seconds = _blend(self._prefill_seconds, added)
+            self.prefill_rate = self._prefill_tokens / self._prefill_seconds
 
 
 def _blend(mean: float, sample: float) -> float:
