@@ -1,5 +1,7 @@
 import mmap
 import threading
+from importlib import import_module
+from importlib.util import find_spec
 from random import Random
 
 import numpy as np
@@ -7,15 +9,16 @@ import pytest
 import torch
 
 from tests.kernels.caches import DEVICE, noise, random_cache, slots_of
-from ucm.kernels import _native
 from ucm.kernels.kernel import NativeKernel, TorchKernel, TritonKernel, best_kernel
 from ucm.kernels.layout import Batch, Layout, Place
 
 CPU = torch.device("cpu")
+NATIVE = "ucm.kernels._native"  # scripts/gpu-check does not build it.
+INSTRUCTION_SETS = import_module(NATIVE).instruction_sets() if find_spec(NATIVE) else []
 KERNELS = [
     pytest.param(TorchKernel(), DEVICE, id="torch"),
     pytest.param(TritonKernel(), DEVICE, id="triton"),
-    *(pytest.param(NativeKernel(name, 3), CPU, id=name) for name in _native.instruction_sets()),
+    *(pytest.param(NativeKernel(name, 3), CPU, id=name) for name in INSTRUCTION_SETS),
 ]
 every_kernel = pytest.mark.parametrize("kernel, device", KERNELS)
 
@@ -71,7 +74,7 @@ def test_pages_wider_than_a_tile_and_batches_split_over_threads(kernel, device):
     assert torch.equal(buffer, cache[:, blocks].flatten())
 
 
-@pytest.mark.parametrize("name", _native.instruction_sets())
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
 @pytest.mark.parametrize("width", [4096, 16320, 16384, 16447, 24575, 65536])
 def test_the_native_loops_agree_at_their_borders_and_in_many_pieces(name, width):
     count, kernel = (9 << 20) // width, NativeKernel(name, 3)
@@ -131,7 +134,7 @@ def test_a_run_out_of_bounds_is_refused_before_anything_moves(kernel, device, ba
 
 
 def test_the_cpu_gets_the_native_kernel():
-    assert best_kernel(CPU).name == f"native {_native.instruction_sets()[0]}"
+    assert best_kernel(CPU).name == f"native {INSTRUCTION_SETS[0]}"
 
 
 def test_the_native_kernel_lets_other_threads_run():

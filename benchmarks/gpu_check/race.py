@@ -1,0 +1,64 @@
+"""Times transfers alone, beside matrix products, and beside a busy Python thread."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from benchmarks.gpu_check.neighbours import Model, hold_the_interpreter, repeating
+from benchmarks.gpu_check.rig import Rig
+from ucm.bench.results import Group, Results
+
+TURNS_BESIDE_MODEL = 3  # In a row, so that they span many of the model's steps.
+
+
+def race(
+    rig: Rig, results: Results, title: str, moves: Mapping[str, Callable[[], object]], size: int
+) -> None:
+    """Each of `moves` blocks until `size` bytes have arrived. The first is the yardstick."""
+    model = Model(rig)
+    idle = results.group(f"{title}, idle", "GB/s")
+    busy = results.group(f"{title}, beside products", "GB/s")
+    steps = results.group(f"{title}, the model's step", "ms")
+    python = results.group(f"{title}, beside Python", "GB/s")
+
+    def turn(group: Group, name: str, times: int = 1) -> None:
+        began = time.perf_counter()
+        for _ in range(times):
+            moves[name]()
+        group.add(name, times * size / (time.perf_counter() - began) / 1e9)
+
+    def beside_model(name: str, work: Callable[[], object]) -> None:
+        steps.add(name, 1000 * statistics.mean(model.step_seconds(work)))
+
+    for move in moves.values():
+        move()
+    for _ in range(rig.rounds):
+        for name in moves:
+            turn(idle, name)
+        beside_model("no transfer", partial(time.sleep, 0.1))
+        for name in moves:
+            beside_model(name, partial(turn, busy, name, TURNS_BESIDE_MODEL))
+        with repeating(hold_the_interpreter):
+            for name in moves:
+                turn(python, name)
+
+
+def time_stall(
+    rig: Rig, results: Results, title: str, load: Callable[[], Callable[[], float]]
+) -> None:
+    """What a synchronous load costs the model's thread and its stream, behind a queued step."""
+    model, streams = Model(rig), rig.streams
+    group = results.group(f"{title}, a synchronous load", "ms")
+    for _ in range(rig.rounds):
+        for _ in range(8):  # It lets the card's clocks rise.
+            model.step()
+        for _ in range(8):  # About as long as a decode step.
+            model.queue_step()
+        before, began = rig.mark(), time.perf_counter()
+        end = load()
+        queued, after = time.perf_counter(), rig.mark()
+        group.add("the copy", 1000 * end())
+        streams.synchronize(after)
+        group.add("the model's stream waits", 1000 * streams.seconds(before, after))
+        group.add("the model's thread queues it", 1000 * (queued - began))
