@@ -86,6 +86,21 @@ def test_no_hit_crosses_an_update_of_the_weights(llama, disk):
         assert not engine.ask(other).cached
 
 
+def test_deepseek_shares_chunks_across_sizes_if_its_worker_has_a_process_of_its_own(tmp_path, disk):
+    """The model rewrites the kind of RoPE in its configuration. A lone worker in the scheduler's
+    process does that to the very object that keys describe, and stored chunks have such keys."""
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    model = save_model(tmp_path / "model", "deepseek_v2", rope_parameters=rope)
+
+    def ask(**parallelism):
+        with Offline(model, disk, **parallelism) as engine:
+            return engine.ask(PROMPT)
+
+    assert not ask(tensor_parallel_size=2).cached
+    assert ask(distributed_executor_backend="mp").loaded == {"disk": 256}
+    assert not ask(distributed_executor_backend="uni").cached
+
+
 def test_salts_and_embeddings_count(llama, disk):
     torch.manual_seed(0)
     embeds = torch.randn(257, 128, dtype=torch.bfloat16)
