@@ -24,6 +24,10 @@ from ucm.store import chunk
 pytestmark = pytest.mark.engine
 
 MIB = 1 << 20
+# Each tier is larger than the one above it. A pool within the device's size would hold little that
+# the device lacks, and its hits would be accidents.
+DEVICE_BLOCKS = 32  # Of 2 MiB.
+POOL, QUOTA = 128 * MIB, 200 * MIB
 _seeds = count(100)
 
 
@@ -38,9 +42,10 @@ def engine(folder):
     sizes = {"num_key_value_heads": 4, "head_dim": 128}
     model = save_model(folder.parent / "model", dtype=torch.float32, **sizes)
     save_tokenizer(model)
-    settings = {"cpu_size": "48MiB", "disk_path": str(folder), "disk_size": "100MiB"}
+    settings = {"cpu_size": POOL, "disk_path": str(folder), "disk_size": QUOTA}
     arguments = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "16"]
-    arguments += ["--num-gpu-blocks-override", "48", "--max-num-batched-tokens", "512"]
+    arguments += ["--num-gpu-blocks-override", str(DEVICE_BLOCKS)]
+    arguments += ["--max-num-batched-tokens", "512"]
     environment = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
     with Engine(str(model), settings, folder.parent / "log", arguments, environment) as engine:
         yield engine
@@ -204,7 +209,7 @@ def test_junk_from_a_client_is_ignored_or_refused(engine, tmp_path):
 
 def test_hundreds_of_overlapping_requests_with_disconnects(engine, folder):
     choose = random.Random(0)
-    stems = [tokens(1024, next(_seeds)) for _ in range(9)]  # 144 MiB: more than pool and quota.
+    stems = [tokens(1024, next(_seeds)) for _ in range(14)]  # 224 MiB: more than the quota.
     prompts = [
         stem[:length] + tokens(9, next(_seeds)) for stem in stems for length in (300, 640, 1024)
     ]
@@ -221,14 +226,14 @@ def test_hundreds_of_overlapping_requests_with_disconnects(engine, folder):
                 time.sleep(disconnect_after)
         return sum(map(size, list(folder.glob("*/*/*"))))
 
-    before = engine.hits()
     with ThreadPoolExecutor(24) as clients:
         for _ in range(4):
+            before = engine.hits()
             indexes = [choose.randrange(len(prompts)) for _ in range(100)]
             waits = [choose.random() * 0.3 if choose.random() < 0.2 else None for _ in indexes]
-            assert max(clients.map(one, indexes, waits)) <= 110 * MIB
-    assert all(engine.hits()[tier] > before[tier] for tier in ("memory", "disk"))
+            assert max(clients.map(one, indexes, waits)) <= 1.1 * QUOTA
+            assert {t for t, n in engine.hits().items() if n > before[t]} == {"memory", "disk"}
     await_store(engine)  # It still saves, and hits.
     until(lambda: engine.metric("vllm:kv_cache_usage_perc") == 0)
     assert not engine.metric("vllm:request_success_total", 'finished_reason="error"')
-    assert find_store(engine).memory_info().rss < 48 * MIB + 150e6
+    assert find_store(engine).memory_info().rss < POOL + 150e6

@@ -48,7 +48,7 @@ class Fleet:
         save_tokenizer(model)
 
         def start(role, ranks):
-            settings = {"server": str(folder / f"{role}.sock"), "load_timeout": 6}
+            settings = {"server": str(folder / f"{role}.sock"), "load_timeout": 3}
             arguments = [*ARGUMENTS, "--tensor-parallel-size", str(ranks)]
             log = folder / f"{next(_seeds)}.log"
             return stack.enter_context(
