@@ -32,7 +32,7 @@ def vllm(size: int) -> Move:
         for chunks, enqueue, job in [*ways, (reads, pool.enqueue_load, io.batch_load_block)]:
             for key, view in chunks.items():
                 path = f"{ROOT}/{key.hex()[:3]}/{key.hex()[3:5]}_g0/{key.hex()}.bin"
-                enqueue(key, 1, [partial(job, [path], view, [0], size, direct)])
+                enqueue(hash(key), 1, [partial(job, [path], view, [0], size, direct)])
         pool.wait_idle()
         assert all(good for _, good, _ in pool.get_finished())
 
