@@ -11,7 +11,7 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from tests.engine.models import VOCABULARY, save_adapter, save_image_model, save_model, tokens
-from tests.engine.offline import Offline
+from tests.engine.offline import Offline, connector
 from ucm.bench.engine import transfer_config
 from ucm.connector.keys.survey import survey_weights
 
@@ -86,19 +86,34 @@ def test_no_hit_crosses_an_update_of_the_weights(llama, disk):
         assert not engine.ask(other).cached
 
 
-def test_deepseek_shares_chunks_across_sizes_if_its_worker_has_a_process_of_its_own(tmp_path, disk):
+def test_deepseek_on_one_rank_reads_the_chunks_of_two_and_those_under_its_former_keys(
+    tmp_path, disk
+):
     """The model rewrites the kind of RoPE in its configuration. A lone worker in the scheduler's
-    process does that to the very object that keys describe, and stored chunks have such keys."""
+    process does that to the very object that keys describe."""
+
+    def use_former_keys(llm):
+        keys = connector(llm)._scheduler.keys
+        keys.root, keys.former_root = keys.former_root, None
+        return llm.llm_engine.model_config.hf_config.rope_parameters["rope_type"]
+
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-    model = save_model(tmp_path / "model", "deepseek_v2", rope_parameters=rope)
-
-    def ask(**parallelism):
-        with Offline(model, disk, **parallelism) as engine:
-            return engine.ask(PROMPT)
-
-    assert not ask(tensor_parallel_size=2).cached
-    assert ask(distributed_executor_backend="mp").loaded == {"disk": 256}
-    assert not ask(distributed_executor_backend="uni").cached
+    model, other = (
+        save_model(tmp_path / "model", "deepseek_v2", rope_parameters=rope),
+        tokens(257, 1),
+    )
+    with Offline(model, disk, distributed_executor_backend="uni") as engine:
+        assert engine.call(use_former_keys) == "deepseek_yarn"
+        engine.ask(other)
+        before = engine.ask_afresh(other)
+    with Offline(model, disk, tensor_parallel_size=2) as engine:
+        cold = engine.ask(PROMPT)
+        assert not cold.cached
+    with Offline(model, disk, distributed_executor_backend="uni") as engine:
+        hit = engine.ask(PROMPT)
+        assert hit.loaded == {"disk": 256} and hit.tokens[0] == cold.tokens[0]
+        hit = engine.ask(other)
+        assert hit.loaded == {"disk": 256} and hit.output == before.output
 
 
 def test_salts_and_embeddings_count(llama, disk):

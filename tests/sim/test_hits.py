@@ -249,3 +249,17 @@ def test_memory_learns_to_keep_chats_among_documents_that_never_come_back(kind):
                 for _ in range(4):  # A round of these is more than the pool holds.
                     sim.ask(sim.text(380))
         assert hits[1] == 0 and hits[-3:] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("under_own_keys", [0, 64, 200])
+def test_the_longer_hit_counts_where_an_engine_also_reads_former_keys(sim, under_own_keys):
+    sim.start(Shape())
+    keys = sim.engine.connectors[0]._scheduler.keys
+    prompt, own, former = sim.text(200), keys.root, bytes(32)
+    sim.ask(prompt, wishes={"max_offload_tokens": under_own_keys})
+    keys.root = former
+    sim.ask(prompt[:150])
+    keys.root, keys.former_root = own, former
+    assert sim.ask(prompt)[0] == {"host": 199 if under_own_keys == 200 else 150}
+    keys.former_root = None
+    assert sim.ask(prompt)[0] == {"host": 199}

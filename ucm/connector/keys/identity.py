@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -60,19 +61,23 @@ _MEDIA_SETTINGS = (
     "video_pruning_method",
 )
 # Fields of a model's configuration that say only where it came from.
+_DEEPSEEK = re.compile("(DeepseekV(2|3|32)|AXK1)ForCausalLM|DeepSeekMTPModel")
 _WHEREABOUTS = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 
 
 def describe_engine(
-    config: "VllmConfig", groups: Sequence[Group], chunk: int, namespace: str
+    config: "VllmConfig", groups: Sequence[Group], chunk: int, namespace: str, former: bool = False
 ) -> str:
-    """All that decides KV bytes but the weights, as JSON. It names no path, rank or process."""
+    """All that decides KV bytes but the weights, as JSON. It names no path, rank or process.
+
+    The `former` description differs only for a model that has rewritten its configuration. Stored
+    chunks may have keys from it, so they are still read."""
     speculative, drafts = config.speculative_config, compat.drafts(config)
     return canonical(
         {
             # A release may reorder a model's K, or repack a page, and say nothing.
             "vllm": compat.VERSION,
-            "models": [_describe_model(model) for model in _models(config)],
+            "models": [_describe_model(model, former) for model in _models(config)],
             "draft": speculative.method if speculative and drafts.has_model else None,
             "lookahead": drafts.lookahead,
             "cache": pick(config.cache_config, _CACHE_SETTINGS),
@@ -140,11 +145,10 @@ def _models(config: "VllmConfig") -> list["ModelConfig"]:
     return [config.model_config, draft] if draft else [config.model_config]
 
 
-def _describe_model(model: "ModelConfig") -> dict[str, object]:
-    # Some models, such as DeepSeek, rewrite this configuration as they are built. That shows here
-    # only if the worker runs in the scheduler's process, so such an engine has keys of its own.
-    # Stored chunks have keys of either kind, and neither may be changed into the other.
+def _describe_model(model: "ModelConfig", former: bool) -> dict[str, object]:
     text = canonical(model.hf_config)
+    if not former and _rewrites_rope(model):
+        text = re.sub('"rope_type": "deepseek_(yarn|llama_scaling)"', '"rope_type": "yarn"', text)
     # These kinds of RoPE choose their frequencies by the longest sequence allowed.
     by_length = any(f'"{kind}"' in text for kind in ("longrope", "su", "dynamic"))
     return {
@@ -153,6 +157,14 @@ def _describe_model(model: "ModelConfig") -> dict[str, object]:
         "media": pick(model.multimodal_config, _MEDIA_SETTINGS),
         **pick(model, _MODEL_SETTINGS),
     }
+
+
+def _rewrites_rope(model: "ModelConfig") -> bool:
+    """vLLM's DeepSeek layers turn any scaled RoPE into a kind of their own, chosen by the other
+    parameters, and write that into the configuration. It shows here only if the worker runs in the
+    scheduler's process, as with one rank."""
+    is_vllms = str(getattr(model.model_impl, "value", model.model_impl)) in ("auto", "vllm")
+    return is_vllms and model.use_mla and any(map(_DEEPSEEK.fullmatch, model.architectures))
 
 
 def _snapshot(model: "ModelConfig", download_dir: str | None) -> Path:

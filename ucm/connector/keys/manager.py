@@ -43,6 +43,7 @@ class KeyManager:
     ) -> None:
         self.weights, self.extra_keys = weights, ExtraKeysReader(config, monitor)
         self.root: bytes | None = None  # Of all keys. None while the weights are being hashed.
+        self.former_root: bytes | None = None  # Of other keys that this engine reads, if any.
         self.prefix_cache, self.encoder_cache = VllmCache(), VllmCache()
         self._config, self._namespace = config, namespace
         self._layout, self._monitor = layout, monitor
@@ -50,14 +51,14 @@ class KeyManager:
     def find_root(self) -> None:
         """Unless the weights are still being hashed. Raises Unkeyable or OSError."""
         if weights := self.weights.name():
-            layout = self._layout
-            engine = describe_engine(self._config, layout.groups, layout.chunk, self._namespace)
-            self.root = hashing.root_of(engine, weights)
+            engine = (self._config, self._layout.groups, self._layout.chunk, self._namespace)
+            root = hashing.root_of(describe_engine(*engine), weights)
+            former = hashing.root_of(describe_engine(*engine, former=True), weights)
+            self.root, self.former_root = root, former if former != root else None
 
-    def new_chain(self, tokens: Sequence[int], extra_keys: ExtraKeys) -> hashing.Chain:
-        assert self.root
+    def new_chain(self, root: bytes, tokens: Sequence[int], extra_keys: ExtraKeys) -> hashing.Chain:
         layout = self._layout
-        return hashing.Chain(self.root, tokens, extra_keys.marks, layout.chunk, layout.lookahead)
+        return hashing.Chain(root, tokens, extra_keys.marks, layout.chunk, layout.lookahead)
 
     def trusts_caches(self, reuses_device: bool, has_media: bool) -> bool:
         """Whether all that vLLM's own caches give a request now comes from the present weights."""

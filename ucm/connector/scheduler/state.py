@@ -201,7 +201,9 @@ class RequestState:
     def find_chain(self, keys: KeyManager) -> Chain | None:
         """None while the weights or its extra keys are being hashed."""
         if not self.chain and keys.root and self.extra_keys.done():
-            self.chain = keys.new_chain(self.request.all_token_ids, self.extra_keys.result())
+            self.chain = keys.new_chain(
+                keys.root, self.request.all_token_ids, self.extra_keys.result()
+            )
         return self.chain
 
     def await_prefiller(self) -> None:

@@ -80,6 +80,7 @@ class Question(NamedTuple):
     max_load_tokens: int  # Wanted beyond those.
     promised: int  # A prefiller is publishing the tokens up to here, so they are waited for.
     learned: Learned
+    former_chain: Chain | None = None  # Other keys under which the same chunks may be stored.
 
 
 class Limits(NamedTuple):
@@ -177,6 +178,25 @@ class Lookup:
             self.miss = MissReason.PAUSED if self.found.paused else MissReason.UNAVAILABLE
         yield from self._lease_furthest(ends)
         self.stored = self._first_gap(whole) if layout.full else 0
+        if self.question.former_chain and self.hit.end < self._top:
+            yield from self._try_former_keys(self.question.former_chain)
+
+    def _try_former_keys(self, chain: Chain) -> Steps:
+        """Take their hit if it is longer. The request then saves it under its own keys."""
+        question = self.question._replace(
+            chain=chain, promised=0, learned=Learned(), former_chain=None
+        )
+        limits = self._limits._replace(streams=False)
+        other = Lookup(self.connection, self._layout, question, limits, self._monitor)
+        self._releases.append(other.release)
+        other.advance(self._hash_until)
+        while other._awaited:
+            yield from self._wait(other._awaited, other.takes_long)
+            other.advance(self._hash_until)
+        if other.hit.end > self.hit.end:
+            self.hit = other.hit
+        else:
+            other.release()
 
     def _lease_furthest(self, ends: list[int]) -> Steps:
         tries = 0

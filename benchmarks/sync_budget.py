@@ -1,0 +1,68 @@
+"""Synchronous and asynchronous loads on the CPU engine, beside a request that decodes.
+
+Two engines take turns, one for each mode. Run from the repository's root:
+python -m benchmarks.sync_budget
+"""
+
+import argparse
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+
+from benchmarks.load.__main__ import save_stand_in
+from tests.engine.models import tokens
+from ucm.bench.engine import Engine
+from ucm.bench.results import BenchmarkError, Results
+from ucm.bench.ttft import QUIET_SECONDS
+from ucm.cli.bench import add_benchmark, run_alone
+
+LENGTHS = (1024, 4096, 8192)
+BUDGETS = {"sync": "1s", "async": 0}
+
+
+def beside_decoding(engine, prompt):
+    """Seconds to the first token, and the longest that the neighbour waited for one of its own."""
+    body = {"prompt": [5, 6, 7], "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    times, asking = [], None
+    with ThreadPoolExecutor(1) as client, engine.open("/v1/completions", body) as neighbour:
+        for _ in filter(bytes.strip, neighbour):
+            times.append(time.perf_counter())
+            if len(times) == 10:
+                asking = client.submit(engine.complete, prompt, 1)
+            if asking and asking.done():
+                break
+    if (answer := asking.result()).cached_tokens != len(prompt) - 1:
+        raise BenchmarkError(f"only {answer.cached_tokens} tokens hit")
+    return answer.first_token_seconds, max(b - a for a, b in pairwise(times[9:]))
+
+
+def measure(arguments):
+    results = Results("A hit from memory beside a decoding request, with 32 KiB of KV a token")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model, engines = save_stand_in(folder / "model", max(LENGTHS) + 128), {}
+        for mode, budget in BUDGETS.items():
+            settings = {"cpu_size": "1GiB", "disk_size": 0, "sync_load_budget": budget}
+            flags = ["--dtype", "float32", "--gpu-memory-utilization", "0.25"]
+            engines[mode] = stack.enter_context(Engine(model, settings, folder / mode, flags))
+        for length in LENGTHS:
+            first = results.group(f"{length} tokens, its first token", "ms")
+            gap = results.group(f"{length} tokens, the neighbour's longest wait", "ms")
+            prompt = tokens(length + 1, length)
+            for engine in engines.values():
+                engine.complete(prompt, 1)
+            for _ in range(arguments.rounds):
+                for mode, engine in engines.items():
+                    time.sleep(QUIET_SECONDS)
+                    engine.forget()
+                    seconds = beside_decoding(engine, prompt)
+                    first.add(mode, seconds[0] * 1e3)
+                    gap.add(mode, seconds[1] * 1e3)
+    return results
+
+
+if __name__ == "__main__":
+    run_alone(add_benchmark(argparse.ArgumentParser(description=__doc__), measure, rounds=7))
