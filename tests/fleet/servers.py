@@ -163,11 +163,14 @@ class Mooncake(Server):
 import sys, time
 from mooncake.store import MooncakeDistributedStore
 store = MooncakeDistributedStore()
-assert not store.setup("127.0.0.1", "P2PHANDSHAKE", int(sys.argv[2]), 0, "tcp", "", sys.argv[1])
+master, size, ssd = sys.argv[1:]
+offload = {"enable_ssd_offload": bool(ssd), "ssd_offload_path": ssd}
+assert not store.setup("127.0.0.1", "P2PHANDSHAKE", int(size), 0, "tcp", "", master, **offload)
 open("lending", "w").close()
 time.sleep(1e6)
 """
     size = 256 << 20
+    ssd = ""  # A folder to which it moves what its memory cannot keep.
 
     @property
     def url(self):
@@ -177,9 +180,10 @@ time.sleep(1e6)
         master = Path(find_spec("mooncake").submodule_search_locations[0], "mooncake_master")
         os.chmod(master, 0o755)
         options = ["-rpc_address=127.0.0.1", f"-rpc_port={self.port}", "-metrics_host=127.0.0.1"]
+        options += ["-enable_offload=true", "-default_kv_lease_ttl=500"] * bool(self.ssd)
         self.run(master, *options, f"-metrics_port={self.port + 10000}", port=self.port)
         (self.folder / "lending").unlink(missing_ok=True)
-        self.run(sys.executable, "-c", self.LENDER, f"127.0.0.1:{self.port}", self.size)
+        self.run(sys.executable, "-c", self.LENDER, f"127.0.0.1:{self.port}", self.size, self.ssd)
         until((self.folder / "lending").exists)
 
 

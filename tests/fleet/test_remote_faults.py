@@ -13,7 +13,7 @@ from tests.waiting import until
 from ucm.store import Client
 from ucm.store.catalog import Choice
 from ucm.store.messages import Erase
-from ucm.store.tiers.remote.tier import MAX_STRIKES
+from ucm.store.tiers.remote.tier import MAX_STRIKES, name_of
 
 pytestmark = pytest.mark.slow
 
@@ -106,3 +106,19 @@ def test_s3_that_asks_to_slow_down_is_tried_again_and_is_no_outage(tmp_path):
         until(lambda: reader.get("b") == value(2))
         for stats in (writer.stats(), reader.stats()):
             assert stats["remote_throttled"] and "remote_outages" not in stats
+
+
+def test_chunks_that_mooncake_has_moved_to_ssd_are_found_and_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES", str(64 * MIB))
+    monkeypatch.setenv("MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS", "1")
+    monkeypatch.setenv("MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT", "1")
+    server = servers.Mooncake(tmp_path)
+    server.size, server.ssd = 16 * MIB, tmp_path / "ssd"
+    server.ssd.mkdir()
+    with server, host(server.url) as writer, host(server.url) as reader:
+        assert writer.put("old", value(1, 2 * MIB)) and writer.flush()
+        library, name = server.tier()._store, f"ucm/{name_of(writer._key('old'))}"
+        for n in range(16):  # Twice its memory. A look at the chunk would count as a use.
+            until(lambda n=n: library.put(str(n), bytes(2 * MIB)) == 0)
+        assert [each.is_local_disk_replica() for each in library.get_replica_desc(name)] == [True]
+        assert reader.find(["old"]) == ["remote"] and reader.get("old") == value(1, 2 * MIB)

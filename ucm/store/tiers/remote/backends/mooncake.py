@@ -2,10 +2,9 @@
 
 import socket
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import urlsplit
 
-from mooncake.store import MooncakeDistributedStore
+from mooncake.store import MooncakeDistributedStore, ReplicaDescriptor
 
 from ucm.store.tiers.remote.backends import options
 
@@ -32,7 +31,7 @@ class Tier:
         # Only for those that exist, because this logs an error for any other.
         present = [key for key, answer in answers if _check(answer)]
         replicas = self._store.batch_get_replica_desc(present) if present else {}
-        return [max(map(_size, replicas.get(key, ())), default=0) for key in keys]
+        return [self._size(key, replicas.get(key, ())) for key in keys]
 
     def read(self, name: str) -> memoryview | None:
         if (buffer := self._store.get_buffer(f"ucm/{name}")) is not None:
@@ -47,11 +46,14 @@ class Tier:
     def delete(self, names: Sequence[str]) -> None:
         self._store.batch_remove([f"ucm/{name}" for name in names], True)
 
-
-def _size(replica: Any) -> int:
-    if replica.is_memory_replica():
-        return int(replica.get_memory_descriptor().buffer_descriptor.size)
-    return int(replica.get_disk_descriptor().object_size) if replica.is_disk_replica() else 0
+    def _size(self, key: str, replicas: Sequence[ReplicaDescriptor]) -> int:
+        for replica in replicas:
+            if replica.is_memory_replica():
+                return int(replica.get_memory_descriptor().buffer_descriptor.size)
+            if replica.is_disk_replica():
+                return int(replica.get_disk_descriptor().object_size)
+        # Python gets no descriptor of a replica on a node's SSD, so its size takes a call.
+        return max(int(self._store.get_size(key)), 0) if replicas else 0
 
 
 def _check(result: int) -> int:
