@@ -152,3 +152,29 @@ def test_a_remembered_absence_and_a_stale_handle_cost_no_hit(tmp_path, monkeypat
         writer.write(KEY, slot)
         assert not reader.sizes([KEY]) and reader.look([KEY]) == {KEY: len(slot)}
         assert reader.read(KEY, slot).key == KEY
+
+
+FAKE_SLOW_FOLDER = """
+import os, time
+def slowed(call):
+    def slow(path, *arguments, **options):
+        time.sleep(0.03 if "/v1" in str(path) else 0)
+        return call(path, *arguments, **options)
+    return slow
+for name in ("stat", "utime", "scandir", "listdir"):
+    setattr(os, name, slowed(getattr(os, name)))
+"""
+
+
+@pytest.mark.slow
+def test_a_folder_that_is_slow_to_list_and_stat_hits_and_is_not_left_out(tmp_path, monkeypatch):
+    keys, settings = [str(n) for n in range(200)], {"cpu_size": "8MiB", "disk_path": tmp_path}
+    with Client(**settings) as store:
+        assert all(store.put(key, key.encode()) for key in keys)
+    (tmp_path / "sitecustomize.py").write_text(FAKE_SLOW_FOLDER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with Client(**settings, load_timeout=60) as store:
+        with store.lease(keys) as views:  # The first scan takes 8 s, and dating these files 6 s.
+            assert views == [key.encode() for key in keys]
+        assert store.put("meanwhile", b"x") and store.get("meanwhile") == b"x"
+        assert store.flush() and "disk_hangs" not in store.stats()

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -25,6 +25,18 @@ class Stalled(OSError):
     """The job was not run, or not waited for, because storage hangs."""
 
 
+class Progress:
+    """Lets a job of many small steps show that it is slow, and does not hang."""
+
+    def __init__(self) -> None:
+        self.at = 0.0  # When the job last began a step.
+
+    def over(self, steps: Iterable[T]) -> Iterator[T]:
+        for step in steps:
+            self.at = runtime.now()
+            yield step
+
+
 @dataclass(eq=False)
 class Job(Generic[T]):
     kind: str
@@ -35,6 +47,7 @@ class Job(Generic[T]):
     release: Callable[[], None] = lambda: None
     size: int = 0  # Bytes to read or write.
     urgent: bool = False
+    progress: Progress = field(default_factory=Progress)
     started: float = 0.0
     outcome: Future[T] = field(init=False)  # Set when the job starts.
 
@@ -95,7 +108,7 @@ class IoThreads:
         watched = [job for job in self._running if job.kind not in ("scan", "health")]
         if not watched:
             return False
-        since = max(self._moved_at, min(job.started for job in watched))
+        since = max(self._moved_at, min(max(job.started, job.progress.at) for job in watched))
         return runtime.now() - since > STALL_SECONDS + sum(j.size for j in watched) / SLOWEST_RATE
 
     def give_up(self, spare: str = "") -> None:

@@ -111,10 +111,10 @@ class ChunkFiles:
                 found[key] = os.stat(self.path(key)).st_size
         return found
 
-    def stamp(self, times: dict[bytes, int]) -> list[bytes]:
+    def stamp(self, times: Iterable[tuple[bytes, int]]) -> list[bytes]:
         """Keep the order of use across restarts, in modification times. Returns the keys gone."""
         gone = []
-        for key, time_ns in times.items():
+        for key, time_ns in times:
             try:
                 os.utime(self.path(key), ns=(time_ns, time_ns))
             except OSError as error:  # A read-only folder still serves.

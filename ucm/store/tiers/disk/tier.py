@@ -18,7 +18,7 @@ from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.disk.files import ChunkFiles
 from ucm.store.tiers.disk.index import Index, Sizes, Victim
 from ucm.store.tiers.disk.peers import News, Peers
-from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
+from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
 
 log = logging.getLogger("vllm.ucm")
@@ -89,10 +89,10 @@ class Disk(LowerTier):
         return set() if self.down else indexed - self._writing
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
-        # Each file of a shared folder is a round trip, so several threads share them.
-        count = 0 if self.down else min(len(keys), THREADS["look"] // 2 if self.shared else 1)
+        # On a network mount each file is a round trip, so several threads share them.
+        count = 0 if self.down else min(len(keys), THREADS["look"] // 2)
 
-        def look(some: Sequence[bytes]) -> dict[bytes, int]:
+        def look(some: Iterable[bytes]) -> dict[bytes, int]:
             return self._files.look(takewhile(lambda _: runtime.now() < deadline, some))
 
         def looked(result: Future[dict[bytes, int]]) -> None:
@@ -103,7 +103,9 @@ class Disk(LowerTier):
             done()
 
         for part in range(count):
-            self.jobs.submit(Job("look", partial(look, keys[part::count]), looked))
+            progress = Progress()
+            work = partial(look, progress.over(keys[part::count]))
+            self.jobs.submit(Job("look", work, looked, progress=progress))
         return count
 
     def read(
@@ -251,7 +253,9 @@ class Disk(LowerTier):
         if not jobs.count("stamp"):
             due = islice((key for key in self._stamps if key not in self._writing), 256)
             if times := {key: self._stamps.pop(key) for key in list(due)}:
-                jobs.submit(Job("stamp", lambda: self._files.stamp(times), self._stamped))
+                progress = Progress()
+                work = partial(self._files.stamp, progress.over(times.items()))
+                jobs.submit(Job("stamp", work, self._stamped, progress=progress))
 
     def close(self) -> None:
         self._peers.leave(self._total)
