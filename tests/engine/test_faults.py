@@ -18,8 +18,8 @@ from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_serve import ask
 from tests.waiting import until
 from ucm.bench.engine import Engine
-from ucm.bench.ttft import call_store, find_store
-from ucm.store import chunk
+from ucm.bench.ttft import find_store, store_of
+from ucm.store import chunk, messages
 
 pytestmark = pytest.mark.engine
 
@@ -82,7 +82,7 @@ def await_store(engine):
 def flush(engine):
     """Waits until all that the engine has computed is written."""
     engine.forget()
-    assert call_store(engine, "flush")
+    assert store_of(engine).ask(messages.Flush())
 
 
 def on_disk_alone(engine, folder):

@@ -42,7 +42,7 @@ def test_the_script_runs_with_only_what_it_says_it_needs(tmp_path):
                 (site / name).symlink_to(package.locate_file(name))
     python = tmp_path / "env/bin/python"
     environment = {"PATH": os.defpath, "PYTHON": python, "OUT": tmp_path}
-    for absent in ("vllm", "zmq", "yaml", "msgpack", "psutil"):
+    for absent in ("vllm", "zmq", "yaml", "msgspec", "psutil"):
         assert subprocess.run([python, "-c", f"import {absent}"], env=environment).returncode
 
     subprocess.run([SCRIPT, "--rehearse"], env=environment, check=True)

@@ -6,7 +6,7 @@ from itertools import repeat
 from operator import attrgetter
 from typing import NamedTuple
 
-import msgpack
+import msgspec
 
 from ucm.connector.layout.groups import Group
 from ucm.settings import Settings
@@ -78,8 +78,7 @@ class ChunkLayout:
 
     def description(self, span: Span, labels: dict[str, str]) -> bytes:
         own = {"group": span.group, "tokens": span.stop - span.start, "rows": self.rows(span)}
-        packed: bytes = msgpack.packb(own | self._descriptions[span.group] | labels)
-        return packed
+        return msgspec.msgpack.encode(own | self._descriptions[span.group] | labels)
 
 
 def _round_up(value: int, unit: int) -> int:
