@@ -66,26 +66,54 @@ class Copier {
   size_t size_ = 0;
 };
 
-// Moves the (run, plane) pairs numbered from `first` up to `last`.
-void move_some(const Batch& batch, Copier& copier, int64_t first, int64_t last) {
+// Planes that are moved together, a row of each in turn.
+using Bundle = std::vector<Plane>;
+
+// Reading in order of address is what makes a copy fast. So a gather bundles the planes whose rows
+// alternate within a page. A scatter reads the buffer, where each plane lies in one piece.
+std::vector<Bundle> bundle(const Batch& batch, bool to_cache) {
+  std::vector<Plane> planes(batch.planes, batch.planes + batch.num_planes);
+  const bool by_address = !to_cache && !planes.empty() && planes[0].row_stride != planes[0].width;
+  if (by_address) {
+    std::sort(planes.begin(), planes.end(),
+              [](const Plane& a, const Plane& b) { return a.address < b.address; });
+  }
+  std::vector<Bundle> bundles;
+  for (const Plane& plane : planes) {
+    const bool in_same_row = by_address && !bundles.empty() &&
+                             plane.address < bundles.back()[0].address + plane.row_stride;
+    if (!in_same_row) bundles.emplace_back();
+    bundles.back().push_back(plane);
+  }
+  return bundles;
+}
+
+void move_run(const Run& run, const Bundle& planes, char* buffer, Copier& copier) {
+  const bool dense = planes.size() == 1 && planes[0].row_stride == planes[0].width;
+  const int64_t rows_at_once = dense ? run.count : 1;
+  for (int64_t row = 0; row < run.count; row += rows_at_once) {
+    for (const Plane& plane : planes) {
+      const int64_t in_cache = run.block * plane.block_stride + (run.row + row) * plane.row_stride;
+      const int64_t in_chunk = plane.column * run.chunk_rows + (run.position + row) * plane.width;
+      copier.add(reinterpret_cast<char*>(plane.address) + in_cache, buffer + run.offset + in_chunk,
+                 rows_at_once * plane.width);
+    }
+  }
+}
+
+// Moves the (run, bundle) pairs numbered from `first` up to `last`.
+void move_some(const Batch& batch, const std::vector<Bundle>& bundles, Copier& copier,
+               int64_t first, int64_t last) {
+  const int64_t num_bundles = static_cast<int64_t>(bundles.size());
   // Planes whose rows alternate within a page are better moved side by side.
   const int64_t tile = batch.planes[0].row_stride == batch.planes[0].width ? kRunsPerTile : 1;
-  for (int64_t i = first; i < last; ++i) {
-    const int64_t head = i / (tile * batch.num_planes) * tile;
+  for (int64_t i = first; i < last;) {
+    const int64_t head = i / (tile * num_bundles) * tile;
     const int64_t runs = std::min(tile, batch.num_runs - head);
-    const int64_t within = i - head * batch.num_planes;
-    const Run& run = batch.runs[head + within % runs];
-    const Plane& plane = batch.planes[within / runs];
-    char* cache = reinterpret_cast<char*>(plane.address) + run.block * plane.block_stride +
-                  run.row * plane.row_stride;
-    char* buffer =
-        batch.buffer + run.offset + plane.column * run.chunk_rows + run.position * plane.width;
-    if (plane.row_stride == plane.width) {
-      copier.add(cache, buffer, run.count * plane.width);
-      continue;
-    }
-    for (int64_t row = 0; row < run.count; ++row) {
-      copier.add(cache + row * plane.row_stride, buffer + row * plane.width, plane.width);
+    const int64_t within = i - head * num_bundles;
+    const Bundle& planes = bundles[within / runs];
+    for (int64_t run = within % runs; run < runs && i < last; ++run, ++i) {
+      move_run(batch.runs[head + run], planes, batch.buffer, copier);
     }
   }
 }
@@ -93,14 +121,16 @@ void move_some(const Batch& batch, Copier& copier, int64_t first, int64_t last) 
 }  // namespace
 
 void move(const Batch& batch, bool to_cache, Copy copy, int threads) {
-  const int64_t bytes = check(batch), pairs = batch.num_runs * batch.num_planes;
+  const int64_t bytes = check(batch);
+  const std::vector<Bundle> bundles = bundle(batch, to_cache);
+  const int64_t pairs = batch.num_runs * static_cast<int64_t>(bundles.size());
   const int64_t workers = std::clamp<int64_t>(bytes / kBytesPerThread, 1, std::max(threads, 1));
   const int64_t piece = pairs / (bytes / kBytesPerPiece + 1) + 1;
   std::atomic<int64_t> next{0};
   const auto work = [&] {
     Copier copier(copy, to_cache);
     for (int64_t first; (first = next.fetch_add(piece)) < pairs;) {
-      move_some(batch, copier, first, std::min(first + piece, pairs));
+      move_some(batch, bundles, copier, first, std::min(first + piece, pairs));
     }
   };
   std::vector<std::thread> helpers;

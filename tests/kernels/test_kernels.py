@@ -43,6 +43,7 @@ def random_batch(random, cache, layout):
     return chunks, np.concatenate(tables), offset + 7
 
 
+@pytest.mark.slow
 @every_kernel
 @pytest.mark.parametrize("to_cache", [False, True], ids=["gather", "scatter"])
 def test_moves_the_right_bytes_and_touches_nothing_else(kernel, device, to_cache):
