@@ -69,16 +69,25 @@ def address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def populate(address: int, size: int, backwards: bool = False) -> None:
+class Patience:
+    """The seconds that are left for making huge pages. The pieces of one pool share them."""
+
+    def __init__(self) -> None:
+        self.seconds = PATIENCE_SECONDS if _allows_huge_pages() else 0.0
+
+
+def populate(
+    address: int, size: int, backwards: bool = False, patience: Patience | None = None
+) -> None:
     """Back memory with pages, without changing it. A kernel before 5.14 faults them in on use."""
-    patience = PATIENCE_SECONDS if _allows_huge_pages() else 0.0
+    patience = patience or Patience()
     starts = range(address, address + size, STEP)
     for start in reversed(starts) if backwards else starts:
         length = min(STEP, address + size - start)
-        if patience > 0:
+        if patience.seconds > 0:
             began = time.monotonic()
             won = length if _collapse(start, length) else 0
-            patience += won * SECONDS_PER_BYTE - (time.monotonic() - began)
+            patience.seconds += won * SECONDS_PER_BYTE - (time.monotonic() - began)
         _libc.madvise(start, length, _MADV_POPULATE_WRITE)
 
 

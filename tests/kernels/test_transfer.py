@@ -214,7 +214,7 @@ def test_a_gib_takes_at_most_8_launches_8_copy_calls_and_one_table(case, monkeyp
     places = [Place(n * case.chunk_bytes, CHUNK_TOKENS) for n in range(count)]
     tables = np.arange(count * blocks).reshape(count, blocks)
     runs = np.concatenate(list(map(layout.by_block_table, tables, places)))
-    monkeypatch.setattr(host_memory, "prefault", lambda buffer, device: None)
+    monkeypatch.setattr(host_memory, "prefault", lambda *_: None)
     streams = FakeStreams(driver=FakeDriver(monkeypatch), free=6 * GIB)
     transfers, registration = DeviceTransfers(HostTriton(), streams), Registration(pool, CUDA)
     assert registration.first() and registration.rest()

@@ -113,7 +113,6 @@ class World:
             patch("ucm.connector.worker.worker.wait", wait),
             patch("ucm.store.tiers.memory.pool.Pool.populate", lambda pool: None),
             patch("ucm.store.eviction.policy.LESSON", 100),  # Episodes are short.
-            patch("ucm.kernels.host_memory.prefault", lambda buffer, device: None),
         ):
             stack.enter_context(patcher)
         stack.callback(lambda: [server.kill() for server in self.servers])

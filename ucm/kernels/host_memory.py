@@ -41,6 +41,7 @@ class Registration:
         # Bytes from the pool's start. A piece counts only once the driver's call has returned.
         self.registered = 0
         self._closed = False
+        self._patience = paging.Patience()
         self._driver_lock = threading.Lock()
 
     def first(self) -> bool:
@@ -61,7 +62,7 @@ class Registration:
             if self._closed:
                 break
             piece = self.pool[begin:end]
-            prefault(piece, self._device)
+            prefault(piece, self._device, self._patience)
             if self._device.type == "cpu":
                 continue
             with self._driver_lock:
@@ -101,11 +102,11 @@ def pinned_near(size: int, device: torch.device) -> torch.Tensor:
     return runtime.spawn(allocate).result()
 
 
-def prefault(buffer: torch.Tensor, device: torch.device) -> None:
+def prefault(buffer: torch.Tensor, device: torch.device, patience: paging.Patience) -> None:
     """Back the buffer with memory, without changing it. Moves the calling thread to the device's
     NUMA node, where Linux then places the pages."""
     _move_thread_near(device)
-    paging.populate(buffer.data_ptr(), len(buffer))
+    paging.populate(buffer.data_ptr(), len(buffer), patience=patience)
 
 
 def _move_thread_near(device: torch.device) -> None:

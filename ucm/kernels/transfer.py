@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from ucm import runtime
 from ucm.kernels.device import DeviceTransfers
 from ucm.kernels.host_memory import Registration
 from ucm.kernels.kernel import Kernel, best_kernel
@@ -101,7 +102,12 @@ class Direct:
     def load_for_model(
         self, layout: Layout, runs: Table, pool: torch.Tensor
     ) -> Callable[[], float]:
-        seconds = self.load(layout, runs, pool, None)
+        def on_all_cores() -> float:  # vLLM binds the model's thread to one.
+            runtime.unbind()
+            with torch.inference_mode():
+                return self.load(layout, runs, pool, None)
+
+        seconds = runtime.spawn(on_all_cores).result()
         return lambda: seconds
 
 
