@@ -175,5 +175,5 @@ def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
                 opened.write(b"damaged!")
         assert ask(engine, prompt)[1] == {}
         ucm("pause", "saves", "--store", status(engine)["store"])
-        expected = {"UcmDamagedChunks", "UcmLosingHits", "UcmLeftPaused"}
+        expected = {"UcmDamagedChunks", "UcmLosingHits", "UcmLeftPaused", "UcmNotReady"}
         settles_at(lambda: engine.complete([1], 1) and raised(), expected, 60)

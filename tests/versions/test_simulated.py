@@ -13,7 +13,10 @@ from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
 
 @pytest.mark.slow
 def test_every_request_ends_rightly_and_nothing_leaks():
-    counts = sum((episode(seed, 200, fault_rate=0.03) for seed in range(100, 112)), Counter())
+    counts = sum((episode(seed, 200, fault_rate=0.03) for seed in range(100, 110)), Counter())
+    rare = [Simulation.sleep, Simulation.update_weights, Simulation.kill_server]
+    for seed in range(110, 114):
+        counts += episode(seed, 80, faults=rare, fault_rate=0.1)
     happened = ["host", "disk", "aborts", "store_outages", "sleep", "update_weights"]
     assert [name for name in happened if not counts[name]] == []
 
