@@ -14,7 +14,7 @@ import pytest
 from tests.fleet.servers import fetch, free_port
 from tests.store.test_server import chunk_files, value
 from tests.waiting import until
-from ucm.connector.scheduler.store_link import StoreLink
+from ucm.connector.scheduler.store_link import Dialer
 from ucm.monitor import Monitor
 from ucm.settings import SettingError, Settings
 from ucm.store import Client, StoreError, connection, protocol
@@ -117,7 +117,7 @@ def test_another_version_stops_start_up(path, monkeypatch):
     with serving(path):
         monkeypatch.setattr(protocol, "VERSION", 99)
         with pytest.raises(SettingError, match="speaks protocol 1, and this UCM 99; install"):
-            StoreLink("engine", Settings(server=str(path)), 1, Monitor(None))
+            Dialer("engine", Settings(server=str(path)), None, print, Monitor(None))
 
 
 def test_a_client_never_ends_a_shared_server(path, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation, episode
+from tests.sim.versions import MINOR
 from ucm.connector.connector import UCMConnector
 from ucm.connector.keys import hashing, weights
 from ucm.connector.metadata import Save, WorkerMetadata
@@ -28,6 +29,8 @@ def test_every_request_ends_rightly_and_nothing_leaks():
     happened += ["remote", "remote_outages"]
     happened += ["sync loads", "async loads", "failed requests"]
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
+    if MINOR >= 35:  # It never takes back the blocks of a request that waits.
+        happened.remove("READY -> LOOKUP")
     assert [name for name in happened if not counts[name]] == []
 
 

@@ -74,7 +74,9 @@ def test_saves_reach_the_disk_unasked_and_only_their_owner_can_read_them(start):
     with start() as store:
         store.put("key", value(1))
         until(lambda: chunk_files(start.folder))
-    assert {path.stat().st_mode & 0o077 for path in (start.folder, *start.folder.rglob("*"))} == {0}
+        # While the server runs: as it ends, it may remove its note.
+        paths = [start.folder, *start.folder.rglob("*")]
+        assert {path.stat().st_mode & 0o077 for path in paths} == {0}
 
 
 def test_a_leased_value_outlasts_a_flood_and_the_rest_is_evicted(start):
