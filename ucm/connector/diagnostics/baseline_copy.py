@@ -10,4 +10,4 @@ def block_copy() -> Callable[..., Any] | None:
         from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
     except ImportError:  # No vLLM, or an old one.
         return None
-    return copy_kv_cache_blocks_inplace  # type: ignore[no-any-return]
+    return copy_kv_cache_blocks_inplace

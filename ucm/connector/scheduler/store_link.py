@@ -39,6 +39,11 @@ def _check_version(address: str) -> None:
             raise SettingError(f"UCM setting server: {error}") from None
 
 
+def _hang_up(dialed: Future[Wire]) -> None:
+    if not dialed.exception():
+        dialed.result().close()
+
+
 class Dialer:
     """Reaches the store on a thread, and starts it first if it is private."""
 
@@ -85,7 +90,7 @@ class Dialer:
         """Let go of a store that has been reached and not taken, or is still being reached."""
         if dialing := self._dialing:
             self._dialing = None
-            dialing.add_done_callback(lambda done: done.exception() or done.result().close())
+            dialing.add_done_callback(_hang_up)
 
     def rest(self, seconds: float) -> None:
         self._retry_at = runtime.now() + seconds
