@@ -208,7 +208,10 @@ def has_joint_rows(spec: Any) -> bool:
 
 def dtype_of(spec: Any) -> str:
     """A recurrent state has several parts, each with a shape and a dtype."""
-    return str(getattr(spec, "dtype", None) or (spec.shapes, spec.dtypes))
+    dtype = str(getattr(spec, "dtype", None) or (spec.shapes, spec.dtypes))
+    # vLLM keeps fp8 as bytes, and the platform decides which number each of them stands for.
+    fp8 = str(current_platform.fp8_dtype())
+    return f"{dtype} {fp8}" if "uint8" in dtype and fp8 != "torch.float8_e4m3fn" else dtype
 
 
 def tp_shards(spec: Any) -> int | None:

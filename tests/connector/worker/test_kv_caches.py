@@ -14,6 +14,7 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -158,6 +159,20 @@ def test_every_backend_that_ucm_calls_plain_exists():
 def flash(config):
     config.cache_config.cache_dtype = "auto"
     return import_with_fake_device_libraries(AttentionBackendEnum.FLASH_ATTN)
+
+
+@pytest.mark.parametrize("name", ["TRITON_ATTN", "TRITON_MLA", "ROCM_AITER_FA"])
+@pytest.mark.parametrize("dtype", ["auto", "fp8"])
+def test_the_platforms_fp8_format_is_in_the_identity_of_a_cache_of_bytes(config, name, dtype):
+    backend = import_with_fake_device_libraries(AttentionBackendEnum[name])
+    config.cache_config.cache_dtype = dtype
+    specs = dict.fromkeys(LAYERS, spec_of(backend, config, dtype))
+    cache = allocate(config, backend, specs, KVCacheLayout.LBNHC, BLOCK)
+    usual = round_trip(config, *cache)
+    with patch.object(current_platform, "fp8_dtype", lambda: torch.float8_e4m3fnuz):  # A fake MI300
+        fnuz = round_trip(config, *cache)
+    assert (usual.identity() == fnuz.identity()) == (dtype == "auto")
+    assert usual.layers[0].dtype == {"auto": "torch.float16", "fp8": "torch.uint8"}[dtype]
 
 
 def test_the_padding_of_a_page_is_not_stored(config, flash):
