@@ -98,6 +98,10 @@ class LowerTier(ABC):
         """These chunks have been deleted from the tier, or are to be written again."""
 
     @abstractmethod
+    def discard(self, keys: Iterable[bytes]) -> None:
+        """Nobody is expected to want these again: delete them, if the tier deletes at all."""
+
+    @abstractmethod
     def tick(self) -> None:
         """Take in the jobs that have ended, and start those that are due."""
 

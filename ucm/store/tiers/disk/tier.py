@@ -53,6 +53,7 @@ class Disk(LowerTier):
         self._dirty: dict[bytes, Chunk] = {}  # Chunks to write once the disk takes writes.
         self._writing: set[bytes] = set()
         self._deleting: set[bytes] = set()
+        self._unwanted: set[bytes] = set()  # To delete, once they are no longer being written.
         self._stamps: dict[bytes, int] = {}  # Times of use, in ns, that the files do not show yet.
         self._scan_at = self._retry_at = 0.0
         self._scan_seconds = self._scanned_at = 0.0  # How long the last scan took, and its end.
@@ -146,6 +147,12 @@ class Disk(LowerTier):
             if key not in self._writing:
                 self._total -= self._forget(key)
 
+    def discard(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._dirty.pop(key, None)
+            if self.keeps(key) and not self.down:
+                self._unwanted.add(key)
+
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
         self._dirty.update((chunk.key, chunk) for chunk in chunks)
 
@@ -173,6 +180,7 @@ class Disk(LowerTier):
 
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
+        busy = busy or self._unwanted
         return self.down or (not busy and (self.indexed or self.is_clean()))
 
     def status(self) -> TierStatus:
@@ -240,6 +248,8 @@ class Disk(LowerTier):
             if now >= self._retry_at and not jobs.count("health") and not jobs.exhausted():
                 jobs.submit(Job("health", self._files.check_health, self._checked))
             return
+        if self._unwanted:
+            self._delete_unwanted()
         told_little = self.shared and self._untold > self.quota * NEWS_SHARE
         if (now >= self._news_at or told_little) and not jobs.count("news"):
             self._news_at, self._untold = now + NEWS_SECONDS, 0
@@ -272,6 +282,14 @@ class Disk(LowerTier):
             self.write_back([next(iter(self._dirty))], urgent=False)
         elif self._dirty:
             self.write_back([key for key in reversed(chunks) if key in self._dirty], urgent=False)
+
+    def _delete_unwanted(self) -> None:
+        keys, self._unwanted = self._unwanted - self._writing, self._unwanted & self._writing
+        if victims := [(key, self._forget(key)) for key in keys if self.keeps(key)]:
+            self._total -= sum(size for _, size in victims)
+            self._deleting.update(key for key, _ in victims)
+            work = partial(self._delete, victims)
+            self.jobs.submit(Job("write", work, partial(self._deleted, victims)))
 
     def _now_ns(self) -> int:
         return time.time_ns() + self.skew_ns

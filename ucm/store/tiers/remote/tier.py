@@ -133,6 +133,12 @@ class Remote(LowerTier):
         for key in keys:
             self._known.pop(key, None)
 
+    def discard(self, keys: Iterable[bytes]) -> None:
+        """The other system evicts by itself, but what has not been sent need not be."""
+        for key in keys:
+            if key not in self._urgent:
+                self.dirty.pop(key, None)
+
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
         self._publish(chunks, new=True, urgent=urgent)
 
