@@ -16,10 +16,11 @@ from ucm.bench.models import MODELS
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.settings import MIB, Settings, format_size
 from ucm.store import handshake, messages
+from ucm.store.calls import Call
 from ucm.store.catalog import Choice
 from ucm.store.chunk import slot_size
 from ucm.store.config import Tiers, size_tiers
-from ucm.store.connection import Call, Connection, Wire
+from ucm.store.connection import Connection, Wire
 from ucm.store.protocol import NewChunk, Reserved
 from ucm.store.tiers.remote import backends
 from ucm.store.tiers.remote.tier import name_of

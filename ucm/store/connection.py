@@ -4,18 +4,18 @@ import os
 import select
 import signal
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import count
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 import zmq
 
 from ucm import runtime
 from ucm.store import handshake, messages, protocol
+from ucm.store.calls import Call, Caller
 from ucm.store.config import Tiers
 from ucm.store.messages import Message, Request
-from ucm.store.protocol import Claimed, Found, NewChunk, Reported, Reserved, Slot, StoreError
+from ucm.store.protocol import Claimed, Reserved
 
 T = TypeVar("T")
 
@@ -72,26 +72,11 @@ class Wire:
         self._member.close()
 
 
-@dataclass(eq=False, slots=True)
-class Call(Generic[T]):
-    """Once it is `done`, it has a `result` or an `error`."""
-
-    id: int
-    request: Request[T]
-    done: bool = False
-    result: T | None = None
-    error: str | None = None
-    held: bool = True  # The server may keep something for this call until it is released.
-    as_find: bool = False  # It is a claim, but the server is too old to do more than find.
-
-
-class Connection:
-    """One session's calls, for one thread. `messages.py` says what each one does."""
+class Connection(Caller):
+    """One session with one server."""
 
     def __init__(self, wire: Wire) -> None:
-        self.wire = wire
-        self.silent = False  # The server may yet come back, with all that it holds.
-        self.lost = False
+        self.wire, self.pool_size = wire, len(wire.pool)
         self._ids = count(1)
         self._calls: dict[int, Call[Any]] = {}  # Those not answered yet, by id.
         self._can_claim = True  # Until the server turns out to be older than that message.
@@ -109,58 +94,21 @@ class Connection:
         self._send_request(call)
         return call
 
-    def find(self, keys: list[bytes]) -> Call[Found]:
-        return self.ask(messages.Find(keys))
-
-    def claim(self, keys: list[bytes], first: int, room: int) -> Call[Claimed]:
-        """A server that is older than this message only finds, and leases nothing."""
-        return self.ask(messages.Claim(keys, first, max(room, 0)))
-
-    def probe(self, keys: list[bytes], timeout: float) -> Call[Found]:
-        return self.ask(messages.Probe(keys, timeout))
-
-    def lease(self, keys: list[bytes], timeout: float) -> Call[list[Slot | None]]:
-        return self.ask(messages.Lease(keys, timeout))
-
-    def reserve(self, chain: list[bytes], new: list[NewChunk], urgent: bool) -> Call[Reserved]:
-        return self.ask(messages.Reserve(chain, new, urgent))
-
-    def locate(self, keys: list[bytes]) -> Call[bytes | None]:
-        return self.ask(messages.Locate(keys))
-
-    def report(self, counts: dict[str, int]) -> Call[Reported]:
-        return self.ask(messages.Report(counts))
-
-    def flush(self) -> Call[bool]:
-        return self.ask(messages.Flush())
-
-    def populate(self) -> Call[bool]:
-        return self.ask(messages.Populate())
-
-    def awaits(self, what: list[str]) -> None:
-        """Cuts too many texts, or too long ones. An older server refuses them, to no effect."""
-        texts = [text.encode(errors="replace").decode() for text in what[: protocol.MAX_AWAITED]]
-        self._send(messages.Awaits([text[: protocol.MAX_AWAITED_LENGTH] for text in texts]))
+    def tell(self, message: Message) -> None:
+        self._send(message)
 
     def commit(self, call: Call[Reserved]) -> None:
         call.held = False
         self._send(messages.Commit(call.id))
 
-    def finish(self, chain: list[bytes], ends: list[bytes], reply: int) -> None:
-        self._send(messages.Finish(chain, ends, reply))
-
-    def pin(self, chain: list[bytes], seconds: float) -> None:
-        self._send(messages.Pin(chain, seconds))
-
     def release(self, call: Call[T]) -> None:
-        """End any call, answered or not. Sends nothing if the server keeps nothing for it."""
+        """Sends nothing if the server keeps nothing for the call."""
         self._calls.pop(call.id, None)
         if call.held:
             call.held = False
             self._send(messages.Release(call.id))
 
     def poll(self, timeout: float = 0.0) -> None:
-        """Take in replies, waiting up to `timeout` seconds for the first."""
         if self.lost:
             return
         while (timeout or self._calls or self._ping) and (message := self.wire.receive(timeout)):
@@ -171,18 +119,6 @@ class Connection:
             elif call := self._calls.pop(number, None):
                 self._hear(call, error, result)
         self._watch()
-
-    def wait(self, call: Call[T], timeout: float) -> T:
-        """The call's result. Raises StoreError if it fails, or takes over `timeout` seconds."""
-        deadline = runtime.now() + timeout
-        while not call.done:
-            if (left := deadline - runtime.now()) <= 0:
-                self.release(call)
-                raise StoreError(f"the store did not answer within {timeout:g} s")
-            self.poll(min(left, 0.05))
-        if call.error:
-            raise StoreError(call.error)
-        return cast(T, call.result)
 
     def close(self) -> None:
         self.lost = True

@@ -12,7 +12,7 @@ from ucm import runtime
 from ucm.connector import compat
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.scheduler.state import RequestState
-from ucm.store.connection import Call, Connection
+from ucm.store.calls import Call, Caller
 from ucm.store.protocol import Tier
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class EventsTracker:
     def busy(self) -> bool:
         return bool(self._ended or self._asked or self._stale or self._unchecked)
 
-    def step(self, connection: Connection, idle: bool) -> None:
+    def step(self, connection: Caller, idle: bool) -> None:
         if self._asked and self._asked[0].done:
             (call, chains), self._asked = self._asked, None
             answers = iter(call.result or ())

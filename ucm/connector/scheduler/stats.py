@@ -10,7 +10,7 @@ from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
 from ucm.store import messages
-from ucm.store.connection import Call, Connection
+from ucm.store.calls import Call, Caller
 from ucm.store.protocol import Reported, StoreStatus
 
 log = logging.getLogger("vllm.ucm")
@@ -37,7 +37,7 @@ class StatsReporter:
         self._told: Counter[str] = Counter()  # The totals that the store has heard of.
         self._logged = metrics.summarize({})
         self._paused = False  # By `ucm pause`.
-        self._health: tuple[Connection | None, bool, bool, bool] | None = None  # As last told.
+        self._health: tuple[Caller | None, bool, bool, bool] | None = None  # As last told.
 
     def step(self, ready: bool, active: bool, owes_events: bool) -> None:
         now, connection = runtime.now(), self._link.ready

@@ -15,8 +15,8 @@ from ucm.connector.keys.hashing import Chain
 from ucm.connector.layout.chunks import ChunkLayout, Span
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
+from ucm.store.calls import Call, Caller
 from ucm.store.chunk import slot_size
-from ucm.store.connection import Call, Connection
 from ucm.store.protocol import MAX_KEYS, MAX_TIMEOUT, Found, Slot, Tier
 
 MIN_GAIN = 16  # Tokens. A shorter hit is not worth a lookup.
@@ -95,7 +95,7 @@ class Lookup:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: Caller,
         layout: ChunkLayout,
         question: Question,
         limits: Limits,
@@ -398,7 +398,7 @@ class Lookup:
         room = self.room - sum(slot_size(slot.length) for slot in self._slots.values())
         call = self.connection.claim(self._keys(spans), first, room)
         self._releases.append(partial(self.connection.release, call))
-        yield from self._wait(call, long=False)
+        yield from self._wait(call, long=call.relayed)
         found, slots = call.result or (None, [])
         self._hear(spans, found)
         for span, slot in zip(spans, slots, strict=False):
@@ -430,7 +430,7 @@ class Lookup:
         self._end_leases()
         self._releases.append(partial(self.connection.release, call))
         read |= (lower := {span: tiers[span] for span in spans if tiers[span] > Tier.MEMORY})
-        yield from self._wait(call, long=bool(lower))
+        yield from self._wait(call, long=bool(lower) or call.relayed)
         for span, slot in zip(spans, call.result or [None] * len(spans), strict=True):
             if slot and slot.length == self._layout.length(span):
                 self._slots[span], tiers[span] = slot, Tier.MEMORY

@@ -182,7 +182,7 @@ class LoadManager:
                 self.release(state)
                 looking.expire()
         if self._prefetcher.waiting and (connection := self._link.ready):
-            self._prefetcher.step(len(connection.wire.pool), hash_until)
+            self._prefetcher.step(connection.pool_size, hash_until)
 
     def _answer(self, state: RequestState, lookup: Lookup, computed: int) -> Answer:
         hit = lookup.hit
@@ -233,7 +233,7 @@ class LoadManager:
         if root := self._keys.former_root:
             former = self._keys.new_chain(root, state.request.all_token_ids, extra_keys)
         question = Question(chain, extra_keys, *sizes, learned, former)
-        room = prefetch_room or int(len(connection.wire.pool) * LEASE_SHARE)
+        room = prefetch_room or int(connection.pool_size * LEASE_SHARE)
         streams = self._may_stream and not prefetch_room
         limits = Limits(room, streams, self._timeout, self._speeds.prefill_rate)
         monitor = None if prefetch_room else self._monitor

@@ -15,8 +15,8 @@ from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
 from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
+from ucm.store.calls import Call, Caller
 from ucm.store.catalog import salt_label
-from ucm.store.connection import Call, Connection
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 
 MAX_SAVES = 1024  # Queued and under way.
@@ -50,7 +50,7 @@ class Filling:
     """Slots that the workers are filling."""
 
     state: RequestState
-    connection: Connection
+    connection: Caller
     reservation: Call[Reserved]
     pieces: Pieces
     size: int  # Bytes.
@@ -146,7 +146,7 @@ class SaveManager:
         saves: list[QueuedSave | Filling] = [*self._queue, *self._filling]
         return any(self._block_refs.are_last(save.pieces) for save in saves)
 
-    def _advance(self, save: QueuedSave, connection: Connection) -> bool:
+    def _advance(self, save: QueuedSave, connection: Caller) -> bool:
         """True once the save has left the queue."""
         now = runtime.now()
         if not save.reservation:
@@ -187,7 +187,7 @@ class SaveManager:
         save: QueuedSave,
         reservation: Call[Reserved],
         offsets: list[int],
-        connection: Connection,
+        connection: Caller,
     ) -> None:
         """Have the workers copy those of the save's first chunks that the store lacks."""
         moves = []
@@ -221,7 +221,7 @@ class SaveManager:
             filling.state.saves.stop()
             self._monitor.count("dropped_saves")
 
-    def _retire(self, state: RequestState, connection: Connection | None) -> None:
+    def _retire(self, state: RequestState, connection: Caller | None) -> None:
         """Tell the eviction policy of the request, and make its pin."""
         state.retire()
         layout, request, saves = self._layout, state.request, state.saves
