@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from vllm.config import CacheConfig, LoadConfig, ModelConfig, VllmConfig
@@ -13,6 +14,7 @@ from tests.engine.models import save_model
 from ucm.connector.keys import file_digests
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import describe_engine, digest_weights
+from ucm.connector.keys.survey import unknown_weights
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.groups import Group, Layer
 from ucm.connector.scheduler.store_link import store_address
@@ -100,7 +102,8 @@ def test_a_fresh_container_names_the_weights_without_reading_them(copy, tmp_path
     def name(home):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / home))
         settings = Settings(disk_path=(str(tmp_path / "volume"),))
-        return Weights(config_of(copy), settings, None).loaded.result(60)
+        engine = SimpleNamespace(on_workers=lambda _: [unknown_weights()])
+        return Weights(config_of(copy), settings, engine).loaded.result(60)
 
     monkeypatch.setattr(file_digests, "SETTLE_NS", 0)
     first = name("first")

@@ -11,7 +11,7 @@ from ucm import runtime
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import digest_weights
 from ucm.connector.keys.memos import shared_folder
-from ucm.connector.keys.survey import Survey, survey_weights, unknown_weights
+from ucm.connector.keys.survey import Survey, survey_weights
 from ucm.connector.patches.engine import Engine
 from ucm.settings import Settings
 
@@ -24,7 +24,7 @@ class Weights:
     from what was loaded. Where a change might not show in the checksums, a random epoch is added,
     which no other engine shares."""
 
-    def __init__(self, config: "VllmConfig", settings: Settings, engine: Engine | None) -> None:
+    def __init__(self, config: "VllmConfig", settings: Settings, engine: Engine) -> None:
         self._engine = engine
         self._shares_experts = _shares_experts(config)
         self._misses_calls = self._shares_experts and _ranks_are_called_apart(config)
@@ -72,8 +72,7 @@ class Weights:
         return seen or unseen
 
     def _survey(self) -> "_LiveWeights":
-        engine = self._engine
-        return _LiveWeights(engine.on_workers(survey_weights) if engine else [unknown_weights()])
+        return _LiveWeights(self._engine.on_workers(survey_weights))
 
 
 class _LiveWeights:
