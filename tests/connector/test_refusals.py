@@ -7,6 +7,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1 import kv_cache_interface as specs
 
+from tests.sim import conftest
 from tests.sim.engine import Shape, make_config
 from ucm.connector import UCMConnector
 from ucm.connector.layout.groups import Unsupported
@@ -14,6 +15,7 @@ from ucm.connector.patches.wrapping import before
 from ucm.settings import SettingError
 
 PAGE = {"block_size": 16, "num_kv_heads": 1, "head_size": 64, "dtype": torch.half}
+declined = conftest.declined
 
 
 @pytest.fixture
@@ -36,7 +38,6 @@ def build(config, spec=None, role=KVConnectorRole.SCHEDULER):
         ({"decode_context_parallel_size": 2}, "context parallelism"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),
         ({"nnodes": 2}, "ranks span hosts"),
-        ({"world_size": 2, "distributed_executor_backend": "external_launcher"}, "launcher"),
     ],
 )
 def test_unsupported_parallelism_is_refused(config, changes, reason, role):
@@ -45,13 +46,21 @@ def test_unsupported_parallelism_is_refused(config, changes, reason, role):
         build(config, role=role)
 
 
-def test_an_unknown_kind_of_cache_is_refused_by_name(config):
+def test_an_unknown_kind_of_cache_is_declined_by_name(config, declined):
     novel = dataclasses.make_dataclass(
         "NovelSpec", [], bases=(specs.FullAttentionSpec,), frozen=True
     )
     for spec in (novel(**PAGE), specs.CrossAttentionSpec(**PAGE)):
-        with pytest.raises(Unsupported, match=type(spec).__name__):
-            build(config, spec)
+        assert build(config, spec).get_num_new_matched_tokens(None, 0) == (0, False)
+        assert type(spec).__name__ in declined.pop()
+
+
+def test_ranks_with_schedulers_of_their_own_are_declined_on_both_sides(config, declined):
+    changes = {"world_size": 2, "distributed_executor_backend": "external_launcher"}
+    vars(config.parallel_config).update(changes)
+    assert build(config).get_num_new_matched_tokens(None, 0) == (0, False)
+    assert "launcher" in declined[0]
+    assert build(config, role=KVConnectorRole.WORKER).why_declined() == declined[0]
 
 
 def test_a_bad_setting_is_refused_by_name(config):
@@ -62,7 +71,11 @@ def test_a_bad_setting_is_refused_by_name(config):
 
 @pytest.mark.parametrize(
     "part, name, reason",
-    [("attention_config", "use_non_causal", "later tokens"), ("aux_output_config", "", "experts")],
+    [
+        ("attention_config", "use_non_causal", "later tokens"),
+        ("aux_output_config", "", "experts"),
+        ("cache_config", "use_replayssm", "rebuilt by replay"),
+    ],
 )
 def test_a_model_that_cannot_resume_runs_without_a_cache(config, part, name, reason, monkeypatch):
     warnings = []

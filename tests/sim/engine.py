@@ -56,6 +56,7 @@ class Shape:
     early_loads: int = 0  # vLLM 0.35's max_num_inflight_kv_loads.
     prefill_slice: int = 0  # vLLM's long_prefill_token_threshold.
     speeds: Speeds = field(default_factory=Speeds)
+    family: object = None  # Gives vLLM's own layers in place of `kind`; see tests/kinds.
     plugin: object = None  # Takes the place of vLLM's model runner; see tests/vendors.
 
 
@@ -128,7 +129,7 @@ def make_config(shape, folder, settings):
     config.scheduler_config.disable_hybrid_kv_cache_manager = MINOR < 22
     config.cache_config.kv_cache_layout = shape.layout
     config.cache_config.block_size = shape.block
-    if shape.kind == "mamba":
+    if "mamba" in shape.kind:
         config.cache_config.mamba_cache_mode = "align"
     parallel = config.parallel_config
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size = shape.tp, shape.pp
@@ -153,6 +154,8 @@ class Worker:
         shape = engine.shape
         layers = list(layer_caches(shape.kind, shape.block, shape.tp, shape.kv_heads).items())
         self.caches = dict(layers[stage * 4 // shape.pp : (stage + 1) * 4 // shape.pp])
+        if shape.family:
+            self.caches = shape.family.caches(shape, stage)
         if shape.plugin:
             self.caches = {name: shape.plugin.declare(c) for name, c in self.caches.items()}
         self.model = torch.nn.Linear(1, 1, bias=False)
@@ -220,7 +223,8 @@ class Worker:
     def allocate(self):
         engine, shape, kv_cache_config = self.engine, self.engine.shape, self.cache_config
         context = engine.config.compilation_config.static_forward_context
-        context.update(dict.fromkeys(self.caches, attention_layer(shape.backend)))
+        for name, cache in self.caches.items():
+            context[name] = cache.layer or attention_layer(shape.backend)
         with (
             patch("ucm.connector.connector.find_rank", lambda _: Rank(self.rank, shape.tp)),
             patch("ucm.connector.worker.worker.transfers_for", self._connect),
@@ -432,8 +436,10 @@ class Engine:
         sequence, request = self.sequences[name], self.scheduler.requests[name]
         if admitted:
             self.counts["preemptions"] += sequence.prefill > 0
-            self.counts["skipped"] += request.num_computed_tokens - count
             sequence.computed = request.num_computed_tokens - count
+            replay = getattr(self.scheduler, "prefix_replay_tokens", 0) if sequence.computed else 0
+            sequence.hit, sequence.replay_start = sequence.computed + replay, sequence.computed
+            self.counts["skipped"] += sequence.hit
             sequence.prefill, sequence.tainted, sequence.misled = request.num_tokens, False, False
             sequence.first_step = sequence.first_step or self.device.steps + 1
         start, end = sequence.computed, sequence.computed + count

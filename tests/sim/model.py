@@ -26,6 +26,9 @@ class Sequence:
     salt: str | None
     computed: int = 0
     prefill: int = 0  # The tokens that were known when it was last admitted.
+    # With bounded replay, its latest hit ended here, and the window was rebuilt from there on.
+    hit: int = 0
+    replay_start: int = 0
     first_step: int = 0  # The device's number for the first step that computed any of it.
     tainted: bool = False  # It has read wrong bytes, so it writes garbage.
     misled: bool = False  # That was no mere mix of old and new weights, so its tokens are wrong.
@@ -52,8 +55,16 @@ def layer_caches(kind, block, tp_size, kv_heads):
         "two block sizes": lambda: cache(2, window=50),
         "chunked": lambda: cache(chunk=96),
         "mamba": lambda: versions.recurrent(block, cache().spec.page_size_bytes),
+        "only mamba": lambda: versions.recurrent(block, cache().spec.page_size_bytes),
+        "ring": lambda: versions.ring(block, 4),
+        "replay": lambda: versions.replayed_window(block, 40),
+        "draft window": lambda: versions.draft_window(block, max(kv_heads // tp_size, 1), 64),
     }[kind]()
-    first = other if kind in ("only window", "wide mla") else cache(latent="mla" in kind)
+    first = cache(latent="mla" in kind)
+    if kind in ("only window", "only mamba", "wide mla"):
+        first = other
+    elif kind in ("ring", "replay"):  # Four tokens make a row.
+        first = cache(4, latent=True, tokens_per_state=4)
     return {f"model.layers.{n}.attn": other if n % 2 else first for n in range(4)}
 
 
@@ -62,7 +73,11 @@ class Layer:
 
     def __init__(self, name, kind, group, block, tensor, blocks, first_head, is_draft):
         self.kind, self.group, self.block, self.is_draft = kind, group, block, is_draft
-        self.cache = tensor.view(torch.uint8).numpy().view(np.int64)  # [block, head, row, word]
+        rows = tensor.view(torch.uint8).numpy()
+        self.cache = rows.view(
+            np.int32 if rows.shape[3] % 8 else np.int64
+        )  # [block, head, row, word]
+        self.ratio = max(getattr(kind.spec, "tokens_per_state", 1), 1)  # Tokens in a row.
         self.split = len(self.cache) // blocks
         _, heads, _, words = self.cache.shape
         lanes = (first_head + np.arange(heads))[:, None] * 100 + np.arange(words)
@@ -74,26 +89,43 @@ class Layer:
         values = sequence.prefixes[:accepted] + weights
         if self.is_draft:  # Its KV depends on the token after.
             values = values + sequence.tokens[1 : accepted + 1] * _MIX
-        values = values[:, None, None] + self.flavour
+        values = (values[:, None, None] + self.flavour).astype(self.cache.dtype, copy=False)
         if kind.state:
             before, after = (table[(at - 1) // self.block] for at in (start, end))
             right = not start or (self.cache[before, :, 0] == values[start - 1]).all()
             self.cache[after, :, 0] = GARBAGE if sequence.tainted or not right else values[end - 1]
             return right
-        first = 0
-        if kind.window:
-            first = max(start - kind.window + 1, 0)
-        elif kind.chunk:
-            first = start - start % kind.chunk
-        block, within = np.divmod(np.arange(first, end), self.block)
-        part, row = np.divmod(within, self.cache.shape[2])
-        page = table[block] * self.split + part
-        read, good = start - first, accepted - first
-        right = (self.cache[page[:read], :, row[:read]] == values[first:start]).all()
+        if not (kind.replayed or kind.ring):  # A replay leaves the KV of a hit as it is.
+            start = max(start, sequence.hit)
+        if start > accepted:
+            return True  # A later step reads it.
+        # The last token of each row stands for the row.
+        at = np.arange(self._first(sequence, start) // self.ratio + 1, end // self.ratio + 1)
+        at = at * self.ratio - 1
+        if kind.ring:
+            page, row = np.full_like(at, table[0]), at % self.cache.shape[2]
+        else:
+            block, within = np.divmod(at, self.block)
+            part, row = np.divmod(within // self.ratio, self.cache.shape[2])
+            page = table[block] * self.split + part
+        if kind.draft:  # It skips null blocks, but needs all of the window before the last token.
+            backed = table[block] > 0
+            if end >= sequence.prefill and not backed[at > accepted - kind.window].all():
+                return False
+            at, page, row = at[backed], page[backed], row[backed]
+        read, good = np.searchsorted(at, [start, accepted])
+        right = (self.cache[page[:read], :, row[:read]] == values[at[:read]]).all()
         self.cache[page[read:], :, row[read:]] = GARBAGE
         if right and not sequence.tainted:
-            self.cache[page[read:good], :, row[read:good]] = values[start:]
+            self.cache[page[read:good], :, row[read:good]] = values[at[read:good]]
         return right
+
+    def _first(self, sequence, start):
+        """The first token that a step from `start` reads."""
+        kind = self.kind
+        if kind.window:
+            return max(start - kind.window + 1, sequence.replay_start * kind.replayed)
+        return start - start % (kind.chunk or kind.ring) if kind.chunk or kind.ring else 0
 
     def copy_block(self, source, target):
         pages = np.arange(self.split)

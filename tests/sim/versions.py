@@ -25,6 +25,8 @@ if MINOR >= 22:
     KINDS += ["window", "only window", "two block sizes", "chunked"]
 if MINOR >= 32:
     KINDS += ["sparse mla", "mamba"]
+# With a group that vLLM does not cache, or not whole.
+PARTIAL_KINDS = ["ring", "replay"] * (MINOR >= 32) + ["draft window"] * (MINOR >= 35)
 
 
 def build(kind, **values):
@@ -41,11 +43,18 @@ class Cache(NamedTuple):
     chunk: int = 0
     latent: bool = False
     state: bool = False
+    ring: int = 0  # It holds the tokens since the last multiple of this.
+    replayed: bool = False  # A window that vLLM rebuilds after a hit.
+    draft: bool = False  # A window that is read only before the request's last token.
+    config: object = None  # What the layer declares to vLLM 0.35, unless the above says it.
+    layer: object = None  # vLLM's own, which names its backend.
 
     def declared(self):
         """As a worker tells the engine core of it."""
         if MINOR < 35:
             return self.spec
+        if self.config:
+            return self.config
         if self.state:
             return managers.MambaManager.layer_config(self.spec, enable_prefix_caching=True)
         if self.window:
@@ -79,6 +88,36 @@ def recurrent(block, page_bytes):
     sizes = {"block_size": block, "shapes": ((4,),), "page_size_padded": page_bytes}
     spec = build(specs.MambaSpec, dtypes=(torch.float,), mamba_cache_mode="align", **sizes)
     return Cache(spec, state=True)
+
+
+def ring(block, ratio):
+    """It has the name and the page of a block, as Step5's does."""
+    spec = attention(block, 1, latent=True).spec
+    if MINOR >= 35:
+        return Cache(spec, latent=True, ring=ratio, config=_declare("CircularBuffer", spec))
+    spec = build(specs.CircularBufferSpec, **vars(spec))
+    return Cache(spec, latent=True, ring=ratio)
+
+
+def replayed_window(block, window):
+    spec, config = attention(block, 1, latent=True).spec, None
+    if MINOR >= 35:
+        config = _declare("SlidingWindow", spec, sliding_window=window, bounded_replay=True)
+    else:
+        values = vars(spec) | {"sliding_window": window, "bounded_replay": True}
+        spec = build(specs.SlidingWindowMLASpec, **values)
+    return Cache(spec, window, latent=True, replayed=True, config=config)
+
+
+def draft_window(block, heads, window):
+    spec = attention(block, heads).spec
+    drafts = {"num_speculative_tokens": 3, "max_in_flight_steps": 2, "num_lookahead_tokens": 4}
+    config = _declare("DFlashSlidingWindow", spec, sliding_window=window, **drafts)
+    return Cache(spec, window, draft=True, config=config)
+
+
+def _declare(manager, spec, **params):
+    return getattr(managers, f"{manager}Manager").layer_config(spec, **params)
 
 
 def allocate(cache_config, caches, shape):

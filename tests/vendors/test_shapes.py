@@ -11,7 +11,6 @@ from tests.sim import versions
 from tests.sim.engine import Shape, attention_layer
 from tests.sim.versions import OLDER
 from ucm.connector import compat
-from ucm.connector.layout.groups import Unsupported
 from ucm.kernels import transfer
 from ucm.kernels.kernel import TorchKernel
 
@@ -52,7 +51,8 @@ class Gaudi(Plugin):
         layer = attention_layer("CUSTOM", "vllm_gaudi.v1.attention")
         config.compilation_config.static_forward_context.update(dict.fromkeys(worker.caches, layer))
         tensors, parts = {}, {}
-        for name, (spec, _, _, latent, _) in worker.caches.items():
+        for name, cache in worker.caches.items():
+            spec, latent = cache.spec, cache.latent
             shape = (blocks + 1, spec.block_size, spec.num_kv_heads, spec.head_size)
             pair = tuple(torch.zeros(shape, dtype=torch.half)[:blocks] for _ in range(2 - latent))
             parts[name] = [part.transpose(1, 2) for part in pair]
@@ -110,6 +110,7 @@ def test_gaudi_hits_in_the_tensors_that_replace_those_before_a_sleep(sim, hpu, k
     [(Gaudi(scales=True), "layout of the KV cache"), (Gaudi(defragmenter=True), "defragmenter")],
     ids=["scales", "defragmenter"],
 )
-def test_gaudi_is_refused_where_a_hit_would_be_wrong(sim, hpu, plugin, reason):
-    with pytest.raises(Unsupported, match=reason):
-        sim.start(Shape(plugin=plugin))
+def test_gaudi_is_declined_where_a_hit_would_be_wrong(sim, hpu, declined, plugin, reason):
+    sim.start(Shape(plugin=plugin))
+    sim.ask(prompt := sim.text(97))
+    assert sim.ask(prompt)[0] == {} and reason in declined[0]

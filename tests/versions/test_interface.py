@@ -47,7 +47,8 @@ if MINOR >= 32:
     def test_no_hook_has_been_renamed():
         later = {"unregister_kv_caches", "restore_kv_caches", "may_load_async"}
         later = later | {"supports_transfer_polling"} if MINOR < 35 else set()
-        assert OURS - set(OVERRIDES) == {"patch", "rank_layout", "run_jobs"} | later
+        own = {"patch", "rank_layout", "run_jobs", "why_declined"}
+        assert OURS - set(OVERRIDES) == own | later
 
 
 def test_the_plugin_registers_once_however_often_it_is_loaded():

@@ -143,7 +143,10 @@ class CacheGroup(NamedTuple):
     block_tokens: int
     specs: dict[str, Any]  # By layer: only those with a cache of their own, on this rank.
     kinds: set[str]  # The class names of its specs, and of its manager where that is the policy.
-    reusable: bool
+    cached: bool  # By vLLM's prefix cache. UCM skips any other group too.
+    replay_tokens: int  # vLLM rebuilds it by computing so many of a hit's last tokens again.
+    on_device: bool
+    mixes_rows: bool  # Its layers' pages differ in their number of rows, on whichever ranks.
     causal: bool
     keeps_states: bool  # At block ends, if it has recurrent state at all.
 
@@ -168,15 +171,18 @@ def cache_groups(config: Any, kv_cache_config: Any) -> list[CacheGroup]:
             policies = specs
             keeps_states = all(getattr(s, "mamba_cache_mode", "align") == "align" for s in specs)
             causal = not any(getattr(s, "non_causal", False) for s in specs)
-        reusable = (
-            all(getattr(policy, "prefix_cacheable", True) for policy in policies)
-            and getattr(group, "enable_kv_transfer", True)
+        cached = all(getattr(policy, "prefix_cacheable", True) for policy in policies)
+        replay = max(getattr(policy, "prefix_replay_tokens", 0) for policy in policies)
+        on_device = (
+            getattr(group, "enable_kv_transfer", True)
             and not getattr(group, "host_resident", False)
             and not any(getattr(spec, "store_on_host", False) for spec in specs)
         )
+        mixes_rows = len({getattr(spec, "tokens_per_state", 1) for spec in specs}) > 1
         own = {name: by_layer[name] for name in group.layer_names if name in owners}
         kinds |= {type(spec).__name__ for spec in specs}
-        groups.append(CacheGroup(size, own, kinds, reusable, causal, keeps_states))
+        traits = (cached, replay, on_device, mixes_rows, causal, keeps_states)
+        groups.append(CacheGroup(size, own, kinds, *traits))
     return groups
 
 
@@ -347,8 +353,13 @@ def must_recompute(request: Any) -> bool:
     return request.sampling_params.prompt_logprobs is not None
 
 
-def shared_prefix_end(request: Any) -> int | None:
-    return getattr(request, "shared_prefix_boundary", None)
+def shared_prefix_end(request: Any) -> int:
+    return getattr(request, "shared_prefix_boundary", 0)
+
+
+def extend_shared_prefix(request: Any, end: int) -> None:
+    """From 0.32 on, vLLM ends a step there if a recurrent state needs that."""
+    request.shared_prefix_boundary = max(shared_prefix_end(request), end)
 
 
 # The scheduler and the executor.

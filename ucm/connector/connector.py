@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from ucm import migration
 from ucm.connector import compat, metrics, register, support
-from ucm.connector.layout.groups import RankLayout
+from ucm.connector.layout.groups import RankLayout, Unsupported
 from ucm.connector.metadata import ConnectorMetadata, SyncLoad, WorkerMetadata
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import after, before
@@ -82,6 +82,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         self._vllm_config, self._given_cache_config = vllm_config, kv_cache_config
         self._active = False
         self._startup: Startup | None = None
+        self._declined: str | None = None  # Why this worker cannot serve its KV cache.
         self._invalid_blocks: set[int] = set()  # That failed synchronous loads have left unfilled.
         if role == compat.Role.WORKER:  # The rest waits for its caches.
             return
@@ -292,10 +293,19 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         self._tensors = kv_caches
         if self._active:
             self._worker.attach(self._read_caches())
-        elif not self._check():
+            return
+        self._declined = self._check()
+        if not self._declined:
             self._rank = find_rank(self._vllm_config)
-            self._worker = Worker(self._read_caches(), self.monitor)
-            self._active = True
+            try:
+                self._worker = Worker(self._read_caches(), self.monitor)
+                self._active = True
+            except Unsupported as error:
+                self._declined = str(error)
+
+    def why_declined(self) -> str | None:
+        """Called by the scheduler side, at start-up."""
+        return self._declined
 
     @guarded()
     def unregister_kv_caches(self) -> None:

@@ -18,21 +18,54 @@ FULL = {
     "FullAttentionManager",
     "FullAttentionSpec",
     "MLAAttentionSpec",
+    "SelfAddressedMLASpec",
 }
 STATES = {"MambaSpec", "MambaManager"}
-WINDOWS = {
+# A drafter's window, which is read only before a request's last token.
+DRAFT_WINDOWS = {"DFlashSlidingWindowManager"}
+WINDOWS = DRAFT_WINDOWS | {
     "ChunkedLocalAttentionManager",
     "ChunkedLocalAttentionSpec",
     "SlidingWindowManager",
     "SlidingWindowMLASpec",
     "SlidingWindowSpec",
 }
+# The tokens that are not compressed yet. A block's end leaves none, so a hit there needs nothing.
+RINGS = {"CircularBufferManager", "CircularBufferSpec"}
+_WHY_NOT = {
+    "its KV comes from an encoder": ("CrossAttentionManager", "CrossAttentionSpec"),
+    "it keeps no KV": ("EncoderOnlyAttentionSpec",),
+    "its KV depends on where the prompt ended": ("RSWAManager", "RSWASpec"),
+    "it holds hidden states for another connector": ("HiddenStateCacheSpec",),
+    # Every request reads the sinks from the first blocks, and nothing keeps those out of the pool.
+    "vLLM lets requests overwrite its sinks": ("SinkFullAttentionManager", "SinkFullAttentionSpec"),
+    "HiSparse has a host pool of its own": (
+        "HiSparseHotManager",
+        "HiSparseHotPageSpec",
+        "HiSparseHotSpec",
+        "HiSparsePageSpec",
+        "HiSparseResidentManager",
+        "HiSparseResidentSpec",
+        "HiSparseSourceManager",
+    ),
+}
+DECLINED = {kind: reason for reason, kinds in _WHY_NOT.items() for kind in kinds}
+KNOWN = FULL | STATES | WINDOWS | RINGS | DECLINED.keys()
 
 
 def why_not_cacheable(config: "VllmConfig", groups: Sequence[CacheGroup]) -> str | None:
     kinds = {kind for group in groups for kind in group.kinds}
+    for kind in sorted(kinds & DECLINED.keys()) + sorted(kinds - KNOWN):
+        return f"a KV cache is of kind {kind}, and {DECLINED.get(kind, 'UCM does not know that')}"
+    parallel, replays = config.parallel_config, any(group.replay_tokens for group in groups)
+    uncached = [group.kinds for group in groups if not group.cached]
     reasons = {
         "this model has no KV cache": not groups,
+        "vLLM keeps a KV cache off the device": not all(group.on_device for group in groups),
+        "vLLM reuses none of this model's KV": len(uncached) == len(groups),
+        "vLLM rebuilds a KV cache in a way that UCM does not know": not all(
+            each & RINGS or (each & WINDOWS and replays) for each in uncached
+        ),
         "vLLM needs each cached token's routed experts, which UCM does not keep": compat.flag(
             config, "routed experts"
         ),
@@ -52,26 +85,27 @@ def why_not_cacheable(config: "VllmConfig", groups: Sequence[CacheGroup]) -> str
         "vLLM keeps no recurrent state at block ends unless prefix caching is on": not all(
             group.keeps_states for group in groups
         ),
+        "this recurrent state is rebuilt by replay, from data outside its blocks": compat.flag(
+            config, "replay"
+        ),
+        # Their hits would have to agree.
+        "the external launcher gives each rank a scheduler of its own": parallel.world_size > 1
+        and parallel.distributed_executor_backend == "external_launcher",
+        # UCM's calls to the workers could overtake the steps that are under way.
+        "this vLLM reports nothing from a pipeline on Ray": compat.IS_LEGACY
+        and parallel.distributed_executor_backend == "ray"
+        and parallel.pipeline_parallel_size > 1
+        and not compat.runner_carries_reports(),
+        "a defragmenter moves blocks; turn prefix caching on": compat.moves_blocks(),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def check_engine(config: "VllmConfig", groups: Sequence[CacheGroup]) -> None:
-    parallel = config.parallel_config
     refused = {
         "context parallelism": compat.flag(config, "context parallelism") > 1,
         "an engine whose ranks span hosts": compat.flag(config, "hosts") > 1,
-        # Each rank then has a scheduler of its own, and their hits would have to agree.
-        "the external launcher with several ranks": parallel.world_size > 1
-        and parallel.distributed_executor_backend == "external_launcher",
-        "recurrent state that is rebuilt by replay": compat.flag(config, "replay"),
-        "a defragmenter that moves blocks; turn prefix caching on": compat.moves_blocks(),
     }
-    for group in groups:
-        for kind in sorted(group.kinds - FULL - STATES - WINDOWS):
-            refused[f"a KV cache of kind {kind}"] = True
-        if not group.reusable:
-            refused[f"a {min(group.kinds)} that vLLM rebuilds or keeps off the device"] = True
     for feature, present in refused.items():
         if present:
             raise Unsupported(f"UCM does not support {feature}")

@@ -21,6 +21,8 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
+    """One without layers is *skipped*: it keeps vLLM's number, and has no chunks."""
+
     block_tokens: int
     block_rows: int
     layers: tuple[Layer, ...]
@@ -31,7 +33,7 @@ class Group:
 
     @property
     def encoding(self) -> str:
-        return "plain" if self.plain else "packed"
+        return "skipped" if not self.layers else "plain" if self.plain else "packed"
 
     @cached_property
     def row_bytes(self) -> int:
@@ -43,7 +45,7 @@ class Group:
     def columns(self) -> dict[tuple[str, int], int]:
         """Where each (layer, head) starts. Heads come first, so a rank's share is one range."""
         columns, column = {}, 0
-        for head in range(max(layer.heads for layer in self.layers)):
+        for head in range(max((layer.heads for layer in self.layers), default=0)):
             for layer in self.layers:
                 if head < layer.heads:
                     columns[layer.name, head] = column
@@ -75,6 +77,7 @@ def merge(ranks: Sequence[RankLayout]) -> tuple[Group, ...]:
     groups = []
     for parts in zip(*(rank.groups for rank in ranks), strict=True):
         shapes = {(part.block_tokens, part.block_rows) for part in parts if part.layers}
+        shapes = shapes or {(parts[0].block_tokens, 0)}
         layers = {layer for part in parts for layer in part.layers}
         if len(shapes) != 1 or len({layer.name for layer in layers}) != len(layers):
             raise Unsupported("the ranks lay out one cache group in different ways")

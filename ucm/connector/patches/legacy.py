@@ -17,7 +17,6 @@ from vllm.v1.request import RequestStatus
 from ucm import runtime
 from ucm.connector import compat, connector, metrics
 from ucm.connector.connector import guarded
-from ucm.connector.layout.groups import Unsupported
 from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import around, before, expect
@@ -41,11 +40,6 @@ class UCMConnector(connector.UCMConnector):
         if not self._startup:
             return
         host = self._engine.scheduler
-        parallel = vllm_config.parallel_config
-        uses_ray = parallel.distributed_executor_backend == "ray"
-        if uses_ray and parallel.pipeline_parallel_size > 1 and not self._by_runner:
-            # Its calls can overtake the steps that are under way.
-            raise Unsupported("UCM does not support pipeline parallelism on Ray in this vLLM")
         self._host: Any = host
         self._manager: Any = None
         self._ended: list[tuple[str, bool]] = []  # Loads, by request id, that vLLM must hear of.

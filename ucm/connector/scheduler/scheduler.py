@@ -57,6 +57,7 @@ class Scheduler:
     stats: StatsReporter
     monitor: Monitor
     decode_tokens: int  # The most that a decoding request computes in a step.
+    replay_tokens: int  # vLLM computes so many of a hit's last tokens again.
     _unplaced: bool = False  # In this step, vLLM had its answer for a request, but no blocks.
     # Nothing is under way, so until this time a step in which all requests decode needs no work.
     # Any event of a request sets it to 0.
@@ -261,7 +262,7 @@ class Scheduler:
         request, saves, running = state.request, state.saves, state.phase
         start = request.num_computed_tokens
         if not isinstance(running, Running):
-            running = state.run(start)
+            running = state.run(start + self.replay_tokens if start else 0)
             if not self.keys.trusts_caches(running.reuses_device, compat.has_media(request)):
                 saves.stop()
         end = start + tokens

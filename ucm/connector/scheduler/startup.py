@@ -62,6 +62,7 @@ class Startup:
         self._config, self._settings = config, settings
         self._engine, self._monitor = engine, monitor
         self._transfer_config = compat.transfer_config(config)
+        self._groups = compat.cache_groups(config, cache_config)
         self._ranks = config.parallel_config.world_size
         recomputes = engine.recomputes_failed_loads
         self._why_no_sync = support.why_no_sync_loads(config, cache_config, recomputes)
@@ -104,15 +105,20 @@ class Startup:
 
     def _lay_out(self, ranks: list[RankLayout], manager: "KVCacheManager") -> ChunkLayout:
         if len(ranks) != self._ranks:
-            raise Unsupported("this model runner does not hand its KV cache to a connector")
-        rules = [
-            Rule(compat.skipped_tokens(single), type(single).__name__ in support.STATES)
-            for single in manager.coordinator.single_type_managers
-        ]
+            reason = "this model runner does not hand its KV cache to a connector"
+            raise Unsupported(next(iter(self._engine.on_connectors("why_declined")), reason))
+        groups, rules = merge(ranks), []
+        singles = manager.coordinator.single_type_managers
+        for group, theirs, single in zip(groups, self._groups, singles, strict=True):
+            if theirs.cached and not group.layers:
+                raise Unsupported("a cache group has no layer with a cache of its own")
+            kind = type(single).__name__
+            traits = (kind in support.STATES, kind in support.DRAFT_WINDOWS, theirs.replay_tokens)
+            rules.append(Rule(compat.skipped_tokens(single), *traits))
         # vLLM does not zero a block that is loaded, and a tail would leave old bytes behind it.
         tails = not compat.zeroes_blocks(manager.kv_cache_config)
         lookahead = compat.drafts(self._config).lookahead
-        return ChunkLayout(merge(ranks), rules, self._settings, lookahead, tails)
+        return ChunkLayout(groups, rules, self._settings, lookahead, tails)
 
     def _assemble(self, layout: ChunkLayout, manager: "KVCacheManager") -> Scheduler:
         config, settings, monitor = self._config, self._settings, self._monitor
@@ -130,7 +136,9 @@ class Startup:
         seats = config.scheduler_config.max_num_seqs
         traits = Traits(self.sync_budget, compat.async_load_steps(config), seats)
         chooser = LoadChooser(traits, speeds, states, census)
-        load_options = LoadOptions(settings.load_timeout, self._engine.recomputes_failed_loads)
+        drafts = [manager.coordinator.single_type_managers[group] for group in layout.drafts]
+        streams = self._engine.recomputes_failed_loads
+        load_options = LoadOptions(settings.load_timeout, streams, drafts)
         loads = LoadManager(layout, keys, link, jobs, speeds, chooser, load_options, monitor)
 
         names = {"model": config.model_config.served_model_name, "namespace": settings.namespace}
@@ -158,6 +166,7 @@ class Startup:
             stats=StatsReporter(link, readiness, monitor, exports),
             monitor=monitor,
             decode_tokens=decode_tokens,
+            replay_tokens=layout.replay,
         )
 
     def _connect(self, scheduler: Scheduler) -> None:

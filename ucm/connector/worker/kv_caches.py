@@ -1,4 +1,4 @@
-"""Reads a worker's KV cache tensors and specs as planes. What it does not know, it refuses."""
+"""Reads a worker's KV cache tensors and specs as planes. It never guesses at a layout."""
 
 import hashlib
 import os
@@ -125,9 +125,9 @@ class KVCaches:
         self._groups: list[list[_Cache]] = []
         shapes = []
         for group in compat.cache_groups(config, kv_cache_config):
-            layers = group.specs.items()
+            layers = group.specs.items() if group.cached else ()
             caches = [c for name, spec in layers for c in self._read(name, spec, tensors[name])]
-            if len({cache.pages.shape[2] for cache in caches}) > 1:
+            if group.mixes_rows or len({cache.pages.shape[2] for cache in caches}) > 1:
                 caches = [_as_one_row(cache) for cache in caches]
             if len({len(cache.pages) for cache in caches}) > 1:
                 raise Unsupported("UCM does not support several kernel block sizes in one group")
@@ -191,7 +191,9 @@ class KVCaches:
         if not hasattr(spec, "num_kv_heads"):  # Recurrent state.
             return size if getattr(spec, "tp_replicated", False) else 1
         shards = compat.tp_shards(spec)
-        if shards is None and spec.num_kv_heads == 1 and self._heads_are_uniform():
+        # A compressed cache is an indexer's, whose heads are not the model's.
+        one_head = spec.num_kv_heads == 1 and getattr(spec, "tokens_per_state", 1) <= 1
+        if shards is None and one_head and self._heads_are_uniform():
             shards = self._config.model_config.get_total_num_kv_heads()
         return int(size // shards) if shards and size % shards == 0 else 1
 

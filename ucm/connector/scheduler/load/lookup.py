@@ -105,6 +105,7 @@ class Lookup:
         self.hit = Hit()
         self.miss = MissReason.ABSENT  # Why the hit goes no further.
         self.stored = 0  # Whole chunks of full attention up to this token need no save.
+        self.ends: list[int] = []  # Where full attention would let a hit end, furthest first.
         self.found: Found | None = None  # The store's last answer.
         self.done = False
         self.takes_long = False  # What it waits for is not worth waiting for within a step.
@@ -168,7 +169,7 @@ class Lookup:
         frontier = None
         while frontier != (frontier := self._first_gap(needed)):
             yield from self._hash_to(frontier)
-            ends = self._ends(frontier)
+            self.ends = ends = self._ends(frontier)
             # Of the many windows or states that may be found here, a hit needs only one.
             yield from self._find(list(map(self._last_span, ends)), lease=not layout.local)
             if self._probe_size:  # One round trip, unless it finds something.
@@ -223,7 +224,9 @@ class Lookup:
         self._end_leases()
 
     def _await_prefiller(self, promised: int) -> Steps:
-        spans = self._layout.spans(promised, after=self._computed)
+        # The prefiller may lack the first chunk of a drafter's window, so that is not waited for.
+        tokens = self.question.num_tokens + self._layout.chunk
+        spans = self._layout.spans(promised, after=self._computed, tokens=tokens)
         yield from self._hash_to(promised)
         yield from self._find(spans)
         pause, fetching = PAUSE_SECONDS[0], False
@@ -260,9 +263,15 @@ class Lookup:
         layout, most = self._layout, self._probe_size
         if ends and ends[0] == self._top and self._tiers[self._last_span(ends[0])]:
             return []
+        # A shared prefix was saved where the stored whole chunks end.
+        shared = next((end for end in ends if end % layout.chunk == 0), 0) if layout.local else 0
         ranked = sorted(
             ends,
-            key=lambda end: (end != self._top, end % layout.checkpoint > 0, end % layout.block),
+            key=lambda end: (
+                end not in (self._top, shared),
+                end % layout.checkpoint > 0,
+                end % layout.block,
+            ),
         )
         chunks = [span for span in whole if not self._tiers.get(span)][: most // 2]
         lasts = [span for span in map(self._last_span, ranked) if not self._tiers.get(span)]
@@ -270,7 +279,7 @@ class Lookup:
 
     def _worthwhile(self, end: int) -> bool:
         gain = min(end, self.question.num_tokens - 1) - self._computed
-        return gain >= min(MIN_GAIN, self._layout.block - 1)
+        return end > self._layout.replay and gain >= min(MIN_GAIN, self._layout.block - 1)
 
     def _first_gap(self, spans: Iterable[Span]) -> int:
         whole = self._top // self._layout.chunk * self._layout.chunk
@@ -296,7 +305,8 @@ class Lookup:
         layout = self._layout
         start = (end - 1) // layout.chunk * layout.chunk
         for group in layout.states or layout.local:
-            if (first := layout.first_needed(group, end)) < end:
+            first = layout.first_needed(group, end)
+            if max(first, layout.first_read(group, self.question.num_tokens)) < end:
                 return Span(group, max(first, start), end)
         return Span((layout.full or layout.local)[0], start, end)
 
@@ -306,7 +316,7 @@ class Lookup:
         for end in ends:
             if end >= too_far or not self._tiers[self._last_span(end)]:
                 continue
-            spans = layout.spans(end, after=self._computed)
+            spans = layout.spans(end, after=self._computed, tokens=self.question.num_tokens)
             tiers = list(map(self._tiers.get, spans))
             bad = tiers.index(Tier.ABSENT) if Tier.ABSENT in tiers else len(spans)
             fit = self._fit(spans, self.room)

@@ -1,11 +1,12 @@
 """Answers vLLM's question "how many tokens do you have?", and turns the answer into a load."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ucm import runtime
+from ucm.connector import compat
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import AsyncLoad, SyncLoad
@@ -14,12 +15,16 @@ from ucm.connector.scheduler.load.choice import LoadChooser, Mode
 from ucm.connector.scheduler.load.lookup import Learned, Limits, Lookup, Question
 from ucm.connector.scheduler.load.prefetch import Prefetcher
 from ucm.connector.scheduler.load.request_load import Release, RequestLoad
+from ucm.connector.scheduler.load.shared_prefix import SharedPrefixes
 from ucm.connector.scheduler.load.speeds import Speeds
 from ucm.connector.scheduler.state import Answer, Looking, Queued, RequestState, Status
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.protocol import LEASE_SHARE, Tier
+
+if TYPE_CHECKING:
+    from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 
 # What one step spends at most: on lookups, which hash and wait for replies that need no storage,
 # and on hashing the prompts that have just arrived.
@@ -34,6 +39,7 @@ MAX_EXPIRIES = 4  # Of leases, in one wait of one request.
 class LoadOptions(NamedTuple):
     timeout: float  # Seconds that a request may wait for storage.
     streams: bool  # A stream can fail after its promise, so vLLM must be set to recompute.
+    draft_windows: Sequence["SingleTypeKVCacheManager"]  # vLLM's managers of those groups.
 
 
 class LoadManager:
@@ -50,7 +56,8 @@ class LoadManager:
     ) -> None:
         self._layout, self._link, self._jobs, self._monitor = layout, link, jobs, monitor
         self._keys, self._speeds, self._chooser = keys, speeds, chooser
-        self._timeout, self._may_stream = options
+        self._timeout, self._may_stream, self._draft_windows = options
+        self._shared_prefixes = SharedPrefixes(layout)
         self._prefetcher = Prefetcher(self._prefetch)
         self._lookups: dict[RequestState, Lookup] = {}  # Of requests in LOOKUP.
         self._loads: dict[RequestLoad, dict[Tier, int]] = {}  # With their tokens by tier.
@@ -102,7 +109,13 @@ class LoadManager:
             self._lookups[state] = self._look_up(state, looking.learned, computed, promised)
             state.await_prefiller()
         self._advance(lookup := self._lookups[state])
-        return self._answer(state, lookup, computed) if lookup.done else None
+        if not lookup.done:
+            return None
+        request = state.request
+        shared = self._shared_prefixes.find(request.request_id, lookup.question.chain, lookup.ends)
+        if shared > lookup.hit.end:
+            compat.extend_shared_prefix(request, shared)
+        return self._answer(state, lookup, computed)
 
     def lookup_of(self, state: RequestState) -> Lookup | None:
         return self._lookups.get(state)
@@ -117,6 +130,11 @@ class LoadManager:
         if not is_async:
             promise = SyncLoad(None, table[0][start // self._layout.groups[0].block_tokens :])
         job = self._jobs.add(promise, partial(self._end, state, None))
+        # vLLM has allocated a drafter's whole window. The load fills only what the request reads,
+        # and the other blocks would get into vLLM's prefix cache unfilled.
+        for manager in self._draft_windows:
+            length = self._lookups[state].question.num_tokens
+            manager.remove_skipped_blocks(state.request.request_id, length)
         load = RequestLoad(self._layout, self._lookups.pop(state), table, start, start + tokens)
         job.on_done = partial(self._end, state, load)
         self._loads[load] = by_tier = load.tokens_by_tier()

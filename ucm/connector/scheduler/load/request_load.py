@@ -107,11 +107,12 @@ class RequestLoad:
             self._lookup.connection.release(part)
 
     def _moves(self, slots: dict[Span, Slot]) -> list[Move]:
-        moves = []
+        moves, tokens = [], self._lookup.question.num_tokens
         for (index, first, last), slot in slots.items():
             group, blocks = self._layout.groups[index], self._table[index]
             size, rows = group.block_tokens, group.block_rows
-            start, stop = max(first, self._start), min(last, len(blocks) * size)
+            start = max(first, self._start, self._layout.first_read(index, tokens))
+            stop = min(last, len(blocks) * size)
             if start < stop:
                 ids = blocks[start // size : -(-stop // size)]
                 position, count = (start - first) * rows // size, (stop - start) * rows // size

@@ -131,7 +131,8 @@ class SavePlanner:
             return {prompt: {}} if prompt <= end else {}
         if not layout.states:
             checkpoints = range(start + -start % layout.checkpoint, end + 1, layout.checkpoint)
-            candidates = [*checkpoints, prompt, end // layout.block * layout.block]
+            latest = end // layout.block * layout.block
+            candidates = [*checkpoints, self._shared_prefix_end(state), prompt, latest]
             return {boundary: {} for boundary in candidates if start <= boundary <= end}
         # A state exists only where a request resumed, where a step ends, and where vLLM says so.
         found: dict[int, Known] = {}
@@ -153,9 +154,12 @@ class SavePlanner:
         early = layout.block if layout.states and layout.lookahead else 0
         return (
             prompt - early <= boundary <= prompt
-            or boundary == compat.shared_prefix_end(state.request)
+            or boundary == self._shared_prefix_end(state)
             or boundary // layout.checkpoint > previous // layout.checkpoint
         )
+
+    def _shared_prefix_end(self, state: RequestState) -> int:
+        return compat.shared_prefix_end(state.request) // self._layout.block * self._layout.block
 
     def _last_spans(self, state: RequestState) -> tuple[list[Span], Known]:
         """The chunks up to the last boundary of a request that has ended."""
@@ -192,14 +196,17 @@ class SavePlanner:
             self._holds.setdefault(state, []).append(Hold(end, pieces, is_tentative))
 
     def _take(self, state: RequestState, spans: list[Span], known: Known) -> Pieces | None:
-        """Take a reference on the blocks of all these spans, unless vLLM has freed one."""
+        """Take a reference on the blocks of all these spans, unless vLLM has freed one. Of a
+        drafter's window it keeps only the end, and any part of that may serve a hit."""
         table = self._manager.coordinator.get_blocks(state.request.request_id)
         pieces: Pieces = {}
         for span in spans:
             size = self._layout.groups[span.group].block_tokens
             places = range(span.start // size, -(-span.stop // size))
-            pieces[span] = [known.get((span.group, i)) or table[span.group][i] for i in places]
-            if any(block.is_null for block in pieces[span]):
+            blocks = [known.get((span.group, i)) or table[span.group][i] for i in places]
+            if not any(block.is_null for block in blocks):
+                pieces[span] = blocks
+            elif span.group not in self._layout.drafts:
                 return None
         self._block_refs.add(pieces)
         return pieces
