@@ -71,6 +71,7 @@ def hpu(monkeypatch, _out_of_tree):
 @pytest.fixture(autouse=True)
 def _out_of_tree(monkeypatch):
     platform = SimpleNamespace(is_out_of_tree=lambda: True, device_name="maca")
+    platform.fp8_dtype = lambda: torch.float8_e4m3fn
     monkeypatch.setattr(compat, "current_platform", platform)
 
 
