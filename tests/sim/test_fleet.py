@@ -8,6 +8,7 @@ from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.test_lifecycle import faults, seconds_to_answer
 from tests.sim.versions import KINDS
+from ucm.store.protocol import Tier
 
 
 @pytest.fixture
@@ -210,9 +211,10 @@ def test_a_producers_chunks_overtake_others_on_their_way_out(sim):
     for _ in range(10):
         sim.submit(sim.text(380))
     sim.drain()
-    backlog, sim.engine = sim.world.server.service.cache.remote.dirty, None
+    remote = sim.world.server.service.cache.lower[Tier.REMOTE]
+    backlog, sim.engine = remote.dirty, None
     sim.start(Shape(role="kv_producer"))  # On the same store.
     sim.submit(sim.text(65))
     sim.drain()
-    sim.world.run_until(lambda: not sim.world.server.service.cache.remote._urgent)
+    sim.world.run_until(lambda: not remote._urgent)
     assert len(backlog) > 40

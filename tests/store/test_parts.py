@@ -155,6 +155,7 @@ anything = st.recursive(
     max_leaves=8,
 )
 new_chunks = st.lists(st.tuples(keys, st.integers(-1, 1 << 21), st.binary(max_size=3)), max_size=3)
+turn_ends = st.tuples(keys, st.lists(keys, max_size=2))
 calls = st.one_of(
     st.tuples(st.sampled_from(list(_BY_NAME)), anything),
     st.tuples(st.just("reserve"), st.lists(keys, max_size=3), new_chunks, st.booleans()),
@@ -163,6 +164,8 @@ calls = st.one_of(
     st.tuples(st.just("lease"), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("claim"), st.lists(keys, max_size=3), st.integers(-1, 4), anything),
     st.tuples(st.just("awaits"), st.lists(st.text(max_size=3), max_size=2) | anything),
+    st.tuples(st.sampled_from(["idle", "use"]), st.lists(st.integers(0, 4), max_size=3)),
+    st.tuples(st.just("turn"), keys, st.lists(keys, max_size=3), st.lists(turn_ends, max_size=2)),
     st.tuples(st.just("pin"), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("erase"), st.lists(anything, min_size=4, max_size=4), st.booleans()),
     st.just(("erase", [None] * 4, False)),

@@ -22,6 +22,7 @@ T = TypeVar("T")
 PING_SECONDS = 0.25  # A server that leaves calls unanswered for this long is pinged.
 SILENT_SECONDS = 2.0  # Once a ping has been unanswered for this long, calls fail.
 KILL_SECONDS = 10.0  # And after this long, a private server is killed to make way for a new one.
+THAW_SECONDS = 0.5  # After a longer pause between polls, an answer gets this long to be read.
 IDLE_WATCH_SECONDS = 0.1  # The pause between checks for the server's end, while no call waits.
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -80,13 +81,17 @@ class Connection(Caller):
         self._ids = count(1)
         self._calls: dict[int, Call[Any]] = {}  # Those not answered yet, by id.
         self._can_claim = True  # Until the server turns out to be older than that message.
-        self._quiet_since = self._watched_at = 0.0
+        self._unknown: set[type] = set()  # Other requests that it has turned out not to know.
+        self._quiet_since = self._watched_at = self._thawed_at = 0.0
         self._ping: tuple[int, float] | None = None  # The unanswered ping's id, and when it went.
 
     def ask(self, request: Request[T]) -> Call[T]:
         call = Call(next(self._ids), request)
         if self.silent or self.lost:
             call.done, call.error, call.held = True, "the store does not answer", False
+            return call
+        if type(request) in self._unknown:
+            call.done, call.error, call.held = True, protocol.UNKNOWN_CALL, False
             return call
         if not self._calls:
             self._quiet_since = runtime.now()
@@ -130,11 +135,17 @@ class Connection(Caller):
         now = runtime.now()
         if not self._calls and not self._ping and now < self._watched_at + IDLE_WATCH_SECONDS:
             return
+        # If this process was stopped, so was the thread that sends its pings and takes in the
+        # answers. It must not end a healthy server, which other ranks may share.
+        if self._ping and now - self._watched_at > THAW_SECONDS and self._thawed_at < self._ping[1]:
+            self._thawed_at = now
         self._watched_at = now
-        if self._ping and now - self._ping[1] > KILL_SECONDS:
-            self.wire.kill_server()
+        if self.wire.broken():
             self.lost = True
-        elif self.wire.broken():
+        elif self._ping and now - self._thawed_at < THAW_SECONDS:
+            return
+        elif self._ping and now - self._ping[1] > KILL_SECONDS:
+            self.wire.kill_server()
             self.lost = True
         elif self._ping:
             self.silent = now - self._ping[1] > SILENT_SECONDS
@@ -152,6 +163,8 @@ class Connection(Caller):
         call.done, call.error = True, error
         if error:
             call.held = False
+            if error == protocol.UNKNOWN_CALL:
+                self._unknown.add(type(request))
         elif isinstance(request, messages.Claim) and call.as_find:
             found = messages.read_result(messages.Find(request.keys), result)
             call.result, call.held = Claimed(found, [None] * len(request.keys)), False

@@ -17,6 +17,7 @@ from ucm.store.protocol import Count, Key, StoreError
 T = TypeVar("T")
 
 Keys = Annotated[list[Key], Meta(max_length=protocol.MAX_KEYS)]
+CallIds = Annotated[list[int], Meta(max_length=protocol.MAX_HOLDS)]
 Timeout = Annotated[float, Meta(ge=0, le=protocol.MAX_TIMEOUT)]  # Seconds.
 Awaited = Annotated[str, Meta(max_length=protocol.MAX_AWAITED_LENGTH)]
 
@@ -57,6 +58,19 @@ class Lease(Request[list[protocol.Slot | None]]):
     timeout: Timeout
 
 
+class Idle(Request[None]):
+    """The client will not touch what these leases hold, until `Use` has allowed it. Should the
+    client fall silent, the server may end them."""
+
+    calls: CallIds
+
+
+class Use(Request[bool]):
+    """Whether the answers to all these idle leases still hold. If so, they hold until `Release`."""
+
+    calls: CallIds
+
+
 class Reserve(Request[protocol.Reserved]):
     """Slots to fill with the new chunks of a chain, until `Commit` or `Release`."""
 
@@ -83,6 +97,14 @@ class Finish(Message):
     chain: Keys
     ends: Keys  # The request's chunks that its next turn's chain will not hold.
     reply: int  # Tokens that the request generated.
+
+
+class Turn(Request[None]):
+    """Tell of an ended request as a turn of a chat, whose older tails can then be deleted."""
+
+    prompt: Key  # The same for a retry.
+    passed: Keys  # The key of an `End` at each token where the turn before may have had one.
+    ends: Annotated[list[protocol.End], Meta(max_length=protocol.MAX_ENDS)]
 
 
 class Pin(Message):

@@ -18,6 +18,8 @@ MAX_HOLDS = 8192  # Leases, reservations and unanswered calls of one session.
 MAX_TIMEOUT = 600.0  # Seconds.
 MAX_AWAITED = 8  # Texts in which an engine says what it waits for.
 MAX_AWAITED_LENGTH = 200  # Characters of each such text.
+MAX_ENDS = 8  # Of one turn of a chat.
+MAX_GROUPS = 64  # Tails at one such end.
 LEASE_SHARE = 0.75  # The part of the pool that leases may hold. The rest keeps saves moving.
 
 STORED = -1  # In place of an offset: the store has this chunk already.
@@ -79,6 +81,13 @@ class Reserved(NamedTuple):
     # None while saves are paused.
     offsets: list[int] | None
     room_soon: bool  # The list is short, but more room is about to come free.
+
+
+class End(NamedTuple):
+    """A token up to which a request has saved, and from which a later one can go on."""
+
+    key: Key  # Of the first cache group's chunk that ends there.
+    tails: Annotated[list[Key], Meta(max_length=MAX_GROUPS)]  # Empty after a whole chunk.
 
 
 class Reported(NamedTuple):

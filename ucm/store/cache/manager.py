@@ -6,10 +6,12 @@ without those before it.
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 from ucm import runtime
+from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.catalog import Choice
 from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
 from ucm.store.protocol import LEASE_SHARE, STORED, Found, NewChunk, Reserved, Slot, Tier
@@ -22,23 +24,6 @@ URGENT_SECONDS = 0.05  # Other saves stand back this long for an urgent one that
 
 # Every hit waits for a slot to be made for each chunk. These take half the time of `Slot(...)`.
 _new_slot, _MEMORY = partial(tuple.__new__, Slot), Tier.MEMORY
-
-
-@dataclass(eq=False)
-class Lease:
-    keys: list[bytes] = field(default_factory=list)
-    answer: Callable[[list[Slot | None]], None] = lambda _: None
-    hurry_at: float = 0.0  # From this time on, it takes what room there is.
-    deadline: float = 0.0
-    chunks: dict[bytes, Chunk] | None = None  # None while it waits for room.
-    sources: dict[bytes, Tier] = field(default_factory=dict)  # Where chunks are being read from.
-
-
-@dataclass(eq=False)
-class Reservation:
-    chain: list[bytes]
-    urgent: bool
-    lengths: dict[Chunk, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -64,11 +49,6 @@ class Cache:
         self._reading: dict[Chunk, Tier] = {}  # Each with the tier that it comes from.
         self._lease_wants_room = False
         self._urgent_until = 0.0  # Until this time, room is kept for an urgent save.
-
-    @property
-    def remote(self) -> LowerTier | None:
-        """For tests that watch that tier's backlog."""
-        return self.lower.get(Tier.REMOTE)
 
     def find(self, keys: list[bytes], answer: Callable[[Found], None]) -> None:
         """Answers from what is known here: at once, unless a tier has no index yet."""
@@ -104,10 +84,10 @@ class Cache:
         slots. Returns each key's slot, or None."""
         memory, leased = self.memory, dict[bytes, Chunk]()
         slots: list[Slot | None] = [None] * len(keys)
-        lease.chunks = leased
+        lease.chunks, lease.answered = leased, True
         if "loads" in self.paused or memory.chunks.keys().isdisjoint(keys):
             return slots
-        allowance = self._lease_limit - memory.leased_bytes
+        allowance = self._allowance(in_memory=True)
         for position, chunk in enumerate(map(memory.chunks.get, keys)):
             if chunk is None or chunk.length is None:
                 continue
@@ -120,6 +100,10 @@ class Cache:
             slots[position] = _new_slot((chunk.offset + HEADER_BYTES, chunk.length, _MEMORY))
         memory.lease(leased.values())
         return slots
+
+    def use(self, lease: Lease) -> bool:
+        """End a lease's idle time. False if it has expired for good."""
+        return lease.use(self.memory, self._allowance(in_memory=True))
 
     def reserve(
         self, chain: list[bytes], new: list[NewChunk], urgent: bool = False
@@ -164,8 +148,11 @@ class Cache:
     def commit(self, reservation: Reservation) -> None:
         for chunk, length in reservation.lengths.items():
             chunk.length = length
+            if not self.memory.restore(chunk):  # Another has saved it, while this client was away.
+                self.memory.drop(chunk)
+        saved = [chunk for chunk in reservation.lengths if not chunk.dropped]
         for lower in self.lower.values():
-            lower.add(reservation.lengths, reservation.urgent)
+            lower.add(saved, reservation.urgent)
         self._use(reservation.chain, reservation.urgent)
         for chunk in reservation.lengths:
             self.memory.release(chunk)
@@ -194,6 +181,14 @@ class Cache:
             memory.drop(chunk)
         return chosen
 
+    def discard(self, keys: list[bytes]) -> None:
+        """Delete chunks that nobody is expected to want. One that is held stays in memory."""
+        for chunk in filter(None, map(self.memory.chunks.get, keys)):
+            if not chunk.ref_count:
+                self.memory.drop(chunk)
+        for tier in self.lower.values():
+            tier.discard(keys)
+
     def forget(self, keys: list[bytes]) -> None:
         """The lower tiers have lost these."""
         for tier in self.lower.values():
@@ -215,10 +210,11 @@ class Cache:
         self._lease_wants_room = False
         overtaken = False
         for lease in list(self._unanswered):
-            if lease.chunks is None and not self._admit(lease, overtaken):
+            if lease.chunks is None and not lease.away and not self._admit(lease, overtaken):
                 overtaken = True
-            elif not self._filling(lease) or runtime.now() >= lease.deadline:
+            elif not self._incomplete(lease) or runtime.now() >= lease.deadline:
                 self._unanswered.remove(lease)
+                lease.answered = True
                 lease.answer([self._slot(lease, key) for key in lease.keys])
 
     def flushed(self) -> bool:
@@ -277,7 +273,17 @@ class Cache:
         return Tier.ABSENT
 
     def _holding(self) -> bool:
-        return bool(self.memory.held_bytes) or self._lease_wants_room
+        return self.memory.held_bytes > self.memory.stranded_bytes or self._lease_wants_room
+
+    def _lease_room(self) -> int:
+        """The bytes that leases may hold, besides what is stranded."""
+        return int((self.memory.pool.size - self.memory.stranded_bytes) * LEASE_SHARE)
+
+    def _allowance(self, in_memory: bool) -> int:
+        """The bytes that may be leased now. Leases that wait for a lower tier take nothing away
+        from a hit that is `in_memory`, which needs no room."""
+        reading = sum(lease.size for lease in self._unanswered) if in_memory else 0
+        return self._lease_room() + self.memory.stranded_bytes + reading - self.memory.leased_bytes
 
     def _size(self, key: bytes) -> int:
         """The bytes of the slot that a chunk has or needs; 0 if no tier has it."""
@@ -291,16 +297,23 @@ class Cache:
         """Take all of a lease's room at once, because partial leases could starve each other."""
         memory = self.memory
         hurry = runtime.now() >= lease.hurry_at
+        if overtaking and lease.lacks and lease.lacks not in memory.chunks and not hurry:
+            return False  # As it would below, after a look at every key.
+        absent = (key for key in lease.keys if key not in memory.chunks)
+        lease.lacks = next(takewhile(self._tier, absent), b"")
+        chunks = filter(None, map(memory.chunks.get, lease.keys))
+        in_memory = not lease.lacks and not any(chunk.filling for chunk in chunks)
+        room, allowance = self._lease_room(), self._allowance(in_memory)
         wanted: dict[bytes, int] = {}
         total = to_lease = to_hold = 0
         for key in dict.fromkeys(lease.keys):
             size, chunk = self._size(key), memory.chunks.get(key)
-            total += size
-            if not size or total > self._lease_limit:
+            total += 0 if chunk in memory.stranded else size
+            if not size or total > room:
                 break
             to_lease += 0 if chunk and chunk.leases else size
             to_hold += 0 if chunk and chunk.ref_count else size
-            if memory.leased_bytes + to_lease > self._lease_limit:
+            if to_lease > max(allowance, 0):
                 if hurry:
                     break
                 return False
@@ -312,7 +325,7 @@ class Cache:
                 return False
             if overtaking:  # Only a hit in memory goes ahead of those that wait.
                 return False
-        lease.chunks = present
+        lease.chunks, lease.size = present, 0 if in_memory else to_lease
         memory.lease(present.values())
         for key, size in wanted.items():
             if key not in present:
@@ -341,8 +354,10 @@ class Cache:
             chunk.key, self.memory.slot(chunk), done, partial(self.memory.release, chunk)
         )
 
-    def _filling(self, lease: Lease) -> bool:
-        return any(chunk.filling for chunk in reversed((lease.chunks or {}).values()))
+    def _incomplete(self, lease: Lease) -> bool:
+        if lease.chunks is None:
+            return True
+        return any(chunk.filling and not chunk.overdue for chunk in reversed(lease.chunks.values()))
 
     def _slot(self, lease: Lease, key: bytes) -> Slot | None:
         chunk = (lease.chunks or {}).get(key)

@@ -9,10 +9,13 @@ from functools import partial
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import messages, protocol
-from ucm.store.cache.manager import Cache, Lease, Reservation
+from ucm.store.cache.holds import Lease, Reservation
+from ucm.store.cache.manager import Cache
 from ucm.store.cache.retention import Expiry, Pinned
+from ucm.store.cache.turns import Turns
 from ucm.store.config import Tiers
 from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier
+from ucm.store.server.absence import Absences
 from ucm.store.server.status import Status
 from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.disk.files import DEPTH, ChunkFiles
@@ -38,11 +41,15 @@ _STAY_OPEN = (
 class Session:
     send: Callable[[bytes], None]
     holds: dict[int, Lease | Reservation] = field(default_factory=dict)  # By the id of their call.
+    heard_at: float = 0.0  # When its last message came.
     is_engine: bool = False
     awaited: list[str] = field(default_factory=list)  # What its engine is not ready without.
     finding: int = 0  # Finds and probes that are not answered yet.
     flushing: list[int] = field(default_factory=list)  # The ids of the flushes that wait.
     lost: int = 0  # The cache's `chunks_lost` at this session's start, or at its last flush.
+
+    def lease(self, call: int) -> Lease | None:
+        return hold if isinstance(hold := self.holds.get(call), Lease) else None
 
     def reply(self, call: int, result: object, error: str | None = None) -> None:
         self.send(protocol.encode(call, error, result))
@@ -74,6 +81,8 @@ class Service:
         )
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)
+        self._absences = Absences(memory, self.monitor)
+        self._turns = Turns(self.cache.discard)
         self.status = Status(name, tiers, self.cache, self._pinned, self.monitor)
         self.sessions: dict[bytes, Session] = {}
         self._populated: Future[None] | None = None
@@ -83,13 +92,15 @@ class Service:
         self.sessions.setdefault(token, Session(send, lost=self.cache.chunks_lost()))
 
     def close_session(self, token: bytes) -> None:
-        holds = self.sessions.pop(token).holds
+        self._absences.end(session := self.sessions.pop(token))
+        holds = session.holds
         for hold in holds.values():
             self.cache.release(hold)
         holds.clear()
 
     def handle(self, session: Session, message: bytes) -> None:
         call = 0
+        self._absences.hear(session)
         try:
             match protocol.decode(message):
                 case [int(call), name, *arguments]:
@@ -107,6 +118,7 @@ class Service:
     def tick(self) -> None:
         self._expiry.tick()
         self._pinned.tick()
+        self._absences.tick(self.sessions.values())
         self.cache.tick()
         self.status.tick()
         for session in self.sessions.values():
@@ -167,6 +179,15 @@ class Service:
                 cache.probe(keys, timeout, found)
             case messages.Lease(chain, timeout):
                 session.holds[call] = cache.lease(chain, timeout, reply)
+            case messages.Idle(calls):
+                for lease in filter(None, map(session.lease, calls)):
+                    lease.idle = True
+                reply(None)
+            case messages.Use(calls):
+                reply(all(each and cache.use(each) for each in map(session.lease, calls)))
+            case messages.Turn(prompt, passed, ends):
+                self._turns.add(prompt, passed, ends)
+                reply(None)
             case messages.Reserve(chain, new, urgent):
                 session.holds[call], reserved = cache.reserve(chain, new, urgent)
                 reply(reserved)

@@ -1,6 +1,6 @@
 """The memory tier: the chunks in the pool, who holds them, and which go first."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +22,7 @@ class Chunk:
     dropped: bool = False
     ref_count: int = 0  # Leases, a reservation and file jobs. A held slot is never reused.
     leases: int = 0
+    overdue: bool = False  # Whoever fills it has fallen silent, so no lease waits for it.
 
     @property
     def filling(self) -> bool:
@@ -34,6 +35,9 @@ class Memory:
         self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()  # Least recently used first.
         self.held_bytes = 0
         self.leased_bytes = 0
+        # Chunks that silent clients hold, each with their number of holds. They count as leased.
+        self.stranded: Counter[Chunk] = Counter()
+        self.stranded_bytes = 0
         self._compactor = Compactor(pool)
         self._policy: Policy[bytes] = Policy()
         # The chunks of requests that have not ended, which the policy knows nothing of yet. Least
@@ -56,12 +60,26 @@ class Memory:
 
     def drop(self, chunk: Chunk) -> None:
         """Forget a chunk now, and free its slot when the last hold goes."""
-        del self.chunks[chunk.key]
+        self.withdraw(chunk)
         self._compactor.remove(chunk)
-        self._active.pop(chunk.key, None)
         chunk.dropped = True
         if not chunk.ref_count:
             self.pool.free(chunk.offset, chunk.size)
+
+    def withdraw(self, chunk: Chunk, overdue: bool = False) -> None:
+        """Let nobody find a chunk, so that another may take its key. It must be held or dropped."""
+        chunk.overdue = overdue
+        if self.chunks.get(chunk.key) is chunk:
+            del self.chunks[chunk.key]
+            self._active.pop(chunk.key, None)
+
+    def restore(self, chunk: Chunk) -> bool:
+        """Undo `withdraw`, if there was one. False if another chunk has the key."""
+        chunk.overdue = False
+        if self.chunks.setdefault(chunk.key, chunk) is not chunk:
+            return False
+        self._active.setdefault(chunk.key, self._added)
+        return True
 
     def touch(self, chain: Sequence[bytes]) -> None:
         """Mark a chain as used, its head last, so that its end is evicted first."""
@@ -109,6 +127,20 @@ class Memory:
             chunk.leases -= 1
             self.leased_bytes -= 0 if chunk.leases else chunk.size
             self.release(chunk)
+
+    def strand(self, chunks: list[Chunk]) -> None:
+        self.lease(chunks)
+        for chunk in chunks:
+            self.stranded_bytes += 0 if chunk in self.stranded else chunk.size
+            self.stranded[chunk] += 1
+
+    def unstrand(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self.stranded[chunk] -= 1
+            if not self.stranded[chunk]:
+                del self.stranded[chunk]
+                self.stranded_bytes -= chunk.size
+        self.end_lease(chunks)
 
     def _room(self, size: int, spare: Callable[[Chunk], bool]) -> int | None:
         """Allocate `size` bytes. Moving chunks costs a copy, so it waits until as much has been
