@@ -13,6 +13,8 @@ from vllm.lora.request import LoRARequest
 from tests.engine.models import VOCABULARY, save_adapter, save_image_model, save_model, tokens
 from tests.engine.offline import Offline, connector
 from ucm.bench.engine import transfer_config
+from ucm.connector.keys.hashing import root_of
+from ucm.connector.keys.identity import describe_engine
 from ucm.connector.keys.survey import survey_weights
 
 pytestmark = pytest.mark.engine
@@ -94,7 +96,9 @@ def test_deepseek_on_one_rank_reads_the_chunks_of_two_and_those_under_its_former
 
     def use_former_keys(llm):
         keys = connector(llm)._scheduler.keys
-        keys.root, keys.former_root = keys.former_root, None
+        config, layout = keys._config, keys._layout
+        as_rewritten = describe_engine(config, layout.groups, layout.chunk, "")
+        keys.root, keys.other_roots = root_of(as_rewritten, keys.weights.name()), []
         return llm.llm_engine.model_config.hf_config.rope_parameters["rope_type"]
 
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}

@@ -8,6 +8,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS, RUNNERS
+from ucm.connector.keys.manager import OtherRoot
 from ucm.connector.worker.worker import Worker
 from ucm.store import chunk
 
@@ -259,7 +260,7 @@ def test_the_longer_hit_counts_where_an_engine_also_reads_former_keys(sim, under
     sim.ask(prompt, wishes={"max_offload_tokens": under_own_keys})
     keys.root = former
     sim.ask(prompt[:150])
-    keys.root, keys.former_root = own, former
+    keys.root, keys.other_roots = own, [OtherRoot(former)]
     assert sim.ask(prompt)[0] == {"host": 199 if under_own_keys == 200 else 150}
-    keys.former_root = None
+    keys.other_roots = []
     assert sim.ask(prompt)[0] == {"host": 199}

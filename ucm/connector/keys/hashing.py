@@ -43,6 +43,10 @@ class Chain:
         self._links = [root]  # At each multiple of `chunk`.
         self._between: dict[int, bytes] = {}
 
+    def under(self, root: bytes) -> "Chain":
+        """The same request's keys from another root."""
+        return Chain(root, self._tokens, self._marks, self._chunk, self._lookahead)
+
     def key(self, span: Span) -> bytes:
         group, start, stop = span
         link = self._between.get(stop + self._lookahead) or self._link(stop + self._lookahead)

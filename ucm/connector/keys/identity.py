@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +31,10 @@ FILE_LOADERS = {
     "runai_streamer",
     "safetensors",
 }
+# These read the files that `model.safetensors.index.json` lists, or without it all safetensors.
+_INDEX_LOADERS = {"fastsafetensors", "hf", "instanttensor", "safetensors"}
+# vLLM's default. It decides only what is downloaded, and the files that are there are hashed.
+_IGNORE_PATTERNS = ["original/**/*"]
 # The fields of vLLM's configurations that decide KV bytes.
 _MODEL_SETTINGS = (
     "dtype",
@@ -61,23 +64,19 @@ _MEDIA_SETTINGS = (
     "video_pruning_method",
 )
 # Fields of a model's configuration that say only where it came from.
-_DEEPSEEK = re.compile("(DeepseekV(2|3|32)|AXK1)ForCausalLM|DeepSeekMTPModel")
 _WHEREABOUTS = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 
 
 def describe_engine(
-    config: "VllmConfig", groups: Sequence[Group], chunk: int, namespace: str, former: bool = False
+    config: "VllmConfig", groups: Sequence[Group], chunk: int, namespace: str
 ) -> str:
-    """All that decides KV bytes but the weights, as JSON. It names no path, rank or process.
-
-    The `former` description differs only for a model that has rewritten its configuration. Stored
-    chunks may have keys from it, so they are still read."""
+    """All that may decide KV bytes but the weights, as JSON. It names no path, rank or process."""
     speculative, drafts = config.speculative_config, compat.drafts(config)
     return canonical(
         {
             # A release may reorder a model's K, or repack a page, and say nothing.
             "vllm": compat.VERSION,
-            "models": [_describe_model(model, former) for model in _models(config)],
+            "models": [_describe_model(model) for model in models_of(config)],
             "draft": speculative.method if speculative and drafts.has_model else None,
             "lookahead": drafts.lookahead,
             "cache": pick(config.cache_config, _CACHE_SETTINGS),
@@ -97,8 +96,8 @@ def digest_weights(config: "VllmConfig", shared: MemoFolder | None = None) -> st
     for loader in map(compat.load_format, loaders):
         if loader not in FILE_LOADERS:
             raise Unkeyable(f"the {loader} loader reads weights that UCM cannot see")
-    digests = []
-    for model in _models(config):
+    digests, loader_name = [], "auto"
+    for model in models_of(config):
         if getattr(model, "model_weights", None):
             raise Unkeyable("the weights come from remote storage")
         local = os.path.isdir(model.model)
@@ -109,8 +108,18 @@ def digest_weights(config: "VllmConfig", shared: MemoFolder | None = None) -> st
         if local and any(file.changed_ns > _started_ns(config) for file in stamps):
             raise Unkeyable(f"files in {folder} are newer than the engine's start")
         digests.append(digest_files(stamps, shared))
-    # A folder can hold the weights twice, in formats that different loaders pick.
-    return canonical([compat.load_format(load), load.ignore_patterns, digests])
+        loader_name = _choice_of_files(folder, compat.load_format(load)) or loader_name
+    return canonical([loader_name, _IGNORE_PATTERNS, digests])
+
+
+def with_own_loader(weights: str, config: "VllmConfig") -> str:
+    """The name that goes with a whole description: it has the loader as it was given."""
+    before, files, digest = weights.partition(" files ")
+    if not files or "model_id " in before:
+        return weights
+    load = config.load_config
+    own = [compat.load_format(load), load.ignore_patterns, json.loads(digest)[2]]
+    return before + files + canonical(own)
 
 
 def canonical(value: object) -> str:
@@ -138,33 +147,26 @@ def pick(source: object, names: Sequence[str]) -> dict[str, object]:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _models(config: "VllmConfig") -> list["ModelConfig"]:
+def models_of(config: "VllmConfig") -> list["ModelConfig"]:
     """The model, and the draft model if there is one."""
     speculative = config.speculative_config if compat.drafts(config).has_model else None
     draft = speculative.draft_model_config if speculative else None
     return [config.model_config, draft] if draft else [config.model_config]
 
 
-def _describe_model(model: "ModelConfig", former: bool) -> dict[str, object]:
+def depends_on_length(model_config: str) -> bool:
+    """These kinds of RoPE choose their frequencies by the longest sequence allowed."""
+    return any(f'"{kind}"' in model_config for kind in ("longrope", "su", "dynamic"))
+
+
+def _describe_model(model: "ModelConfig") -> dict[str, object]:
     text = canonical(model.hf_config)
-    if not former and _rewrites_rope(model):
-        text = re.sub('"rope_type": "deepseek_(yarn|llama_scaling)"', '"rope_type": "yarn"', text)
-    # These kinds of RoPE choose their frequencies by the longest sequence allowed.
-    by_length = any(f'"{kind}"' in text for kind in ("longrope", "su", "dynamic"))
     return {
         "config": text,
-        "max_model_len": model.max_model_len if by_length else None,
+        "max_model_len": model.max_model_len if depends_on_length(text) else None,
         "media": pick(model.multimodal_config, _MEDIA_SETTINGS),
         **pick(model, _MODEL_SETTINGS),
     }
-
-
-def _rewrites_rope(model: "ModelConfig") -> bool:
-    """vLLM's DeepSeek layers turn any scaled RoPE into a kind of their own, chosen by the other
-    parameters, and write that into the configuration. It shows here only if the worker runs in the
-    scheduler's process, as with one rank."""
-    is_vllms = str(getattr(model.model_impl, "value", model.model_impl)) in ("auto", "vllm")
-    return is_vllms and model.use_mla and any(map(_DEEPSEEK.fullmatch, model.architectures))
 
 
 def _snapshot(model: "ModelConfig", download_dir: str | None) -> Path:
@@ -194,6 +196,21 @@ def _weight_files(folder: Path, loader: str) -> list[Path]:
         ".py",
     )
     return weights + [file for file in files if file.name.endswith(beside)]
+
+
+def _choice_of_files(folder: Path, loader: str) -> str | None:
+    """A folder can hold the weights twice, in formats that different loaders pick. None if this
+    loader reads the same of the `_weight_files` as `auto` would."""
+    names = {file.name for file in _weight_files(folder, loader)}
+    tensors = {name for name in names if name.endswith(".safetensors")}
+    if not tensors:
+        return loader if loader == "pt" and any(name.endswith(".bin") for name in names) else None
+    if len(tensors) > 1 and any(name.startswith("consolidated") for name in tensors):
+        return "hf" if loader in _INDEX_LOADERS else loader
+    if loader == "runai_streamer" and (index := folder / "model.safetensors.index.json").exists():
+        listed = set(json.loads(index.read_bytes())["weight_map"].values())
+        return None if listed == tensors else loader  # It reads every file, listed or not.
+    return None
 
 
 def _started_ns(config: "VllmConfig") -> int:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from ucm.connector.keys import hashing
 from ucm.connector.keys.extra_keys import ExtraKeys, ExtraKeysReader
-from ucm.connector.keys.identity import describe_engine
+from ucm.connector.keys.harmless import essence, whole_descriptions
+from ucm.connector.keys.identity import canonical, describe_engine, with_own_loader
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.monitor import Monitor
@@ -32,6 +33,14 @@ class VllmCache:
         self.used = self.stale = False
 
 
+@dataclass(eq=False)
+class OtherRoot:
+    """Of keys that this engine reads, and never writes."""
+
+    root: bytes
+    fruitless: int = 0  # Lookups since one last found anything under it.
+
+
 class KeyManager:
     def __init__(
         self,
@@ -43,18 +52,25 @@ class KeyManager:
     ) -> None:
         self.weights, self.extra_keys = weights, ExtraKeysReader(config, monitor)
         self.root: bytes | None = None  # Of all keys. None while the weights are being hashed.
-        self.former_root: bytes | None = None  # Of other keys that this engine reads, if any.
+        self.other_roots: list[OtherRoot] = []
         self.prefix_cache, self.encoder_cache = VllmCache(), VllmCache()
         self._config, self._namespace = config, namespace
         self._layout, self._monitor = layout, monitor
 
     def find_root(self) -> None:
         """Unless the weights are still being hashed. Raises Unkeyable or OSError."""
-        if weights := self.weights.name():
-            engine = (self._config, self._layout.groups, self._layout.chunk, self._namespace)
-            root = hashing.root_of(describe_engine(*engine), weights)
-            former = hashing.root_of(describe_engine(*engine, former=True), weights)
-            self.root, self.former_root = root, former if former != root else None
+        if not (weights := self.weights.name()):
+            return
+        config, layout = self._config, self._layout
+        described = describe_engine(config, layout.groups, layout.chunk, self._namespace)
+        engine = (described, config, bool(layout.states))
+        root = hashing.root_of(canonical(essence(*engine)), weights)
+        others = dict.fromkeys(
+            hashing.root_of(whole, name)
+            for name in (with_own_loader(weights, config), weights)
+            for whole in whole_descriptions(*engine)
+        )
+        self.root, self.other_roots = root, [OtherRoot(each) for each in others if each != root]
 
     def new_chain(self, root: bytes, tokens: Sequence[int], extra_keys: ExtraKeys) -> hashing.Chain:
         layout = self._layout

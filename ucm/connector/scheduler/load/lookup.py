@@ -4,7 +4,7 @@ A lookup is a generator that yields whatever it waits for, so it can span steps.
 memory ends within the step that asks: the store finds and leases its chunks in one message.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -12,7 +12,9 @@ from typing import NamedTuple, Protocol
 from ucm import runtime
 from ucm.connector.keys.extra_keys import ExtraKeys
 from ucm.connector.keys.hashing import Chain
+from ucm.connector.keys.manager import OtherRoot
 from ucm.connector.layout.chunks import ChunkLayout, Span
+from ucm.connector.scheduler.load.keyring import Keyring
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
@@ -25,6 +27,7 @@ MAX_LEASES = 4  # Tries, each after the last one found a chunk gone.
 PROBE_SECONDS = 1.0  # The tiers that others write to get this long to say what they have.
 ABSENCE_SECONDS = 5.0  # How long to trust that those tiers still lack a chunk.
 PAUSE_SECONDS = (0.002, 0.05)  # Between looks for a prefiller's chunks: at first, and at most.
+MAX_SPANS = MAX_KEYS * 3 // 4  # In one message. The rest is room for the witnesses of other roots.
 WINDOWS = 4  # Parts of a stream that fit into the room for leases.
 
 Lease = Call[list[Slot | None]]
@@ -80,7 +83,7 @@ class Question(NamedTuple):
     max_load_tokens: int  # Wanted beyond those.
     promised: int  # A prefiller is publishing the tokens up to here, so they are waited for.
     learned: Learned
-    former_chain: Chain | None = None  # Other keys under which the same chunks may be stored.
+    other_roots: Sequence[OtherRoot] = ()  # Under which the same chunks may be stored.
 
 
 class Limits(NamedTuple):
@@ -110,7 +113,8 @@ class Lookup:
         self.done = False
         self.takes_long = False  # What it waits for is not worth waiting for within a step.
         self._layout, self._limits, self._monitor = layout, limits, monitor
-        self._chain, self._learned = question.chain, question.learned
+        self.keyring = Keyring(layout, question.chain, question.other_roots)
+        self._learned = question.learned
         self._computed, tokens = question.num_computed_tokens, question.num_tokens
         keyable, wanted = question.extra_keys.limit, self._computed + question.max_load_tokens
         self._top = layout.reach(tokens, min(keyable, wanted + layout.lookahead))  # Furthest end.
@@ -154,7 +158,7 @@ class Lookup:
     def lease_part(self, spans: list[Span]) -> Lease:
         """For a stream. It may have to wait for the reads of the parts before it."""
         timeout = min(WINDOWS * self._limits.timeout, MAX_TIMEOUT)
-        return self.connection.lease(self._keys(spans), timeout)
+        return self.connection.lease(self.keyring.keys(spans), timeout)
 
     def _run(self) -> Steps:
         layout = self._layout
@@ -166,42 +170,39 @@ class Lookup:
         promised = min(self.question.promised, self._top) // layout.grain * layout.grain
         if self._worthwhile(promised):
             yield from self._await_prefiller(promised)
+        yield from self._find_ends(needed)
+        while not self._found_top and (chain := self.keyring.next_chain()):
+            self._turn_to(chain)
+            yield from self._find_run(needed)
+            yield from self._find_ends(needed)
+        if self.found and not self.found.readable:
+            self.miss = MissReason.PAUSED if self.found.paused else MissReason.UNAVAILABLE
+        yield from self._lease_furthest(self.ends)
+        # What was found under another root is saved again, under the engine's own.
+        borrowed = [span.start for span in self.keyring.borrowed(whole)[:1]]
+        self.stored = min([self._first_gap(whole), *borrowed]) if layout.full else 0
+
+    def _find_ends(self, needed: list[Span]) -> Steps:
         frontier = None
         while frontier != (frontier := self._first_gap(needed)):
             yield from self._hash_to(frontier)
             self.ends = ends = self._ends(frontier)
             # Of the many windows or states that may be found here, a hit needs only one.
-            yield from self._find(list(map(self._last_span, ends)), lease=not layout.local)
+            yield from self._find(list(map(self._last_span, ends)), lease=not self._layout.local)
             if self._probe_size:  # One round trip, unless it finds something.
                 yield from self._probe(self._likeliest(needed, ends))
                 yield from self._find_run(needed)
-        if self.found and not self.found.readable:
-            self.miss = MissReason.PAUSED if self.found.paused else MissReason.UNAVAILABLE
-        yield from self._lease_furthest(ends)
-        self.stored = self._first_gap(whole) if layout.full else 0
-        if self.question.former_chain and self.hit.end < self._top:
-            yield from self._try_former_keys(self.question.former_chain)
 
-    def _try_former_keys(self, chain: Chain) -> Steps:
-        """Take their hit if it is longer. The request then saves it under its own keys."""
-        question = self.question._replace(
-            chain=chain, promised=0, learned=Learned(), former_chain=None
-        )
-        limits = self._limits._replace(streams=False)
-        other = Lookup(self.connection, self._layout, question, limits, self._monitor)
-        self._releases.append(other.release)
-        other.advance(self._hash_until)
-        while other._awaited:
-            yield from self._wait(other._awaited, other.takes_long)
-            other.advance(self._hash_until)
-        if other.hit.end > self.hit.end:
-            self.hit = other.hit
-        else:
-            other.release()
+    def _turn_to(self, chain: Chain) -> None:
+        """Seek what is still lacking under another root."""
+        self.keyring.turn_to(chain, self._tiers)
+        self._tiers = {span: tier for span, tier in self._tiers.items() if tier}
+        self._probed = set()
 
     def _lease_furthest(self, ends: list[int]) -> Steps:
         tries = 0
         for end, spans, fits in self._fitting(ends):
+            self.keyring.turn_to(self.keyring.chain_of(self._last_span(end)), self._tiers)
             yield from self._find(spans)
             if self._probe_size:
                 yield from self._probe([span for span in spans if self._unknown(span)])
@@ -255,13 +256,18 @@ class Lookup:
         """How many keys one probe should ask about. 0 if no tier could know more than the store."""
         return self.found.probes if self.found else 0
 
+    @property
+    def _found_top(self) -> bool:
+        return self.ends[:1] == [self._top] and bool(self._tiers[self._last_span(self._top)])
+
     def _unknown(self, span: Span) -> bool:
         return not self._tiers.get(span) and span not in self._probed
 
     def _likeliest(self, whole: list[Span], ends: list[int]) -> list[Span]:
         """As many as one probe may ask about: the next whole chunks, and the likeliest ends."""
-        layout, most = self._layout, self._probe_size
-        if ends and ends[0] == self._top and self._tiers[self._last_span(ends[0])]:
+        layout, size = self._layout, self._probe_size
+        most = max(size - self.keyring.probe_witnesses, (size + 1) // 2)
+        if self._found_top:
             return []
         # A shared prefix was saved where the stored whole chunks end.
         shared = next((end for end in ends if end % layout.chunk == 0), 0) if layout.local else 0
@@ -292,7 +298,7 @@ class Lookup:
         # A window or a state is kept where a prompt or a reply once ended, which may lie far back.
         first = max(last - MAX_ENDS * layout.grain, 0) if layout.local else frontier
         tails = range(max(first, self._computed) + layout.grain, last + 1, layout.grain)
-        self._chain.prepare(tails)
+        self.keyring.chain.prepare(tails)
         ends = sorted({*tails, *range(frontier, self._computed, -layout.chunk)}, reverse=True)
         for span in self.question.extra_keys.unbroken:
             ends = [end for end in ends if end not in span]
@@ -371,7 +377,7 @@ class Lookup:
         first, so that a long prompt which misses never waits for the rest of its hashes."""
         deadline = 0.0
         while spans:
-            hashed = self._chain.hash_until(spans[-1].stop, deadline)
+            hashed = self.keyring.chain.hash_until(spans[-1].stop, deadline)
             some = [span for span in spans if span.stop <= hashed]
             yield from self._find(some)
             if any(span.stop > self._computed and not self._tiers[span] for span in some):
@@ -381,7 +387,7 @@ class Lookup:
             deadline = self._hash_until
 
     def _hash_to(self, position: int) -> Steps:
-        while self._chain.hash_until(position, self._hash_until) < position:
+        while self.keyring.chain.hash_until(position, self._hash_until) < position:
             yield from self._await_more_time()
 
     def _await_more_time(self) -> Steps:
@@ -395,48 +401,51 @@ class Lookup:
         yield awaited
         self.takes_long = False
 
-    def _keys(self, spans: list[Span]) -> list[bytes]:
-        return list(map(self._chain.key, spans))
-
     def _find(self, spans: list[Span], lease: bool = True) -> Steps:
         """With `lease`, those that are in memory and not on the device are leased at once."""
         spans = [span for span in spans if span not in self._tiers]
         self._tiers.update(dict.fromkeys(spans, Tier.ABSENT))
-        if not (spans := spans[:MAX_KEYS]):
+        if not (spans := spans[:MAX_SPANS]):
             return
         first = sum(span.stop <= self._computed for span in spans) if lease else len(spans)
         room = self.room - sum(slot_size(slot.length) for slot in self._slots.values())
-        call = self.connection.claim(self._keys(spans), first, room)
+        witnesses = self.keyring.witnesses(spans, self._top, probe=False)
+        keys = witnesses + self.keyring.keys(spans)
+        call = self.connection.claim(keys, len(witnesses) + first, room)
         self._releases.append(partial(self.connection.release, call))
         yield from self._wait(call, long=call.relayed)
         found, slots = call.result or (None, [])
         self._hear(spans, found)
-        for span, slot in zip(spans, slots, strict=False):
+        for span, slot in zip(spans, slots[len(witnesses) :], strict=False):
             if slot and slot.length == self._layout.length(span):
                 self._slots[span] = slot
 
     def _probe(self, spans: list[Span]) -> Steps:
         self._probed.update(spans)
-        if not (spans := spans[:MAX_KEYS]):
+        if not (spans := spans[:MAX_SPANS]):
             return
         timeout = min(max(self._deadline - runtime.now(), 0.0), PROBE_SECONDS)
-        yield from self._wait(call := self.connection.probe(self._keys(spans), timeout), long=True)
+        keys = self.keyring.witnesses(spans, self._top, probe=True) + self.keyring.keys(spans)
+        yield from self._wait(call := self.connection.probe(keys, timeout), long=True)
         self._hear(spans, call.result)
-        if self.found and self.found.readable:
+        if self.found and self.found.readable and self.keyring.chain is self.keyring.own:
             absent = [span for span in spans if not self._tiers[span]]
             self._learned.absent.update(dict.fromkeys(absent, runtime.now()))
 
     def _hear(self, spans: list[Span], found: Found | None) -> None:
         self.found = found
         if found:
-            self._tiers.update(zip(spans, map(_TIERS.__getitem__, found.tiers), strict=True))
+            tiers = map(_TIERS.__getitem__, self.keyring.hear(found.tiers))
+            self._tiers.update(zip(spans, tiers, strict=True))
         else:
             self.miss = MissReason.UNAVAILABLE
 
     def _lease(self, spans: list[Span]) -> Steps:
         """Have these read into memory. The new lease replaces all earlier ones."""
         tiers, read = self._tiers, self._learned.read
-        call = self.connection.lease(self._keys(spans), max(self._deadline - runtime.now(), 0.0))
+        call = self.connection.lease(
+            self.keyring.keys(spans), max(self._deadline - runtime.now(), 0.0)
+        )
         self._end_leases()
         self._releases.append(partial(self.connection.release, call))
         read |= (lower := {span: tiers[span] for span in spans if tiers[span] > Tier.MEMORY})

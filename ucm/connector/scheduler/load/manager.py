@@ -247,10 +247,9 @@ class LoadManager:
         connection, chain = self._link.ready, state.chain
         assert connection and chain
         sizes = (state.request.num_tokens, computed, state.params.max_load_tokens, promised)
-        extra_keys, former = state.extra_keys.result(), None
-        if root := self._keys.former_root:
-            former = self._keys.new_chain(root, state.request.all_token_ids, extra_keys)
-        question = Question(chain, extra_keys, *sizes, learned, former)
+        question = Question(
+            chain, state.extra_keys.result(), *sizes, learned, self._keys.other_roots
+        )
         room = prefetch_room or int(connection.pool_size * LEASE_SHARE)
         streams = self._may_stream and not prefetch_room
         limits = Limits(room, streams, self._timeout, self._speeds.prefill_rate)

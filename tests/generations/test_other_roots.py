@@ -1,0 +1,110 @@
+"""An engine reads chunks under other roots than its own, and a miss hardly pays for that."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+from tests.sim.engine import Shape
+from tests.sim.run import Simulation
+from tests.sim.versions import KINDS
+from ucm.connector.keys.hashing import root_of
+from ucm.connector.keys.identity import describe_engine
+from ucm.connector.scheduler.load import keyring
+from ucm.store import messages
+from ucm.store.connection import Connection
+
+
+def keys_of(sim):
+    return sim.engine.connectors[0]._scheduler.keys
+
+
+def start_as_released(sim, shape):
+    """An engine whose root is that of its whole description."""
+    sim.start(shape)
+    keys = keys_of(sim)
+    whole = describe_engine(keys._config, keys._layout.groups, keys._layout.chunk, "ucm")
+    released = root_of(whole, keys.weights.name())
+    assert released != keys.root
+    keys.root, keys.other_roots = released, []
+
+
+@contextmanager
+def searches():
+    """The number of keys in each message that looks for chunks."""
+    sizes, ask = [], Connection.ask
+
+    def counted(connection, request):
+        if isinstance(request, messages.Claim | messages.Probe | messages.Lease):
+            sizes.append(len(request.keys))
+        return ask(connection, request)
+
+    with patch.object(Connection, "ask", counted):
+        yield sizes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tier", ["disk", "remote"])
+def test_what_the_released_version_stored_hits_and_moves_to_the_engines_own_keys(kind, tier):
+    with Simulation(disk_slots=4000 * (tier == "disk"), remote=tier == "remote") as sim:
+        start_as_released(sim, Shape(kind=kind))
+        prompts = [sim.text(length) for length in (20 if kind == "full" else 40, 200)]
+        for prompt in prompts:
+            sim.ask(prompt)
+        expected = [sim.ask(prompt)[0]["host"] for prompt in prompts]
+        sim.start(Shape(kind=kind))
+        assert [sim.ask(prompt)[0] for prompt in prompts] == [{tier: n} for n in expected]
+        keys_of(sim).other_roots = []
+        assert [sim.ask(prompt)[0] for prompt in prompts] == [{"host": n} for n in expected]
+
+
+def test_a_hit_goes_on_under_another_root_where_the_engines_own_chunks_end(sim):
+    start_as_released(sim, Shape())
+    _, turn = sim.ask(prompt := sim.text(200), reply=10)
+    sim.start(Shape())
+    assert sim.ask(prompt[:64] + sim.text(20))[0] == {"disk": 64}
+    assert sim.ask(turn + sim.text(30))[0] == {"host": 64, "disk": 209 - 64}
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_other_roots_cost_a_miss_no_message_and_in_the_end_one_key(remote, monkeypatch):
+    def cost():
+        with searches() as sizes:
+            assert sim.ask(sim.text(300))[0] == {}
+        return len(sizes), sum(sizes)
+
+    monkeypatch.setattr(keyring, "MAX_FRUITLESS", 3)
+    with Simulation(remote=remote) as sim:
+        sim.start(Shape())
+        sim.world.jitter = False
+        (_,) = keys_of(sim).other_roots
+        costs = [cost() for _ in range(5)]
+        keys_of(sim).other_roots = []
+        count, keys = cost()
+    assert {each for each, _ in costs} == {count} and costs[-1][1] == keys + 1 + remote
+
+
+def test_a_root_that_has_long_given_nothing_is_still_read(sim, monkeypatch):
+    start_as_released(sim, Shape())
+    (_, turn), short, long = sim.ask(sim.text(18)), sim.text(20), sim.text(100)
+    sim.ask(short), sim.ask(long)
+    sim.start(Shape())
+    monkeypatch.setattr(keyring, "MAX_FRUITLESS", 2)
+    for prompt in (short, long):
+        assert not any(sim.ask(sim.text(40))[0] for _ in range(3))
+        assert sim.ask(prompt)[0] == {"disk": len(prompt) - 1}
+    assert sim.ask(turn + sim.text(40))[0] == {"disk": 18}  # That has revived its tails.
+
+
+def test_a_hit_in_memory_under_another_root_runs_in_the_first_step(sim):
+    sim.start(Shape())
+    sim.world.jitter, keys = False, keys_of(sim)
+    own, keys.root = keys.root, keys.other_roots[0].root
+    sim.ask(prompt := sim.text(200))
+    keys.root = own
+    assert sim.engine.reset()
+    sequence, before = sim.engine.sequences[sim.submit(prompt, reply=3)], sim.counts["host"]
+    sim.step()
+    assert sequence.computed == 200
+    sim.settle()
+    assert sim.counts["host"] - before == 199
