@@ -1,0 +1,53 @@
+"""Installs the outside systems that tests need, each once, into ~/.cache/ucm-dev/systems.
+
+Call these from a fixture. A test that needs a large system is marked `fleet`.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import xxhash
+
+# Read at import, before conftest.py gives the tests a cache folder of their own.
+HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ucm-dev", "systems")
+
+
+def installed(name, recipe, install):
+    """A folder that `install(folder)` has filled. Another `recipe` gets another folder."""
+    folder = HOME / f"{name}-{xxhash.xxh32_hexdigest(repr(recipe).encode())}"
+    HOME.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / ".complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            install(folder)
+            (folder / ".complete").touch()
+    return folder
+
+
+def conda(name, *packages):
+    """The folder of these conda-forge packages' programs."""
+    command = ["micromamba", "create", "-qy", "-c", "conda-forge", *packages, "-p"]
+    return installed(name, packages, lambda folder: _run(*command, folder)) / "bin"
+
+
+def pip(name, *arguments):
+    """A folder for PYTHONPATH. With "--no-deps" first, the packages use the tests' own."""
+    command = [sys.executable, "-m", "pip", "install", "-q", *arguments, "--target"]
+    return installed(name, arguments, lambda folder: _run(*command, folder))
+
+
+def apt(program, *packages):
+    """Installs Debian's packages for the whole machine, unless `program` is there. Needs root."""
+    if not shutil.which(program):
+        _run("apt-get", "update", "-qq")
+        options = ["-qqy", "--no-install-recommends"]
+        _run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", *options, *packages)
+
+
+def _run(*command):
+    subprocess.run(command, check=True)
