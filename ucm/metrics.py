@@ -39,6 +39,9 @@ class Metric(NamedTuple):
 METRICS = {
     "up": Metric("Gauge", "1 while the engine can use its store"),
     "ready": Metric("Gauge", "1 while the engine's hits and saves work"),
+    "host_up": Metric(
+        "Gauge", "1 while an engine over several hosts can use this one's store", {"host": ()}
+    ),
     "asked_tokens": Metric("Counter", "Prompt tokens that vLLM's own cache lacked"),
     "hit_tokens": Metric("Counter", "Those that UCM loaded", TIERS),
     "missed_tokens": Metric("Counter", "Those that it did not", {"reason": MISS_REASONS}),
@@ -71,7 +74,7 @@ class Exporter:
     ) -> None:
         self.families = {}
         for name, (kind, about, labels) in METRICS.items():
-            if name in ("up", "ready") and not engine_labels:
+            if name in ("up", "ready", "host_up") and not engine_labels:
                 continue
             options: dict[str, Any] = {"buckets": BUCKETS} if kind == "Histogram" else {}
             options |= {"multiprocess_mode": "mostrecent"} if kind == "Gauge" else {}

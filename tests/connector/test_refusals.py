@@ -31,19 +31,20 @@ def build(config, spec=None, role=KVConnectorRole.SCHEDULER):
     return connector
 
 
-@pytest.mark.parametrize("role", KVConnectorRole)
-@pytest.mark.parametrize(
-    "changes, reason",
-    [
-        ({"decode_context_parallel_size": 2}, "context parallelism"),
-        ({"prefill_context_parallel_size": 2}, "context parallelism"),
-        ({"nnodes": 2}, "ranks span hosts"),
-    ],
-)
-def test_unsupported_parallelism_is_refused(config, changes, reason, role):
+def test_a_pipeline_on_rays_compiled_graph_is_declined(config, declined, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RAY_V2_EXECUTOR_BACKEND", "0")
+    changes = {"pipeline_parallel_size": 2, "distributed_executor_backend": "ray"}
     vars(config.parallel_config).update(changes)
-    with pytest.raises(Unsupported, match=reason):
-        build(config, role=role)
+    assert build(config).get_num_new_matched_tokens(None, 0) == (0, False)
+    assert "Ray executor" in declined[0]
+
+
+@pytest.mark.parametrize("kind", ["decode", "prefill"])
+def test_a_plugins_context_parallelism_is_declined(config, declined, kind, monkeypatch):
+    monkeypatch.setattr("ucm.connector.compat.is_plugin", lambda: True)
+    setattr(config.parallel_config, f"{kind}_context_parallel_size", 2)
+    assert build(config).get_num_new_matched_tokens(None, 0) == (0, False)
+    assert "context parallelism" in declined[0]
 
 
 def test_an_unknown_kind_of_cache_is_declined_by_name(config, declined):

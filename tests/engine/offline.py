@@ -35,8 +35,10 @@ class Reply(NamedTuple):
         return self.tokens, self.logprobs
 
 
-class Offline:
-    def __init__(self, model, settings, **arguments):
+class Forked:
+    """A process that is given vLLM's arguments. It calls `enter` first, to move to another host."""
+
+    def __init__(self, target, model, settings, enter=None, **arguments):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOAD)
         arguments = {
@@ -52,7 +54,7 @@ class Offline:
             **arguments,
         }
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, arguments))
+        self._process = context.Process(target=_run, args=(target, enter, theirs, arguments))
         before = os.environ.copy()
         os.environ.update(ENVIRONMENT)
         try:
@@ -61,10 +63,20 @@ class Offline:
             os.environ.clear()
             os.environ.update(before)
         theirs.close()
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.join()
+
+
+class Offline(Forked):
+    def __init__(self, model, settings, **arguments):
+        super().__init__(_serve, model, settings, **arguments)
         try:
             self._receive()
         except BaseException:
-            self._kill()
+            self.kill()
             raise
 
     def __enter__(self):
@@ -75,7 +87,7 @@ class Offline:
             errors = "unexpected error" in self.log()
             self.call(lambda llm: llm.llm_engine.engine_core.shutdown())
         finally:
-            self._kill()
+            self.kill()
         assert not errors
 
     def call(self, function, *args):
@@ -102,11 +114,6 @@ class Offline:
             raise RuntimeError(error)
         return result
 
-    def _kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.join()
-
 
 def connector(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler.connector
@@ -124,12 +131,19 @@ def _log(llm):
     return "\n".join(_lines)
 
 
-def _serve(pipe, arguments):
-    from vllm import LLM
+def _run(target, enter, pipe, arguments):
     from vllm.v1.executor import multiproc_executor
 
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     os.setsid()
+    if enter:
+        enter()
+    target(pipe, arguments)
+
+
+def _serve(pipe, arguments):
+    from vllm import LLM
+
     # A filter, because vLLM's set-up of logging removes handlers.
     logging.getLogger("vllm.ucm").addFilter(lambda line: not _lines.append(line.getMessage()))
     llm = None

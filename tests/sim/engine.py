@@ -20,9 +20,10 @@ from vllm.v1.executor.abstract import Executor
 from tests.sim import versions
 from tests.sim.device import FakeDevice, FakeRegistration, Speeds
 from tests.sim.model import GARBAGE, VOCABULARY, Layer, WrongBytes, layer_caches
+from tests.sim.slot_mapping import dcp_rows
 from tests.sim.versions import MINOR, OLDER
+from ucm.connector.layout.groups import Rank
 from ucm.connector.scheduler.load.manager import LoadManager
-from ucm.connector.worker.kv_caches import Rank
 from ucm.kernels.transfer import transfers_for
 from ucm.store.protocol import Tier
 
@@ -41,6 +42,11 @@ class Shape:
     kv_heads: int = 2
     tp: int = 1
     pp: int = 1
+    pcp: int = 1
+    dcp: int = 1
+    interleave: int = 1  # Tokens in a run, under decode context parallelism.
+    hosts: int = 1
+    first_host: int = 0  # The number of rank 0's. The scheduler runs on host 0.
     runner: int = versions.RUNNERS[-1]
     asynchronous: bool = False
     drafts: str | None = None  # "ngram" or "eagle"
@@ -133,7 +139,11 @@ def make_config(shape, folder, settings):
         config.cache_config.mamba_cache_mode = "align"
     parallel = config.parallel_config
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size = shape.tp, shape.pp
-    parallel.world_size = shape.tp * shape.pp
+    parallel.world_size = shape.tp * shape.pp * shape.pcp
+    if shape.dcp > 1 or shape.pcp > 1:
+        parallel.decode_context_parallel_size = shape.dcp
+        parallel.prefill_context_parallel_size = shape.pcp
+        parallel.cp_kv_cache_interleave_size = shape.interleave
     return config
 
 
@@ -149,9 +159,13 @@ def members(connector):
 class Worker:
     """One rank. The executor calls its methods by name, as vLLM calls a real worker's."""
 
-    def __init__(self, engine, stage, rank):
-        self.engine, self.rank = engine, rank
+    def __init__(self, engine, number):
         shape = engine.shape
+        (stage, pcp), rank = divmod(number // shape.tp, shape.pcp), number % shape.tp
+        host = shape.first_host + number * shape.hosts // (shape.tp * shape.pp * shape.pcp)
+        dcp = (rank * shape.pcp + pcp) % shape.dcp
+        self.engine, self.rank = engine, rank
+        self.place = Rank(rank, shape.tp, stage, pcp, dcp, f"host{host}/")
         layers = list(layer_caches(shape.kind, shape.block, shape.tp, shape.kv_heads).items())
         self.caches = dict(layers[stage * 4 // shape.pp : (stage + 1) * 4 // shape.pp])
         if shape.family:
@@ -165,7 +179,8 @@ class Worker:
     def call(self, function, args):
         """As if this were the only rank in its process."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        return function(self, *args)
+        with self.engine.world.on(self.place.host):
+            return function(self, *args)
 
     @property
     def connectors(self):
@@ -226,7 +241,8 @@ class Worker:
         for name, cache in self.caches.items():
             context[name] = cache.layer or attention_layer(shape.backend)
         with (
-            patch("ucm.connector.connector.find_rank", lambda _: Rank(self.rank, shape.tp)),
+            patch("ucm.connector.connector.find_rank", lambda _: self.place),
+            engine.world.on(self.place.host),
             patch("ucm.connector.worker.worker.transfers_for", self._connect),
         ):
             kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
@@ -242,7 +258,10 @@ class Worker:
                 is_draft = shape.drafts == "eagle" and ".3." in name and not shape.prefix_caching
                 place = (kv_cache_config.num_blocks, self.rank * heads // shape.tp, is_draft)
                 for number, part in enumerate(parts[name]):
-                    self.layers.append(Layer(f"{name} {number}", cache, index, block, part, *place))
+                    layer = Layer(f"{name} {number}", cache, index, block, part, *place)
+                    if shape.dcp > 1 and cache.spec.dcp_sharded:
+                        layer.spread(dcp_rows(shape.dcp, shape.interleave, block, self.place.dcp))
+                    self.layers.append(layer)
 
     def _connect(self, device):
         self.links.append(self.engine.device.connect(transfers_for(device)))
@@ -290,7 +309,7 @@ class Engine:
         self.exported = Counter()  # What vLLM has taken for its /metrics, by series.
         self.gauges = {}
         self._last_batch = []
-        self.workers = [Worker(self, s, r) for s in range(shape.pp) for r in range(shape.tp)]
+        self.workers = [Worker(self, number) for number in range(shape.pp * shape.pcp * shape.tp)]
         engine = self
 
         class SimulatedExecutor(Executor):
@@ -410,7 +429,7 @@ class Engine:
         for worker, own in zip(self.workers, results, strict=True):
             output.kv_connector_metadata = pickle.loads(plan)
             weights = int(worker.model.weight.item()) * 1_000_003
-            with worker.step(output, own) as take_results:
+            with self.world.on(worker.place.host), worker.step(output, own) as take_results:
                 at_end += [take_results] if take_results else []
                 for name, (sequence, table, start, accepted, end, _) in zip(ids, work, strict=True):
                     for layer in worker.layers:
@@ -428,7 +447,11 @@ class Engine:
             self.device.wait(ends_at)
             for take_results in at_end:
                 take_results()
-            return aggregator.aggregate(results) if aggregator else results[-self.shape.tp]
+            return (
+                aggregator.aggregate(results)
+                if aggregator
+                else results[-self.shape.tp * self.shape.pcp]
+            )
 
         return InFlight(wait)
 

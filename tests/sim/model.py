@@ -82,6 +82,11 @@ class Layer:
         _, heads, _, words = self.cache.shape
         lanes = (first_head + np.arange(heads))[:, None] * 100 + np.arange(words)
         self.flavour = zlib.crc32(name.encode()) * 10_000 + lanes
+        self.rows = None
+
+    def spread(self, rows):
+        """For each token of a block, its row on this rank, or -1 if another rank has it."""
+        self.rows, self.block = rows, len(rows)
 
     def forward(self, sequence, table, start, accepted, end, weights):
         """Check the KV before `start`, then write up to `end`: garbage after `accepted`."""
@@ -105,7 +110,10 @@ class Layer:
         if kind.ring:
             page, row = np.full_like(at, table[0]), at % self.cache.shape[2]
         else:
+            if self.rows is not None:
+                at = at[self.rows[at % self.block] >= 0]
             block, within = np.divmod(at, self.block)
+            within = within if self.rows is None else self.rows[within]
             part, row = np.divmod(within // self.ratio, self.cache.shape[2])
             page = table[block] * self.split + part
         if kind.draft:  # It skips null blocks, but needs all of the window before the last token.

@@ -23,7 +23,7 @@ from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
-from tests.sim.world import World
+from tests.sim.world import FIRST_HOST, World
 from ucm.connector.scheduler.params import RequestParams
 from ucm.connector.scheduler.state import RequestState, Status
 from ucm.monitor import Monitor, labelled
@@ -47,6 +47,7 @@ class Simulation:
         self.replies = {}
         self.promises = {}  # By request: the kv_transfer_params of its reply.
         self.version = 0
+        self.shares_disk = False
         self._slots = (pool_slots * SLOT, disk_slots * SLOT)
         self._remote_url = "simulated://" * remote
         self._texts = []
@@ -64,7 +65,7 @@ class Simulation:
         self._stack.enter_context(self.world.patches())
         self._stack.enter_context(Engine.patches(lambda: self.engine))
         for patcher in (
-            patch("ucm.connector.scheduler.store_link.size_tiers", lambda *_: self.tiers),
+            patch("ucm.connector.local_store.size_tiers", lambda *_: self._tiers_of_host()),
             patch("ucm.runtime.lane", lambda name: Lane(self.world)),
             patch.object(RequestState, "_enter", self._count_transitions(RequestState._enter)),
         ):
@@ -90,9 +91,13 @@ class Simulation:
             self.counts += connector.monitor.faults
             for mode, count in labelled(connector.monitor.totals, "loads").items():
                 self.counts[f"{mode} loads"] += count
-        if self.world.server:
-            self.world.server.kill()
+        for server in filter(None, self.world.hosts.values()):
+            server.kill()
         self.engine = None
+
+    def disk_of(self, host):
+        """With `shares_disk`, all hosts have one folder."""
+        return self.disk if host == FIRST_HOST or self.shares_disk else self.folder / f"disk-{host}"
 
     # Traffic.
 
@@ -199,7 +204,7 @@ class Simulation:
     # Faults.
 
     def damage_files(self):
-        files = sorted(self.disk.glob("*/*/*.ucm"))
+        files = sorted(self.disk_of(self._any_host()).glob("*/*/*.ucm"))
         for file in self.random.sample(files, min(len(files), self.random.choice([1, 5, 50]))):
             data, how = bytearray(file.read_bytes()), self.random.randrange(5)
             if how == 0 and len(data) > 4096:
@@ -211,7 +216,7 @@ class Simulation:
             file.unlink() if how == 3 else file.write_bytes(data)
 
     def remove_folder(self):
-        shutil.rmtree(self.disk, ignore_errors=True)
+        shutil.rmtree(self.disk_of(self._any_host()), ignore_errors=True)
 
     def fail_writes(self):
         self.world.write_error = self.random.choice([errno.ENOSPC, errno.EROFS])
@@ -228,21 +233,25 @@ class Simulation:
             remote.values[name] = self.random.choice([b"", remote.values[name][:-1] + b"?"])
 
     def kill_server(self):
-        if self.world.server:
-            self.world.server.kill()
+        if server := self._any_server():
+            server.kill()
 
     def stop_server(self):
-        if self.world.server:
-            self.world.server.stopped_until = self.world.time + self.random.choice([0.1, 3, 15])
+        if server := self._any_server():
+            server.stopped_until = self.world.time + self.random.choice([0.1, 3, 15])
+
+    def delay_server(self):
+        if server := self._any_server():
+            server.lag = self.random.choice([0, 0.01, 0.05])
 
     def erase_memory(self):
-        if self.world.server:
-            self.world.server.service.cache.erase(Choice(), pretend=False)
+        if server := self._any_server():
+            server.service.cache.erase(Choice(), pretend=False)
 
     def pause_store(self):
-        if self.world.server:
+        if server := self._any_server():
             paused = self.random.choice([(), (), (), ["loads"], ["saves"]])
-            self.world.server.service.cache.paused = set(paused)
+            server.service.cache.paused = set(paused)
 
     def pass_time(self):
         self.world.run_for(self.random.choice([1, 1, 7, 70]))
@@ -339,6 +348,18 @@ class Simulation:
                 deadline = self.world.time + 300
             self.step()
 
+    def _tiers_of_host(self):
+        if self.world.host == FIRST_HOST or not self.tiers.disk_path:
+            return self.tiers
+        return replace(self.tiers, disk_path=(str(self.disk_of(self.world.host)),))
+
+    def _any_host(self):
+        hosts = sorted({worker.place.host for worker in self.engine.workers})
+        return self.random.choice(hosts) if len(hosts) > 1 else hosts[0]
+
+    def _any_server(self):
+        return self.world.hosts.get(self._any_host())
+
     def _schedulers(self):
         return [each._scheduler for each in self.engine.connectors if each._active]
 
@@ -410,7 +431,18 @@ def random_shape(choose, model=None):
     )
 
 
-def episode(seed, requests=400, model=None, **traffic):
+def spread(choose, shape, hosts):
+    """The same engine over so many hosts, perhaps with context parallelism."""
+    pp = shape.pp if hosts > 2 else choose.choice([1, shape.pp])
+    tp = choose.choice([size for size in (1, 2, 4) if size * pp % hosts == 0])
+    replicas = tp if shape.kind == "mla" else tp // shape.kv_heads if shape.kind == "full" else 1
+    dcp = choose.choice([1, 2]) if replicas > 1 and not shape.drafts else 1
+    sizes = {"tp": tp, "pp": pp, "dcp": dcp, "interleave": choose.choice([1, 4])}
+    split, first_host = shape.split if dcp == 1 else 1, choose.choice([0, 0, 0, 1])
+    return replace(shape, hosts=hosts, first_host=first_host, split=split, **sizes)
+
+
+def episode(seed, requests=400, model=None, hosts=1, **traffic):
     """Two engines in turn on one disk, with one model. Returns what happened, counted."""
     choose = random.Random(seed)
     pool, disk = choose.choice([12, 40, 400]), choose.choice([0, 60, 600, 600])
@@ -420,14 +452,16 @@ def episode(seed, requests=400, model=None, **traffic):
         seed, pool, disk, remote, max_age=max_age, sync_load_budget=budget
     ) as simulation:
         simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 5, max_pin_time=3)
+        simulation.shares_disk = hosts > 1 and choose.random() < 0.4
         for _ in range(2):
-            model = random_shape(choose, model)
+            shape = model = random_shape(choose, model)
+            shape = spread(choose, shape, hosts) if hosts > 1 else shape
             try:
-                simulation.start(model)
+                simulation.start(shape)
                 simulation.traffic(requests // 2, **traffic)
                 simulation.stop()
             except Exception as error:
-                raise AssertionError(f"seed {seed}, {model}: {error!r}") from error
+                raise AssertionError(f"seed {seed}, {shape}: {error!r}") from error
         for server in simulation.world.servers:
             simulation.counts += server.service.monitor.faults
         return simulation.counts
@@ -456,11 +490,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first episode")
     parser.add_argument("--episodes", type=int, default=1)
     parser.add_argument("--requests", type=int, default=400, help="in each episode")
+    parser.add_argument("--hosts", type=int, default=1, choices=[1, 2, 4], help="of each engine")
     arguments = parser.parse_args()
     counts, began = Counter(), time.monotonic()
     with quiet():
         for seed in range(arguments.seed, arguments.seed + arguments.episodes):
-            counts += episode(seed, arguments.requests)
+            counts += episode(seed, arguments.requests, hosts=arguments.hosts)
             print(
                 f"seed {seed}: {counts['requests']} requests, {time.monotonic() - began:.0f} s",
                 flush=True,

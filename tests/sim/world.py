@@ -5,7 +5,7 @@ import heapq
 import os
 from collections import deque
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -16,6 +16,8 @@ from ucm.store.protocol import StoreError, Tier
 from ucm.store.server.service import Service
 from ucm.store.tiers.disk.files import ChunkFiles
 from ucm.store.tiers.remote.tier import Remote
+
+FIRST_HOST = "host0/"
 
 
 class Pending(Future):
@@ -65,7 +67,8 @@ class World:
     def __init__(self, random):
         self.random = random
         self.time = 1000.0
-        self.server = None
+        self.hosts = {}  # The latest server of each.
+        self.host = FIRST_HOST  # Whose process is running.
         self.servers = []
         self.mount_hangs_until = 0.0
         self.write_error, self.writes_fail_until = errno.ENOSPC, 0.0
@@ -74,6 +77,22 @@ class World:
         self._events = []
         self._order = count()
         self._acting_server = None
+
+    @property
+    def server(self):
+        return self.hosts.get(FIRST_HOST)
+
+    @server.setter
+    def server(self, server):
+        self.hosts[FIRST_HOST] = server
+
+    @contextmanager
+    def on(self, host):
+        before, self.host = self.host, host
+        try:
+            yield
+        finally:
+            self.host = before
 
     def patches(self):
         def wait(jobs, timeout):
@@ -107,9 +126,8 @@ class World:
                 "ucm.store.tiers.remote.backends.find_tier",
                 lambda url: SimpleNamespace(load=self.remote.load),
             ),
-            patch(
-                "ucm.connector.scheduler.store_link.Wire", lambda address, tiers: Wire(self, tiers)
-            ),
+            patch("ucm.connector.local_store.Wire", lambda address, tiers: Wire(self, tiers)),
+            patch("ucm.store.host.identity", lambda: self.host),
             patch("ucm.connector.worker.worker.wait", wait),
             patch("ucm.store.tiers.memory.pool.Pool.populate", lambda pool: None),
             patch("ucm.store.eviction.policy.LESSON", 100),  # Episodes are short.
@@ -146,29 +164,28 @@ class World:
 
     def settle(self):
         """Let the store end its work, and check that nothing in it has leaked."""
-        if (server := self.server) and not server.dead:
-            ends = (self.mount_hangs_until, self.remote.hangs_until, server.stopped_until)
-            self.run_for(max(*ends, self.time) - self.time + 0.35)
-            cache = server.service.cache
-            jobs = [tier.jobs for tier in cache.lower.values()]
-            self.run_until(
-                lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed()
-            )
-            pinned = server.service._pinned
-            if cache.memory.held_bytes > pinned.size or pinned._reads:
-                # A job that was given up may sit out the longest stop.
-                self.run_for(
-                    20, lambda: cache.memory.held_bytes == pinned.size and not pinned._reads
-                )
-            assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
-            assert cache.memory.held_bytes == pinned.size and not cache.memory.leased_bytes, (
-                "a hold leaked"
-            )
-            used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned._until})
-            assert cache.memory.pool.used == used, "a slot leaked"
+        for server in [each for each in self.hosts.values() if each and not each.dead]:
+            self._settle(server)
+
+    def _settle(self, server):
+        ends = (self.mount_hangs_until, self.remote.hangs_until, server.stopped_until)
+        self.run_for(max(*ends, self.time) - self.time + 0.35)
+        cache = server.service.cache
+        jobs = [tier.jobs for tier in cache.lower.values()]
+        self.run_until(lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed())
+        pinned = server.service._pinned
+        if cache.memory.held_bytes > pinned.size or pinned._reads:
+            # A job that was given up may sit out the longest stop.
+            self.run_for(20, lambda: cache.memory.held_bytes == pinned.size and not pinned._reads)
+        assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
+        assert cache.memory.held_bytes == pinned.size and not cache.memory.leased_bytes, (
+            "a hold leaked"
+        )
+        used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned._until})
+        assert cache.memory.pool.used == used, "a slot leaked"
 
     def spawn(self, work):
-        future, server = Pending(self), self._acting_server
+        future, server, host = Pending(self), self._acting_server, self.host
         is_remote = getattr(work, "func", work).__module__ == Remote.__module__
 
         def run():
@@ -177,7 +194,8 @@ class World:
             hangs_until = self.remote.hangs_until if is_remote else self.mount_hangs_until
             if server and self.time < (resume := max(hangs_until, server.stopped_until)):
                 return self.later(resume - self.time + self.delay(), run)
-            settle(future, work)
+            with self.on(host):
+                settle(future, work)
 
         self.later(self.delay() + is_remote * self.remote.latency, run)
         return future
@@ -186,6 +204,7 @@ class World:
         server = next((s for s in self.servers if token in s.service.sessions), None)
         if not server or server.dead:
             raise StoreError("cannot reach the store")
+        assert server is self.hosts[self.host], "a rank has reached another host's store"
         ticket = handshake.Ticket(address, token, server.endpoint)
         return SimpleNamespace(ticket=ticket, pool=server.pool, close=lambda: None)
 
@@ -199,11 +218,14 @@ def settle(future, work):
 
 class Lane:
     def __init__(self, world):
-        self._world, self._jobs = world, deque()
+        self._world, self._jobs, self._host = world, deque(), world.host
 
     def submit(self, work, *args, **kwargs):
-        future = Pending(self._world)
-        self._jobs.append((future, lambda: work(*args, **kwargs)))
+        def run():
+            with self._world.on(self._host):
+                return work(*args, **kwargs)
+
+        self._jobs.append((future := Pending(self._world), run))
         if len(self._jobs) == 1:
             if self._world.random.random() < 0.3:  # Before the caller's next line.
                 self._run()
@@ -227,7 +249,8 @@ class Server:
     def __init__(self, world, tiers):
         self.world, self.dead, self.stopped_until = world, False, 0.0
         self.endpoint = f"server-{len(world.servers)}"
-        self.inbox = deque()
+        self.inbox, self.watchers = deque(), []
+        self.lag = 0.0  # Seconds by which it is late for every message.
         self._awake = False
         self.service = Service(tiers, self.wake)
         self.pool = self.service.cache.memory.pool.memory
@@ -237,13 +260,15 @@ class Server:
 
     def kill(self):
         self.dead = True
+        while self.watchers:
+            self.watchers.pop()()
         if (disk := self.service.cache.lower.get(Tier.DISK)) and disk._peers._note:
             disk._peers._note.close()
 
     def wake(self):
         if not self._awake:
             self._awake = True
-            self.world.later(self.world.delay(), self._step)
+            self.world.later(self.world.delay() + self.lag, self._step)
 
     def _heartbeat(self):
         if not self.dead:
@@ -267,14 +292,14 @@ class Server:
 
 class Wire:
     def __init__(self, world, tiers):
-        if not world.server or world.server.dead:
-            world.server = Server(world, tiers)
-        self._world, self._server = world, world.server
+        if not (server := world.hosts.get(world.host)) or server.dead:
+            server = world.hosts[world.host] = Server(world, tiers)
+        self._world, self._server = world, server
         self._replies = deque()
         token = world.random.randbytes(8)
         self._server.service.open_session(token, self._replies.append)
         self.ticket = handshake.Ticket("simulated", token, self._server.endpoint)
-        self.pool = self._server.pool
+        self.pool, self.pool_size = server.pool, len(server.pool)
 
     def send(self, message):
         self._server.inbox.append((self.ticket.token, message))
@@ -285,6 +310,12 @@ class Wire:
         if timeout and not self._replies:
             self._world.run_for(timeout, lambda: self._replies)
         return self._replies.popleft() if self._replies else None
+
+    def now(self):
+        return self._world.time
+
+    def watch(self, on_end):
+        self._server.watchers.append(on_end)
 
     def broken(self):
         return self._server.dead

@@ -13,7 +13,7 @@ from ucm.metrics import summarize
 from ucm.monitor import labelled
 from ucm.settings import format_size
 from ucm.store import StoreError, messages
-from ucm.store.protocol import PAUSABLE, StoreStatus
+from ucm.store.protocol import PAUSABLE, StoreStatus, TierStatus
 from ucm.store.running import StoreEnded
 
 WATCH_SECONDS = 2.0
@@ -63,6 +63,7 @@ def _as_json(name: str, status: StoreStatus | StoreError) -> dict[str, object]:
         "engines": status.engines,
         "awaited": [text for texts in status.awaited for text in texts],
         "tiers": msgspec.to_builtins(status.tiers),
+        "hosts": msgspec.to_builtins(status.hosts),
         "disk_path": status.folders,
         "pinned_bytes": status.pinned_bytes,
         "paused": status.paused,
@@ -86,17 +87,25 @@ def _describe(name: str, status: StoreStatus | StoreError) -> Iterator[str]:
     for awaited in status.awaited:
         yield f"  an engine is not ready: it waits for {', and '.join(awaited)}"
     for label, tier in status.tiers.items():
-        health = "ok" if tier.writable else "takes no writes" if tier.readable else "is down"
-        about = tier.url or f"{format_size(tier.used or 0)} of {format_size(tier.capacity or 0)}"
+        about = _describe_tier(tier)
         if label == "disk":
             about += f" in {', '.join(status.folders)}"
         elif label == "memory" and status.pinned_bytes:
             about += f", {format_size(status.pinned_bytes)} pinned"
-        yield f"  {label:7} {health}, {about}"
+        yield f"  {label:7} {about}"
+    for host, tiers in status.hosts.items():
+        listed = "; ".join(f"{label} {_describe_tier(tier)}" for label, tier in tiers.items())
+        yield f"  host    {host}: {listed}"
     if status.paused:
         yield f"  paused  {' and '.join(status.paused)}"
     if faults := labelled(status.totals, "faults"):
         yield f"  faults  {', '.join(f'{kind} {n:,}' for kind, n in faults.items())}"
+
+
+def _describe_tier(tier: TierStatus) -> str:
+    health = "ok" if tier.writable else "takes no writes" if tier.readable else "is down"
+    sizes = f"{format_size(tier.used or 0)} of {format_size(tier.capacity or 0)}"
+    return f"{health}, {tier.url or sizes}"
 
 
 def _pause(arguments: argparse.Namespace) -> int:

@@ -72,10 +72,9 @@ LOADS_WINDOWS = "num_external_computed_tokens" in _parameters(KVCacheManager.all
 
 # Each by its path in the configuration. A version that lacks one lacks what it switches on.
 FLAGS = {
-    "context parallelism": (
-        "parallel_config.decode_context_parallel_size",
-        "parallel_config.prefill_context_parallel_size",
-    ),
+    "dcp": ("parallel_config.decode_context_parallel_size",),
+    "pcp": ("parallel_config.prefill_context_parallel_size",),
+    "dcp interleave": ("parallel_config.cp_kv_cache_interleave_size",),
     "hosts": ("parallel_config.nnodes_within_dp",),
     "replay": ("cache_config.use_replayssm", "cache_config.use_kda_recoverssm"),
     "routed experts": ("aux_output_config.enabled", "model_config.enable_return_routed_experts"),
@@ -141,6 +140,7 @@ def find_cache_config() -> Any:
 
 class CacheGroup(NamedTuple):
     block_tokens: int
+    dcp: int  # The ranks over which decode context parallelism spreads each block's tokens.
     specs: dict[str, Any]  # By layer: only those with a cache of their own, on this rank.
     kinds: set[str]  # The class names of its specs, and of its manager where that is the policy.
     cached: bool  # By vLLM's prefix cache. UCM skips any other group too.
@@ -182,7 +182,9 @@ def cache_groups(config: Any, kv_cache_config: Any) -> list[CacheGroup]:
         own = {name: by_layer[name] for name in group.layer_names if name in owners}
         kinds |= {type(spec).__name__ for spec in specs}
         traits = (cached, replay, on_device, mixes_rows, causal, keeps_states)
-        groups.append(CacheGroup(size, own, kinds, *traits))
+        sharded = getattr(getattr(group, "kv_cache_spec", group), "dcp_sharded", False)
+        dcp = flag(config, "dcp") if sharded else 1
+        groups.append(CacheGroup(size * dcp, dcp, own, kinds, *traits))
     return groups
 
 
@@ -229,15 +231,17 @@ def tp_shards(spec: Any) -> int | None:
 
 def device_cache(config: Any, kv_cache_config: Any) -> tuple[int, int]:
     """About how many bytes of different KV the devices hold, and how many accelerators those are.
-    Data-parallel ranks on one host share a store, so they count together."""
+    Only this host's count, and data-parallel ranks on it share a store, so they count together."""
     parallel, tensors = config.parallel_config, kv_cache_config.kv_cache_tensors
     sizes = [tensor.size for tensor in tensors]
     # Tensors that name `layers` are views of one allocation.
     size = max(sizes) if tensors and hasattr(tensors[0], "layers") else sum(sizes)
     shards = min(parallel.tensor_parallel_size, config.model_config.get_total_num_kv_heads())
     shards = (1 if config.model_config.use_mla else shards) * parallel.pipeline_parallel_size
+    ranks = max(parallel.world_size // max(flag(config, "hosts"), 1), 1)
+    shards = min(shards * max(flag(config, "dcp"), 1), ranks)
     engines = max(parallel.data_parallel_size_local, 1)
-    return size * shards * engines, 0 if runs_on_cpu() else parallel.world_size * engines
+    return size * shards * engines, 0 if runs_on_cpu() else ranks * engines
 
 
 def runs_on_cpu() -> bool:
@@ -406,6 +410,17 @@ def can_ask_again(scheduler: Any) -> bool:
 def runner_carries_reports() -> bool:
     """A plugin's model runner may leave out hooks that vLLM's own has."""
     return hasattr(base, "KVConnectorWorkerMetadata") and not is_plugin()
+
+
+def loses_stages_on_ray(config: Any) -> bool:
+    """Whether UCM cannot hear from all stages of a pipeline. Ray's compiled graph passes on only
+    the last one's reports, and a call to the workers can overtake its steps."""
+    parallel = config.parallel_config
+    graph = not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", False)
+    on_ray = parallel.distributed_executor_backend == "ray"
+    return bool(
+        on_ray and parallel.pipeline_parallel_size > 1 and (graph or not runner_carries_reports())
+    )
 
 
 def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, ...]) -> list[Any]:

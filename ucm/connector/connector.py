@@ -14,6 +14,7 @@ from ucm.connector.patches.wrapping import after, before
 from ucm.connector.scheduler.scheduler import Scheduler
 from ucm.connector.scheduler.startup import Startup
 from ucm.connector.worker.kv_caches import KVCaches, find_rank
+from ucm.connector.worker.relay import Relay
 from ucm.connector.worker.worker import Worker
 from ucm.monitor import Monitor
 from ucm.settings import read_settings
@@ -77,7 +78,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         super().__init__(*compat.base_arguments(vllm_config, role, kv_cache_config))
         given = compat.transfer_config(vllm_config).kv_connector_extra_config
         translated, ignored = migration.translate(given)
-        settings = read_settings(translated)
+        settings = self._settings = read_settings(translated)
         self.monitor = Monitor(log)
         self._vllm_config, self._given_cache_config = vllm_config, kv_cache_config
         self._active = False
@@ -110,12 +111,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         engine.patches.append("cache resets")
 
     def _check(self) -> str | None:
-        """Raises for an engine that UCM refuses. Returns why it caches nothing, if so."""
+        """Why UCM caches nothing, if so."""
         self._cache_config = self._given_cache_config or compat.find_cache_config()
         groups = compat.cache_groups(self._vllm_config, self._cache_config)
-        if not (reason := support.why_not_cacheable(self._vllm_config, groups)):
-            support.check_engine(self._vllm_config, groups)
-        return reason
+        return support.why_not_cacheable(self._vllm_config, groups)
 
     def _start_late(self) -> bool:
         """For a vLLM that has no hook in which the scheduler side could start. Whether it has."""
@@ -298,7 +297,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         if not self._declined:
             self._rank = find_rank(self._vllm_config)
             try:
-                self._worker = Worker(self._read_caches(), self.monitor)
+                relay = Relay(self._vllm_config, self._cache_config, self._settings)
+                self._worker = Worker(self._read_caches(), relay, self.monitor)
                 self._active = True
             except Unsupported as error:
                 self._declined = str(error)

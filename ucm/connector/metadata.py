@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ucm.connector import compat
-from ucm.connector.layout.groups import Group
+from ucm.connector.layout.groups import Group, Rank, RankLayout
+from ucm.connector.layout.parts import Placement
 from ucm.store.handshake import Ticket
 
 
@@ -12,7 +13,7 @@ class Move(NamedTuple):
     """`count_rows` rows of the chunk at `offset`, from row `position` on, and their blocks."""
 
     group: int
-    offset: int
+    offset: int | Placement
     chunk_rows: int
     position: int
     count_rows: int
@@ -24,8 +25,9 @@ class JoinPool:
     """Map the pool that later moves refer to, and host-register its first piece. It comes only when
     no transfer is under way. Its result's seconds are those in which the rank loads one GiB."""
 
-    ticket: Ticket
+    tickets: dict[str, Ticket]  # By host.
     groups: tuple[Group, ...]
+    ranks: list[RankLayout]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class RegisterPool:
 
 @dataclass(frozen=True)
 class LeavePool:
-    """Unmap the pool, for good."""
+    """Unmap the pool, so that its memory comes free when its server has ended."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,54 @@ class SyncLoad:
     blocks: list[int]  # Wrong if it fails: those that it fills, and those computed from them.
 
 
-Work = JoinPool | RegisterPool | LeavePool | Save | AsyncLoad | SyncLoad
+@dataclass
+class RelayJob:
+    """For one rank alone, which stands in for the scheduler side on its host."""
+
+    relay: Rank
+
+
+@dataclass
+class OpenStore(RelayJob):
+    """Start the host's store, or reach it. The reply is an `OpenedStore`."""
+
+    engine_id: str
+
+
+@dataclass
+class CallStore(RelayJob):
+    """Pass messages on to the store. Its answers come as `StoreReplies`, with any later step."""
+
+    token: bytes  # Of the session.
+    messages: list[bytes] = field(default_factory=list)
+    awaited: bool = False  # A request waits for a reply.
+    kill: bool = False  # The server, which has been silent for too long.
+    close: bool = False  # The session.
+
+
+@dataclass
+class NameWeights(RelayJob):
+    """Hash the host's weight files. The reply is their name."""
+
+
+Work = (
+    JoinPool | RegisterPool | LeavePool | Save | AsyncLoad | SyncLoad
+    | OpenStore | CallStore | NameWeights
+)  # fmt: skip
+# These touch no KV cache, so nothing waits for their end.
+BACKGROUND = (RegisterPool, CallStore, NameWeights)
+
+
+class OpenedStore(NamedTuple):
+    ticket: Ticket
+    pool_size: int
+    description: str
+
+
+class StoreReplies(NamedTuple):
+    token: bytes  # Of the session.
+    messages: list[bytes]
+    broken: bool  # The server has ended.
 
 
 class JobResult(NamedTuple):
@@ -68,6 +117,7 @@ class JobResult(NamedTuple):
     job_id: int
     good: bool
     seconds: float  # That the bytes took to move, without any wait for the model.
+    reply: object = None  # Of a job for a relay: what it found, or the text of its error.
 
 
 @dataclass
@@ -83,7 +133,8 @@ class ConnectorMetadata(compat.KVConnectorMetadata):
 @dataclass
 class WorkerMetadata(compat.KVConnectorWorkerMetadata):
     results: list[JobResult]
+    replies: list[StoreReplies] = field(default_factory=list)
 
     def aggregate(self, other: compat.KVConnectorWorkerMetadata) -> "WorkerMetadata":
         assert isinstance(other, WorkerMetadata)
-        return WorkerMetadata(self.results + other.results)
+        return WorkerMetadata(self.results + other.results, self.replies + other.replies)

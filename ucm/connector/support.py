@@ -1,11 +1,10 @@
-"""Which engines UCM refuses, which it runs beside without caching, and how it may load."""
+"""Which engines UCM runs beside without caching, and how it may load."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ucm.connector import compat
 from ucm.connector.compat import CacheGroup
-from ucm.connector.layout.groups import Unsupported
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -91,24 +90,15 @@ def why_not_cacheable(config: "VllmConfig", groups: Sequence[CacheGroup]) -> str
         # Their hits would have to agree.
         "the external launcher gives each rank a scheduler of its own": parallel.world_size > 1
         and parallel.distributed_executor_backend == "external_launcher",
-        # UCM's calls to the workers could overtake the steps that are under way.
-        "this vLLM reports nothing from a pipeline on Ray": compat.IS_LEGACY
-        and parallel.distributed_executor_backend == "ray"
-        and parallel.pipeline_parallel_size > 1
-        and not compat.runner_carries_reports(),
+        "this Ray executor reports nothing from a pipeline": compat.loses_stages_on_ray(config),
+        # vllm-ascend spreads the tokens in a way of its own.
+        "context parallelism needs vLLM 0.32 or newer, and its own model runner": (
+            max(compat.flag(config, "dcp"), compat.flag(config, "pcp")) > 1
+            and (compat.IS_LEGACY or compat.is_plugin())
+        ),
         "a defragmenter moves blocks; turn prefix caching on": compat.moves_blocks(),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def check_engine(config: "VllmConfig", groups: Sequence[CacheGroup]) -> None:
-    refused = {
-        "context parallelism": compat.flag(config, "context parallelism") > 1,
-        "an engine whose ranks span hosts": compat.flag(config, "hosts") > 1,
-    }
-    for feature, present in refused.items():
-        if present:
-            raise Unsupported(f"UCM does not support {feature}")
 
 
 def why_no_sync_loads(

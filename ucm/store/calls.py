@@ -30,8 +30,15 @@ class Caller(ABC):
     """For one thread. No method but `wait` blocks. `messages.py` says what each call does."""
 
     pool_size: int  # Bytes of chunks that memory holds.
-    silent = False  # The store may yet come back, with all that it holds.
-    lost = False
+
+    @property
+    @abstractmethod
+    def silent(self) -> bool:
+        """The store does not answer, but may yet come back with all that it holds."""
+
+    @property
+    @abstractmethod
+    def lost(self) -> bool: ...
 
     @abstractmethod
     def ask(self, request: Request[T]) -> Call[T]: ...

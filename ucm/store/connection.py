@@ -3,9 +3,10 @@
 import os
 import select
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 import zmq
@@ -29,6 +30,31 @@ _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _REPLY = msgspec.msgpack.Decoder(tuple[int, str | None, msgspec.Raw])  # Id, error and result.
 
 
+class Channel(Protocol):
+    """What carries one session's messages."""
+
+    ticket: handshake.Ticket
+    pool: memoryview  # Empty for a store on another host.
+    pool_size: int
+
+    def send(self, message: bytes) -> bool:
+        """False if it cannot be queued."""
+
+    def receive(self, timeout: float) -> bytes | None: ...
+
+    def now(self) -> float:
+        """The clock by which the server's silence is judged."""
+
+    def broken(self) -> bool: ...
+
+    def watch(self, on_end: Callable[[], None]) -> None:
+        """Have any thread call `on_end` when the session ends, also if nobody polls."""
+
+    def kill_server(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Wire:
     """The sockets of one session. With `tiers`, it starts a private server if none is there."""
 
@@ -39,6 +65,7 @@ class Wire:
             handshake.start_server(address, tiers)
         self._member = handshake.join(address, handshake.new_token(), timeout)
         self.ticket, self.pool = self._member.ticket, self._member.pool
+        self.pool_size = len(self.pool)
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.ROUTING_ID, self.ticket.token)
         self._socket.setsockopt(zmq.SNDHWM, 4 * protocol.MAX_HOLDS)
@@ -59,8 +86,16 @@ class Wire:
         ready = self._socket.poll(round(timeout * 1000)) if timeout else self._socket.get(_EVENTS)
         return self._socket.recv() if int(ready) & _READABLE else None
 
+    def now(self) -> float:
+        return runtime.now()
+
     def broken(self) -> bool:
         return bool(self._departure.poll(0))
+
+    def watch(self, on_end: Callable[[], None]) -> None:
+        departure = select.poll()
+        departure.register(self._member.link, select.POLLIN)
+        runtime.spawn(departure.poll).add_done_callback(lambda _: on_end())
 
     def kill_server(self) -> None:
         # While the socket is open, the pid is still the server's. A shared one is not ours to end.
@@ -71,13 +106,16 @@ class Wire:
     def close(self) -> None:
         self._socket.close(linger=0)
         self._member.close()
+        self.pool = self._member.pool
 
 
 class Connection(Caller):
     """One session with one server."""
 
-    def __init__(self, wire: Wire) -> None:
-        self.wire, self.pool_size = wire, len(wire.pool)
+    silent = lost = False
+
+    def __init__(self, wire: Channel) -> None:
+        self.wire, self.pool_size = wire, wire.pool_size
         self._ids = count(1)
         self._calls: dict[int, Call[Any]] = {}  # Those not answered yet, by id.
         self._can_claim = True  # Until the server turns out to be older than that message.
@@ -94,7 +132,7 @@ class Connection(Caller):
             call.done, call.error, call.held = True, protocol.UNKNOWN_CALL, False
             return call
         if not self._calls:
-            self._quiet_since = runtime.now()
+            self._quiet_since = self.wire.now()
         self._calls[call.id] = call
         self._send_request(call)
         return call
@@ -118,7 +156,7 @@ class Connection(Caller):
             return
         while (timeout or self._calls or self._ping) and (message := self.wire.receive(timeout)):
             number, error, result = _REPLY.decode(message)
-            self._quiet_since, timeout = runtime.now(), 0.0
+            self._quiet_since, timeout = self.wire.now(), 0.0
             if self._ping and number == self._ping[0]:
                 self._ping, self.silent = None, False
             elif call := self._calls.pop(number, None):
@@ -132,7 +170,7 @@ class Connection(Caller):
 
     def _watch(self) -> None:
         # Judged by a ping's age after reading, so a caller that was itself busy blames nobody.
-        now = runtime.now()
+        now = self.wire.now()
         if not self._calls and not self._ping and now < self._watched_at + IDLE_WATCH_SECONDS:
             return
         # If this process was stopped, so was the thread that sends its pings and takes in the
@@ -173,7 +211,7 @@ class Connection(Caller):
             call.held = any(claimed.slots)
         else:
             call.result = messages.read_result(request, result)
-            call.held = isinstance(request, messages.Lease | messages.Reserve)
+            call.held = isinstance(request, messages.Lease | messages.Fetch | messages.Reserve)
 
     def _send_request(self, call: Call[T]) -> None:
         if isinstance(call.request, messages.Claim) and not self._can_claim:

@@ -12,6 +12,7 @@ import secrets
 import socket
 import struct
 import subprocess
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 import msgspec
@@ -47,7 +48,11 @@ class Membership:
     link: socket.socket  # The session lasts while this, or another member's, is open.
 
     def close(self) -> None:
+        """The pool is unmapped with its last view, and only then is a dead server's memory free."""
+        with suppress(OSError):
+            self.link.shutdown(socket.SHUT_RDWR)  # A thread that watches it would keep it open.
         self.link.close()
+        self.pool = memoryview(b"")
 
 
 def address_of(name: str) -> str:

@@ -1,6 +1,8 @@
 """This host and container: their memory, accelerators and file systems, and their Python."""
 
+import hashlib
 import os
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +24,14 @@ _RUN_MODULE = (
 def python_command(module: str) -> list[str]:
     """The command line that runs one of UCM's modules, whatever the working folder holds."""
     return [sys.executable, "-c", _RUN_MODULE, str(Path(__file__).parents[2]), module]
+
+
+def identity() -> str:
+    """The host's name, a slash, and more. Processes with the same one reach the same stores by the
+    same addresses, and see the same files."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt")]
+    return f"{socket.gethostname()}/{hashlib.sha256(repr([boot, spaces]).encode()).hexdigest()}"
 
 
 def physical_memory() -> int:

@@ -58,6 +58,13 @@ class Lease(Request[list[protocol.Slot | None]]):
     timeout: Timeout
 
 
+class Fetch(Request[list[protocol.Slot | None]]):
+    """`Probe` and then `Lease`, for a client whose every call takes long to travel."""
+
+    keys: Keys
+    timeout: Timeout
+
+
 class Idle(Request[None]):
     """The client will not touch what these leases hold, until `Use` has allowed it. Should the
     client fall silent, the server may end them."""
@@ -130,6 +137,12 @@ class Awaits(Message):
     """What an engine waits for before its hits and saves work. Empty once it is ready."""
 
     what: Annotated[list[Awaited], Meta(max_length=protocol.MAX_AWAITED)]
+
+
+class Hosts(Message):
+    """The tiers of each host of an engine that spans several, by the host's label."""
+
+    tiers: Annotated[dict[str, protocol.TierStatuses], Meta(max_length=protocol.MAX_HOSTS)]
 
 
 class Flush(Request[bool]):

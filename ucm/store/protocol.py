@@ -20,6 +20,7 @@ MAX_AWAITED = 8  # Texts in which an engine says what it waits for.
 MAX_AWAITED_LENGTH = 200  # Characters of each such text.
 MAX_ENDS = 8  # Of one turn of a chat.
 MAX_GROUPS = 64  # Tails at one such end.
+MAX_HOSTS = 256  # Of one engine, in a store's status.
 LEASE_SHARE = 0.75  # The part of the pool that leases may hold. The rest keeps saves moving.
 
 STORED = -1  # In place of an offset: the store has this chunk already.
@@ -108,16 +109,20 @@ class TierStatus(msgspec.Struct, omit_defaults=True):
     url: str | None = None
 
 
+TierStatuses = dict[str, TierStatus]  # By the tier's label.
+
+
 class StoreStatus(msgspec.Struct):
     pid: int
     uptime_seconds: int
     engines: int
-    tiers: dict[str, TierStatus]  # By the tier's label.
+    tiers: TierStatuses
     disk_path: list[bytes]
     pinned_bytes: int
     paused: list[str]
     totals: dict[str, int]  # The counters of the store and its engines, by series.
     awaited: list[list[str]] = []  # For each engine that is not ready, what it waits for.
+    hosts: dict[str, TierStatuses] = {}  # Of the engines that span hosts, this one among them.
 
     @property
     def folders(self) -> list[str]:

@@ -26,6 +26,7 @@ from tests.sim.engine import Shape, make_config
 from tests.sim.versions import MINOR, Cache
 from ucm.connector.compat import backend_of
 from ucm.connector.layout.groups import Unsupported
+from ucm.connector.layout.parts import Part
 from ucm.connector.metadata import Move
 from ucm.connector.worker.kv_caches import PLAIN_BACKENDS, KVCaches, Rank
 from ucm.kernels.transfer import transfers_for
@@ -108,7 +109,11 @@ def round_trip(config, cache_config, tensors):
     expected = whole.clone()
     whole.copy_(before)
 
-    planes, rows = caches.planes(0, group), group.rows(2 * BLOCK)
+    columns = Part.whole(group).columns(group)
+    planes, rows = (
+        caches.planes(0, columns, dict.fromkeys(caches.heads, (0, 1))),
+        group.rows(2 * BLOCK),
+    )
     pool, transfers = (
         torch.empty(rows * group.row_bytes, dtype=torch.uint8),
         transfers_for(whole.device),

@@ -31,6 +31,11 @@ def root_of(engine: str, weights: str) -> bytes:
     return hashlib.sha256(fields).digest()
 
 
+def group_and_tokens(key: bytes) -> tuple[int, int]:
+    """Of the chunk that has this key."""
+    return _SUFFIX.unpack_from(key, _LINK_BYTES)
+
+
 class Chain:
     """One request's keys. `tokens` may grow, but what a key has covered must not change."""
 

@@ -35,12 +35,11 @@ class Weights:
         self._epoch = secrets.token_hex(16) if joins else ""
         self.loaded: Future[str] = Future()  # The name of the weights that vLLM loaded.
         if settings.model_id:
-            self.loaded.set_result(f"model_id {settings.model_id}")
+            self.loaded.set_result(name_loaded(config, settings))
         elif self._first.elsewhere:
             self.loaded.set_exception(Unkeyable("the model reads weights from other folders"))
         else:
-            shared = shared_folder(settings)
-            self.loaded = runtime.spawn(lambda: f"files {digest_weights(config, shared)}")
+            self.loaded = runtime.spawn(lambda: name_loaded(config, settings))
 
     def name(self) -> str | None:
         """None while the files are being hashed. Raises Unkeyable or OSError if that failed."""
@@ -73,6 +72,13 @@ class Weights:
 
     def _survey(self) -> "_LiveWeights":
         return _LiveWeights(self._engine.on_workers(survey_weights))
+
+
+def name_loaded(config: "VllmConfig", settings: Settings) -> str:
+    """Of the weights that vLLM has loaded on this host. It may read all of their files."""
+    if settings.model_id:
+        return f"model_id {settings.model_id}"
+    return f"files {digest_weights(config, shared_folder(settings))}"
 
 
 class _LiveWeights:

@@ -42,16 +42,6 @@ class Group:
     def rows(self, tokens: int) -> int:
         return tokens * self.block_rows // self.block_tokens
 
-    def columns(self) -> dict[tuple[str, int], int]:
-        """Where each (layer, head) starts. Heads come first, so a rank's share is one range."""
-        columns, column = {}, 0
-        for head in range(max((layer.heads for layer in self.layers), default=0)):
-            for layer in self.layers:
-                if head < layer.heads:
-                    columns[layer.name, head] = column
-                    column += layer.width
-        return columns
-
     def identity(self) -> object:
         return self.layers if self.plain else (self.block_tokens, self.block_rows, self.layers)
 
@@ -65,12 +55,25 @@ class Group:
         }
 
 
+class Rank(NamedTuple):
+    """A worker's place in its engine."""
+
+    number: int  # Within its tensor-parallel group.
+    size: int  # Of that group.
+    stage: int = 0  # Of the pipeline.
+    pcp: int = 0  # Its rank for prefill context parallelism.
+    dcp: int = 0  # And for decode context parallelism.
+    host: str = ""
+
+
 @dataclass(frozen=True)
 class RankLayout:
     """One rank's groups, each with the layers of its pipeline stage."""
 
     kernel: str
     groups: tuple[Group, ...]
+    rank: Rank
+    heads: dict[str, range]  # By layer: those of its heads that this rank holds.
 
 
 def merge(ranks: Sequence[RankLayout]) -> tuple[Group, ...]:

@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from ucm.connector.metadata import ConnectorMetadata, RegisterPool, Work, WorkerMetadata
+from ucm.connector.metadata import (
+    BACKGROUND,
+    ConnectorMetadata,
+    RelayJob,
+    StoreReplies,
+    Work,
+    WorkerMetadata,
+)
 from ucm.connector.patches.engine import Engine
 
 
@@ -17,6 +24,8 @@ class TransferJob:
     pending_count: int  # Ranks that have not reported.
     good: bool = True  # On all ranks so far.
     seconds: float = 0.0  # On the slowest rank so far.
+    reply: object = None
+    sent: bool = False
 
 
 class TransferJobs:
@@ -25,30 +34,39 @@ class TransferJobs:
         self._ids = count()
         self._jobs: dict[int, TransferJob] = {}
         self.unsent: list[int] = []  # The ids of those that go out with the next metadata.
+        self.inboxes: dict[bytes, Callable[[StoreReplies], None]] = {}  # By the session's token.
 
     def __iter__(self) -> Iterator[TransferJob]:
         return iter(self._jobs.values())
 
     def add(self, work: Work, on_done: Callable[[TransferJob], None]) -> TransferJob:
         job_id = next(self._ids)
-        job = self._jobs[job_id] = TransferJob(work, on_done, self._ranks)
+        ranks = 1 if isinstance(work, RelayJob) else self._ranks
+        job = self._jobs[job_id] = TransferJob(work, on_done, ranks)
         self.unsent.append(job_id)
         return job
 
     def busy(self) -> bool:
-        """Whether any is under way. Registering a large pool takes long, and is not waited for."""
-        return bool(self._jobs) and any(not isinstance(job.work, RegisterPool) for job in self)
+        """Whether any is under way that must be waited for."""
+        return bool(self._jobs) and any(not isinstance(job.work, BACKGROUND) for job in self)
 
     def take(self) -> ConnectorMetadata:
         ids, self.unsent = self.unsent, []
+        for job_id in ids:
+            self._jobs[job_id].sent = True
         return ConnectorMetadata({job_id: self._jobs[job_id].work for job_id in ids})
 
     def hear(self, metadata: WorkerMetadata | None) -> None:
-        for job_id, good, seconds in metadata.results if metadata else ():
+        if not metadata:
+            return
+        for replies in metadata.replies:
+            if inbox := self.inboxes.get(replies.token):
+                inbox(replies)
+        for job_id, good, seconds, reply in metadata.results:
             job = self._jobs[job_id]
             job.pending_count -= 1
             job.good &= good
-            job.seconds = max(job.seconds, seconds)
+            job.seconds, job.reply = max(job.seconds, seconds), reply
             if not job.pending_count:
                 del self._jobs[job_id]
                 job.on_done(job)

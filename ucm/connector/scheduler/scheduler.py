@@ -187,8 +187,8 @@ class Scheduler:
 
     def busy(self) -> bool:
         """Whether an engine without requests, or a paused one, must go on stepping."""
-        owed = self.saves.busy() or self.jobs.busy() or self.loads.holds_leases
-        return owed or self.stats.busy() or self.readiness.needs_step
+        owed = self.saves.busy() or self.loads.holds_leases or bool(self.jobs.unsent)
+        return owed or self.jobs.busy() or self.stats.busy() or self.readiness.needs_step
 
     def frees_blocks(self) -> bool:
         """vLLM asks this when it is out of blocks, and preempts unless the answer is yes."""
@@ -225,6 +225,7 @@ class Scheduler:
         self.link.close()
 
     def _answer(self, state: RequestState, looking: Looking) -> Answer | None:
+        self.link.look_for_cuts()
         if not state.may_load:
             return Answer(miss=MissReason.NOT_WANTED)
         self.link.poll()
@@ -250,7 +251,8 @@ class Scheduler:
         self.monitor.count(f"missed_tokens {miss.value}", max(asked - tokens, 0))
         if lookup and lookup.found:
             self.handover.possible = lookup.found.writable
-        if lookup and not self.handover.publishes:  # What this host has, the decoder's may lack.
+        # What this host has, the decoder's may lack, or another host of this engine.
+        if lookup and not (self.handover.publishes or self.link.spans_hosts):
             state.saves.skip_stored(lookup.stored)
 
     def _visit(

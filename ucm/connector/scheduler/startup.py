@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ucm import runtime
@@ -10,10 +11,13 @@ from ucm.connector import compat, support
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout, Rule
-from ucm.connector.layout.groups import RankLayout, Unsupported, merge
+from ucm.connector.layout.groups import Rank, RankLayout, Unsupported, merge
+from ucm.connector.local_store import LocalStore
 from ucm.connector.patches.engine import Engine
 from ucm.connector.scheduler.disagg import Handover
 from ucm.connector.scheduler.events import EventsTracker
+from ucm.connector.scheduler.hosts import relayed
+from ucm.connector.scheduler.hosts.weights import HostWeights
 from ucm.connector.scheduler.jobs import TransferJobs
 from ucm.connector.scheduler.load.choice import LoadChooser, Traits
 from ucm.connector.scheduler.load.manager import LoadManager, LoadOptions
@@ -29,8 +33,8 @@ from ucm.connector.scheduler.stats import StatsReporter
 from ucm.connector.scheduler.store_link import Dialer, StoreLink
 from ucm.monitor import Monitor
 from ucm.settings import Settings
+from ucm.store import host
 from ucm.store.catalog import label
-from ucm.store.config import DeviceCache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -69,9 +73,10 @@ class Startup:
         default = CPU_SYNC_SECONDS if compat.runs_on_cpu() else GPU_SYNC_SECONDS
         budget = default if settings.sync_load_budget is None else settings.sync_load_budget
         self.sync_budget = 0.0 if self._why_no_sync else budget  # Seconds in each step.
-        device_cache = DeviceCache(*compat.device_cache(config, cache_config))
-        engine_id = str(self._transfer_config.engine_id)
-        self._dialer = Dialer(engine_id, settings, device_cache, engine.wake, monitor)
+        self._engine_id = str(self._transfer_config.engine_id)
+        store = LocalStore(config, cache_config, settings, self._engine_id)
+        self._dialer = Dialer(partial(runtime.spawn, store.connect), engine.wake, monitor)
+        self._description = store.description
         self._weights = Weights(config, settings, engine)
         self._weights.loaded.add_done_callback(lambda _: engine.wake())
 
@@ -80,7 +85,7 @@ class Startup:
         try:
             ranks: list[RankLayout] = self._engine.on_connectors("rank_layout")
             layout = self._lay_out(ranks, manager)
-            scheduler = self._assemble(layout, manager)
+            scheduler = self._assemble(layout, ranks, manager)
             self._connect(scheduler)
         except Exception as error:  # The engine can run without UCM.
             is_bug = not isinstance(error, Unsupported)
@@ -93,7 +98,7 @@ class Startup:
             log.info(
                 "UCM is on: %s, %s kernel, chunks of %d tokens (%s), synchronous loads: %s, "
                 "patches: %s; %s",
-                self._dialer.description,
+                self._description,
                 ranks[0].kernel,
                 layout.chunk,
                 ", ".join(group.encoding for group in layout.groups),
@@ -112,6 +117,8 @@ class Startup:
         for group, theirs, single in zip(groups, self._groups, singles, strict=True):
             if theirs.cached and not group.layers:
                 raise Unsupported("a cache group has no layer with a cache of its own")
+            if theirs.dcp > 1 and single.block_size != group.block_tokens:
+                raise Unsupported("UCM does not know this vLLM's blocks under context parallelism")
             kind = type(single).__name__
             traits = (kind in support.STATES, kind in support.DRAFT_WINDOWS, theirs.replay_tokens)
             rules.append(Rule(compat.skipped_tokens(single), *traits))
@@ -120,15 +127,21 @@ class Startup:
         lookahead = compat.drafts(self._config).lookahead
         return ChunkLayout(groups, rules, self._settings, lookahead, tails)
 
-    def _assemble(self, layout: ChunkLayout, manager: "KVCacheManager") -> Scheduler:
+    def _assemble(
+        self, layout: ChunkLayout, ranks: list[RankLayout], manager: "KVCacheManager"
+    ) -> Scheduler:
         config, settings, monitor = self._config, self._settings, self._monitor
         states: dict[str, RequestState] = {}
         census: Counter[Status] = Counter()
         decode_tokens = 1 + compat.drafts(config).tokens
         keys = KeyManager(config, settings.namespace, layout, self._weights, monitor)
         jobs, speeds = TransferJobs(self._ranks, self._engine), Speeds()
-        link = StoreLink(self._dialer, jobs, tuple(layout.groups), speeds, monitor)
-        readiness = Readiness(link, keys, monitor)
+        names = {"model": config.model_config.served_model_name, "namespace": settings.namespace}
+        labels = {name: label(str(text)) for name, text in names.items()}
+        relays = _find_relays(ranks)
+        dialers = self._dial_hosts(ranks, relays, jobs)
+        link = StoreLink(dialers, jobs, tuple(layout.groups), ranks, labels, speeds, monitor)
+        readiness = Readiness(link, keys, HostWeights(relays, jobs, self._engine.wake), monitor)
         handover = Handover(str(self._transfer_config.kv_role), monitor)
         has_events = layout.full and compat.publishes_events(config)
         events = EventsTracker(layout, manager) if has_events else None
@@ -141,8 +154,6 @@ class Startup:
         load_options = LoadOptions(settings.load_timeout, streams, drafts)
         loads = LoadManager(layout, keys, link, jobs, speeds, chooser, load_options, monitor)
 
-        names = {"model": config.model_config.served_model_name, "namespace": settings.namespace}
-        labels = {name: label(str(text)) for name, text in names.items()}
         save_options = SaveOptions(labels, handover.publishes, events.add if events else None)
         refs = BlockRefs(manager.block_pool)
         saves = SaveManager(layout, link, jobs, refs, keys.extra_keys, save_options, monitor)
@@ -169,15 +180,45 @@ class Startup:
             replay_tokens=layout.replay,
         )
 
+    def _dial_hosts(
+        self, ranks: list[RankLayout], relays: list[Rank], jobs: TransferJobs
+    ) -> dict[str, Dialer]:
+        dialers = {host.identity(): self._dialer}
+        # Ray may place all ranks elsewhere.
+        if not any(each.rank.host in dialers for each in ranks):
+            dialers.popitem()[1].close()
+        for rank in relays:
+            dial = partial(relayed.dial, jobs, rank, self._engine_id)
+            dialers[rank.host] = Dialer(dial, self._engine.wake, self._monitor)
+        return dialers
+
     def _connect(self, scheduler: Scheduler) -> None:
-        """Have the workers map the pool, unless the store takes too long to start."""
+        """Have the workers map the pools, unless a store takes too long to start."""
+        jobs, readiness = scheduler.jobs, scheduler.readiness
+
+        def is_hashed() -> bool:
+            if any(jobs):  # Those of other hosts.
+                jobs.exchange(jobs.take(), drain=True)
+            readiness.check()
+            return bool(scheduler.keys.root or readiness.declined)
+
         _await(lambda: self._dialer.is_due, STORE_SECONDS)
-        _await(self._weights.loaded.done, HASH_SECONDS)
-        scheduler.readiness.check()
-        if not scheduler.readiness.declined:
+        _await(is_hashed, HASH_SECONDS)
+        if not readiness.declined:
             scheduler.link.renew()
-        while scheduler.jobs.unsent:
-            scheduler.jobs.exchange(scheduler.jobs.take(), drain=True)
+        while jobs.unsent:
+            jobs.exchange(jobs.take(), drain=True)
+
+
+def _find_relays(ranks: list[RankLayout]) -> list[Rank]:
+    """The lowest rank of each host but this one."""
+    lowest: dict[str, Rank] = {}
+    for each in ranks:
+        lowest.setdefault(each.rank.host, each.rank)
+    lowest.pop(host.identity(), None)
+    if lowest and compat.IS_LEGACY:
+        raise Unsupported("an engine over several hosts needs vLLM 0.32 or newer")
+    return list(lowest.values())
 
 
 def _await(condition: Callable[[], bool], seconds: float) -> None:

@@ -37,7 +37,9 @@ class StatsReporter:
         self._told: Counter[str] = Counter()  # The totals that the store has heard of.
         self._logged = metrics.summarize({})
         self._paused = False  # By `ucm pause`.
-        self._health: tuple[Caller | None, bool, bool, bool] | None = None  # As last told.
+        self._health: tuple[Caller | None, bool, bool, bool, dict[str, bool]] | None = (
+            None  # As last told.
+        )
 
     def step(self, ready: bool, active: bool, owes_events: bool) -> None:
         now, connection = runtime.now(), self._link.ready
@@ -51,11 +53,12 @@ class StatsReporter:
             self._paused = bool(status and status.paused)
         if self._report and self._report.done:
             self._hear(self._report.result, owes_events)
-        if (health := (connection, up, ready, self._paused)) != self._health:
+        hosts = self._link.hosts_up() if self._link.spans_hosts else {}
+        if (health := (connection, up, ready, self._paused, hosts)) != self._health:
             self._health = health
             self._monitor.readings.levels |= {"up": up, "ready": up and ready and not self._paused}
-            if connection:
-                connection.awaits(self._readiness.awaited())
+            self._monitor.readings.levels |= {f"host_up {host}": up for host, up in hosts.items()}
+            self._link.tell_awaited(self._readiness.awaited())
         if connection and not self._report and self._is_due(now - self._reported_at, active):
             if not self._status and now - self._status_at >= REPORT_SECONDS:
                 self._status, self._status_at = connection.ask(messages.Status()), now

@@ -1,79 +1,53 @@
-"""Keeps the engine connected to its store, and the workers mapped to that store's pool."""
+"""Keeps the engine connected to the store of each of its hosts, and the workers mapped to their
+host's pool."""
 
-import hashlib
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import astuple
 from functools import partial
 
 from ucm import runtime
-from ucm.connector.layout.groups import Group
+from ucm.connector.layout.groups import Group, RankLayout
+from ucm.connector.layout.parts import host_labels, parts_by_host
 from ucm.connector.metadata import JoinPool, LeavePool, RegisterPool
+from ucm.connector.scheduler.hosts.cuts import CutRecords
+from ucm.connector.scheduler.hosts.joint import JointConnection, cut_of
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.load.speeds import Speeds
 from ucm.monitor import Monitor
-from ucm.settings import SettingError, Settings
 from ucm.store import handshake
-from ucm.store.config import DeviceCache, size_tiers
-from ucm.store.connection import Connection, Wire
+from ucm.store.calls import Caller
+from ucm.store.connection import Channel, Connection
 from ucm.store.protocol import StoreError
 
-RETRY_SECONDS = 2.0  # Between two tries to reach the store.
+RETRY_SECONDS = 2.0  # Between two tries to reach a store.
 FLUSH_SECONDS = 5.0  # At shutdown, for a private store to write what it has.
 
 
-def store_address(engine_id: str, settings: Settings) -> str:
-    """The data-parallel ranks of one engine arrive at the same address, and share a server."""
-    name = repr((re.sub(r"(_dp\d+)+$", "", engine_id), astuple(settings)))
-    return handshake.address_of(hashlib.sha256(name.encode()).hexdigest()[:32])
-
-
-def _check_version(address: str) -> None:
-    """A server that is not there yet may come later."""
-    with suppress(StoreError):
-        try:
-            handshake.join(address, handshake.new_token(), RETRY_SECONDS).close()
-        except handshake.WrongVersion as error:
-            raise SettingError(f"UCM setting server: {error}") from None
-
-
-def _hang_up(dialed: Future[Wire]) -> None:
+def _hang_up(dialed: Future[Channel]) -> None:
     if not dialed.exception():
         dialed.result().close()
 
 
 class Dialer:
-    """Reaches the store on a thread, and starts it first if it is private."""
+    """Reaches one host's store without blocking, as often as it takes."""
 
     def __init__(
-        self,
-        engine_id: str,
-        settings: Settings,
-        device_cache: DeviceCache,
-        wake: Callable[[float], None],
-        monitor: Monitor,
+        self, dial: Callable[[], Future[Channel]], wake: Callable[[float], None], monitor: Monitor
     ) -> None:
         """`wake` makes an idle engine look for work again, after so many seconds."""
-        tiers = None if settings.server else size_tiers(settings, device_cache)
-        self.description = str(tiers or f"the store at {settings.server}")
-        self.is_private = not settings.server
-        if settings.server:
-            if settings.max_age:  # To ignore it would keep data for longer than was meant.
-                raise SettingError("UCM setting max_age: with `server`, give it to `ucm serve`")
-            _check_version(settings.server)
-        self._connect = partial(Wire, settings.server or store_address(engine_id, settings), tiers)
-        self._wake, self._monitor = wake, monitor
+        self.has_ended = False  # The last store that it reached.
+        self._begin, self._wake, self._monitor = dial, wake, monitor
         self._retry_at = 0.0
-        self._dialing: Future[Wire] | None = self._dial()
+        self._dialing: Future[Channel] | None = self._dial()
+        self._taken: Channel | None = None
 
     @property
     def is_due(self) -> bool:
         """Whether `take` has something to do."""
         return self._dialing.done() if self._dialing else runtime.now() >= self._retry_at
 
-    def take(self) -> Wire | None:
+    def take(self) -> Channel | None:
         if not self.is_due:
             return None
         if not (dialed := self._dialing):
@@ -84,10 +58,13 @@ class Dialer:
             self._monitor.note("failed_starts", f"recomputes for now: {error}")
             self.rest(RETRY_SECONDS)
             return None
-        return dialed.result()
+        self._taken, self.has_ended = (wire := dialed.result()), False
+        wire.watch(partial(self._hear_end, wire))
+        return wire
 
     def close(self) -> None:
         """Let go of a store that has been reached and not taken, or is still being reached."""
+        self._taken = None
         if dialing := self._dialing:
             self._dialing = None
             dialing.add_done_callback(_hang_up)
@@ -96,10 +73,17 @@ class Dialer:
         self._retry_at = runtime.now() + seconds
         self._wake(seconds)
 
-    def _dial(self) -> Future[Wire]:
-        dialing = runtime.spawn(self._connect)
+    def _dial(self) -> Future[Channel]:
+        dialing = self._begin()
         dialing.add_done_callback(lambda _: self._wake(0.0))
         return dialing
+
+    def _hear_end(self, wire: Channel) -> None:
+        """An idle engine must step now, or it would keep the dead store's pool in memory."""
+        if wire is self._taken:
+            self.has_ended = True
+            self._wake(0.0)
+            self._wake(RETRY_SECONDS)
 
 
 class StoreLink:
@@ -107,76 +91,144 @@ class StoreLink:
 
     def __init__(
         self,
-        dialer: Dialer,
+        dialers: Mapping[str, Dialer],
         jobs: TransferJobs,
         groups: tuple[Group, ...],
+        ranks: list[RankLayout],
+        labels: dict[str, str],
         speeds: Speeds,
         monitor: Monitor,
     ) -> None:
-        self.connection: Connection | None = None
+        """`dialers` are by host, with the scheduler's own first if it has ranks."""
+        self.connection: Caller | None = None  # To all hosts' stores as one.
         self.registered = False  # All ranks have host-registered the whole pool.
-        self._dialer, self._jobs, self._groups = dialer, jobs, groups
+        self.spans_hosts = len(dialers) > 1
+        self._dialers, self._jobs, self._groups, self._ranks = dialers, jobs, groups, ranks
         self._speeds, self._monitor = speeds, monitor
+        self._stores: dict[str, Connection] = {}  # By host.
+        self._parts = parts_by_host(groups, ranks)
+        self._cuts = CutRecords(groups, cut_of(self._parts.values()), labels)
+        self._cuts_read = 0  # How many of those the connection reads.
         self._joined = self._troubled = False
 
     @property
-    def ready(self) -> Connection | None:
+    def ready(self) -> Caller | None:
         connection = self.connection
         return connection if connection and self._joined and not connection.lost else None
 
     @property
     def needs_step(self) -> bool:
-        return self.connection.lost if self.connection else self._dialer.is_due
+        return self._cuts.busy or any(
+            dialer.has_ended or store.lost if (store := self._stores.get(host)) else dialer.is_due
+            for host, dialer in self._dialers.items()
+        )
+
+    def hosts_up(self) -> dict[str, bool]:
+        """By each host's label: whether its store answers."""
+        stores = map(self._stores.get, self._dialers)
+        up = [bool(store and not store.silent and not store.lost) for store in stores]
+        return dict(zip(host_labels(self._dialers), up, strict=True))
+
+    def failing(self) -> str:
+        """The stores that do not answer, in words."""
+        down = [label for label, up in self.hosts_up().items() if not up]
+        return f"its store on {', '.join(down)}" if self.spans_hosts and down else "its store"
+
+    def tell_awaited(self, what: list[str]) -> None:
+        for store in self._stores.values():
+            store.awaits(what)
+
+    def look_for_cuts(self) -> None:
+        """Of engines over several hosts, whose chunks this one can read too."""
+        if self._cuts.is_due and self.ready and (home := self._home):
+            self._cuts.refresh(home)
+
+    def may_find_more(self, asked: Caller) -> bool:
+        """Whether a lookup through `asked` may have overlooked chunks in another engine's cut."""
+        return self._cuts.is_searching or asked is not self.connection
 
     def poll(self, timeout: float = 0.0) -> None:
-        if connection := self.connection:
-            connection.poll(timeout)
-            troubled = connection.silent or connection.lost
-            if troubled and not self._troubled:
-                what = "has ended" if connection.lost else "does not answer"
-                self._monitor.note("store_outages", f"recomputes for now: its store {what}")
-            self._troubled = troubled
+        if not (connection := self.connection):
+            for store in self._stores.values():
+                store.poll()
+            return self._cuts.advance()
+        connection.poll(timeout)
+        if self._cuts.busy:
+            self._cuts.advance()
+            if self._cuts_read < len(self._cuts.others):
+                self.connection = self._connect()
+        troubled = connection.silent or connection.lost
+        if troubled and not self._troubled:
+            what = "has ended" if connection.lost else "does not answer"
+            self._monitor.note("store_outages", f"recomputes for now: {self.failing()} {what}")
+        self._troubled = troubled
 
     def renew(self) -> None:
-        """Replace a connection that is lost. Call only while no worker uses the pool."""
-        if self.connection and self.connection.lost:
-            self.close()
-        if not self.connection and (wire := self._dialer.take()):
-            self.connection = connection = Connection(wire)
-            self._jobs.add(
-                JoinPool(wire.ticket, self._groups), partial(self._hear_join, connection)
-            )
+        """Replace the connections that are lost. Call only while no worker uses a pool."""
+        lost = [host for host, store in self._stores.items() if store.lost]
+        for host in lost:
+            self._stores.pop(host).close()
+        if self.connection:  # A new pool must not fill while the workers still map the old one.
+            return self._leave() if lost else None
+        for host, dialer in self._dialers.items():
+            if host not in self._stores and (wire := dialer.take()):
+                self._stores[host] = Connection(wire)
+        if len(self._stores) == len(self._dialers):
+            self.connection = self._connect()
+            tickets = {host: store.wire.ticket for host, store in self._stores.items()}
+            self._jobs.add(JoinPool(tickets, self._groups, self._ranks), self._hear_join)
 
     def flush(self) -> None:
         """A shared store outlives the engine, and goes on writing by itself."""
-        if (connection := self.ready) and self._dialer.is_private:
+        if (home := self._home) and handshake.is_private(home.wire.ticket.address):
             with suppress(StoreError):
-                connection.wait(connection.flush(), FLUSH_SECONDS)
+                home.wait(home.flush(), FLUSH_SECONDS)
 
     def close(self) -> None:
+        """The workers unmap the pools too, if they still run, so that their memory comes free."""
+        for dialer in self._dialers.values():
+            dialer.close()
+        while self._stores:
+            self._stores.popitem()[1].close()
         if self.connection:
-            self.connection.close()
+            self._leave()
+
+    @property
+    def _home(self) -> Connection | None:
+        """The store on the scheduler's own host."""
+        return next((store for store in self._stores.values() if store.wire.pool), None)
+
+    def _connect(self) -> Caller:
+        cuts, self._cuts_read = self._cuts.others, len(self._cuts.others)
+        if isinstance(self.connection, JointConnection):
+            return self.connection.reading(cuts)
+        if not self.spans_hosts and not cuts and (home := self._home):
+            return home
+        stores = {host: self._stores[host] for host in self._dialers}
+        return JointConnection(stores, self._parts, self._groups).reading(cuts)
+
+    def _leave(self) -> None:
+        if isinstance(self.connection, JointConnection):
+            self.connection.fail_calls()
         self.connection, self._joined, self.registered = None, False, False
+        self._jobs.add(LeavePool(), lambda _: None)
 
-    def abandon(self) -> None:
-        """UCM will cache nothing. The workers unmap the pool too, so that its memory comes free."""
-        if self.connection:
-            self._jobs.add(LeavePool(), lambda _: None)
-        self._dialer.close()
-        self.close()
-
-    def _hear_join(self, connection: Connection, job: TransferJob) -> None:
-        if connection is not self.connection:
+    def _hear_join(self, job: TransferJob) -> None:
+        if not self.connection:
             return
         if not job.good:
             self.close()
-            return self._dialer.rest(5 * RETRY_SECONDS)
+            for dialer in self._dialers.values():
+                dialer.rest(5 * RETRY_SECONDS)
+            return
         self._joined = True
         if job.seconds:  # A rank that sleeps cannot measure its link.
             self._speeds.link_rate = (1 << 30) / job.seconds
-        self._jobs.add(RegisterPool(), partial(self._hear_registration, connection))
+        self._jobs.add(RegisterPool(), partial(self._hear_registration, dict(self._stores)))
+        self.look_for_cuts()
 
-    def _hear_registration(self, connection: Connection, job: TransferJob) -> None:
-        if connection is self.connection:
+    def _hear_registration(self, stores: dict[str, Connection], job: TransferJob) -> None:
+        if stores == self._stores:
             self.registered = job.good
-            connection.populate()  # The workers have placed the pool's pages near their devices.
+            for store in stores.values():
+                store.populate()  # The workers have placed the pool's pages near their devices.

@@ -6,7 +6,8 @@ import platform
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import chain, product
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,10 +15,11 @@ from vllm.distributed import parallel_state
 
 from ucm.connector import compat
 from ucm.connector.keys.identity import canonical
-from ucm.connector.layout.groups import Group, Layer, Unsupported
+from ucm.connector.layout.groups import Group, Layer, Rank, Unsupported
 from ucm.connector.metadata import Move
 from ucm.connector.worker.pages import read_pages
 from ucm.kernels.layout import CHUNK_ROWS, OFFSET, POSITION, Layout, Place, Plane, Table
+from ucm.store import host
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -44,17 +46,10 @@ HEAD_WISE_BACKENDS = PLAIN_BACKENDS | {"CPU_ATTN", "FlashAttentionImpl", "TorchS
 _SWITCHES = re.compile("VLLM_(ASCEND|ROCM|SSM|V1_USE_PREFILL).*")
 
 
-class Rank(NamedTuple):
-    """Within a tensor-parallel group."""
-
-    number: int
-    size: int
-
-
 class _Cache(NamedTuple):
     layer: Layer
     pages: torch.Tensor  # uint8, [kernel block, head, row, byte]
-    replicas: int  # Neighbouring ranks that hold the same bytes.
+    first_head: int  # Of this rank, among all of the layer's.
 
 
 @dataclass
@@ -73,14 +68,14 @@ class Planes:
         blocks: list[int] = []  # Of the kernel: the whole ones that no table has yet.
         places: list[tuple[int, int, int, int]] = []  # Their chunks' places, and their counts.
         for move in moves:
-            own = move.blocks
+            own, offset = move.blocks, cast(int, move.offset)  # The worker has chosen its part.
             if split > 1:
                 own = [block * split + part for block in own for part in range(split)]
             whole, tail = divmod(move.count_rows, block_rows)
             blocks += own[:whole]
-            places.append((move.offset, move.chunk_rows, move.position, whole))
+            places.append((offset, move.chunk_rows, move.position, whole))
             if tail:
-                place = Place(move.offset, move.chunk_rows, move.position + whole * block_rows)
+                place = Place(offset, move.chunk_rows, move.position + whole * block_rows)
                 slots = own[whole] * block_rows + np.arange(tail)
                 tables += [
                     self._whole_blocks(blocks, places),
@@ -102,13 +97,11 @@ class Planes:
 
 def find_rank(config: "VllmConfig") -> Rank:
     if config.parallel_config.world_size == 1:
-        return Rank(0, 1)
-    tensor, pipeline = parallel_state.get_tp_group(), parallel_state.get_pp_group()
-    # Both calls are collective, so neither may be skipped.
-    together = [all(parallel_state.in_the_same_node_as(g.cpu_group)) for g in (tensor, pipeline)]
-    if not all(together):
-        raise Unsupported("UCM does not support an engine whose ranks span hosts")
-    return Rank(tensor.rank_in_group, tensor.world_size)
+        return Rank(0, 1, host=host.identity())
+    tensor, stage = parallel_state.get_tp_group(), parallel_state.get_pp_group().rank_in_group
+    pcp = parallel_state.get_pcp_group().rank_in_group if compat.flag(config, "pcp") > 1 else 0
+    dcp = parallel_state.get_dcp_group().rank_in_group if compat.flag(config, "dcp") > 1 else 0
+    return Rank(tensor.rank_in_group, tensor.world_size, stage, pcp, dcp, host.identity())
 
 
 class KVCaches:
@@ -119,14 +112,15 @@ class KVCaches:
         tensors: Mapping[str, object],
         rank: Rank,
     ):
-        self._config, self._rank = config, rank
+        self._config, self.rank = config, rank
         self._blocks = kv_cache_config.num_blocks
         self.device = torch.device("cpu")
         self._groups: list[list[_Cache]] = []
         shapes = []
         for group in compat.cache_groups(config, kv_cache_config):
             layers = group.specs.items() if group.cached else ()
-            caches = [c for name, spec in layers for c in self._read(name, spec, tensors[name])]
+            read = (self._read(name, spec, tensors[name], group.dcp) for name, spec in layers)
+            caches = list(chain.from_iterable(read))
             if group.mixes_rows or len({cache.pages.shape[2] for cache in caches}) > 1:
                 caches = [_as_one_row(cache) for cache in caches]
             if len({len(cache.pages) for cache in caches}) > 1:
@@ -135,23 +129,31 @@ class KVCaches:
             shapes.append(Group(group.block_tokens, rows, tuple(cache.layer for cache in caches)))
             self._groups.append(caches)
         self.shapes = tuple(shapes)
+        self.heads = {
+            layer.name: range(first, first + pages.shape[1])
+            for layer, pages, first in chain.from_iterable(self._groups)
+        }
 
-    def planes(self, index: int, group: Group) -> Planes | None:
-        """This rank's place in the chunks of a whole-model group."""
-        columns, rank = group.columns(), self._rank.number
-        by_replicas: dict[int, list[Plane]] = {}
-        for layer, pages, replicas in self._groups[index]:
-            heads = pages.shape[1]
-            by_replicas.setdefault(replicas, []).extend(
-                Plane(pages[:, head], columns[layer.name, rank // replicas * heads + head])
-                for head in range(heads)
+    def planes(
+        self,
+        index: int,
+        columns: Mapping[tuple[str, int], int],
+        turns: Mapping[str, tuple[int, int]],
+    ) -> Planes | None:
+        """Those of this rank's planes in a group that a chunk with these `columns` has. `turns` are
+        from `save_turns`."""
+        by_turn: dict[tuple[int, int], list[Plane]] = {}
+        for layer, pages, first in self._groups[index]:
+            by_turn.setdefault(turns[layer.name], []).extend(
+                Plane(pages[:, head - first], columns[layer.name, head])
+                for head in self.heads[layer.name]
+                if (layer.name, head) in columns
             )
         loaded, saved = [], []
-        for replicas, planes in by_replicas.items():
+        for (turn, replicas), planes in by_turn.items():
             planes.sort(key=lambda plane: plane.column)
-            turn, count = rank % replicas, len(planes)
             loaded += planes
-            saved += planes[count * turn // replicas : count * (turn + 1) // replicas]
+            saved += planes[len(planes) * turn // replicas : len(planes) * (turn + 1) // replicas]
         if not loaded:
             return None
         split = self._split(self._groups[index][0])
@@ -160,7 +162,7 @@ class KVCaches:
     def _split(self, cache: _Cache) -> int:
         return int(len(cache.pages) // self._blocks)
 
-    def _read(self, name: str, spec: "KVCacheSpec", cache: object) -> Iterator[_Cache]:
+    def _read(self, name: str, spec: "KVCacheSpec", cache: object, dcp: int) -> Iterator[_Cache]:
         backend = compat.backend_of(self._config, name)
         parts = read_pages(name, spec, cache, backend, self._blocks)
         known = backend.is_vllms and hasattr(spec, "num_kv_heads")
@@ -169,6 +171,7 @@ class KVCaches:
         joint = compat.has_joint_rows(spec)
         head_wise &= joint or not _has_scales(spec)  # Older specs do not say where those lie.
         replicas = self._replicas(spec)
+        share, shares = self._share(replicas, dcp)
         dtype = compat.dtype_of(spec)
         for number, pages in enumerate(parts):
             _, heads, rows, width = pages.shape
@@ -180,14 +183,29 @@ class KVCaches:
                 order = "HN" if by_head or (head_wise and not joint) else "NH"
                 encoding = f"packed {backend.name} {_hardware(self.device)} {rows} {order}"
                 if not head_wise:
-                    encoding += f" /{self._rank.size // replicas} {_switches(self._config)}"
-            total = heads * self._rank.size // replicas
+                    encoding += f" /{self.rank.size // replicas} {_switches(self._config)}"
+            if dcp > 1:  # A row is no longer a token, so a hit must end with a block.
+                interleave = compat.flag(self._config, "dcp interleave")
+                encoding = f"packed over {dcp} ranks in runs of {interleave}, {encoding}"
             part = f"{name} {number}" if len(parts) > 1 else name
-            yield _Cache(Layer(part, total, width, dtype, encoding), pages, replicas)
+            yield _Cache(Layer(part, heads * shares, width, dtype, encoding), pages, heads * share)
+
+    def _share(self, replicas: int, dcp: int) -> tuple[int, int]:
+        """Which of the different shares of a layer this rank holds, and how many there are. So many
+        neighbouring ranks hold the same heads. The tokens of each DCP rank count as other heads."""
+        rank, pcp = self.rank, max(compat.flag(self._config, "pcp"), 1)
+        # vLLM's DCP groups run along the PCP ranks first, and then along the tensor-parallel ones.
+        places = enumerate(product(range(rank.size), range(pcp)))
+        shares = sorted({(at % dcp, number // replicas) for at, (number, _) in places})
+        if (own := (rank.dcp % dcp, rank.number // replicas)) not in shares:
+            raise Unsupported(
+                "UCM does not know how this vLLM groups ranks for context parallelism"
+            )
+        return shares.index(own), len(shares)
 
     def _replicas(self, spec: "KVCacheSpec") -> int:
         """When in doubt 1, which is always right and stores replicas once per rank."""
-        size = self._rank.size
+        size = self.rank.size
         if not hasattr(spec, "num_kv_heads"):  # Recurrent state.
             return size if getattr(spec, "tp_replicated", False) else 1
         shards = compat.tp_shards(spec)
@@ -223,12 +241,12 @@ def _has_scales(spec: "KVCacheSpec") -> bool:
 
 def _as_one_row(cache: _Cache) -> _Cache:
     """Layers whose pages hold different numbers of rows still move together, as whole pages."""
-    layer, pages, replicas = cache
+    layer, pages, first_head = cache
     blocks, heads, rows, width = pages.shape
     if rows > 1 and pages.stride(2) != width:
         raise Unsupported(f"UCM does not know the layout of the KV cache of {layer.name}")
     layer = layer._replace(width=rows * width, encoding=f"packed pages, {layer.encoding}")
-    return _Cache(layer, pages.view(blocks, heads, 1, rows * width), replicas)
+    return _Cache(layer, pages.view(blocks, heads, 1, rows * width), first_head)
 
 
 def _switches(config: "VllmConfig") -> str:

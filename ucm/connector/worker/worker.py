@@ -3,26 +3,33 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ucm import runtime
 from ucm.connector.layout.groups import Group, RankLayout
+from ucm.connector.layout.parts import Part, save_turns
 from ucm.connector.metadata import (
+    BACKGROUND,
     AsyncLoad,
+    CallStore,
     ConnectorMetadata,
     JobResult,
     JoinPool,
     LeavePool,
     Move,
+    NameWeights,
+    OpenStore,
     RegisterPool,
+    RelayJob,
     Save,
     SyncLoad,
     Work,
     WorkerMetadata,
 )
 from ucm.connector.worker.kv_caches import KVCaches, Planes
+from ucm.connector.worker.relay import Relay
 from ucm.kernels.host_memory import Registration
 from ucm.kernels.layout import Layout, Table
 from ucm.kernels.streams import Event
@@ -34,12 +41,16 @@ from ucm.store.protocol import StoreError
 SHUTDOWN_SECONDS = 3.0  # For transfers under way. vLLM gives a worker five in all.
 DRAIN_SECONDS = 60.0  # For transfers under way, before a sleep or a reset.
 IDLE_WAIT_SECONDS = 0.025  # A step that computes nothing waits this long for its loads.
+RELAY_WAIT_SECONDS = 0.002  # And any other this long for a lease in its host's store.
 
 # By kind of job: the name of its fault, and the line in the log.
 _FAULTS: dict[type, tuple[str, str]] = {
     JoinPool: ("failed_joins", "could not map the pool"),
     RegisterPool: ("unpinned", "could not host-register its pool, so transfers will be slower"),
     LeavePool: ("failed_joins", "could not unmap the pool"),
+    OpenStore: ("failed_starts", "could not reach this host's store"),
+    CallStore: ("store_outages", "could not call this host's store"),
+    NameWeights: ("unnamed_weights", "could not hash this host's weights"),
     Save: ("failed_saves", "could not save from the KV cache"),
     AsyncLoad: ("failed_loads", "could not load into the KV cache"),
     SyncLoad: ("failed_loads", "could not load into the KV cache"),
@@ -48,15 +59,17 @@ _FAULTS: dict[type, tuple[str, str]] = {
 
 class Started(NamedTuple):
     work: Work
-    outcome: Future[float | None]  # Its result's seconds, or None if it was to fail.
+    outcome: Future[Any]  # Its result's seconds, a relay's reply, or None if it was to fail.
 
 
 class Worker:
-    def __init__(self, caches: KVCaches, monitor: Monitor) -> None:
+    def __init__(self, caches: KVCaches, relay: Relay, monitor: Monitor) -> None:
         self._caches: KVCaches | None = caches  # None while the engine sleeps.
-        self._device, self._monitor = caches.device, monitor
+        self._device, self._relay, self._monitor = caches.device, relay, monitor
         self._transfers = transfers_for(caches.device)
-        self.layout = RankLayout(self._transfers.kernel.name, caches.shapes)
+        self.layout = RankLayout(
+            self._transfers.kernel.name, caches.shapes, caches.rank, caches.heads
+        )
         # The third lane only waits for the end of synchronous loads, which a device runs by itself.
         self._lanes = [runtime.lane(name) for name in ("load", "save", "sync")]
         self._load_lane, self._save_lane, self._sync_lane = self._lanes
@@ -66,7 +79,9 @@ class Worker:
         self._results: list[JobResult] = []  # For the scheduler side.
         self._ended_loads: dict[str, bool] = {}  # For vLLM: whether each request's load was good.
         self._groups: tuple[Group, ...] = ()
-        self._planes: list[Planes | None] = []  # By group.
+        self._parts: list[Part] = []  # What this host stores of each group.
+        self._turns: dict[str, tuple[int, int]] = {}  # See `save_turns`.
+        self._planes: dict[tuple[int, Part], Planes | None] = {}  # By group and part.
         self._member: handshake.Membership | None = None
         self._pool = torch.empty(0, dtype=torch.uint8)
         self._registration: Registration | None = None
@@ -80,9 +95,11 @@ class Worker:
         # Synchronous loads go first, so that they have the link to themselves.
         jobs = sorted(metadata.jobs.items(), key=lambda job: not isinstance(job[1], SyncLoad))
         for job_id, work in jobs:
-            outcome: Future[float | None] = Future()
+            if isinstance(work, RelayJob) and work.relay != self.layout.rank:
+                continue
+            outcome: Future[Any] = Future()
             try:
-                outcome = self._submit(work, after)
+                outcome = self._submit(work, after, metadata.idle)
                 if isinstance(work, SyncLoad):
                     delivered.add(job_id)
             except Exception as error:  # noqa: BLE001 - It is this job's result.
@@ -101,28 +118,31 @@ class Worker:
     def take_results(self) -> WorkerMetadata | None:
         self._collect()
         results, self._results = self._results, []
+        if replies := self._relay.take_replies():
+            return WorkerMetadata(results, [replies])
         return WorkerMetadata(results) if results else None
 
     def attach(self, caches: KVCaches | None) -> None:
         """Use these caches from now on. None lets go of them, before their memory is unmapped."""
         self.drain()
-        self._caches, self._planes = caches, []
+        self._caches, self._planes = caches, {}
         self._transfers.forget()
-        self._find_planes()
+        self._own_layouts()
 
     def drain(self, timeout: float = DRAIN_SECONDS) -> bool:
         """Whether all that touches the cache has ended."""
-        started = [job for job in self._started.values() if not isinstance(job.work, RegisterPool)]
+        started = [job for job in self._started.values() if not isinstance(job.work, BACKGROUND)]
         return not wait([job.outcome for job in started], timeout).not_done
 
     def close(self) -> None:
         # The session must outlast any copy, or the server would reuse slots that are being written.
         if self.drain(SHUTDOWN_SECONDS):
             self._leave()
+        self._relay.shutdown()
         for lane in self._lanes:
             lane.shutdown(wait=False)
 
-    def _submit(self, work: Work, after: Event) -> Future[float | None]:
+    def _submit(self, work: Work, after: Event, idle: bool) -> Future[Any]:
         match work:
             case Save(moves):
                 return self._save_lane.submit(self._move, moves, after, saving=True)
@@ -136,6 +156,13 @@ class Worker:
                 return self._register_rest()
             case LeavePool():
                 return self._load_lane.submit(self._leave)
+            case OpenStore():
+                return runtime.spawn(partial(self._relay.open, work))
+            case CallStore():
+                self._relay.forward(work, IDLE_WAIT_SECONDS if idle else RELAY_WAIT_SECONDS)
+                return _done()
+            case NameWeights():
+                return runtime.spawn(self._relay.name_weights)
 
     def _collect(self) -> None:
         for job_id in [job_id for job_id, job in self._started.items() if job.outcome.done()]:
@@ -143,18 +170,30 @@ class Worker:
             if error := outcome.exception():
                 kind, what = _FAULTS[type(work)]
                 self._monitor.note(kind, f"{what}: {error!r}")
+            if isinstance(work, RelayJob):
+                reply = str(error) if error else outcome.result()
+                self._results.append(JobResult(job_id, not error, 0.0, reply))
+                continue
             seconds = None if error else outcome.result()
             self._results.append(JobResult(job_id, seconds is not None, seconds or 0.0))
             if isinstance(work, AsyncLoad) and work.request_id is not None:
                 self._ended_loads[work.request_id] = seconds is not None
 
     def _tables(self, moves: list[Move], saving: bool) -> Iterator[tuple[Layout, Table]]:
-        """This rank's share of the moves: one table of runs for each cache group."""
-        if not self._planes:
+        """This rank's share of the moves: one table of runs for each cache group and part."""
+        if not (self._caches and self._member):
             raise RuntimeError("the KV cache is not mapped")
-        for index, planes in enumerate(self._planes):
-            own = [move for move in moves if move.group == index]
-            if own and planes and (layout := planes.save if saving else planes.load):
+        by_part: dict[tuple[int, Part], list[Move]] = {}
+        for index, whole in enumerate(self._parts):  # With plain offsets, there is one host.
+            if own := [move for move in moves if move.group == index and type(move.offset) is int]:
+                by_part[index, whole] = own
+        for move in moves:
+            if not isinstance(move.offset, int):
+                for part, offset in move.offset.get(self.layout.rank.host, ()):
+                    by_part.setdefault((move.group, part), []).append(move._replace(offset=offset))
+        for (index, part), own in by_part.items():
+            planes = self._planes_of(self._caches, index, part)
+            if planes and (layout := planes.save if saving else planes.load):
                 yield layout, planes.runs(own)
 
     def _move(self, moves: list[Move] | None, after: Event, saving: bool) -> float | None:
@@ -168,24 +207,27 @@ class Worker:
         """Queues the load before the model's next pass. Returns what waits for its end."""
         if not moves:
             raise RuntimeError("the scheduler side could not plan it")
-        ((layout, runs),) = self._tables(moves, saving=False)  # Only one group loads this way.
         with torch.inference_mode():
-            return self._transfers.load_for_model(layout, runs, self._pool)
+            tables = list(self._tables(moves, saving=False))
+            ends = [self._transfers.load_for_model(*table, self._pool) for table in tables]
+        return lambda: sum(await_end() for await_end in ends)
 
     def _join(self, join: JoinPool) -> float:
         """Returns the seconds that this rank takes for its share of one GiB of chunks."""
         self._leave()
-        member = self._member = handshake.join(join.ticket.address, join.ticket.token)
-        if member.ticket != join.ticket:
+        host = self.layout.rank.host
+        ticket, near = join.tickets[host], [each for each in join.ranks if each.rank.host == host]
+        member = self._member = handshake.join(ticket.address, ticket.token)
+        if member.ticket != ticket:
             self._leave()
             raise StoreError("the store has restarted since")
         pool = self._pool = torch.frombuffer(member.pool, dtype=torch.uint8)
-        self._groups = join.groups
-        self._find_planes()
+        self._groups, self._turns = join.groups, save_turns(self.layout, near)
+        self._parts = [Part.held_by(group, near) for group in join.groups]
         self._registration = registration = Registration(pool, self._device)
         self._registered_first = runtime.spawn(registration.first).result()
         self._transfers.use(registration)
-        if not (layouts := [planes.load for planes in self._planes if planes]):
+        if not (layouts := self._own_layouts()):
             return 0.0
         with torch.inference_mode():
             for layout in layouts:  # Now, while a failure costs no request.
@@ -196,14 +238,21 @@ class Worker:
 
     def _register_rest(self) -> Future[float | None]:
         outcome = runtime.spawn(partial(_register, self._registration, self._registered_first))
-        if self._device.type == "cpu":  # Its pages are only faulted in, and nothing waits for that.
-            outcome = Future()
-            outcome.set_result(0.0)
-        return outcome
+        # A CPU's pages are only faulted in, and nothing waits for that.
+        return _done() if self._device.type == "cpu" else outcome
 
-    def _find_planes(self) -> None:
-        if self._caches and not self._planes:
-            self._planes = [self._caches.planes(*group) for group in enumerate(self._groups)]
+    def _own_layouts(self) -> list[Layout]:
+        """For this host's parts. They are kept, so that no load has to wait for them."""
+        if not (caches := self._caches):
+            return []
+        planes = [self._planes_of(caches, *each) for each in enumerate(self._parts)]
+        return [each.load for each in planes if each]
+
+    def _planes_of(self, caches: KVCaches, index: int, part: Part) -> Planes | None:
+        if (index, part) not in self._planes:
+            columns = part.columns(self._groups[index])
+            self._planes[index, part] = caches.planes(index, columns, self._turns)
+        return self._planes[index, part]
 
     def _leave(self) -> None:
         self._transfers.use(None)
@@ -212,6 +261,12 @@ class Worker:
         if self._member:
             self._member.close()
         self._member, self._registration, self._pool = None, None, self._pool.new_empty(0)
+
+
+def _done() -> Future[float | None]:
+    outcome: Future[float | None] = Future()
+    outcome.set_result(0.0)
+    return outcome
 
 
 def _register(registration: Registration | None, registered_first: bool) -> float | None:

@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import messages, protocol
@@ -14,7 +16,7 @@ from ucm.store.cache.manager import Cache
 from ucm.store.cache.retention import Expiry, Pinned
 from ucm.store.cache.turns import Turns
 from ucm.store.config import Tiers
-from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier
+from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier, TierStatuses
 from ucm.store.server.absence import Absences
 from ucm.store.server.status import Status
 from ucm.store.tiers.base import LowerTier
@@ -29,11 +31,12 @@ log = logging.getLogger("vllm.ucm")
 # The part of the pool that the disk reads into at a time. Reads that run together end together, and
 # a stream whose parts all did so would leave the disk idle while they are copied.
 READ_SHARE = 1 / 3
+FETCH_PROBE_SECONDS = 1.0  # In a fetch, the shared tiers get this long to say what they have.
 
 # The calls for which the server keeps something, so that a session may have only so many.
 _STAY_OPEN = (
     *(messages.Find, messages.Claim, messages.Probe),
-    *(messages.Lease, messages.Reserve, messages.Flush),
+    *(messages.Lease, messages.Fetch, messages.Reserve, messages.Flush),
 )
 
 
@@ -44,6 +47,7 @@ class Session:
     heard_at: float = 0.0  # When its last message came.
     is_engine: bool = False
     awaited: list[str] = field(default_factory=list)  # What its engine is not ready without.
+    hosts: dict[str, TierStatuses] = field(default_factory=dict)  # If its engine spans several.
     finding: int = 0  # Finds and probes that are not answered yet.
     flushing: list[int] = field(default_factory=list)  # The ids of the flushes that wait.
     lost: int = 0  # The cache's `chunks_lost` at this session's start, or at its last flush.
@@ -179,6 +183,8 @@ class Service:
                 cache.probe(keys, timeout, found)
             case messages.Lease(chain, timeout):
                 session.holds[call] = cache.lease(chain, timeout, reply)
+            case messages.Fetch():
+                self._fetch(session, call, message)
             case messages.Idle(calls):
                 for lease in filter(None, map(session.lease, calls)):
                     lease.idle = True
@@ -205,6 +211,8 @@ class Service:
                 reply(Reported(self.status.exchange(counts), cache.flushed()))
             case messages.Awaits(what):
                 session.is_engine, session.awaited = True, what
+            case messages.Hosts(tiers):
+                session.hosts = tiers
             case messages.Flush():
                 session.flushing.append(call)
             case messages.Populate():
@@ -215,7 +223,8 @@ class Service:
                 reply(self.stats())
             case messages.Status():
                 engines = [each.awaited for each in self.sessions.values() if each.is_engine]
-                reply(self.status.describe(engines))
+                hosts = {h: t for each in self.sessions.values() for h, t in each.hosts.items()}
+                reply(replace(self.status.describe(engines), hosts=hosts))
             case messages.Pause(what, paused):
                 (cache.paused.add if paused else cache.paused.discard)(what)
                 log.info("UCM has %s its %s", "paused" if paused else "resumed", what)
@@ -242,3 +251,14 @@ class Service:
         session.holds[call] = lease = Lease()
         session.finding += 1
         self.cache.find(claim.keys, found)
+
+    def _fetch(self, session: Session, call: int, fetch: messages.Fetch) -> None:
+        deadline, reply = runtime.now() + fetch.timeout, partial(session.reply, call)
+
+        def probed(_: Found) -> None:
+            if session.holds.get(call) is waiting:  # Unless it was released meanwhile.
+                waiting.answered, left = True, max(deadline - runtime.now(), 0.0)
+                session.holds[call] = self.cache.lease(fetch.keys, left, reply)
+
+        session.holds[call] = waiting = Lease()
+        self.cache.probe(fetch.keys, min(fetch.timeout / 2, FETCH_PROBE_SECONDS), probed)

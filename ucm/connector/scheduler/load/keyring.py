@@ -62,7 +62,7 @@ class Keyring:
 
     def witnesses(self, spans: list[Span], top: int, probe: bool) -> list[bytes]:
         """To go with a message about these chunks, for a hit that may end at `top`."""
-        self._asked, keys, chunk = [], [], self._layout.chunk
+        self._asked, keys, chunk = [], list[bytes](), self._layout.chunk
         if not self._unheard or self.chain is not self.own:
             return keys
         first = [Span(self._layout.full[0], 0, chunk)] if top >= chunk else []

@@ -62,6 +62,7 @@ class Learned:
 
     read: dict[Span, Tier] = field(default_factory=dict)  # Chunks read from a lower tier for it.
     absent: dict[Span, float] = field(default_factory=dict)  # When a probe did not find a chunk.
+    probed_by: Caller | None = None  # Another connection may look in more places.
 
 
 @dataclass
@@ -124,6 +125,8 @@ class Lookup:
         self._deadline = now + limits.timeout  # For storage.
         self._hash_until = 0.0
         self._tiers: dict[Span, Tier] = {}  # Of every chunk that the store was asked about.
+        if self._learned.probed_by is not connection:
+            self._learned.probed_by, self._learned.absent = connection, {}
         self._probed = {
             span for span, at in self._learned.absent.items() if now - at < ABSENCE_SECONDS
         }
@@ -142,6 +145,11 @@ class Lookup:
             self._awaited = next(self._steps, None)
             self.done, moved = self._awaited is None, True
         return moved and not self.done
+
+    @property
+    def is_short(self) -> bool:
+        """The store has answered, and the hit ends before it could."""
+        return bool(self.found) and self.hit.end < self._top
 
     def release(self) -> None:
         self._end_leases()

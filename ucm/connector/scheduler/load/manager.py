@@ -109,7 +109,7 @@ class LoadManager:
             self._lookups[state] = self._look_up(state, looking.learned, computed, promised)
             state.await_prefiller()
         self._advance(lookup := self._lookups[state])
-        if not lookup.done:
+        if not lookup.done or (lookup.is_short and self._link.may_find_more(lookup.connection)):
             return None
         request = state.request
         shared = self._shared_prefixes.find(request.request_id, lookup.question.chain, lookup.ends)

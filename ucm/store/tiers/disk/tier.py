@@ -180,8 +180,7 @@ class Disk(LowerTier):
 
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
-        busy = busy or self._unwanted
-        return self.down or (not busy and (self.indexed or self.is_clean()))
+        return self.down or (not (busy or self._unwanted) and (self.indexed or self.is_clean()))
 
     def status(self) -> TierStatus:
         return replace(super().status(), used=self.used, capacity=self.quota)

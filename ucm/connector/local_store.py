@@ -1,0 +1,59 @@
+"""The store of the host that this process runs on."""
+
+import hashlib
+import re
+from contextlib import suppress
+from dataclasses import astuple
+from typing import TYPE_CHECKING
+
+from ucm.connector import compat
+from ucm.settings import SettingError, Settings
+from ucm.store import handshake
+from ucm.store.config import DeviceCache, size_tiers
+from ucm.store.connection import Channel, Wire
+from ucm.store.protocol import StoreError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+VERSION_SECONDS = 2.0  # For a shared store to tell its version.
+
+
+class LocalStore:
+    """Raises SettingError for settings that this host cannot meet."""
+
+    def __init__(
+        self,
+        config: "VllmConfig",
+        cache_config: "KVCacheConfig",
+        settings: Settings,
+        engine_id: str,
+    ) -> None:
+        device_cache = DeviceCache(*compat.device_cache(config, cache_config))
+        self._tiers = None if settings.server else size_tiers(settings, device_cache)
+        self._address = settings.server or _private_address(engine_id, settings)
+        self.description = str(self._tiers or f"the store at {settings.server}")
+        if settings.server:
+            if settings.max_age:  # To ignore it would keep data for longer than was meant.
+                raise SettingError("UCM setting max_age: with `server`, give it to `ucm serve`")
+            _check_version(settings.server)
+
+    def connect(self) -> Channel:
+        """Starts the store first, if it is private. This blocks, so it belongs on a thread."""
+        return Wire(self._address, self._tiers)
+
+
+def _private_address(engine_id: str, settings: Settings) -> str:
+    """The data-parallel ranks of one engine arrive at the same address, and share a server."""
+    name = repr((re.sub(r"(_dp\d+)+$", "", engine_id), astuple(settings)))
+    return handshake.address_of(hashlib.sha256(name.encode()).hexdigest()[:32])
+
+
+def _check_version(address: str) -> None:
+    """A server that is not there yet may come later."""
+    with suppress(StoreError):
+        try:
+            handshake.join(address, handshake.new_token(), VERSION_SECONDS).close()
+        except handshake.WrongVersion as error:
+            raise SettingError(f"UCM setting server: {error}") from None

@@ -1,0 +1,1 @@
+"""An engine whose ranks span hosts, and the reading of what such an engine has stored."""
