@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from tests.engine.offline import Forked, Offline
-from tests.waiting import wait_until
+from tests.waiting import until
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 _CLONE_NEWNS = 0x20000
@@ -46,7 +46,7 @@ def _keep_network(stack):
     keeper = stack.enter_context(
         subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
     )
-    wait_until(lambda: not os.path.samefile(f"/proc/{keeper.pid}/ns/net", "/proc/self/ns/net"))
+    until(lambda: not os.path.samefile(f"/proc/{keeper.pid}/ns/net", "/proc/self/ns/net"))
     return keeper.pid
 
 

@@ -10,7 +10,7 @@ from tests.engine.hosts import engine_on, two_networks
 from tests.engine.models import save_model, tokens
 from tests.engine.offline import Offline
 from tests.engine.test_faults import close
-from tests.waiting import wait_until
+from tests.waiting import until
 
 pytestmark = [
     pytest.mark.engine,
@@ -44,7 +44,7 @@ def test_it_hits_after_a_restart_unless_a_host_has_lost_its_disk(split, networks
         assert (cold.cached, own.cached, own.loaded) == (0, 640, {})
         hit = engine.ask_afresh(PROMPT)
         assert hit.loaded == {"memory": 640} and hit.output == own.output
-        wait_until(lambda: len(chunk_files(disks[1])) >= 3)
+        until(lambda: len(chunk_files(disks[1])) >= 3)
     with start() as engine:
         hit = engine.ask(PROMPT)
         assert hit.loaded == {"disk": 640} and hit.output == own.output
