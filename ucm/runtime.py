@@ -1,7 +1,6 @@
 """The clock and threads. The simulator replaces them, so call them as `runtime.now()` and do not
 import them by name."""
 
-import ctypes
 import os
 import threading
 import time
@@ -39,9 +38,3 @@ def unbind() -> None:
     """Let this thread run on any core. vLLM's CPU engine binds the one that started it to one."""
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
-
-
-def trim() -> None:
-    """Give freed memory back to the system, where the C library can."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -4,6 +4,7 @@ import secrets
 import signal
 import textwrap
 import threading
+import time
 
 import pytest
 
@@ -111,6 +112,15 @@ def test_the_interface_tells_of_an_absent_name(server):
     assert tier.read("gone") is None and bytes(tier.read("here")) == b"12345"
     tier.delete(["gone", "here"])
     assert list(tier.sizes(["here"])) == [0]
+
+
+def test_max_age_goes_by_its_clock(server, host):
+    tier = backends.find_tier(server.url).load()(server.url, 30)
+    if not isinstance(server, servers.Mooncake):  # It has none.
+        assert time.time() - 1 <= tier.read_clock() <= time.time() + 1
+    with host(server.url, max_age="1h") as one, host(server.url, max_age="1h") as other:
+        assert one.put("young", b"x") and one.flush() and other.get("young") == b"x"
+        assert "clock_errors" not in other.stats()
 
 
 def test_the_benchmark_measures_it_and_cleans_up(server, monkeypatch, capsys):

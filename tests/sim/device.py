@@ -160,6 +160,8 @@ class Lane(simulated.Lane):
     """A job that has used a link ends when its bytes have crossed."""
 
     def _run(self):
+        if (frozen := self._world.engine_frozen_until - self._world.time) > 0:
+            return self._world.later(frozen, self._run)
         (future, work), before = self._jobs[0], len(_deferred)
         simulated.settle(outcome := Future(), work)
         moves, _deferred[before:] = _deferred[before:], []
@@ -170,6 +172,8 @@ class Lane(simulated.Lane):
             return outcome.result()
 
         def finish():
+            if (frozen := self._world.engine_frozen_until - self._world.time) > 0:
+                return self._world.later(frozen, finish)
             self._jobs[0] = (future, result)
             simulated.Lane._run(self)
 

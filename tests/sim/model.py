@@ -94,11 +94,14 @@ class Layer:
         values = sequence.prefixes[:accepted] + weights
         if self.is_draft:  # Its KV depends on the token after.
             values = values + sequence.tokens[1 : accepted + 1] * _MIX
-        values = (values[:, None, None] + self.flavour).astype(self.cache.dtype, copy=False)
+
+        def kv(at):
+            return (values[at, None, None] + self.flavour).astype(self.cache.dtype, copy=False)
+
         if kind.state:
             before, after = (table[(at - 1) // self.block] for at in (start, end))
-            right = not start or (self.cache[before, :, 0] == values[start - 1]).all()
-            self.cache[after, :, 0] = GARBAGE if sequence.tainted or not right else values[end - 1]
+            right = not start or (self.cache[before, :, 0] == kv(start - 1)).all()
+            self.cache[after, :, 0] = GARBAGE if sequence.tainted or not right else kv(end - 1)
             return right
         if not (kind.replayed or kind.ring):  # A replay leaves the KV of a hit as it is.
             start = max(start, sequence.hit)
@@ -122,10 +125,10 @@ class Layer:
                 return False
             at, page, row = at[backed], page[backed], row[backed]
         read, good = np.searchsorted(at, [start, accepted])
-        right = (self.cache[page[:read], :, row[:read]] == values[at[:read]]).all()
+        right = (self.cache[page[:read], :, row[:read]] == kv(at[:read])).all()
         self.cache[page[read:], :, row[read:]] = GARBAGE
         if right and not sequence.tainted:
-            self.cache[page[read:good], :, row[read:good]] = values[at[read:good]]
+            self.cache[page[read:good], :, row[read:good]] = kv(at[read:good])
         return right
 
     def _first(self, sequence, start):

@@ -22,6 +22,7 @@ from vllm.v1.request import RequestStatus
 from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
+from tests.sim.store.freezes import freeze_engine
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import FIRST_HOST, World
 from ucm.connector.scheduler.params import RequestParams
@@ -323,6 +324,7 @@ class Simulation:
         break_remote,
         kill_server,
         stop_server,
+        freeze_engine,
         erase_memory,
         pause_store,
         pass_time,

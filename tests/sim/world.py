@@ -70,7 +70,7 @@ class World:
         self.hosts = {}  # The latest server of each.
         self.host = FIRST_HOST  # Whose process is running.
         self.servers = []
-        self.mount_hangs_until = 0.0
+        self.mount_hangs_until = self.engine_frozen_until = 0.0
         self.write_error, self.writes_fail_until = errno.ENOSPC, 0.0
         self.jitter = True
         self.remote = SimulatedRemote(self)
@@ -120,6 +120,7 @@ class World:
             patch.object(ChunkFiles, "_transfer", faulty_transfer),
             patch("ucm.store.tiers.disk.tier.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.cache.manager.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.tiers.remote.clock.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.tiers.disk.peers.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.tiers.disk.peers._file_time_ns", lambda fd: self.time_ns()),
             patch(
@@ -262,8 +263,10 @@ class Server:
         self.dead = True
         while self.watchers:
             self.watchers.pop()()
-        if (disk := self.service.cache.lower.get(Tier.DISK)) and disk._peers._note:
-            disk._peers._note.close()
+        if disk := self.service.cache.lower.get(Tier.DISK):
+            disk.scanner.close()
+            if note := disk.quota.peers._note:
+                note.close()
 
     def wake(self):
         if not self._awake:

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.sim.world import Wire
-from tests.store.test_cache import SLOT, claimed, store  # noqa: F401
+from tests.store.simulated import SLOT
+from tests.store.test_cache import claimed
 from ucm.store import messages
 from ucm.store.connection import KILL_SECONDS, Connection
 from ucm.store.protocol import STORED, NewChunk
@@ -13,7 +14,7 @@ SOON = AWAY_SECONDS + 0.6  # A ping and a tick later.
 
 
 @pytest.fixture
-def shared(store):  # noqa: F811
+def shared(store):
     def start(pool, disk):
         both = store(pool, disk)
         both.world.jitter = False

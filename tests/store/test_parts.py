@@ -111,10 +111,10 @@ def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path,
         return ChunkFiles.delete(files, key)
 
     def scan():
-        found = ChunkFiles.scan(files)
+        found = list(ChunkFiles.scan(files))
         listed.set()
         assert written.wait(60)
-        return found
+        yield from found
 
     files, listed, written = ChunkFiles([str(tmp_path)]), threading.Event(), threading.Event()
     files.write(victim := bytes(32), sample())
@@ -125,11 +125,11 @@ def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path,
     monkeypatch.setattr(files, "scan", scan)
     memory.add(KEY, 8192, spare=bool).length = len(PAYLOAD)
     disk.write_back([KEY], urgent=False)
-    disk._scan_at = 0
+    disk.scanner.scan_within(0)
     until(lambda: disk.tick() or disk.flushed())
     written.set()
     until(lambda: disk.tick() or not disk.jobs.count("scan"))
-    assert disk.size_of(KEY) == disk.used == 8192
+    assert disk.size_of(KEY) == disk.quota.used == 8192
     assert not disk.keeps(victim) and monitor.totals["evictions disk"] == 1
 
 

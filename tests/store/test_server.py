@@ -14,6 +14,7 @@ import psutil
 import pytest
 import zmq
 
+from tests import systems
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, StoreError, connection, handshake, messages, protocol
@@ -336,6 +337,12 @@ def test_it_starts_on_a_python_that_was_built_without_memfd(tmp_path, monkeypatc
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     check = "import os; assert not hasattr(os, 'memfd_create')"
     subprocess.run([sys.executable, "-c", check + PUT_AND_GET], check=True)
+
+
+@pytest.mark.slow
+def test_it_starts_on_conda_forges_python():
+    python = systems.conda("python", "python=3.12", "msgspec", "pyzmq", "python-xxhash") / "python"
+    subprocess.run([python, "-c", PUT_AND_GET], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_the_working_folder_shadows_no_module(start, tmp_path, monkeypatch):

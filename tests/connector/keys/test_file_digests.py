@@ -253,7 +253,7 @@ def test_the_disk_tier_and_its_commands_leave_the_digests_alone(host, monkeypatc
     monkeypatch.setattr("ucm.store.handshake.find_servers", list)  # No store of another test's.
     host.digest(path := host.write())
     (volume,) = host.settings.disk_path
-    assert not ChunkFiles([volume]).scan()
+    assert not list(ChunkFiles([volume]).scan())
     for command in (["ls"], ["verify"], ["clear", "--yes"]):
         assert not main([*command, "--disk-path", volume])
     host.new_container()

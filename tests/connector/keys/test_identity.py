@@ -17,7 +17,7 @@ from ucm.connector.keys.identity import describe_engine, digest_weights
 from ucm.connector.keys.survey import unknown_weights
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.groups import Group, Layer
-from ucm.connector.scheduler.store_link import store_address
+from ucm.connector.local_store import _private_address
 from ucm.settings import Settings
 
 GOLDEN = Path(__file__).parents[2] / "golden/engine-v1.json"
@@ -137,5 +137,5 @@ def test_weights_streamed_from_elsewhere_have_no_name(model):
 
 
 def test_data_parallel_ranks_share_a_store_and_other_engines_do_not():
-    addresses = [store_address(name, Settings()) for name in ("a_dp0", "a_dp1", "a", "b_dp0")]
+    addresses = [_private_address(name, Settings()) for name in ("a_dp0", "a_dp1", "a", "b_dp0")]
     assert addresses[0] == addresses[1] == addresses[2] != addresses[3]

@@ -129,6 +129,8 @@ class SaveProgress:
     due: int = 0  # There is nothing new to hold before this token.
     keys: list[bytes] = field(default_factory=list)  # Of the whole chunks so far.
     ends: list[bytes] = field(default_factory=list)  # Of the tails, windows and states so far.
+    tails: dict[int, list[bytes]] = field(default_factory=dict)  # The tails' keys, by their end.
+    resumed: int | None = None  # The tokens that it had when it first ran.
 
     def stop(self) -> None:
         self.enabled = False
@@ -150,6 +152,10 @@ class SaveProgress:
         chain = list(dict.fromkeys([*self.keys, *new]))
         self.ends += chain[len(self.keys) :]
         return chain
+
+    def note_tail(self, end: int, key: bytes) -> None:
+        if key not in (keys := self.tails.setdefault(end, [])):
+            keys.append(key)
 
     def rewind(self, chunk_tokens: int) -> None:
         """What was held but not saved has been let go."""
@@ -241,6 +247,8 @@ class RequestState:
 
     def run(self, start: int) -> Running:
         """Its tokens from `start` on are scheduled."""
+        if self.saves.resumed is None:
+            self.saves.resumed = start
         self._enter(running := Running(start, reuses_device=start > sum(self.loaded.values())))
         return running
 

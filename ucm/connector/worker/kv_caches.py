@@ -243,6 +243,11 @@ def _as_one_row(cache: _Cache) -> _Cache:
     """Layers whose pages hold different numbers of rows still move together, as whole pages."""
     layer, pages, first_head = cache
     blocks, heads, rows, width = pages.shape
+    if min(heads, rows) > 1 and pages.stride()[1:3] == (width, heads * width):
+        # Within a page the heads alternate, so this rank's count as one.
+        pages = pages.transpose(1, 2).view(blocks, 1, rows, heads * width)
+        layer = layer._replace(heads=layer.heads // heads, encoding=f"{layer.encoding} x{heads}")
+        heads, width = 1, heads * width
     if rows > 1 and pages.stride(2) != width:
         raise Unsupported(f"UCM does not know the layout of the KV cache of {layer.name}")
     layer = layer._replace(width=rows * width, encoding=f"packed pages, {layer.encoding}")

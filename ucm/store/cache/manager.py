@@ -230,8 +230,9 @@ class Cache:
         return sum(lower.chunks_lost for lower in self.lower.values())
 
     def _now_ns(self) -> int:
-        """By the clock of a shared folder's file system, on which all of its hosts agree."""
-        return time.time_ns() + next((t.skew_ns for t in self.lower.values() if t.skew_ns), 0)
+        """By the clock of the tier that reaches furthest, on which all of its hosts agree."""
+        skews = (tier.skew_ns for tier in reversed(self.lower.values()))
+        return time.time_ns() + next(filter(None, skews), 0)
 
     def _search(self, search: Search, tiers: Iterable[LowerTier]) -> None:
         for tier in tiers:

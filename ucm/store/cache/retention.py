@@ -31,6 +31,7 @@ class Expiry:
         now, max_age, memory = runtime.now(), self._tiers.max_age, self._cache.memory
         if not max_age or now < self._check_at:
             return
+        clocks_read = [tier.read_clock() for tier in self._cache.lower.values()]
         self._check_at = now + CHECK_SECONDS
         fresh, filled = (
             self._cache.fresh_times(),
@@ -38,8 +39,7 @@ class Expiry:
         )
         for chunk in [chunk for chunk in filled if chunk.created_ns not in fresh]:
             memory.drop(chunk)
-        # By the end of its start-up, the disk tier knows the file system's clock.
-        if not (disk := self._cache.lower.get(Tier.DISK)) or not disk.indexed:
+        if not (disk := self._cache.lower.get(Tier.DISK)) or not all(clocks_read):
             return
         if not self._sweep and now >= self._sweep_at:
             self._sweep, self._began = runtime.spawn(self._delete), now

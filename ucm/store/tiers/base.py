@@ -14,18 +14,30 @@ class LowerTier(ABC):
     """Only `close` blocks. The other methods and their callbacks run on the server's loop."""
 
     tier: Tier
-    shared: bool  # Other servers write to it, so only `discover` tells what it has.
-    indexed: bool  # Its start-up is over: it has learnt what it held before this server began.
 
     def __init__(self, memory: Memory, jobs: IoThreads) -> None:
         self.jobs = jobs
         self.speed = Throughput()
         self.down = False  # It does not answer, and is left out until a health check passes.
         self.refuses = False  # The last write failed.
-        self.skew_ns = 0  # From this host's clock to the tier's, if the tier has one.
         self.chunks_written = 0
         self.chunks_lost = 0  # Dirty chunks that will never be written.
         self._memory = memory
+
+    @property
+    def shared(self) -> bool:
+        """Whether other servers write to it, so that only `discover` tells what it has."""
+        return True
+
+    @property
+    def indexed(self) -> bool:
+        """Whether its start-up is over: it has learnt what it held before this server began."""
+        return True
+
+    @property
+    @abstractmethod
+    def skew_ns(self) -> int:
+        """From this host's clock to the tier's. 0 if that is not known."""
 
     # Looking up, and reading.
 
@@ -104,6 +116,10 @@ class LowerTier(ABC):
     @abstractmethod
     def tick(self) -> None:
         """Take in the jobs that have ended, and start those that are due."""
+
+    def read_clock(self) -> bool:
+        """Keep `skew_ns` current; only `max_age` needs it. False until the first try has ended."""
+        return self.indexed
 
     def status(self) -> TierStatus:
         return TierStatus(readable=not self.down, writable=not self.down and not self.refuses)

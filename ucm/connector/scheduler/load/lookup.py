@@ -4,10 +4,9 @@ A lookup is a generator that yields whatever it waits for, so it can span steps.
 memory ends within the step that asks: the store finds and leases its chunks in one message.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ucm import runtime
 from ucm.connector.keys.extra_keys import ExtraKeys
@@ -130,7 +129,7 @@ class Lookup:
         self._probed = {
             span for span, at in self._learned.absent.items() if now - at < ABSENCE_SECONDS
         }
-        self._releases: list[Callable[[], None]] = []  # One for each call that holds leases.
+        self.calls: list[Call[Any]] = []  # Those that may hold leases.
         self._slots: dict[Span, Slot] = {}  # What those calls hold.
         self._steps = self._run()
         self._awaited: Awaited | None = None
@@ -420,7 +419,7 @@ class Lookup:
         witnesses = self.keyring.witnesses(spans, self._top, probe=False)
         keys = witnesses + self.keyring.keys(spans)
         call = self.connection.claim(keys, len(witnesses) + first, room)
-        self._releases.append(partial(self.connection.release, call))
+        self.calls.append(call)
         yield from self._wait(call, long=call.relayed)
         found, slots = call.result or (None, [])
         self._hear(spans, found)
@@ -455,7 +454,7 @@ class Lookup:
             self.keyring.keys(spans), max(self._deadline - runtime.now(), 0.0)
         )
         self._end_leases()
-        self._releases.append(partial(self.connection.release, call))
+        self.calls.append(call)
         read |= (lower := {span: tiers[span] for span in spans if tiers[span] > Tier.MEMORY})
         yield from self._wait(call, long=bool(lower) or call.relayed)
         for span, slot in zip(spans, call.result or [None] * len(spans), strict=True):
@@ -471,8 +470,8 @@ class Lookup:
             self._note("late_loads", MissReason.SLOW, "shortened a hit at load_timeout")
 
     def _end_leases(self) -> None:
-        while self._releases:
-            self._releases.pop()()
+        while self.calls:
+            self.connection.release(self.calls.pop())
         self._slots = {}
 
 

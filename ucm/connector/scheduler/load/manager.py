@@ -12,6 +12,7 @@ from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import AsyncLoad, SyncLoad
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.load.choice import LoadChooser, Mode
+from ucm.connector.scheduler.load.idle import IdleLeases
 from ucm.connector.scheduler.load.lookup import Learned, Limits, Lookup, Question
 from ucm.connector.scheduler.load.prefetch import Prefetcher
 from ucm.connector.scheduler.load.request_load import Release, RequestLoad
@@ -58,7 +59,7 @@ class LoadManager:
         self._keys, self._speeds, self._chooser = keys, speeds, chooser
         self._timeout, self._may_stream, self._draft_windows = options
         self._shared_prefixes = SharedPrefixes(layout)
-        self._prefetcher = Prefetcher(self._prefetch)
+        self._prefetcher, self._idle = Prefetcher(self._prefetch), IdleLeases()
         self._lookups: dict[RequestState, Lookup] = {}  # Of requests in LOOKUP.
         self._loads: dict[RequestLoad, dict[Tier, int]] = {}  # With their tokens by tier.
         self._streams: dict[RequestState, RequestLoad] = {}  # Loads that have parts left.
@@ -77,7 +78,7 @@ class LoadManager:
 
     @property
     def holds_leases(self) -> bool:
-        return bool(self._lookups or self._loads or self._prefetcher.holds_leases)
+        return bool(self._lookups or self._loads or self._prefetcher.lookups)
 
     def arrive(self, state: RequestState) -> None:
         """Hash its prompt now, so that its lookup has the step's time for the store."""
@@ -111,6 +112,11 @@ class LoadManager:
         self._advance(lookup := self._lookups[state])
         if not lookup.done or (lookup.is_short and self._link.may_find_more(lookup.connection)):
             return None
+        if not (confirmed := self._idle.confirm(lookup)):
+            if confirmed is False:  # The engine was frozen, and the store has reused the room.
+                self.release(state)
+                looking.expire()
+            return None
         request = state.request
         shared = self._shared_prefixes.find(request.request_id, lookup.question.chain, lookup.ends)
         if shared > lookup.hit.end:
@@ -135,6 +141,7 @@ class LoadManager:
         for manager in self._draft_windows:
             length = self._lookups[state].question.num_tokens
             manager.remove_skipped_blocks(state.request.request_id, length)
+        assert self._lookups[state] not in self._idle
         load = RequestLoad(self._layout, self._lookups.pop(state), table, start, start + tokens)
         job.on_done = partial(self._end, state, load)
         self._loads[load] = by_tier = load.tokens_by_tier()
@@ -173,6 +180,7 @@ class LoadManager:
         """Go on with the lookups that vLLM has not asked about, and with the streams."""
         if self.has_waiting:
             self._advance_waiting(computes)
+            self._idle.declare([*self._lookups.values(), *self._prefetcher.lookups])
         for state, load in list(self._streams.items()) if self._streams else ():
             for moves, release in load.next_parts():
                 self._jobs.add(AsyncLoad(moves), partial(_end_part, load, release))
@@ -181,6 +189,7 @@ class LoadManager:
                 self._jobs.add(last, partial(self._end, state, self._streams.pop(state)))
         self._lookup_seconds, self._arrival_seconds = LOOKUP_SECONDS, ARRIVAL_SECONDS
         self._chooser.end_step()
+        self._idle.end_step()
 
     def _advance_waiting(self, computes: bool) -> None:
         now = runtime.now()

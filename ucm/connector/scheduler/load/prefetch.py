@@ -22,8 +22,8 @@ class Prefetcher:
         self._fetched: dict[RequestState, int] = {}  # Bytes read for each request that still waits.
 
     @property
-    def holds_leases(self) -> bool:
-        return self._current is not None
+    def lookups(self) -> list[Lookup]:
+        return [self._current[1]] if self._current else []
 
     def forget(self, state: RequestState) -> None:
         """vLLM has asked about the request, or it has ended."""

@@ -12,6 +12,7 @@ from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import Move, Save
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
+from ucm.connector.scheduler.save.turns import describe_turn
 from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
@@ -91,6 +92,9 @@ class SaveManager:
             for span in pieces
         ]
         keys = saves.note_keys(whole, [chunk.key for chunk in new])
+        for span, chunk in zip(pieces, new, strict=True):
+            if span.stop % layout.chunk:
+                saves.note_tail(span.stop, chunk.key)
         confirmed = self._extra_keys.confirm(state.extra_keys.result())
         save = QueuedSave(state, keys, new, pieces, runtime.now() + PATIENCE_SECONDS, confirmed)
         self._queue.append(save)
@@ -222,13 +226,15 @@ class SaveManager:
             self._monitor.count("dropped_saves")
 
     def _retire(self, state: RequestState, connection: Caller | None) -> None:
-        """Tell the eviction policy of the request, and make its pin."""
+        """Tell the eviction policy of the request and its chat, and make its pin."""
         state.retire()
         layout, request, saves = self._layout, state.request, state.saves
         if not connection or not 0 < len(saves.keys) + len(saves.ends) <= MAX_KEYS:
             return
         if not self._urgent:  # A prefiller's chunks stay in use, for the decoder.
             connection.finish(saves.keys, saves.ends, request.num_output_tokens)
+        if turn := describe_turn(state, layout):
+            connection.ask(turn)
         if state.params.pin_seconds and state.chain:
             end = layout.reach(request.num_prompt_tokens, state.save_limit(layout.lookahead))
             keys = [state.chain.key(span) for span in layout.spans(min(end, saves.saved))]

@@ -2,19 +2,15 @@
 
 import errno
 import fcntl
-import heapq
 import logging
 import os
 import re
 import secrets
-import struct
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice, starmap
 from threading import BoundedSemaphore
+from typing import NamedTuple
 
-from ucm import runtime
 from ucm.store import chunk
 
 log = logging.getLogger("vllm.ucm")
@@ -23,10 +19,22 @@ log = logging.getLogger("vllm.ucm")
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _FILE = re.compile(r"(?P<key>[0-9a-f]{64})\.ucm(?P<temporary>\.[0-9a-f]{16}\.tmp)?")
 _GONE = (errno.ENOENT, errno.ESTALE)
-_RECORD = struct.Struct("q32sQB")  # Last use, key, size and folder.
 
 DEPTH = 8  # Reads that go to the drives at a time, and as many writes.
 TURN_SECONDS = 0.5  # The longest wait for such a turn: the transfers ahead may hang for good.
+MAX_RANK = (1 << 63) - 1
+
+
+class Record(NamedTuple):
+    key: bytes
+    size: int
+    rank: int  # Its time of modification, in ns.
+
+
+def key_of(name: str) -> bytes | None:
+    """Of the chunk whose file has this name."""
+    match = _FILE.fullmatch(name)
+    return bytes.fromhex(match["key"]) if match and not match["temporary"] else None
 
 
 class ChunkFiles:
@@ -37,6 +45,7 @@ class ChunkFiles:
         self._direct = os.O_DIRECT
         self._reads, self._writes = BoundedSemaphore(depth), BoundedSemaphore(depth)
         self._strays: dict[bytes, str] = {}  # The folders of files that another list placed.
+        self.on_shard: Callable[[str], None] = lambda path: None  # Before it is listed or filled.
 
     def path(self, key: bytes) -> str:
         return _path(self._strays.get(key) or self._home(key), key)
@@ -72,6 +81,7 @@ class ChunkFiles:
             version = os.path.dirname(shard)
             for folder in (os.path.dirname(version), version, shard):
                 os.makedirs(folder, 0o700, exist_ok=True)
+            self.on_shard(shard)
         temporary = f"{path}.{secrets.token_hex(8)}.tmp"
         fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -121,39 +131,33 @@ class ChunkFiles:
                 gone += [key] * (error.errno in _GONE)
         return gone
 
-    def scan(self) -> OrderedDict[bytes, int]:
-        """Every chunk's size, least recently used first. Removes what dead writers left."""
-        # Packed and sorted in small runs, which takes little memory and lets other threads run.
-        runs, records = [], self._records()
-        while run := sorted(islice(records, 4096)):
-            runs.append(b"".join(starmap(_RECORD.pack, run)))
-        found: OrderedDict[bytes, int] = OrderedDict()
-        sizes: dict[int, int] = {}  # One object for each size.
-        strays = {}
-        for _, key, size, number in heapq.merge(*map(_RECORD.iter_unpack, runs)):
-            folder = self._folders[number]
-            if key in found:  # A second copy, in a second folder.
-                with suppress(OSError):
-                    os.unlink(_path(folder, key))
+    def scan(self) -> Iterator[Record]:
+        """Every chunk. Removes what dead writers left, and second copies in other folders."""
+        strays: dict[bytes, str] = {}
+        for folder, key, entry in self.walk(tidy=True):
+            try:
+                stat = entry.stat(follow_symlinks=False)
+                if folder != (home := self._home(key)):
+                    if key in strays or os.path.exists(_path(home, key)):
+                        os.unlink(entry.path)
+                        continue
+                    self._strays[key] = strays[key] = folder
+            except OSError:
                 continue
-            found[key] = sizes.setdefault(size, size)
-            if len(self._folders) > 1 and folder != self._home(key):
-                strays[key] = folder
+            yield Record(key, stat.st_size, min(max(stat.st_mtime_ns, 0), MAX_RANK))
         self._strays = strays
-        runs.clear()
-        runtime.trim()
-        return found
 
-    def walk(self, tidy: bool) -> Iterator[tuple[int, bytes, os.DirEntry[str]]]:
+    def walk(self, tidy: bool) -> Iterator[tuple[str, bytes, os.DirEntry[str]]]:
         """Each chunk's folder, key and file. With `tidy`, it removes what dead writers left."""
-        for number, folder in enumerate(self._folders):
+        for folder in self._folders:
             for shard in [shard for shard in _list(folder) if _SHARD.fullmatch(shard.name)]:
+                self.on_shard(shard.path)
                 for entry in _list(shard.path):
                     match = entry.name.startswith(shard.name) and _FILE.fullmatch(entry.name)
                     if not match or not entry.is_file(follow_symlinks=False):
                         continue
                     if not match["temporary"]:
-                        yield number, bytes.fromhex(match["key"]), entry
+                        yield folder, bytes.fromhex(match["key"]), entry
                     elif tidy:
                         with suppress(OSError):
                             _remove_if_abandoned(entry.path)
@@ -162,8 +166,7 @@ class ChunkFiles:
         """The bytes of all chunk files, judged by a sixteenth of them."""
         shards = [f"{folder}/{n:02x}" for folder in self._folders for n in range(16)]
         names = [entry.name for shard in shards for entry in _list(shard)]
-        keys = [bytes.fromhex(match["key"]) for name in names if (match := _FILE.fullmatch(name))]
-        return 16 * sum(self.sizes(keys).values())
+        return 16 * sum(self.sizes(filter(None, map(key_of, names))).values())
 
     def check_health(self) -> None:
         """Returns once every folder answers."""
@@ -180,14 +183,6 @@ class ChunkFiles:
 
     def _home(self, key: bytes) -> str:
         return self._folders[int.from_bytes(key[1:3], "big") % len(self._folders)]
-
-    def _records(self) -> Iterator[tuple[int, bytes, int, int]]:
-        for number, key, entry in self.walk(tidy=True):
-            try:
-                stat = entry.stat(follow_symlinks=False)
-            except OSError:
-                continue
-            yield stat.st_mtime_ns, key, stat.st_size, number
 
     def _transfer(self, fd: int, slot: memoryview, writing: bool) -> None:
         direct = self._direct

@@ -30,7 +30,7 @@ class Peers:
     """Every method blocks. For one thread at a time."""
 
     def __init__(self, folder: str, quota: int) -> None:
-        self._quota = quota
+        self.quota = quota
         self._folder, self._name = folder, f"{secrets.token_hex(8)}.server"
         self._seen: dict[str, int] = {}
         self._written = (0, 0)  # The total, and when.
@@ -93,7 +93,7 @@ class Peers:
         self._skew_ns = skew if abs(skew) > 1e9 else 0
         beat = time.time_ns() + self._skew_ns
         first_line = f"{total:21} {beat:21} {self._host:10} {alive:d}".ljust(FIRST_LINE_BYTES - 1)
-        note.write(f"{first_line}\n{self._quota:21}\n".encode())
+        note.write(f"{first_line}\n{self.quota:21}\n".encode())
         os.close(os.dup(fd))  # NFS sends the bytes on any close.
         self._written = (total, time.time_ns())
 

@@ -1,34 +1,29 @@
-"""The disk tier: its reads, writes and scans, its quota, and whether it works at all."""
+"""The disk tier: its reads, writes and evictions, and whether it works at all."""
 
-import logging
 import time
 from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice, takewhile
+from itertools import count, islice, takewhile
 
 from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
-from ucm.settings import format_size
 from ucm.store.chunk import Damaged, Header
 from ucm.store.protocol import Tier, TierStatus
 from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.disk.files import ChunkFiles
-from ucm.store.tiers.disk.index import Index, Sizes, Victim
-from ucm.store.tiers.disk.peers import News, Peers
+from ucm.store.tiers.disk.index import Index, Victim
+from ucm.store.tiers.disk.quota import Quota
+from ucm.store.tiers.disk.scanner import RETRY_SECONDS, Scanner
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
 
-log = logging.getLogger("vllm.ucm")
-
-RETRY_SECONDS = 2.0  # The pause after a failed write or scan, or a hang.
-RESCAN_SECONDS = 60.0  # The pause between scans, which find what others have added or removed.
-NEWS_SECONDS = 1.0  # The pause between looks at the other servers' notes.
-NEWS_SHARE = 0.01  # Having written this part of the quota, a server looks at the notes at once.
 PROBES = 32  # Files that one lookup may ask a shared folder about.
-THREADS = {"look": 32, "stamp": 1, "scan": 1, "health": 1, "news": 1}
+TRIM_FILES = 64  # Deleted at a time, from a folder that is over its quota.
+RANK_STEP_NS = 100  # Between neighbours in a chain. Some file systems round times to this.
+THREADS = {"look": 32, "stamp": 1, "scan": 1, "check": 1, "health": 1, "news": 1}
 
 
 class Disk(LowerTier):
@@ -45,69 +40,66 @@ class Disk(LowerTier):
         # Half of the threads wait for their turn, so that the disk never waits for a checksum.
         movers = dict.fromkeys(("read", "write"), 2 * files.depth)
         super().__init__(memory, IoThreads("disk", movers | THREADS, wake, monitor))
-        self.quota = quota  # Bytes: the largest among the live servers on the folder.
-        self._own_quota, self._logged_quotas = quota, {quota}
-        self.shared = self.indexed = False
         self._files, self._monitor = files, monitor
         self._index = Index()
+        self.quota = Quota(files.first_folder, quota, self._index, self.jobs)
+        self.scanner = Scanner(files, self._index, self.quota, self.jobs, monitor)
+        self.scanner.on_scan_end, self.scanner.on_surplus = self.trim, self._delete_soon
+        self._writing, self._deleting = self.scanner.writing, self.scanner.deleting
         self._dirty: dict[bytes, Chunk] = {}  # Chunks to write once the disk takes writes.
-        self._writing: set[bytes] = set()
-        self._deleting: set[bytes] = set()
         self._unwanted: set[bytes] = set()  # To delete, once they are no longer being written.
-        self._stamps: dict[bytes, int] = {}  # Times of use, in ns, that the files do not show yet.
-        self._scan_at = self._retry_at = 0.0
-        self._scan_seconds = self._scanned_at = 0.0  # How long the last scan took, and its end.
-        self._peers = Peers(files.first_folder, quota)
-        self._news: News | None = None
-        self._news_at = 0.0
-        # These four are in bytes.
-        self._total = 0  # What this server has added, less what it has removed.
-        self._untold = 0  # What this server has written since its last note.
-        self._unindexed = 0  # What other servers have added that the index lacks.
-        self._added_in_scan = 0  # What other servers have added since the last scan began.
+        self._stamps: dict[bytes, int] = {}  # Ranks that the files do not show yet.
+        self._trimming = False
+        self._retry_at = 0.0
+
+    @property
+    def shared(self) -> bool:
+        return self.quota.shared
+
+    @property
+    def indexed(self) -> bool:
+        return self.scanner.indexed
+
+    @property
+    def skew_ns(self) -> int:
+        return self.quota.news.skew_ns if self.quota.news else 0
 
     @property
     def probes(self) -> int:
         return PROBES
 
     @property
-    def used(self) -> int:
-        return self._index.total + self._unindexed
-
-    @property
     def writable(self) -> bool:
-        # Before the first scan, nobody knows how much of the quota is left.
-        if not self.indexed or self.down or runtime.now() < self._retry_at:
+        # Unless the index is current, nobody knows how much of the quota is left.
+        if not self.scanner.current or self.down or runtime.now() < self._retry_at:
             return False
         # After a failure, one write at a time finds out whether the disk takes them again.
         return not (self.refuses and self._writing)
 
     def size_of(self, key: bytes) -> int | None:
-        return None if self.down or key in self._writing else self._index.sizes.get(key)
+        return None if self.down or key in self._writing else self._index.size(key)
 
     def readable(self, keys: Sequence[bytes]) -> set[bytes]:
-        indexed = set(filter(self._index.sizes.__contains__, keys))
-        return set() if self.down else indexed - self._writing
+        return set() if self.down else set(self._index.present(keys)) - self._writing
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
         # On a network mount each file is a round trip, so several threads share them.
-        count = 0 if self.down else min(len(keys), THREADS["look"] // 2)
+        parts = 0 if self.down else min(len(keys), THREADS["look"] // 2)
 
         def look(some: Iterable[bytes]) -> dict[bytes, int]:
             return self._files.look(takewhile(lambda _: runtime.now() < deadline, some))
 
         def looked(result: Future[dict[bytes, int]]) -> None:
             for key, size in () if result.exception() else result.result().items():
-                if not self.keeps(key):
-                    self._add(key, size)
-                    self._unindexed -= size * self.shared
+                if not self.keeps(key) and self._index.add(key, size, self._now_ns()):
+                    self.quota.note_found(size)
             done()
 
-        for part in range(count):
+        for part in range(parts):
             progress = Progress()
-            work = partial(look, progress.over(keys[part::count]))
+            work = partial(look, progress.over(keys[part::parts]))
             self.jobs.submit(Job("look", work, looked, progress=progress))
-        return count
+        return parts
 
     def read(
         self,
@@ -140,12 +132,12 @@ class Disk(LowerTier):
         )
 
     def keeps(self, key: bytes) -> bool:
-        return key in self._index.sizes
+        return key in self._index
 
     def forget(self, keys: Iterable[bytes]) -> None:
         for key in keys:
             if key not in self._writing:
-                self._total -= self._forget(key)
+                self.quota.note_own(-self._forget(key))
 
     def discard(self, keys: Iterable[bytes]) -> None:
         for key in keys:
@@ -160,17 +152,21 @@ class Disk(LowerTier):
         """`touch` finds out whether a file has gone, and the chunk is then written again."""
 
     def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
+        if not self.down:
+            self.scanner.listen()
         if not self.writable:
             return
         self.touch(chain)  # This takes the chain out of the way of the evictions below.
         keep, room = set(chain), True
-        for key in takewhile(lambda _: self.writable, chain):
-            chunk = self._memory.chunks.get(key)
-            if chunk and chunk.length is not None:
-                was_dirty = self._dirty.pop(key, None)
-                if self._index.sizes.get(key) != chunk.size:
-                    room = room and self._write(chunk, keep, urgent)
-                    self.chunks_lost += bool(was_dirty and not room)
+        for chunk in filter(None, map(self._memory.chunks.get, chain)):
+            if chunk.length is None:
+                continue
+            if self._index.size(chunk.key) != chunk.size:
+                if not self.writable:
+                    break
+                room = room and self._write(chunk, keep, urgent)
+                self.chunks_lost += chunk.key in self._dirty and not room
+            self._dirty.pop(chunk.key, None)
 
     def is_dirty(self, key: bytes) -> bool:
         return key in self._dirty
@@ -180,57 +176,19 @@ class Disk(LowerTier):
 
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
-        return self.down or (not (busy or self._unwanted) and (self.indexed or self.is_clean()))
+        waits = busy or self._unwanted or self._trimming
+        return self.down or (not waits and (self.scanner.current or self.is_clean()))
 
     def status(self) -> TierStatus:
-        return replace(super().status(), used=self.used, capacity=self.quota)
-
-    def _write(self, chunk: Chunk, keep: Container[bytes], urgent: bool) -> bool:
-        """Start a write, unless the quota has no room short of evicting from `keep`."""
-        key, slot = chunk.key, self._memory.slot(chunk)
-        victims = self._evict(len(slot), keep)
-        if victims is None:
-            return False
-        self._add(key, len(slot))
-        self._writing.add(key)
-        self._total += len(slot)
-        self._untold += len(slot)
-
-        def work() -> int:
-            missing = self._delete(victims)
-            self._files.write(key, slot)
-            return missing
-
-        def finished(result: Future[int]) -> None:
-            self._writing.discard(key)
-            self.refuses = bool(error := result.exception())
-            self._deleted(victims, result)
-            if not error:
-                self.chunks_written += 1
-                self._stamps.setdefault(key, self._now_ns())
-            else:
-                self._total -= len(slot)
-                self._forget(key)
-                self._dirty.setdefault(key, chunk)
-                self._retry_at = runtime.now() + RETRY_SECONDS
-                if victims:  # They may still be there.
-                    self._scan_at = min(self._scan_at, self._retry_at)
-                if not isinstance(error, Stalled):
-                    message = f"cannot save to disk for now: {error}"
-                    self._monitor.note("write_errors", message, error="disk write")
-
-        self._memory.hold(chunk)
-        release = partial(self._memory.release, chunk)
-        self.jobs.submit(Job("write", work, finished, release, len(slot), urgent))
-        return True
+        return replace(super().status(), used=self.quota.used, capacity=self.quota.size)
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        if self.down:
-            return
-        stamp = self._now_ns()
-        for position in reversed(range(len(chain))):
-            if self._index.touch(key := chain[position]):
-                self._stamps[key] = stamp - position * 100  # Some file systems round to 100 ns.
+        if not self.down:
+            self._stamps |= self._index.rerank(chain, count(self._now_ns(), -RANK_STEP_NS))
+
+    def trim(self) -> None:
+        """Delete what is over the quota, little by little."""
+        self._trimming = self.quota.used > self.quota.size
 
     def tick(self) -> None:
         jobs, now = self.jobs, runtime.now()
@@ -249,16 +207,10 @@ class Disk(LowerTier):
             return
         if self._unwanted:
             self._delete_unwanted()
-        told_little = self.shared and self._untold > self.quota * NEWS_SHARE
-        if (now >= self._news_at or told_little) and not jobs.count("news"):
-            self._news_at, self._untold = now + NEWS_SECONDS, 0
-            jobs.submit(Job("news", partial(self._peers.exchange, self._total), self._heard))
-        if self._unindexed > self.quota / 4:  # Only what is in the index can be evicted.
-            self._scan_soon()
-        if self._news and now >= self._scan_at and not jobs.count("scan"):
-            self._index.begin_scan((*self._deleting, *self._writing, *self._stamps))
-            self._added_in_scan = 0
-            jobs.submit(Job("scan", self._files.scan, lambda result: self._scanned(result, now)))
+        if self._trimming and jobs.count("write") < jobs.threads["write"]:
+            self._trim_some()
+        self.quota.tick()
+        self.scanner.tick()
         if not jobs.count("stamp"):
             due = islice((key for key in self._stamps if key not in self._writing), 256)
             if times := {key: self._stamps.pop(key) for key in list(due)}:
@@ -267,12 +219,51 @@ class Disk(LowerTier):
                 jobs.submit(Job("stamp", work, self._stamped, progress=progress))
 
     def close(self) -> None:
-        self._peers.leave(self._total)
+        self.quota.close()
+
+    def _write(self, chunk: Chunk, keep: Container[bytes], urgent: bool) -> bool:
+        """Start a write, unless the quota has no room short of evicting from `keep`."""
+        key, slot = chunk.key, self._memory.slot(chunk)
+        excess = self.quota.used + len(slot) - self.quota.size
+        victims = self._evict(min(excess, len(slot)) if self._trimming else excess, keep)
+        if victims is None:
+            return False
+        self._index.add(key, len(slot), rank := self._now_ns())
+        self._stamps[key] = rank
+        self._writing.add(key)
+        self.quota.note_own(len(slot))
+
+        def work() -> int:
+            missing = self._delete(victims)
+            self._files.write(key, slot)
+            return missing
+
+        def finished(result: Future[int]) -> None:
+            self._writing.discard(key)
+            self.refuses = bool(error := result.exception())
+            self._deleted(victims, result)
+            if not error:
+                self.chunks_written += 1
+                return
+            self.quota.note_own(-len(slot))
+            self._forget(key)
+            self._dirty.setdefault(key, chunk)
+            self._retry_at = runtime.now() + RETRY_SECONDS
+            if victims:  # They may still be there.
+                self.scanner.scan_within(RETRY_SECONDS)
+            if not isinstance(error, Stalled):
+                message = f"cannot save to disk for now: {error}"
+                self._monitor.note("write_errors", message, error="disk write")
+
+        self._memory.hold(chunk)
+        release = partial(self._memory.release, chunk)
+        self.jobs.submit(Job("write", work, finished, release, len(slot), urgent))
+        return True
 
     def _write_dirty(self) -> None:
         """Catch up on what was saved while the disk took no writes."""
         chunks = self._memory.chunks
-        if not self.writable and len(self._dirty) <= 2 * len(chunks):
+        if not self._dirty or (not self.writable and len(self._dirty) <= 2 * len(chunks)):
             return
         for key in [key for key, chunk in self._dirty.items() if chunk.dropped]:
             del self._dirty[key]
@@ -280,47 +271,17 @@ class Disk(LowerTier):
         if self._dirty and self.refuses:  # One that fails goes to the back, so each gets a turn.
             self.write_back([next(iter(self._dirty))], urgent=False)
         elif self._dirty:
-            self.write_back([key for key in reversed(chunks) if key in self._dirty], urgent=False)
-
-    def _delete_unwanted(self) -> None:
-        keys, self._unwanted = self._unwanted - self._writing, self._unwanted & self._writing
-        if victims := [(key, self._forget(key)) for key in keys if self.keeps(key)]:
-            self._total -= sum(size for _, size in victims)
-            self._deleting.update(key for key, _ in victims)
-            work = partial(self._delete, victims)
-            self.jobs.submit(Job("write", work, partial(self._deleted, victims)))
+            latest_first = [key for key in reversed(chunks) if key in self._dirty]
+            self.write_back(latest_first, urgent=False)
+            self.touch(latest_first)
 
     def _now_ns(self) -> int:
         return time.time_ns() + self.skew_ns
 
-    def _heard(self, result: Future[News]) -> None:
-        if not result.exception():
-            self._news = news = result.result()
-            self.skew_ns = news.skew_ns
-            self.shared |= news.present or bool(news.added)
-            self._unindexed += news.added
-            self._added_in_scan += news.added
-            if news.uncounted:
-                self._scan_soon()
-            self._agree_on_quota(news.quotas | {self._own_quota})
-
-    def _agree_on_quota(self, quotas: frozenset[int]) -> None:
-        """A server with a small quota would otherwise delete what the others mean to keep."""
-        self.quota = max(quotas)
-        if len(quotas) > 1 and quotas != self._logged_quotas:
-            self._logged_quotas = set(quotas)
-            listed = ", ".join(map(format_size, sorted(quotas)))
-            log.warning(
-                "UCM's stores on one folder differ in disk_size, %s: the largest holds", listed
-            )
-
-    def _scan_soon(self) -> None:
-        self._scan_at = min(self._scan_at, self._scanned_at + 10 * self._scan_seconds)
-
     def _checked(self, result: Future[None]) -> None:
         if not result.exception():
             self.down = False
-            self._scan_at = 0.0
+            self.scanner.scan_within(0)
 
     def _stamped(self, result: Future[list[bytes]]) -> None:
         for key in () if result.exception() else result.result():
@@ -329,55 +290,48 @@ class Disk(LowerTier):
                 if (chunk := self._memory.chunks.get(key)) and chunk.length is not None:
                     self._dirty[key] = chunk
 
-    def _scanned(self, result: Future[Sizes], began: float) -> None:
-        if error := result.exception():
-            self._index.abandon_scan()
-            self._scan_at = runtime.now() + RETRY_SECONDS
-            if not isinstance(error, Stalled):
-                self._monitor.note(
-                    "scan_errors", f"cannot list its chunks: {error}", error="disk read"
-                )
-            return
-        # Scanning takes at most a hundredth of the time.
-        self._scanned_at, self._scan_seconds = runtime.now(), runtime.now() - began
-        self._scan_at = runtime.now() + max(RESCAN_SECONDS, 100 * self._scan_seconds)
-        self._index.end_scan(result.result())
-        self.indexed, self._unindexed = True, self._added_in_scan
-        self.shared = bool(self._added_in_scan or (self._news and self._news.present))
-        victims = self._evict(0, ()) or []
-        for start in range(0, len(victims), 64):
-            some = victims[start : start + 64]
-            self.jobs.submit(
-                Job("write", partial(self._delete, some), partial(self._deleted, some))
-            )
+    # Deleting.
 
-    def _delete(self, victims: list[Victim]) -> int:
+    def _evict(self, excess: int, keep: Container[bytes]) -> list[Victim] | None:
+        """Drop so many bytes from the index. The caller deletes the files."""
+        victims = self._index.evict(excess, lambda key: key in keep or key in self._writing)
+        for key, size in victims or ():
+            self._stamps.pop(key, None)
+            self._deleting.add(key)
+            self.quota.note_own(-size)
+        self._monitor.count("evictions disk", len(victims or ()))
+        return victims
+
+    def _trim_some(self) -> None:
+        some = TRIM_FILES * self._index.total // max(len(self._index), 1)
+        victims = self._evict(min(self.quota.used - self.quota.size, some, self._index.total), ())
+        self._delete_soon(victims or [])
+        self._trimming = bool(victims) and self.quota.used > self.quota.size
+
+    def _delete_unwanted(self) -> None:
+        keys, self._unwanted = self._unwanted - self._writing, self._unwanted & self._writing
+        victims = [(key, self._forget(key)) for key in sorted(keys) if self.keeps(key)]
+        self.quota.note_own(-sum(size for _, size in victims))
+        self._delete_soon(victims)
+
+    def _delete_soon(self, victims: list[Victim]) -> None:
+        if victims:
+            self._deleting.update(key for key, _ in victims)
+            progress = Progress()
+            work = partial(self._delete, progress.over(victims))
+            self.jobs.submit(Job("write", work, partial(self._deleted, victims), progress=progress))
+
+    def _delete(self, victims: Iterable[Victim]) -> int:
         """Blocks. Returns the bytes of the files that were gone already."""
         return sum(size for key, size in victims if not self._files.delete(key))
 
     def _deleted(self, victims: list[Victim], result: Future[int]) -> None:
         self._deleting.difference_update(key for key, _ in victims)
-        # A server that deleted such a file first reports the bytes itself, so undo our count.
-        if not result.exception() and self.shared:
-            self._unindexed += result.result()
-            self._total += result.result()
+        if not result.exception():
+            self.quota.note_gone(result.result())
 
     def _lose(self, key: bytes) -> None:
-        self._unindexed += self._forget(key) * self.shared
-
-    def _evict(self, size: int, keep: Container[bytes]) -> list[Victim] | None:
-        """Drop enough from the index to make room. The caller deletes the files."""
-        excess = self.used + size - self.quota
-        victims = self._index.victims(excess, lambda key: key in keep or key in self._writing)
-        for key, _ in victims or ():
-            self._total -= self._forget(key)
-            self._deleting.add(key)
-        self._monitor.count("evictions disk", len(victims or ()))
-        return victims
-
-    def _add(self, key: bytes, size: int) -> None:
-        self._stamps.pop(key, None)
-        self._index.add(key, size)
+        self.quota.note_found(-self._forget(key))
 
     def _forget(self, key: bytes) -> int:
         self._stamps.pop(key, None)

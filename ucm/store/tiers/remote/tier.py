@@ -19,8 +19,9 @@ from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
 from ucm.store.tiers.remote import backends
+from ucm.store.tiers.remote.clock import RemoteClock
 
-THREADS = {"read": 8, "write": 8, "look": 16, "check": 2, "health": 1}
+THREADS = {"read": 8, "write": 8, "look": 16, "check": 2, "health": 1, "clock": 1}
 TIMEOUT = 2 * STALL_SECONDS  # The library's own limit. The store gives up sooner, without its help.
 SLOW_LOOK_SECONDS = 1.0  # A lookup that takes longer counts as a failed call.
 MAX_STRIKES = 3  # Failed calls in a row, before the tier is left out.
@@ -44,7 +45,6 @@ def name_of(key: bytes) -> str:
 
 class Remote(LowerTier):
     tier = Tier.REMOTE
-    shared = indexed = True
 
     def __init__(
         self, url: str, memory: Memory, wake: Callable[[], object], monitor: Monitor
@@ -64,6 +64,7 @@ class Remote(LowerTier):
         self._strikes = 0
         self._retry_at = self._write_at = self._opened_at = 0.0
         self._pause = RETRY_SECONDS[0]
+        self._clock = RemoteClock(self._time, self.jobs, self._note_clock_error)
         self._check_health()
 
     @property
@@ -73,6 +74,10 @@ class Remote(LowerTier):
     @property
     def probes(self) -> int:
         return self._probes
+
+    @property
+    def skew_ns(self) -> int:
+        return self._clock.skew_ns()
 
     def flushed(self) -> bool:
         waiting = self._doubted or self.dirty or self.jobs.count("check")
@@ -152,6 +157,10 @@ class Remote(LowerTier):
 
     def touch(self, chain: Sequence[bytes]) -> None:
         """The other system keeps its own order of use."""
+
+    def read_clock(self) -> bool:
+        self._clock.tick(self.down)
+        return self._clock.tried
 
     def close(self) -> None:
         """Its connections end with the process."""
@@ -338,6 +347,10 @@ class Remote(LowerTier):
 
         self.jobs.submit(Job("health", partial(self._sizes, [bytes(chunk.KEY_BYTES)]), checked))
 
+    def _note_clock_error(self, error: BaseException) -> None:
+        if not isinstance(error, Stalled):
+            self._monitor.note("clock_errors", self._about("cannot read the clock of", error))
+
     def _about(self, what: str, cause: object) -> str:
         line = " ".join(str(cause).split()) or repr(cause)
         return (
@@ -365,6 +378,10 @@ class Remote(LowerTier):
         if size and size != len(slot):
             raise chunk.Damaged("its size has changed")
         return chunk.verify(slot, key) if size else None
+
+    def _time(self) -> float | None:
+        backend = self._open()
+        return backend.read_clock() if hasattr(backend, "read_clock") else None
 
     def _sizes(self, keys: Sequence[bytes]) -> Sequence[int]:
         sizes = [int(size) for size in self._open().sizes([name_of(key) for key in keys])]

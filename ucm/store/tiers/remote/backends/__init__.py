@@ -60,6 +60,7 @@ class RemoteTier(Protocol):
     # value whose name starts so. `ucm clear` needs it.
     # A built-in tier may have `read_into(name, slot)`, which needs no buffer for a whole value. It
     # returns the value's size, or 0 if the name is not there; more than `len(slot)` if too long.
+    # It may also have `read_clock()`, which returns the other system's time in seconds since 1970.
 
 
 def find_tier(url: str) -> EntryPoint:

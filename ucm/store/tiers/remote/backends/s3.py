@@ -89,6 +89,12 @@ class Tier:
     def delete(self, names: Sequence[str]) -> None:
         self._store.delete(list(names))
 
+    @_telling_throttling()
+    def read_clock(self) -> float:
+        """S3 dates each object, in whole seconds."""
+        self._store.put("clock", b"", use_multipart=False)
+        return self._store.head("clock")["last_modified"].timestamp() + 0.5
+
 
 def _profile() -> "S3CredentialProvider | None":
     """obstore reads AWS's variables and roles by itself, but the files in ~/.aws only by boto3."""

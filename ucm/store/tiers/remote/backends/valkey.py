@@ -80,6 +80,13 @@ class Tier:
         with self._connected() as client:
             client.delete(*(f"ucm/{name}" for name in names))
 
+    def read_clock(self) -> float:
+        with self._connected() as client:
+            # Of a cluster, every host asks the same node.
+            node = {"target_nodes": client.get_node_from_key("ucm/clock")} if self._nodes else {}
+            seconds, microseconds = client.time(**node)
+        return float(seconds + microseconds / 1e6)
+
     @contextmanager
     def _connected(self) -> Iterator[Valkey | ValkeyCluster]:
         """Starts afresh after a failure. The library would keep its connections to a former

@@ -1,0 +1,58 @@
+"""SIGSTOP for the simulated engine, while a neighbour goes on using its store."""
+
+from contextlib import closing, suppress
+
+from tests.sim.world import Wire
+from ucm.store import messages
+from ucm.store.catalog import Choice
+from ucm.store.connection import Connection
+from ucm.store.protocol import STORED, NewChunk, StoreError
+
+JUNK = b"\xee" * 4096
+
+
+def freeze(sim, seconds, meanwhile):
+    """Neither the scheduler nor any copy goes on. `meanwhile` gets the neighbour's connection."""
+    world = sim.world
+    world.engine_frozen_until = until = world.time + seconds
+    with closing(Connection(Wire(world, sim.tiers))) as neighbour:
+        meanwhile(neighbour)
+    world.run_for(max(until - world.time, 0))
+
+
+def overwrite(sim, neighbour, chunks=40):
+    """Put other bytes into all the room that the store gives away."""
+    neighbour.wait(neighbour.ask(messages.Ping()), 1)
+    neighbour.wait(neighbour.ask(messages.Erase(Choice(), False)), 1)
+    new = [NewChunk(sim.random.randbytes(32), len(JUNK), b"\x80") for _ in range(chunks)]
+    offsets, _ = neighbour.wait(call := neighbour.reserve([], new, False), 1)
+    for offset in offsets or ():
+        assert offset != STORED
+        neighbour.wire.pool[offset : offset + len(JUNK)] = JUNK
+    neighbour.release(call)
+
+
+def freeze_engine(sim):
+    """A fault. It strikes within a step, as the engine is about to send or to read a message."""
+    choose, left = sim.random, sim.random.randrange(12)
+    links = [side.link._home for side in sim._schedulers()]
+    if not any(links) or "send" in vars(wire := choose.choice(list(filter(None, links))).wire):
+        return
+
+    def meanwhile(neighbour):
+        sim.world.run_for(1.1)
+        with suppress(StoreError):  # Another fault has stopped the store.
+            overwrite(sim, neighbour) if choose.random() < 0.8 else sim.world.run_for(0.1)
+
+    def trap(method):
+        def trapped(argument):
+            nonlocal left
+            if (left := left - 1) < 0:
+                del wire.send, wire.receive
+                if not sim.world.server.dead:
+                    freeze(sim, choose.choice([1.5, 1.5, 12]), meanwhile)
+            return method(argument)
+
+        return trapped
+
+    wire.send, wire.receive = trap(wire.send), trap(wire.receive)

@@ -1,0 +1,98 @@
+"""The disk's index against a plain model of it, and against files that others delete."""
+
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from tests.store.simulated import SLOT
+from ucm.store.protocol import Tier
+from ucm.store.tiers.disk import index as indexes
+from ucm.store.tiers.disk.files import Record
+from ucm.store.tiers.disk.index import Index
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_acts_as_a_sorted_dict_would(seed):
+    choose, index, model = random.Random(seed), Index(), {}
+    keys = [choose.randbytes(32) for _ in range([40, 3000][seed % 2])]
+    for rank in choose.sample(range(1 << 62), 8000):
+        key, roll = choose.choice(keys), choose.random()
+        if roll < 0.55:
+            model[key] = (rank, choose.randrange(100))
+            assert index.add(key, model[key][1], rank)
+        elif roll < 0.7:
+            assert index.remove(key) == model.pop(key, (0, 0))[1]
+        elif roll < 0.97:
+            assert index.rerank([key], [rank]) == ({key: rank} if key in model else {})
+            model |= {key: (rank, model[key][1])} if key in model else {}
+        else:
+            left = excess = choose.randrange(400)
+            expected = []
+            for each in sorted(model, key=model.get):
+                if left > 0 and each[0] >= 64:
+                    expected.append((each, model[each][1]))
+                    left -= model[each][1]
+            assert index.evict(excess, lambda each: each[0] < 64) == (
+                expected if left <= 0 else None
+            )
+            for each, _ in expected if left <= 0 else ():
+                del model[each]
+        assert len(index) == len(model)
+    assert index.total == sum(size for _, size in model.values())
+    assert list(map(index.size, keys)) == [model.get(key, (0, None))[1] for key in keys]
+
+
+def test_a_scan_that_failed_midway_loses_and_keeps_nothing_wrongly():
+    index, (a, b, c) = Index(), (bytes([n]) * 32 for n in range(3))
+    for key in (a, b, c):
+        index.add(key, 1, 0)
+    for listed in ([a], [a, b]):
+        index.begin_scan([])
+        index.begin_batch([])
+        index.end_batch([Record(key, 1, 0) for key in listed])
+    assert index.sweep(9) and list(index.present([a, b, c])) == [a, b]
+
+
+def test_a_folder_with_more_files_than_the_index_takes_is_cut_to_that(store, monkeypatch, tmp_path):
+    both = store(pool=4, disk=100)
+    both.save("a", 12)
+    monkeypatch.setattr(indexes, "MAX_CHUNKS", 8)
+    both.restart()
+    both.save("b", 3)
+    assert both.tiers_of("b", 3) == "mmm" and len(list(tmp_path.glob("*/*/*.ucm"))) == 8
+
+
+@pytest.mark.parametrize("how", ["unlink", "move a folder", "too many to name"])
+def test_files_deleted_by_hand_make_room_before_anything_is_evicted(store, tmp_path, how):
+    both = store(pool=4, disk=10)
+    both.save("old", 5)
+    both.save("new", 5)
+    shard = tmp_path / "v1" / b"n".hex()
+    if how == "move a folder":
+        shutil.move(shard, tmp_path / "elsewhere")
+    else:
+        with open("/proc/sys/fs/inotify/max_queued_events") as limit:
+            for n in range(int(limit.read()) * (how != "unlink")):
+                (shard / str(n)).touch()
+                (shard / str(n)).unlink()
+        for file in shard.iterdir():
+            file.unlink()
+    both.save("third", 5)
+    stats = both.world.server.service.stats()
+    assert (stats["disk_used"], stats["disk_evictions"]) == (10 * SLOT, 0)
+    both.restart()
+    assert both.tiers_of("old", 5) == both.tiers_of("third", 5) == "ddddd"
+
+
+def test_a_smaller_quota_deletes_the_oldest_while_saves_go_on(store):
+    both = store(pool=4, disk=400)
+    for name in "abc":
+        both.save(name, 100)
+    both.tiers = replace(both.tiers, disk_size=120 * SLOT)
+    both.restart()
+    both.save("d", 5)
+    assert both.cache.lower[Tier.DISK].quota.used == 120 * SLOT
+    assert (both.tiers_of("a", 100), both.tiers_of("c", 100)) == ("-" * 100, "d" * 100)
+    assert both.tiers_of("b", 100) == "d" * 15 + "-" * 85
