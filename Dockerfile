@@ -1,5 +1,5 @@
 # vLLM's official image, with UCM: docker build -t vllm-with-ucm .
-ARG VLLM_VERSION=0.35.0
+ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 
 ARG EXTRAS=valkey,s3

@@ -112,7 +112,7 @@ _KIMI = {
     "dsa_config": {"dsa_layers": [4]},
 }
 _GLM = {"n_routed_experts": 8, "mhc": True, "mla_use_nope": True}
-_GLM["indexer_rope_interleave"] = True
+_GLM |= {"indexer_rope_interleave": True, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _HY = {"n_routed_experts": 8, "layer_types": ["sliding_attention", "sparse_attention"] * 2}
 _DENSE = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 _DFLASH = _DENSE | {

@@ -203,10 +203,10 @@ def start_runner(worker, kv_cache_config):
     tensors = {name: tensor for name, (tensor, _) in allocated.items()}
     parts = {name: parts for name, (_, parts) in allocated.items()}
     runner, connector = engine.shape.runner, worker.connector
-    return parts, connector and runner_hooks(engine.config, connector, runner, tensors)
+    return parts, connector and runner_hooks(engine.config, connector, runner, tensors, kv_cache_config)
 
 
-def runner_hooks(config, connector, runner, tensors):
+def runner_hooks(config, connector, runner, tensors, cache_config=None):
     """Registers the caches. Returns a context manager that calls the connector around a forward
     pass, through the model runner's own code."""
 
@@ -234,6 +234,8 @@ def runner_hooks(config, connector, runner, tensors):
         result.kv_connector_output = connector_output
 
     def second(output, result):
+        if MINOR >= 36:
+            driver.handle_preemptions(output)
         if MINOR >= 35 and not output.total_num_scheduled_tokens:
             yield
             result.kv_connector_output = driver.no_forward(output).kv_connector_output
@@ -253,5 +255,6 @@ def runner_hooks(config, connector, runner, tensors):
         return contextmanager(first if MINOR < 11 else mixin)
     from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-    driver = ActiveKVConnector(config, tensors)
+    arguments = (cache_config, tensors, None) if MINOR >= 36 else (tensors,)
+    driver = ActiveKVConnector(config, *arguments)
     return contextmanager(second)

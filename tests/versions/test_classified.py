@@ -11,6 +11,7 @@ from ucm.connector import support
 
 # Nothing is ever of just these kinds.
 ABSTRACT = {"KVCacheSpec", "SingleTypeKVCacheManager", "UniformTypeKVCacheSpecs"}
+ABSTRACT |= {"ComponentSpec", "ConvComponentSpec", "MultiComponentSpec"}  # Parts of a page.
 
 # Hooks that UCM leaves as vLLM has them, by the reason.
 DEFAULTS = {
@@ -46,8 +47,19 @@ DEFAULTS = {
         "set_host_xfer_buffer_ops",
     ),
     "a hit loads the groups that vLLM prefix-caches, all to one token": (
+        "get_loadable_window_group_ids",
         "get_loaded_kv_cache_group_ids",
+        "get_loaded_kv_cache_group_ids_for_prefix",
+        "load_range_alignment",
+        "supports_load_range",
+        "update_state_after_alloc_for_range",
         "supports_divergent_local_hybrid_hits",
+    ),
+    "a load waits for the model's stream": ("has_unordered_loads",),
+    "a process checkpoint could not bring the store back, so vLLM refuses one": (
+        "checkpoint_prepare",
+        "checkpoint_restore",
+        "supports_checkpoint",
     ),
     "UCM does what the default promises": (
         "supports_lookahead_block_hashes",

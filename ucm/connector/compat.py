@@ -15,7 +15,7 @@ import vllm
 from ucm.connector.layout.groups import Unsupported
 
 VERSION: str = vllm.__version__.split("+")[0]
-TESTED = ("0.9.1", "0.11.0", "0.11.1", "0.22.1", "0.32.0", "0.35.0")
+TESTED = ("0.9.1", "0.11.0", "0.11.1", "0.22.1", "0.32.0", "0.35.0", "0.36.0")
 
 try:
     from vllm.distributed import kv_events
@@ -149,15 +149,17 @@ class CacheGroup(NamedTuple):
     mixes_rows: bool  # Its layers' pages differ in their number of rows, on whichever ranks.
     causal: bool
     keeps_states: bool  # At block ends, if it has recurrent state at all.
+    aligns_prefill: bool  # Its kernels give the same numbers only if prefill resumes on their grid.
 
 
 def cache_groups(config: Any, kv_cache_config: Any) -> list[CacheGroup]:
     tensors = kv_cache_config.kv_cache_tensors
     owners = {n for t in tensors for n in (t.layers if hasattr(t, "layers") else t.shared_by)}
     groups = []
-    for group in kv_cache_config.kv_cache_groups:
+    for number, group in enumerate(kv_cache_config.kv_cache_groups):
         if hasattr(group, "manager_cls"):
-            size, by_layer, specs = group.block_size, group.kv_cache_specs, group.distinct_specs
+            size, by_layer = group.block_size, group.kv_cache_specs
+            specs = _specs_of_all_stages(kv_cache_config, number)
             kinds, policies = {group.manager_cls.__name__}, [group]
             keeps_states = getattr(group.manager_config.params, "enable_prefix_caching", True)
             # Its layers no longer say so.
@@ -181,11 +183,19 @@ def cache_groups(config: Any, kv_cache_config: Any) -> list[CacheGroup]:
         mixes_rows = len({getattr(spec, "tokens_per_state", 1) for spec in specs}) > 1
         own = {name: by_layer[name] for name in group.layer_names if name in owners}
         kinds |= {type(spec).__name__ for spec in specs}
-        traits = (cached, replay, on_device, mixes_rows, causal, keeps_states)
+        params = getattr(getattr(group, "manager_config", None), "params", None)
+        aligns = getattr(params, "prefill_chunk_alignment", 1) > 1
+        traits = (cached, replay, on_device, mixes_rows, causal, keeps_states, aligns)
         sharded = getattr(getattr(group, "kv_cache_spec", group), "dcp_sharded", False)
         dcp = flag(config, "dcp") if sharded else 1
         groups.append(CacheGroup(size * dcp, dcp, own, kinds, *traits))
     return groups
+
+
+def _specs_of_all_stages(kv_cache_config: Any, group: int) -> list[Any]:
+    if hasattr(kv_cache_config, "global_kv_cache_groups"):
+        return list(kv_cache_config.global_kv_cache_groups[group].kv_cache_specs.values())
+    return list(kv_cache_config.kv_cache_groups[group].distinct_specs)
 
 
 class Backend(NamedTuple):
@@ -236,6 +246,8 @@ def device_cache(config: Any, kv_cache_config: Any) -> tuple[int, int]:
     sizes = [tensor.size for tensor in tensors]
     # Tensors that name `layers` are views of one allocation.
     size = max(sizes) if tensors and hasattr(tensors[0], "layers") else sum(sizes)
+    if not tensors:  # From 0.36 on, the scheduler is told only the size of a block.
+        size = kv_cache_config.num_blocks * getattr(kv_cache_config, "max_stage_bytes_per_block", 0)
     shards = min(parallel.tensor_parallel_size, config.model_config.get_total_num_kv_heads())
     shards = (1 if config.model_config.use_mla else shards) * parallel.pipeline_parallel_size
     ranks = max(parallel.world_size // max(flag(config, "hosts"), 1), 1)

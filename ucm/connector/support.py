@@ -17,6 +17,9 @@ FULL = {
     "FullAttentionManager",
     "FullAttentionSpec",
     "MLAAttentionSpec",
+    "NVFP4AttentionSpec",
+    "SdsaCoreSpec",
+    "SdsaIndexerSpec",
     "SelfAddressedMLASpec",
 }
 STATES = {"MambaSpec", "MambaManager"}
@@ -39,6 +42,8 @@ _WHY_NOT = {
     # Every request reads the sinks from the first blocks, and nothing keeps those out of the pool.
     "vLLM lets requests overwrite its sinks": ("SinkFullAttentionManager", "SinkFullAttentionSpec"),
     "HiSparse has a host pool of its own": (
+        "HiSparseDeviceManager",
+        "HiSparseHostManager",
         "HiSparseHotManager",
         "HiSparseHotPageSpec",
         "HiSparseHotSpec",
@@ -86,6 +91,9 @@ def why_not_cacheable(config: "VllmConfig", groups: Sequence[CacheGroup]) -> str
         ),
         "this recurrent state is rebuilt by replay, from data outside its blocks": compat.flag(
             config, "replay"
+        ),
+        "VLLM_BATCH_INVARIANT restricts where this recurrent state may resume": any(
+            group.aligns_prefill for group in groups
         ),
         # Their hits would have to agree.
         "the external launcher gives each rank a scheduler of its own": parallel.world_size > 1

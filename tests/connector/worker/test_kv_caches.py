@@ -92,7 +92,10 @@ def allocate(config, backend, specs, layout, kernel_block):
     config.compilation_config.static_forward_context.update(dict.fromkeys(specs, module))
     declared = {name: Cache(spec).declared() for name, spec in specs.items()}
     groups = [core.get_global_kv_cache_groups(config, [declared])] if MINOR >= 35 else []
-    (cache_config,) = core.get_kv_cache_configs(config, [declared], [1 << 30], *groups)
+    if MINOR >= 36:
+        _, (cache_config,) = core.plan_kv_cache(config, [declared], [1 << 30], *groups)
+    else:
+        (cache_config,) = core.get_kv_cache_configs(config, [declared], [1 << 30], *groups)
     return cache_config, allocate_kv_cache(cache_config, "cpu", layout, [kernel_block])
 
 

@@ -87,7 +87,7 @@ def main() -> None:
         try:
             findings = list(check())
         except Exception as error:  # noqa: BLE001 - Whatever it is, it is the finding.
-            fix = "Install UCM beside a working vLLM from 0.9.1 to 0.35"
+            fix = "Install UCM beside a working vLLM from 0.9.1 to 0.36"
             findings = [(topic, "problem", f"{type(error).__name__}: {error}", fix)]
         for finding in findings:
             print(f"\n{MARK}{json.dumps(finding)}", flush=True)
