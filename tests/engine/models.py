@@ -5,7 +5,7 @@ import random
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 1000
 COMMON = {
@@ -50,6 +50,19 @@ ARCHITECTURES = {
         "mamba_d_state": 16,
         "mamba_chunk_size": 128,
     },
+    "qwen3_next": {
+        "head_dim": 64,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+    },
+    "qwen2": {"hidden_size": 256},
 }
 
 
@@ -58,6 +71,23 @@ def save_model(folder, architecture="llama", seed=0, dtype=torch.bfloat16, **cha
     config = transformers.AutoConfig.for_model(architecture, **settings)
     torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    return folder
+
+
+def save_model_with_mtp(folder):
+    """A MiMo, which is a Qwen2 with one more layer that guesses the token after the next."""
+    save_model(folder, "qwen2", num_nextn_predict_layers=1)
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("layer_types")  # The draft is a copy of this with no layers of that kind.
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["MiMoForCausalLM"]}))
+    tensors, size = load_file(folder / "model.safetensors"), config["hidden_size"]
+    first = "model.layers.0."
+    draft = {name.removeprefix(first): t.clone() for name, t in tensors.items() if first in name}
+    draft["input_proj.weight"] = torch.randn(size, 2 * size, dtype=torch.bfloat16) / 10
+    for norm in ("token", "hidden", "final"):
+        draft[f"{norm}_layernorm.weight"] = torch.ones(size, dtype=torch.bfloat16)
+    tensors |= {f"model.mtp_layers.0.{name}": tensor for name, tensor in draft.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -4,8 +4,8 @@ vLLM's own prefix hit, and with the loaded bytes zeroed it does not."""
 import pytest
 import torch
 
-from tests.engine.models import save_model, tokens
-from tests.engine.offline import Offline, zero_the_pool
+from tests.engine.models import save_model, save_model_with_mtp, tokens
+from tests.engine.offline import Offline, connector, zero_the_pool
 from tests.engine.test_faults import close
 
 pytestmark = pytest.mark.engine
@@ -40,6 +40,7 @@ def assert_hit_is_real(engine, prompt, hit):
         pytest.param("gemma2", HYBRID, id="sliding-window"),
         # vLLM's CPU kernel cannot keep a state from the middle of a step, so a step is one block.
         pytest.param("granitemoehybrid", HYBRID | {"max_num_batched_tokens": 128}, id="mamba"),
+        pytest.param("qwen3_next", HYBRID | {"max_num_batched_tokens": 128}, id="linear"),
         pytest.param("llama", {"pipeline_parallel_size": 2}, id="pp2"),
     ],
 )
@@ -64,6 +65,20 @@ def test_a_prompt_and_its_reply_hit_after_a_restart(architecture, arguments, tmp
         hit_next = engine.ask_afresh(next_turn)
         assert sum(hit_next.loaded.values()) == 768 and "disk" in hit_next.loaded
         assert hit_next.output == own_next.output
+        assert_hit_is_real(engine, PROMPT, hit)
+
+
+def test_mtp_hits_with_the_drafts_layer(tmp_path, disk):
+    model = save_model_with_mtp(tmp_path / "model")
+    mtp = {"method": "mtp", "num_speculative_tokens": 1}
+    with Offline(model, disk, speculative_config=mtp) as engine:
+        engine.ask(PROMPT)
+        own = engine.ask(PROMPT)
+        layers = engine.call(lambda llm: connector(llm)._scheduler.link._groups[0].layers)
+    assert own.cached == 640 and len(layers) == 5
+    with Offline(model, disk, speculative_config=mtp) as engine:
+        hit = engine.ask(PROMPT)
+        assert hit.loaded == {"disk": 640} and hit.output == own.output
         assert_hit_is_real(engine, PROMPT, hit)
 
 

@@ -99,3 +99,9 @@ def test_a_prompt_hits_from_memory_and_after_a_restart(sim, built, family, split
     assert sim.ask(prompt)[0] == {"host": whole}
     sim.start(model.shape)
     assert sim.ask(prompt + sim.text(20))[0] == {"disk": whole}
+
+
+def test_vllm_itself_turns_ucm_away_from_one_family(built):
+    """It checks the connector's name against a list. docs/support.md says so."""
+    refusals = {family: each.refusal for (family, *_), each in built.items() if each.refusal}
+    assert refusals.keys() == {"Step5"} and "only transferred by" in refusals["Step5"]

@@ -22,7 +22,7 @@ def moved(monkeypatch):
 
     def counted(worker, moves, saving):
         for each in moves:
-            planes = worker._planes[each.group]
+            planes = worker._planes[each.group, worker._parts[each.group]]
             if layout := planes and (planes.save if saving else planes.load):
                 before = counts[saving].get(worker, 0)
                 counts[saving][worker] = before + each.count_rows * layout.row_bytes

@@ -12,6 +12,7 @@ from tests.sim.run import Simulation
 from tests.sim.test_lifecycle import faults
 from tests.sim.versions import MINOR, RUNNERS
 from ucm.connector.keys import hashing
+from ucm.connector.scheduler.hosts import cuts
 from ucm.connector.scheduler.load import lookup
 from ucm.monitor import labelled
 
@@ -75,7 +76,9 @@ def test_a_hit_in_memory_is_found_and_leased_in_one_call(sim, monkeypatch):
     assert [name for name in asked if name in ("Find", "Claim", "Lease")] == ["Claim"]
 
 
-def test_a_lookup_does_not_ask_a_remote_tier_again_what_the_prefetcher_has_just_learned():
+def test_a_lookup_does_not_ask_a_remote_tier_again_what_the_prefetcher_has_learned(monkeypatch):
+    monkeypatch.setattr(cuts, "REFRESH_SECONDS", math.inf)  # That look is no part of a lookup.
+
     def probes_at_admission(wait):
         with Simulation(disk_slots=0, remote=True) as sim:
             sim.start(Shape(seats=1))

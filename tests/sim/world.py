@@ -301,7 +301,7 @@ class Wire:
         self._replies = deque()
         token = world.random.randbytes(8)
         self._server.service.open_session(token, self._replies.append)
-        self.ticket = handshake.Ticket("simulated", token, self._server.endpoint)
+        self.ticket = handshake.Ticket(handshake.address_of("sim"), token, self._server.endpoint)
         self.pool, self.pool_size = server.pool, len(server.pool)
 
     def send(self, message):

@@ -71,6 +71,7 @@ class Endpoint:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
+        self.headers = {"Content-Type": "application/json"}
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],
@@ -95,9 +96,7 @@ class Endpoint:
     def open(self, path: str, body: Any = None) -> Any:
         """A POST if there is a body, else a GET."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, data, self.headers)
         return LOOPBACK.open(request, timeout=REQUEST_SECONDS)
 
     def post(self, path: str, body: Any) -> Any:

@@ -50,6 +50,7 @@ _CACHE_SETTINGS = (
     "cache_dtype",
     "kv_cache_dtype_skip_layers",
     "sliding_window",
+    "sliding_window_cache_dtype",
     "mamba_cache_dtype",
     "mamba_ssm_cache_dtype",
     "kv_sharing_fast_prefill",
