@@ -9,7 +9,7 @@ from vllm.v1 import kv_cache_interface as specs
 
 from tests.sim import conftest
 from tests.sim.engine import Shape, make_config
-from ucm.connector import UCMConnector
+from ucm.connector import UCMConnector, support
 from ucm.connector.layout.groups import Unsupported
 from ucm.connector.patches.wrapping import before
 from ucm.settings import SettingError
@@ -54,6 +54,14 @@ def test_an_unknown_kind_of_cache_is_declined_by_name(config, declined):
     for spec in (novel(**PAGE), specs.CrossAttentionSpec(**PAGE)):
         assert build(config, spec).get_num_new_matched_tokens(None, 0) == (0, False)
         assert type(spec).__name__ in declined.pop()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in support.DECLINED if kind.endswith("Spec")])
+def test_a_kind_of_cache_that_cannot_be_reused_is_declined_with_its_reason(config, declined, kind):
+    # Kinds go by their names, and this vLLM has only some of them.
+    spec = dataclasses.make_dataclass(kind, [], bases=(specs.FullAttentionSpec,), frozen=True)
+    assert build(config, spec(**PAGE)).get_num_new_matched_tokens(None, 0) == (0, False)
+    assert kind in declined[0] and "does not know" not in declined[0]
 
 
 def test_ranks_with_schedulers_of_their_own_are_declined_on_both_sides(config, declined):

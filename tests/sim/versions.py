@@ -203,7 +203,9 @@ def start_runner(worker, kv_cache_config):
     tensors = {name: tensor for name, (tensor, _) in allocated.items()}
     parts = {name: parts for name, (_, parts) in allocated.items()}
     runner, connector = engine.shape.runner, worker.connector
-    return parts, connector and runner_hooks(engine.config, connector, runner, tensors, kv_cache_config)
+    return parts, connector and runner_hooks(
+        engine.config, connector, runner, tensors, kv_cache_config
+    )
 
 
 def runner_hooks(config, connector, runner, tensors, cache_config=None):
