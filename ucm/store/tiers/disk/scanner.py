@@ -92,6 +92,9 @@ class Scanner:
         if not result.exception():
             for key in self._settled([key for key in keys if key not in result.result()]):
                 self._index.remove(key)
+                # The same counter as when a read is the first to find that out.
+                message = f"recomputes {self._files.path(key)}: somebody has deleted it"
+                self._monitor.note("read_errors", message)
 
     def _read_batch(self, records: Iterator[Record]) -> None:
         def read() -> list[Record]:
