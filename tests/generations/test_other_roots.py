@@ -76,6 +76,7 @@ def test_other_roots_cost_a_miss_no_message_and_in_the_end_one_key(remote, monke
     monkeypatch.setattr(keyring, "MAX_FRUITLESS", 3)
     with Simulation(remote=remote) as sim:
         sim.start(Shape())
+        sim.settle()  # Start-up has a probe of its own.
         sim.world.jitter = False
         (_,) = keys_of(sim).other_roots
         costs = [cost() for _ in range(5)]

@@ -81,7 +81,8 @@ def test_chunks_are_published_as_prefill_proceeds(sim):
 
 @pytest.mark.parametrize("through", ["remote", "folder"])
 def test_a_warm_prefiller_publishes_what_the_shared_tier_has_lost(through):
-    with Simulation(pool_slots=20, remote=through == "remote") as sim:
+    disk = 4000 * (through == "folder")
+    with Simulation(pool_slots=20, disk_slots=disk, remote=through == "remote") as sim:
         pair = Pair(sim, Shape())
         sim.world.run_for(2)
         pair.prefill(prompt := sim.text(200))

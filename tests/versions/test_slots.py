@@ -61,7 +61,8 @@ def ucms_slots(planes, blocks):
 def planes_of(sim, block, split):
     sim.start(Shape(block=block, split=split))
     sim.settle()
-    return sim.engine.workers[0].connector._worker._planes[0]
+    (planes,) = sim.engine.workers[0].connector._worker._planes.values()
+    return planes
 
 
 @pytest.mark.parametrize("split", SPLITS)
