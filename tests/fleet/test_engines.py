@@ -55,8 +55,9 @@ class Fleet:
                 Engine(str(model), settings, log, arguments, ENVIRONMENT, role)
             )
 
-        self.prefillers = [start("kv_producer", 1), start("kv_producer", 2)]
-        self.decoders = [start("kv_consumer", 1), start("kv_consumer", 1)]
+        with ThreadPoolExecutor(2) as threads:  # A start keeps only one core busy.
+            engines = list(threads.map(start, ["kv_producer", "kv_consumer"] * 2, [1, 1, 2, 1]))
+        self.prefillers, self.decoders = engines[::2], engines[1::2]
         self.router = stack.enter_context(Router(self.prefillers, self.decoders, folder / "router"))
 
     def use(self, *storage):

@@ -14,8 +14,7 @@ import pytest
 from tests.fleet.servers import fetch, free_port
 from tests.store.test_server import chunk_files, value
 from tests.waiting import until
-from ucm.connector.scheduler.store_link import Dialer
-from ucm.monitor import Monitor
+from ucm.connector.local_store import LocalStore
 from ucm.settings import SettingError, Settings
 from ucm.store import Client, StoreError, connection, protocol
 
@@ -117,7 +116,7 @@ def test_another_version_stops_start_up(path, monkeypatch):
     with serving(path):
         monkeypatch.setattr(protocol, "VERSION", 99)
         with pytest.raises(SettingError, match="speaks protocol 1, and this UCM 99; install"):
-            Dialer("engine", Settings(server=str(path)), None, print, Monitor(None))
+            LocalStore(None, None, Settings(server=str(path)), "engine")
 
 
 def test_a_client_never_ends_a_shared_server(path, monkeypatch):

@@ -104,7 +104,10 @@ if MINOR >= 35:
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", PARTIAL_KINDS)
 def test_random_traffic_and_faults(kind):
-    counts = Counter()
-    for seed, drafts in enumerate([None, "ngram", None]):
+    counts, wanted = Counter(), {"host", "preemptions", "aborts"}
+    # Which seeds make a cache small enough to preempt depends on the kind, and on vLLM's version.
+    for seed, drafts in enumerate([None, "ngram", None] * 4):
         counts += episode(seed, 160, Shape(kind, drafts=drafts), fault_rate=0.02)
-    assert counts["host"] and counts["preemptions"] and counts["aborts"]
+        if seed >= 2 and wanted <= counts.keys():
+            break
+    assert wanted <= counts.keys()

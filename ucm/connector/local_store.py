@@ -30,14 +30,16 @@ class LocalStore:
         settings: Settings,
         engine_id: str,
     ) -> None:
-        device_cache = DeviceCache(*compat.device_cache(config, cache_config))
-        self._tiers = None if settings.server else size_tiers(settings, device_cache)
-        self._address = settings.server or _private_address(engine_id, settings)
-        self.description = str(self._tiers or f"the store at {settings.server}")
+        self._tiers = None
         if settings.server:
             if settings.max_age:  # To ignore it would keep data for longer than was meant.
                 raise SettingError("UCM setting max_age: with `server`, give it to `ucm serve`")
             _check_version(settings.server)
+        else:
+            device_cache = DeviceCache(*compat.device_cache(config, cache_config))
+            self._tiers = size_tiers(settings, device_cache)
+        self._address = settings.server or _private_address(engine_id, settings)
+        self.description = str(self._tiers or f"the store at {settings.server}")
 
     def connect(self) -> Channel:
         """Starts the store first, if it is private. This blocks, so it belongs on a thread."""
