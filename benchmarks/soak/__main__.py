@@ -46,7 +46,7 @@ class Watcher:
                 self._hits.add(name, (time.perf_counter() - began) * 1e3)
                 if value not in (b"hot", None):
                     raise BenchmarkError("a value has come back with wrong bytes")
-            else:
+            elif store.get("hot") is None:  # A put would leave one that the disk has where it is.
                 store.put("hot", b"hot")
             time.sleep(0.005)
         self._cpu.add(name, server.cpu_percent())
