@@ -20,20 +20,6 @@ os.environ.setdefault("HF_HOME", os.path.join(_home, "huggingface"))
 os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(_home, "vllm"))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--fleet", action="store_true", help="run the tests marked fleet, alone")
-
-
-def pytest_collection_modifyitems(config, items):
-    chosen, others = [], []
-    for item in items:
-        if is_fleet := bool(item.get_closest_marker("fleet")):
-            item.add_marker(pytest.mark.timeout(3600))  # It may have to build its system first.
-        (chosen if is_fleet == config.getoption("fleet") else others).append(item)
-    config.hook.pytest_deselected(items=others)
-    items[:] = chosen
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

@@ -1,13 +1,12 @@
 """Installs the outside systems that tests need, each once, into ~/.cache/ucm-dev/systems.
 
-Call these from a fixture. A test that needs a large system is marked `fleet`.
+Call these from a fixture.
 """
 
 import fcntl
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import xxhash
@@ -33,20 +32,6 @@ def conda(name, *packages):
     """The folder of these conda-forge packages' programs."""
     command = ["micromamba", "create", "-qy", "-c", "conda-forge", *packages, "-p"]
     return installed(name, packages, lambda folder: _run(*command, folder)) / "bin"
-
-
-def pip(name, *arguments):
-    """A folder for PYTHONPATH. With "--no-deps" first, the packages use the tests' own."""
-    command = [sys.executable, "-m", "pip", "install", "-q", *arguments, "--target"]
-    return installed(name, arguments, lambda folder: _run(*command, folder))
-
-
-def apt(program, *packages):
-    """Installs Debian's packages for the whole machine, unless `program` is there. Needs root."""
-    if not shutil.which(program):
-        _run("apt-get", "update", "-qq")
-        options = ["-qqy", "--no-install-recommends"]
-        _run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", *options, *packages)
 
 
 def _run(*command):
