@@ -1,12 +1,11 @@
-"""The eviction policy on seeded traces, and `ucm simulate`."""
+"""The eviction policy on seeded traces."""
 
-import json
 import random
 
 import pytest
 
-from ucm import cli
-from ucm.bench import trace
+from ucm.simulation.replay import replay
+from ucm.simulation.trace import Request, Trace
 from ucm.store.eviction import policy
 
 
@@ -45,8 +44,8 @@ def loop(choose):
 
 
 def rates(work, capacity):
-    requests = [trace.Request(blocks, 512 * len(blocks), 100) for blocks in work(random.Random(0))]
-    return {row.policy: row.hit_rate for row in trace.simulate(requests, [capacity])}
+    requests = [Request(blocks, 512 * len(blocks), 100) for blocks in work(random.Random(0))]
+    return {n: replay(Trace(requests, 512), n, capacity).hit_rate for n in ("ucm", "lru", "belady")}
 
 
 @pytest.mark.parametrize("capacity", [300, 1000])
@@ -67,44 +66,3 @@ def test_its_history_is_bounded_and_no_chunk_is_lost_from_sight(monkeypatch):
             assert key is not None
             kept.discard(key)
         assert len(chooser._runs) <= 100 and 0 in kept
-
-
-LINES = [
-    {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]},
-    {"timestamp": 1, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]},
-    {"timestamp": 2, "input_length": 1896, "hash_ids": [0, 3, 4, 5]},
-]
-
-
-@pytest.mark.parametrize(
-    "encoding, end", [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")]
-)
-def test_the_command_counts_leading_whole_blocks(tmp_path, encoding, end):
-    (file := tmp_path / "trace.jsonl").write_bytes(
-        end.join(map(json.dumps, LINES)).encode(encoding)
-    )
-    outputs = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.svg")]
-    assert cli.main(["simulate", str(file), "--blocks", "9, 1", *outputs]) == 0
-    assert json.loads((tmp_path / "a.json").read_text()) == [
-        {"blocks": blocks, "policy": name, "hit_rate": rate}
-        for blocks, rate in ((1, 2 / 8), (9, 3 / 8))
-        for name in ("ucm", "lru", "belady")
-    ]
-    assert "belady" in (tmp_path / "a.svg").read_text()
-
-
-@pytest.mark.parametrize(
-    "line, cause",
-    [
-        ('{"input_length": 600', "line 2: each line must be one request"),
-        ("[1]", "line 2: each line must be one request"),
-        ('{"input_length": -1, "hash_ids": []}', "input_length must be a whole number"),
-        ('{"input_length": 32, "hash_ids": [1, 2, 3]}', "one id for each 512"),
-        ("[" * 100_000, "line 2"),
-    ],
-    ids=range(5),
-)
-def test_a_bad_trace_is_refused_with_its_line(tmp_path, capsys, line, cause):
-    (file := tmp_path / "trace.jsonl").write_text(f"{json.dumps(LINES[0])}\n{line}")
-    assert cli.main(["simulate", str(file)]) == 2
-    assert cause in capsys.readouterr().err

@@ -9,6 +9,7 @@ from ucm.bench.results import BenchmarkError
 from ucm.cli import bench, doctor, files, serve, simulate, status
 from ucm.cli.common import FAILED
 from ucm.settings import SettingError
+from ucm.simulation.trace import TraceError
 from ucm.store import StoreError
 
 EXITS = "Exit codes: 0 for all well, 1 for a problem found, 2 if the command could not do its work."
@@ -28,6 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except ModuleNotFoundError as error:
         print(f"ucm: this needs {error.name}; run it in vLLM's environment", file=sys.stderr)
-    except (BenchmarkError, OSError, SettingError, StoreError) as error:
+    except (BenchmarkError, OSError, SettingError, StoreError, TraceError) as error:
         print(f"ucm: {error}", file=sys.stderr)
     return FAILED

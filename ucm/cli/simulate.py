@@ -1,34 +1,59 @@
 """`ucm simulate`."""
 
 import argparse
-import json
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from ucm.bench import trace
-from ucm.cli.common import Commands, add_outputs, check_outputs, whole_numbers
+from ucm.bench.results import say
+from ucm.cli.common import Commands, add_outputs, check_outputs, whole_number, whole_numbers
+from ucm.simulation import report, traffic
+from ucm.simulation.block_size import MAX_BLOCK_TOKENS
+from ucm.simulation.rankers import RANKERS
+from ucm.simulation.replay import replay
+from ucm.simulation.trace import TraceError, read
 
 
 def add_to(commands: Commands) -> None:
-    about = "replay a trace, and show the hit rate by capacity beside LRU and Belady's bound"
+    about = "replay a trace, and show the hit rate by capacity beside other policies and a bound"
     parser = commands.add_parser("simulate", help=about, description=about)
-    parser.add_argument("trace", type=Path, help="in Mooncake's JSONL format")
-    about = "capacities, in the trace's blocks of 512 tokens; by default from 1%% to 30%% of them"
-    kind = partial(whole_numbers, least=1, most=10**12)
-    parser.add_argument("--blocks", type=kind, metavar="N,N,...", help=about)
+    source = parser.add_mutually_exclusive_group(required=True)
+    about = "from trace_path, or in Mooncake's JSONL format; may be gzipped, or - for a pipe"
+    source.add_argument("trace", type=Path, nargs="?", help=about)
+    source.add_argument("--traffic", choices=traffic.KINDS, help="synthetic, in place of a trace")
+    sizes = partial(whole_numbers, least=1, most=10**12)
+    about = "memory's capacities, in the trace's blocks; by default from 1%% to 30%% of them"
+    parser.add_argument("--blocks", type=sizes, metavar="N,N,...", help=about)
+    about = "capacities of a disk behind that memory"
+    parser.add_argument("--disk-blocks", type=sizes, metavar="N,N,...", help=about)
+    about = "the tokens of each id in the trace, if its lengths do not settle that"
+    kind = partial(whole_number, most=MAX_BLOCK_TOKENS)
+    parser.add_argument("--block-tokens", type=kind, metavar="N", help=about)
+    about = "replay only this one; may be repeated"
+    parser.add_argument("--policy", action="append", choices=RANKERS, help=about)
     add_outputs(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     check_outputs(arguments)
-    requests = trace.read(arguments.trace)
-    different = len({key for request in requests for key in request.blocks})
+    if arguments.trace:
+        trace = read(arguments.trace, arguments.block_tokens)
+    elif arguments.block_tokens:
+        raise TraceError(f"--traffic has blocks of {traffic.BLOCK_TOKENS}; drop --block-tokens")
+    else:
+        trace = traffic.generate(arguments.traffic)
+    different = len({key for request in trace.requests for key in request.blocks})
     capacities = arguments.blocks or sorted({different * n // 100 + 1 for n in (1, 3, 10, 30)})
-    rows = trace.simulate(requests, capacities)
-    print(f"Share of prompt tokens that hit, in {len(requests):,} requests\n\n{trace.table(rows)}")
+    policies = dict.fromkeys(arguments.policy or RANKERS)
+    rows = []
+    for blocks, disk_blocks in product(capacities, arguments.disk_blocks or [0]):
+        say(f"{blocks:,} blocks" + f", and {disk_blocks:,} on disk" * bool(disk_blocks))
+        rows += [replay(trace, policy, blocks, disk_blocks) for policy in policies]
+    about = f"{len(trace.requests):,} requests, with blocks of {trace.block_tokens:,} tokens"
+    print(f"Share of prompt tokens that hit, in {about}\n\n{report.table(rows, trace)}")
     if arguments.json:
-        arguments.json.write_text(json.dumps([row._asdict() for row in rows], indent=1) + "\n")
+        report.write_json(rows, arguments.json)
     if arguments.plot:
-        trace.write_plot(rows, arguments.plot)
+        report.write_plot(rows, trace, arguments.plot)
     return 0

@@ -1,0 +1,58 @@
+"""A replay's results, as a table, as JSON and as a plot."""
+
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+from ucm.settings import format_size
+from ucm.simulation.replay import Row
+from ucm.simulation.trace import Trace
+
+
+def table(rows: Sequence[Row], trace: Trace) -> str:
+    """One line for each pair of capacities, with a column for each policy."""
+    lines: list[dict[str, str]] = []
+    for (blocks, disk_blocks), group in groupby(rows, lambda row: (row.blocks, row.disk_blocks)):
+        line = {"blocks": f"{blocks:,}", "tokens": f"{blocks * trace.block_tokens:,}"}
+        if trace.block_bytes:
+            line["cpu_size"] = format_size(blocks * trace.block_bytes)
+        if disk_blocks:
+            line["disk blocks"] = f"{disk_blocks:,}"
+        if disk_blocks and trace.block_bytes:
+            line["disk_size"] = format_size(disk_blocks * trace.block_bytes)
+        policies = {row.policy: row for row in group}
+        line |= {name: f"{row.hit_rate:.3f}" for name, row in policies.items()}
+        if disk_blocks and (own := policies.get("ucm")):
+            line["ucm in memory"] = f"{own.memory_hit_rate:.3f}"
+            line["ucm's disk writes"] = f"{own.disk_writes:,.0f}"
+        lines.append(line)
+    columns = [[name, *(line[name] for line in lines)] for name in lines[0]]
+    padded = [[cell.rjust(max(map(len, column)) + 3) for cell in column] for column in columns]
+    return "\n".join(map("".join, zip(*padded, strict=True)))
+
+
+def write_json(rows: Sequence[Row], path: Path) -> None:
+    fields = Row._fields if rows[0].disk_blocks else ("blocks", "policy", "hit_rate")
+    listed = [{name: getattr(row, name) for name in fields} for row in rows]
+    path.write_text(json.dumps(listed, indent=1) + "\n")
+
+
+def write_plot(rows: Sequence[Row], trace: Trace, path: Path) -> None:
+    """Against the disk's capacity if that varies, and else against memory's."""
+    from matplotlib.figure import Figure
+
+    by_disk = len({row.disk_blocks for row in rows}) > 1
+    curves: dict[str, dict[int, float]] = {}
+    for row in rows:
+        name = f"{row.policy}, {row.blocks:,} in memory" if by_disk else row.policy
+        curves.setdefault(name, {})[row.disk_blocks if by_disk else row.blocks] = row.hit_rate
+    figure = Figure((6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for name, curve in curves.items():
+        axes.plot(list(curve), list(curve.values()), "o-", label=name)
+    tier = "Disk" if by_disk else "Memory"
+    axes.set(xscale="log", xlabel=f"{tier}, in blocks of {trace.block_tokens} tokens")
+    axes.set(ylabel="Prompt tokens that hit", ylim=(0, None))
+    axes.legend()
+    figure.savefig(path)
