@@ -261,3 +261,56 @@ def test_the_manual_lists_every_metric_and_reason():
 def test_a_json_file_may_escape_an_emoji(tmp_path):
     (file := tmp_path / "ucm.json").write_text(r'{"namespace": "\ud83c\udfa8 caf\u00e9"}')
     assert read_settings({"config_file": file}).namespace == "🎨 café"
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "/a,/b",
+        "/a, /b",
+        "/a:/b",
+        "/a;/b",
+        "/a /b",
+        '["/a", "/b"]',
+        "['/a','/b']",
+        "[/a, /b]",
+        '"/a,/b"',
+    ],
+)
+def test_a_list_of_folders_as_people_type_it_into_a_variable(typed):
+    assert read({"UCM_DISK_PATH": typed}).disk_path == ("/a", "/b")
+
+
+@pytest.mark.parametrize(
+    "typed, advice",
+    [
+        *(
+            (word, "a disk_size of 0 turns")
+            for word in (False, "false", "off", "None", "0", "true")
+        ),
+        *((text, r'write one like \["/mnt/a", "/mnt/b"\]') for text in ("a,b", "a:b", "/a,b")),
+        ("[[/a]]", "cannot read that list"),
+        ("$HOME/kv", "no shell has read"),
+    ],
+)
+def test_what_is_hardly_meant_as_a_folders_name_is_refused_with_the_way_to_write_it(typed, advice):
+    with pytest.raises(SettingError, match=f"disk_path: .*{advice}"):
+        read(disk_path=typed)
+
+
+@pytest.mark.parametrize("name", ["false", "a,b", "a:b", '["/a", "/b"]'])
+def test_such_a_name_is_taken_from_a_list_and_where_it_holds_chunks(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read(disk_path=[name]).disk_path == (str(tmp_path / name),)
+    (tmp_path / name / "v1/00").mkdir(parents=True)
+    (tmp_path / name / f"v1/00/{'0' * 64}.ucm").touch()
+    assert read({"UCM_DISK_PATH": name}).disk_path == (str(tmp_path / name),)
+
+
+def test_the_settings_for_audits_and_traces():
+    assert read(audit_rate="1%").audit_rate == read(audit_rate=0.01).audit_rate == 0.01
+    assert read(earlier_generation=" 0A1B2C3D").earlier_generation == "0a1b2c3d"
+    bad = [("audit_rate", v) for v in (5, "nan", "-1%", True)]
+    for key, value in [*bad, ("earlier_generation", "latest"), ("trace_path", "off")]:
+        with pytest.raises(SettingError, match=key):
+            read(**{key: value})

@@ -24,9 +24,20 @@ class MissReason(Enum):
     PAUSED = "paused"
     NOT_WANTED = "not_wanted"
     UNKEYABLE = "unkeyable"
+    AUDITED = "audited"
+
+
+class Cause(Enum):
+    """Why tokens were absent."""
+
+    NEW = "new"
+    EVICTED = "evicted"
+    NOT_SAVED = "not_saved"
+    CHANGED_PREFIX = "changed_prefix"
 
 
 MISS_REASONS = tuple(reason.value for reason in MissReason)
+CAUSES = tuple(cause.value for cause in Cause)
 
 
 class Metric(NamedTuple):
@@ -45,6 +56,16 @@ METRICS = {
     "asked_tokens": Metric("Counter", "Prompt tokens that vLLM's own cache lacked"),
     "hit_tokens": Metric("Counter", "Those that UCM loaded", TIERS),
     "missed_tokens": Metric("Counter", "Those that it did not", {"reason": MISS_REASONS}),
+    "absent_tokens": Metric("Counter", "Those that were absent", {"cause": CAUSES}),
+    "resumed_tokens": Metric(
+        "Counter", "Tokens asked for again after a preemption", {"outcome": ("hit", "missed")}
+    ),
+    "audited_chunks": Metric(
+        "Counter", "Chunks compared with recomputed ones", {"outcome": ("match", "mismatch")}
+    ),
+    "estimated_hit_rate": Metric(
+        "Gauge", "With a tier of so many times its size", {"tier": (), "times": ()} | STORE
+    ),
     "loads": Metric("Counter", "Hits that were loaded", {"mode": ("sync", "async")}),
     "dropped_saves": Metric("Counter", "Saves that were given up"),
     "faults": Metric("Counter", "Faults, by the name in their log line", {"kind": ()}),
@@ -109,7 +130,11 @@ def summarize(counts: Mapping[str, int]) -> str:
     hit, missed = (sum(labelled(counts, f"{each}_tokens").values()) for each in ("hit", "missed"))
     if not (asked := hit + missed):  # Without those that are still being loaded.
         return "no tokens were asked for"
-    return (
+    summary = (
         f"{hit / asked:.1%} of {asked:,} tokens hit; "
         f"hits: {listed('hit_tokens')}; misses: {listed('missed_tokens')}"
     )
+    for name in ("absent", "resumed"):
+        if labelled(counts, series := f"{name}_tokens"):
+            summary += f"; {name}: {listed(series)}"
+    return summary

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ucm import typed_paths
+
 MIB = 1 << 20
 MAX_FILE_BYTES = 64 << 10
 MAX_TEXT = 1024
@@ -48,6 +50,10 @@ class Settings:
     max_age: float = 0.0
     pin_size: int = 0
     max_pin_time: float = 3600.0
+    trace_path: str = ""
+    trace_size: int = 1 << 30
+    audit_rate: float = 0.0
+    earlier_generation: str = ""
 
 
 def read_settings(given: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
@@ -223,10 +229,35 @@ def _path(value: object) -> str:
 
 
 def _paths(value: object) -> tuple[str, ...]:
+    if isinstance(value, str | bool) and "://" not in (text := _text(value)):
+        value = typed_paths.folders(text)
     paths = tuple(map(_path, value if isinstance(value, list | tuple) else [value]))
     if not 1 <= len(paths) <= 64 or len(set(paths)) < len(paths):
         raise ValueError("must be one folder, or a list of up to 64 different ones")
     return paths
+
+
+def _file(value: object) -> str:
+    if isinstance(value, str | bool) and typed_paths.SWITCH.fullmatch(text := _text(value).strip()):
+        raise ValueError(f"takes a file's path, not {text!r}. To turn it off, leave it out")
+    return _path(value)
+
+
+def _share(value: object) -> float:
+    text = _text(value).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share <= 1:
+        raise ValueError(f'{text!r:.80} is no share from 0 to 1; write it like 0.01 or "1%"')
+    return share
+
+
+def parse_generation(value: object) -> str:
+    if not re.fullmatch("[0-9a-f]{8}", name := _text(value).strip().lower()):
+        raise ValueError(f"{name!r:.80} is not eight hex digits as text, as `ucm ls` shows them")
+    return name
 
 
 def _socket(value: object) -> str:
@@ -264,5 +295,9 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "sync_load_budget": _stall,
     "namespace": _text,
     "model_id": _text,
+    "trace_path": _file,
+    "trace_size": _size,
+    "audit_rate": _share,
+    "earlier_generation": parse_generation,
     "config_file": _path,
 }

@@ -25,6 +25,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Chunks on the {{ $labels.tier }} tier failed their checksums; run ucm verify"
+      - alert: UcmWrongChunks
+        expr: sum by (instance) (increase(ucm_audited_chunks_total{outcome="mismatch"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Stored chunks differ from those that {{ $labels.instance }} has recomputed"
       - alert: UcmDroppingSaves
         expr: sum by (instance) (rate(ucm_dropped_saves_total[10m])) > 0.05
         for: 15m

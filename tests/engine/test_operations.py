@@ -98,6 +98,25 @@ def test_a_hit_shows_in_the_metrics_and_in_status(engine):
     assert engine.log.read_text().count("UCM ignores") == 1
 
 
+def test_a_reply_explains_its_miss_and_a_reset_of_the_external_cache_holds(engine):
+    def explain(prompt):
+        engine.forget()
+        body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"explain": True}}
+        return engine.post("/v1/completions", body)["kv_transfer_params"]["ucm"]
+
+    prompt = tokens(700, next(_seeds))
+    assert explain(prompt)["missed_tokens"] == {"new": 699}
+    told = explain([*prompt[:300], prompt[300] ^ 1, *prompt[301:]])
+    assert (told["miss"], told["diverged_at"]) == ("changed_prefix", 288)
+    assert told["hit_tokens"] == {"memory": 256} and told["missed_tokens"] == {told["miss"]: 443}
+    until(lambda: [each["position"] for each in status(engine)["divergences"]] == [288])
+    assert status(engine)["estimated_hit_rates"].keys() == {"memory", "disk"}
+    assert explain(prompt)["hit_tokens"] == {"memory": 640}
+    engine.forget()
+    assert engine.post("/reset_prefix_cache?reset_external=true", {})["success"]
+    assert [explain(prompt)["hit_tokens"] for _ in range(2)] == [{}, {"memory": 640}]
+
+
 def test_events_reach_a_subscriber_of_vllms_publisher(engine):
     with zmq.Context() as context, context.socket(zmq.SUB) as socket:
         socket.connect(f"ipc://{engine.folder}/events")

@@ -169,7 +169,7 @@ class Simulation:
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1, "a block leaked"
         assert not engine.device.touched_asleep, "a transfer touched a sleeping cache"
         for connector in (*engine.connectors, *self._worker_connectors()):
-            for kind in ("unexpected_errors", "failed_loads", "failed_saves"):
+            for kind in ("unexpected_errors", "failed_loads", "failed_saves", "failed_audits"):
                 injected = kind == "failed_loads" and engine.has_failed_loads
                 assert injected or not connector.monitor.faults[kind], kind
             totals = connector.monitor.totals
@@ -262,7 +262,7 @@ class Simulation:
         shape = self.engine.shape
         running = not (OLDER and shape.drafts and shape.asynchronous)  # vLLM would lose tokens.
         with suppress(RuntimeError):
-            return self.engine.reset(running, self.random.random() < 0.5)
+            return self.engine.reset(running, self.random.random() < 0.15)
         return False
 
     def update_weights(self):
@@ -449,10 +449,10 @@ def episode(seed, requests=400, model=None, hosts=1, **traffic):
     choose = random.Random(seed)
     pool, disk = choose.choice([12, 40, 400]), choose.choice([0, 60, 600, 600])
     remote, max_age = choose.random() < 0.3, choose.choice([0, 0, 0, 5])
-    budget = choose.choice(["5ms", "5ms", "0.3ms", 0])
-    with Simulation(
-        seed, pool, disk, remote, max_age=max_age, sync_load_budget=budget
-    ) as simulation:
+    settings = {"max_age": max_age, "sync_load_budget": choose.choice(["5ms", "5ms", "0.3ms", 0])}
+    settings["audit_rate"] = 0.2 * (seed % 3 == 1)
+    with Simulation(seed, pool, disk, remote, **settings) as simulation:
+        simulation.settings["trace_path"] = str(simulation.folder / "trace") * (seed % 4 == 2)
         simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 5, max_pin_time=3)
         simulation.shares_disk = hosts > 1 and choose.random() < 0.4
         for _ in range(2):

@@ -31,6 +31,10 @@ def test_every_request_ends_rightly_and_nothing_leaks():
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
     if MINOR >= 35:  # It never takes back the blocks of a request that waits.
         happened.remove("READY -> LOOKUP")
+    for seed in range(30, 60):  # Until the rarest has happened too.
+        if all(map(counts.get, happened)):
+            break
+        counts += episode(seed, 300, fault_rate=0.02)
     assert [name for name in happened if not counts[name]] == []
 
 

@@ -99,7 +99,7 @@ def test_a_warm_prefiller_publishes_what_the_shared_tier_has_lost(through):
 
 def test_a_prefiller_that_dies_costs_one_deadline(sim):
     pair = Pair(sim, Shape(batch_tokens=64))
-    sim.world.remote.latency = 0.05
+    sim.world.jitter, sim.world.remote.latency = False, 0.05
     params = pair.prefill(prompt := sim.text(390))
     pair.prefiller = pair.its_store.kill()
     skipped, seconds = pair.decode(prompt, params)
@@ -207,9 +207,9 @@ def test_a_burst_of_misses_asks_no_more_at_once_than_the_tier_can_take(sim, monk
 
 
 def test_a_producers_chunks_overtake_others_on_their_way_out(sim):
-    sim.world.remote.latency = 0.3
+    sim.world.jitter, sim.world.remote.latency = False, 0.3
     sim.start(Shape(blocks=400))
-    for _ in range(10):
+    for _ in range(14):
         sim.submit(sim.text(380))
     sim.drain()
     remote = sim.world.server.service.cache.lower[Tier.REMOTE]

@@ -85,7 +85,7 @@ def test_a_preempted_request_resumes_from_the_cache(sim):
         sim.step()
     assert sim.engine.core.reset_prefix_cache(reset_running_requests=True)
     sim.settle()
-    assert sim.engine.connectors[0].monitor.totals["hit_tokens memory"] == 160
+    assert sim.engine.connectors[0].monitor.totals["resumed_tokens hit"] == 160
 
 
 def test_a_streaming_session_stores_nothing_under_the_token_that_it_drops(sim):

@@ -49,6 +49,34 @@ if MINOR > 9:  # 0.9.1 takes no events from a connector.
         assert sim.engine.reset()
         assert len(run(sim, prompt, salt=salt)["STORAGE"]) == 8
 
+    @pytest.mark.parametrize("drafts", [None, "eagle"])
+    @pytest.mark.parametrize("shared", [16, 48, 55, 64 + 48, 64 + 63])
+    def test_a_prompt_that_parts_within_a_chunk_hits_what_the_events_predict(shared, drafts):
+        with Simulation(chunk_tokens=64) as sim:
+            sim.start(Shape(events=True, prefix_caching=False, drafts=drafts))
+            sim.submit(prompt := sim.text(200))
+            sim.settle()
+            # A draft's KV depends on the next token too.
+            expected = (shared - bool(drafts)) // 16 * 16
+            other = prompt[:shared] + [token ^ 1 for token in prompt[shared:]]
+            for salt, hit in (("other", 0), (None, expected)):
+                sim.submit(other, salt=salt)
+                sim.settle()
+                assert sim.counts["host"] == sim.counts["skipped"] == hit
+
+    def test_the_first_blocks_of_a_chunk_are_read_from_disk_unless_it_is_damaged(sim):
+        sim.start(Shape(events=True, prefix_caching=False))
+        sim.submit(prompt := sim.text(130))
+        for damaged, expected in ((False, 16), (True, 0)):
+            sim.settle()
+            sim.erase_memory()
+            for file in sim.disk.glob("*/*/*.ucm") if damaged else ():
+                file.write_bytes(bytes(file.stat().st_size))
+            before = sim.counts.copy()
+            sim.submit(prompt[:20] + sim.text(50))
+            sim.settle()
+            assert (sim.counts - before)["disk"] == (sim.counts - before)["skipped"] == expected
+
     def test_events_follow_evictions_and_a_restart_of_the_store():
         with Simulation(pool_slots=8, disk_slots=20) as sim:
             sim.start(Shape(events=True))

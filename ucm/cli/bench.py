@@ -8,7 +8,7 @@ from typing import Any
 
 from ucm.bench.models import DEFAULT_MODEL, MODELS
 from ucm.bench.results import BenchmarkError, Results
-from ucm.cli.common import add_outputs, check_outputs, whole_number, whole_numbers
+from ucm.cli.common import add_outputs, check_outputs, folders, whole_number, whole_numbers
 from ucm.settings import read_settings
 
 Measure = Callable[[argparse.Namespace], Results]
@@ -52,7 +52,8 @@ def add_store(benchmarks: Any, **rivals: Any) -> None:
     about = "a disk beside fio, a remote tier beside its client library, or memory beside memcpy"
     store = _add(benchmarks, "store", about, partial(_store, **rivals), 5)
     tier = store.add_mutually_exclusive_group()
-    tier.add_argument("--disk-path", action="append", help="to make a scratch folder in, or here")
+    about = "to make a scratch folder in, or here"
+    tier.add_argument("--disk-path", action="extend", type=folders, help=about)
     tier.add_argument("--remote-url", help="to measure in place of a disk, or UCM_REMOTE_URL")
     tier.add_argument("--memory", action="store_true", help="measure the memory tier")
     for flag, least, most, default, about in [

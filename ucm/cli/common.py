@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from ucm import typed_paths
 from ucm.bench.results import BenchmarkError, say
 from ucm.settings import PARSERS, Settings, read_settings
 
@@ -36,9 +37,17 @@ def add_command(
 
 def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
     for name in names:
-        action = "append" if name == "disk_path" else "store"
+        is_list = name == "disk_path"
+        options: dict[str, Any] = {"action": "extend", "type": folders} if is_list else {}
         about = f"the setting {name}, or UCM_{name.upper()}"
-        parser.add_argument(f"--{name.replace('_', '-')}", action=action, help=about)
+        parser.add_argument(f"--{name.replace('_', '-')}", help=about, **options)
+
+
+def folders(text: str) -> list[str]:
+    try:
+        return typed_paths.folders(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:

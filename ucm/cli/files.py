@@ -9,23 +9,31 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from ucm.cli import listing
 from ucm.cli.common import (
     PROBLEM,
     Commands,
     add_command,
     add_settings,
-    format_time,
     printable,
     progress,
     show,
-    table,
 )
 from ucm.cli.stores import add_store_flag, find_stores, statuses
-from ucm.settings import SettingError, cache_home, format_size, parse_time, read_settings
+from ucm.settings import (
+    SettingError,
+    cache_home,
+    format_size,
+    parse_generation,
+    parse_time,
+    read_settings,
+)
 from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import Choice, Entry
+from ucm.store.generations import files as generations
+from ucm.store.history import history
 from ucm.store.protocol import MAX_KEYS, StoreStatus
 from ucm.store.running import StoreEnded
 from ucm.store.tiers.remote import backends
@@ -45,7 +53,7 @@ def add_to(commands: Commands) -> None:
         add_store_flag(parser)
         return parser
 
-    ls = add("ls", "list what the disk holds, by model and namespace", _ls)
+    ls = add("ls", "list what the disk holds, by model, namespace and generation", _ls)
     verify = add("verify", "check every chunk on disk; exits with 1 if damage remains", _verify)
     verify.add_argument("--repair", action="store_true", help="delete the damaged chunks")
     about = "delete chunks from the disk and from running stores: all, or those that fit every flag"
@@ -57,6 +65,7 @@ def add_to(commands: Commands) -> None:
         parser.add_argument("--model", type=catalog.label, help="as `ucm ls` names it")
         parser.add_argument("--namespace", type=catalog.label, help="'' for those without one")
         parser.add_argument("--salt", "--cache-salt", help="a tenant's cache_salt")
+        parser.add_argument("--generation", help="as `ucm ls` names it; '' for those without one")
         parser.add_argument("--older-than", metavar="TIME", help="since it was saved, such as 7d")
 
 
@@ -120,29 +129,18 @@ def _choice(arguments: argparse.Namespace) -> Choice:
     if arguments.salt == "":  # As from a variable that is not set.
         raise SettingError("--salt is empty")
     salt = arguments.salt and catalog.salt_label(arguments.salt)
-    return Choice(arguments.model, arguments.namespace, salt, before)
+    try:
+        generation = arguments.generation and parse_generation(arguments.generation)
+    except ValueError as error:
+        raise SettingError(f"--generation: {error}") from None
+    return Choice(arguments.model, arguments.namespace, salt, before, generation)
 
 
 def _ls(arguments: argparse.Namespace) -> int:
     choice, target = _choice(arguments), Target(arguments)
-    rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for entry in (entry for entry in target.entries() if choice.takes(entry.header)):
-        labels = entry.header.description if entry.header else {"model": "(unreadable)"}
-        model, namespace = str(labels.get("model", "")), str(labels.get("namespace", ""))
-        saved, used = entry.saved_ns, entry.used_ns
-        empty = {"chunks": 0, "bytes": 0, "oldest": saved / 1e9, "last_used": 0}
-        row = rows.setdefault((model, namespace), {"model": model, "namespace": namespace} | empty)
-        row["chunks"] += 1
-        row["bytes"] += entry.size
-        row["oldest"] = min(row["oldest"], saved / 1e9)
-        row["last_used"] = max(row["last_used"], used / 1e9)
-    ordered, lines = [rows[name] for name in sorted(rows)], []
-    for row in ordered:
-        ages = [f"{format_time(time.time() - row[when])} ago" for when in ("oldest", "last_used")]
-        sizes = [f"{row['chunks']:,}", format_size(row["bytes"])]
-        lines.append([row["model"] or "-", row["namespace"] or "-", *sizes, *ages])
-    text = table([["MODEL", "NAMESPACE", "CHUNKS", "SIZE", "OLDEST", "LAST USED"], *lines])
-    show(arguments, ordered, text if rows else [f"No chunks in {target}."])
+    entries = (entry for entry in target.entries() if choice.takes(entry.header))
+    rows = listing.add_up(entries, generations.read(target.folders))
+    show(arguments, rows, listing.describe(rows) if rows else [f"No chunks in {target}."])
     return 0
 
 
@@ -197,7 +195,7 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[Amounts, list
         tiers[tier]["chunks"] += chunks
         tiers[tier]["bytes"] += size
 
-    for erased in target.ask(messages.Erase(choice, pretend)):
+    for erased in target.ask(messages.Erase(choice.for_any_server(), pretend)):
         count("memory", *erased)
     for store, status in target.stores.items():
         if (remote := status.tiers.get("remote")) and not target.settings.remote_url:
@@ -226,7 +224,9 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[Amounts, list
         warnings.append(str(error))
     if not pretend:
         target.forget(keys)
-        target.ask(messages.Erase(choice, pretend=False))
+        target.ask(messages.Erase(choice.for_any_server(), pretend=False))
+        for folder in target.folders if history.is_erased_by(choice) else ():
+            Path(folder, history.FILE).unlink(missing_ok=True)
     return tiers, warnings
 
 

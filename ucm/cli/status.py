@@ -72,6 +72,11 @@ def _as_json(name: str, status: StoreStatus | StoreError) -> dict[str, object]:
         "asked_tokens": asked,
         "hit_tokens": hits,
         "missed_tokens": labelled(totals, "missed_tokens"),
+        "absent_tokens": labelled(totals, "absent_tokens"),
+        "resumed_tokens": labelled(totals, "resumed_tokens"),
+        "audited_chunks": labelled(totals, "audited_chunks"),
+        "divergences": [each._asdict() for each in status.divergences],
+        "estimated_hit_rates": status.estimated_hit_rates,
         "faults": labelled(totals, "faults"),
         "summary": summarize(totals),
     }
@@ -93,6 +98,16 @@ def _describe(name: str, status: StoreStatus | StoreError) -> Iterator[str]:
         elif label == "memory" and status.pinned_bytes:
             about += f", {format_size(status.pinned_bytes)} pinned"
         yield f"  {label:7} {about}"
+        if rates := status.estimated_hit_rates.get(label):
+            listed = ", ".join(f"{rate:.0%} at {times}x" for times, rate in rates.items())
+            yield f"          by its size, whole chunks would hit {listed}"
+    for each in status.divergences:
+        yield (
+            f"  changed at token {each.position:,} of {each.model}: {each.requests:,} requests "
+            f"missed {each.missed_tokens:,} tokens, about {each.repeated_tokens:,} sent before"
+        )
+    if audited := labelled(status.totals, "audited_chunks"):
+        yield f"  audits  {', '.join(f'{outcome} {n:,}' for outcome, n in audited.items())}"
     for host, tiers in status.hosts.items():
         listed = "; ".join(f"{label} {_describe_tier(tier)}" for label, tier in tiers.items())
         yield f"  host    {host}: {listed}"

@@ -108,6 +108,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         if not compat.TELLS_OF_SLEEP:
             engine.around_sleep(self._before_sleep, self._after_sleep)
         engine.after_encoder_resets(self._after_encoder_reset)
+        engine.watch_pauses()
         engine.patches.append("cache resets")
 
     def _check(self) -> str | None:
@@ -189,12 +190,12 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     def request_finished(
         self, request: "Request", block_ids: object
-    ) -> tuple[bool, dict[str, str] | None]:
+    ) -> tuple[bool, dict[str, object] | None]:
         return False, self._finish(request)  # A save holds its blocks, so no free is delayed.
 
     def request_finished_all_groups(
         self, request: "Request", block_ids: object
-    ) -> tuple[bool, dict[str, str] | None]:
+    ) -> tuple[bool, dict[str, object] | None]:
         return self.request_finished(request, block_ids)
 
     @guarded(bool)
@@ -233,8 +234,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded(lambda: True)
     def reset_cache(self) -> bool:
-        """Deletes nothing: keys name the weights, which are checked before the next use."""
+        """A pause needs no new keys: they name the weights, which are checked before their use."""
         self._scheduler.keys.weights.doubt()
+        if not self._engine.is_pausing:
+            self._scheduler.keys.start_afresh()
         return True
 
     @guarded()
@@ -245,7 +248,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         self._scheduler.schedule(output, block_state.boundary_state_offloads if block_state else {})
 
     @guarded()
-    def _finish(self, request: "Request") -> dict[str, str] | None:
+    def _finish(self, request: "Request") -> dict[str, object] | None:
         return self._scheduler.finish(request, failed=request.status.name == "FINISHED_ERROR")
 
     # What the patches tell the scheduler side.

@@ -1,5 +1,6 @@
 """What the scheduler side and the workers tell each other in a step: jobs, and their results."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -61,6 +62,25 @@ class SyncLoad:
     blocks: list[int]  # Wrong if it fails: those that it fills, and those computed from them.
 
 
+@dataclass(frozen=True)
+class Compare:
+    """Measure how far each move's chunk lies from its blocks. The reply has a `Difference` each."""
+
+    moves: list[Move]
+
+
+class Difference(NamedTuple):
+    """Between a stored chunk and a recomputed one. 0 is equal, and unrelated KV gives about 1.4."""
+
+    plane: float  # The length of the error over that of the values, in the worst head of any layer.
+    row: float  # The same for the worst token, as the root mean square over all heads and layers.
+    opaque: float  # The share of bytes that differ, where only the backend knows what they mean.
+
+    @classmethod
+    def worst(cls, several: Iterable["Difference"]) -> "Difference":
+        return cls(*map(max, zip(*several, strict=True)))
+
+
 @dataclass
 class RelayJob:
     """For one rank alone, which stands in for the scheduler side on its host."""
@@ -92,7 +112,7 @@ class NameWeights(RelayJob):
 
 
 Work = (
-    JoinPool | RegisterPool | LeavePool | Save | AsyncLoad | SyncLoad
+    JoinPool | RegisterPool | LeavePool | Save | AsyncLoad | SyncLoad | Compare
     | OpenStore | CallStore | NameWeights
 )  # fmt: skip
 # These touch no KV cache, so nothing waits for their end.
@@ -117,7 +137,7 @@ class JobResult(NamedTuple):
     job_id: int
     good: bool
     seconds: float  # That the bytes took to move, without any wait for the model.
-    reply: object = None  # Of a job for a relay: what it found, or the text of its error.
+    reply: object = None  # What a relay or a comparison found, or the text of its error.
 
 
 @dataclass

@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ucm.store import chunk
 from ucm.store.protocol import StoreError
@@ -38,12 +38,18 @@ class Choice(NamedTuple):
     namespace: str | None = None
     salt: str | None = None
     before_ns: int | None = None  # Of their creation.
+    generation: str | None = None
+
+    def for_any_server(self) -> "Choice":
+        """A server that knows no generations refuses a fifth field, even an empty one."""
+        return cast(Choice, self[:-1]) if self.generation is None else self
 
     def takes(self, header: chunk.Header | None) -> bool:
         """A chunk without a readable header is taken only with all others."""
         if header is None:
             return self == Choice()
         wanted = {"model": self.model, "namespace": self.namespace, "salt": self.salt}
+        wanted["generation"] = self.generation
         return (self.before_ns is None or header.created_ns < self.before_ns) and all(
             value in (None, header.description.get(name, "")) for name, value in wanted.items()
         )

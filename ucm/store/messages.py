@@ -12,11 +12,14 @@ from msgspec import Meta
 
 from ucm.store import protocol
 from ucm.store.catalog import Choice
+from ucm.store.generations.record import Generation
+from ucm.store.history.table import DIGEST_BYTES
 from ucm.store.protocol import Count, Key, StoreError
 
 T = TypeVar("T")
 
 Keys = Annotated[list[Key], Meta(max_length=protocol.MAX_KEYS)]
+RecalledKeys = Annotated[list[Key], Meta(max_length=protocol.MAX_RECALLED)]
 CallIds = Annotated[list[int], Meta(max_length=protocol.MAX_HOLDS)]
 Timeout = Annotated[float, Meta(ge=0, le=protocol.MAX_TIMEOUT)]  # Seconds.
 Awaited = Annotated[str, Meta(max_length=protocol.MAX_AWAITED_LENGTH)]
@@ -112,6 +115,42 @@ class Turn(Request[None]):
     prompt: Key  # The same for a retry.
     passed: Keys  # The key of an `End` at each token where the turn before may have had one.
     ends: Annotated[list[protocol.End], Meta(max_length=protocol.MAX_ENDS)]
+
+
+class Demand(Request[None]):
+    """Tell what an ended request had asked for, so that other sizes can be estimated. It comes
+    before the request's `Finish`."""
+
+    keys: Keys  # Of the whole chunks that could have hit.
+    covered: Count  # The tokens that those stand for.
+    asked: Count  # Tokens.
+
+
+class Recall(Request[protocol.Recalled]):
+    """What the history knows of a prompt that missed. It then remembers this one too."""
+
+    lacking: RecalledKeys  # Its lookup did not find these.
+    wanted: RecalledKeys  # A repeat of the prompt would need these.
+    digests: Annotated[bytes, Meta(max_length=protocol.MAX_RECALLED * DIGEST_BYTES)]
+    marks: Annotated[bytes, Meta(max_length=protocol.MAX_RECALLED)]  # To add to each digest's.
+
+
+class Diverged(Message):
+    """For `ucm status`."""
+
+    divergence: protocol.Divergence
+
+
+class Introduce(Request[list[Generation]]):
+    """Note an engine's generation, and tell of its model's earlier ones, the latest first."""
+
+    generation: Generation
+
+
+class Condemn(Request[None]):
+    """These chunks hold wrong bytes. Serve them no more, until they have been saved again."""
+
+    keys: Keys
 
 
 class Pin(Message):

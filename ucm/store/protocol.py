@@ -21,6 +21,8 @@ MAX_AWAITED_LENGTH = 200  # Characters of each such text.
 MAX_ENDS = 8  # Of one turn of a chat.
 MAX_GROUPS = 64  # Tails at one such end.
 MAX_HOSTS = 256  # Of one engine, in a store's status.
+MAX_RECALLED = 8192  # Keys of one kind, or digests, in one question to the history.
+MAX_COUNT = 1 << 62
 LEASE_SHARE = 0.75  # The part of the pool that leases may hold. The rest keeps saves moving.
 
 STORED = -1  # In place of an offset: the store has this chunk already.
@@ -96,6 +98,30 @@ class Reported(NamedTuple):
     flushed: bool  # The lower tiers have all that they can take for now.
 
 
+class Fate(IntEnum):
+    """What has become of a chunk."""
+
+    UNKNOWN = 0
+    THERE = 1
+    LOST = 2  # It was stored once.
+    UNSAVED = 3  # A request has computed it, and it was never stored.
+
+
+class Recalled(NamedTuple):
+    fates: bytes  # A `Fate` for each key.
+    marks: bytes  # Those that each digest had before.
+
+
+class Divergence(NamedTuple):
+    """Prompts that have parted from earlier ones at one token."""
+
+    model: Annotated[str, Meta(max_length=1024)]
+    position: Count
+    requests: Count
+    missed_tokens: Count
+    repeated_tokens: Count  # About so many of those had been sent before, after other tokens.
+
+
 class Erased(NamedTuple):
     chunks: int
     size: int  # Bytes.
@@ -123,6 +149,9 @@ class StoreStatus(msgspec.Struct):
     totals: dict[str, int]  # The counters of the store and its engines, by series.
     awaited: list[list[str]] = []  # For each engine that is not ready, what it waits for.
     hosts: dict[str, TierStatuses] = {}  # Of the engines that span hosts, this one among them.
+    divergences: list[Divergence] = []
+    # By tier, and by how many times its size it would have, such as "0.5".
+    estimated_hit_rates: dict[str, dict[str, float]] = {}
 
     @property
     def folders(self) -> list[str]:

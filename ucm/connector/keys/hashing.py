@@ -4,7 +4,7 @@ import hashlib
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from ucm import runtime
@@ -48,6 +48,16 @@ class Chain:
         self._links = [root]  # At each multiple of `chunk`.
         self._between: dict[int, bytes] = {}
 
+    @property
+    def root(self) -> bytes:
+        return self._links[0]
+
+    @property
+    def seed(self) -> bytes:
+        """For digests of passages, which must differ by root, salt and adapter as keys do."""
+        marks = (mark for position, mark in self._marks if not position)
+        return hashlib.sha256(field("passages", self.root) + b"".join(marks)).digest()
+
     def under(self, root: bytes) -> "Chain":
         """The same request's keys from another root."""
         return Chain(root, self._tokens, self._marks, self._chunk, self._lookahead)
@@ -70,7 +80,11 @@ class Chain:
 
     def prepare(self, ends: range) -> None:
         """Hash in one pass for many ends that lie close together."""
-        positions = (end + self._lookahead for end in ends if (end + self._lookahead) % self._chunk)
+        positions = [end + self._lookahead for end in ends if (end + self._lookahead) % self._chunk]
+        self._between.update(zip(positions, self.links(positions), strict=True))
+
+    def links(self, positions: Iterable[int]) -> Iterator[bytes]:
+        """For each of these rising positions, a digest of all that comes before it."""
         for index, within in groupby(positions, lambda position: position // self._chunk):
             stops, start = list(within), index * self._chunk
             at, hasher = start, hashlib.sha256(self._link(start))
@@ -78,7 +92,7 @@ class Chain:
             for stop in stops:
                 plain = ids[4 * (at - start) : 4 * (stop - start)]
                 hasher.update(plain or self._stream(at, stop))
-                self._between[at := stop] = hasher.digest()
+                yield hasher.digest() if (at := stop) > start else self._link(start)
 
     def _link(self, position: int) -> bytes:
         index, rest = divmod(position, self._chunk)

@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING
 
 from ucm.connector.keys import hashing
 from ucm.connector.keys.extra_keys import ExtraKeys, ExtraKeysReader
+from ucm.connector.keys.generation import list_fields
 from ucm.connector.keys.harmless import essence, whole_descriptions
 from ucm.connector.keys.identity import canonical, describe_engine, with_own_loader
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.monitor import Monitor
+from ucm.store.catalog import label
+from ucm.store.generations.record import Generation
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -53,6 +56,8 @@ class KeyManager:
         self.weights, self.extra_keys = weights, ExtraKeysReader(config, monitor)
         self.root: bytes | None = None  # Of all keys. None while the weights are being hashed.
         self.other_roots: list[OtherRoot] = []
+        self.generation: Generation | None = None  # That of its first root.
+        self._afresh = False  # New keys have been asked for.
         self.prefix_cache, self.encoder_cache = VllmCache(), VllmCache()
         self._config, self._namespace = config, namespace
         self._layout, self._monitor = layout, monitor
@@ -64,13 +69,23 @@ class KeyManager:
         config, layout = self._config, self._layout
         described = describe_engine(config, layout.groups, layout.chunk, self._namespace)
         engine = (described, config, bool(layout.states))
-        root = hashing.root_of(canonical(essence(*engine)), weights)
+        root = hashing.root_of(canonical(essential := essence(*engine)), weights)
         others = dict.fromkeys(
             hashing.root_of(whole, name)
             for name in (with_own_loader(weights, config), weights)
             for whole in whole_descriptions(*engine)
         )
         self.root, self.other_roots = root, [OtherRoot(each) for each in others if each != root]
+        if not self.generation:
+            roots = [each.hex() for each in dict.fromkeys([root, *others])]
+            model = label(str(config.model_config.served_model_name))
+            fields = list_fields(essential, weights, layout.groups)
+            self.generation = Generation(roots, model, fields)
+
+    def start_afresh(self) -> None:
+        """Take keys that no chunk has. Other engines keep theirs, so nothing is deleted."""
+        self.weights.begin_epoch()
+        self._afresh = True
 
     def new_chain(self, root: bytes, tokens: Sequence[int], extra_keys: ExtraKeys) -> hashing.Chain:
         layout = self._layout
@@ -92,13 +107,16 @@ class KeyManager:
         return self._distrust() if reuses_device and ambiguous(extra_keys.adapter_name) else True
 
     def changed(self) -> bool:
-        """Tells once of each change of the weights. No chain from before may be used then."""
-        if not self.weights.changed():
+        """Tells once of each change of the keys. No chain from before may be used then."""
+        if self.weights.changed():
+            log.info("UCM uses new keys: the weights have changed")
+            self.prefix_cache.doubt()
+            self.encoder_cache.doubt()
+        elif self._afresh:
+            log.info("UCM uses new keys: its cache was reset")
+        else:
             return False
-        log.info("UCM uses new keys: the weights have changed")
-        self.root = None
-        self.prefix_cache.doubt()
-        self.encoder_cache.doubt()
+        self.root, self._afresh = None, False
         return True
 
     def _distrust(self) -> bool:

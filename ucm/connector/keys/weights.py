@@ -54,6 +54,9 @@ class Weights:
         self._doubted = True
         self._called |= called
 
+    def begin_epoch(self) -> None:
+        self._epoch = secrets.token_hex(16)
+
     def changed(self) -> bool:
         """Settles any doubt, and tells once of each change."""
         if not self._doubted:
@@ -66,7 +69,7 @@ class Weights:
         else:
             unseen = self._called and self._live.hidden
         if unseen:
-            self._epoch = secrets.token_hex(16)
+            self.begin_epoch()
         self._doubted = self._called = False
         return seen or unseen
 

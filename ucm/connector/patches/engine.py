@@ -10,7 +10,7 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
 
 from ucm.connector import compat
-from ucm.connector.patches.wrapping import after, before
+from ucm.connector.patches.wrapping import after, around, before
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ class Engine:
         self._core, self.scheduler, self._connector = core, scheduler, connector
         self.logs_stats: bool = getattr(core, "collect_stats", getattr(core, "log_stats", True))
         self.patches: list[str] = []  # For the start-up line.
+        self.is_pausing = False
 
     @classmethod
     def find(cls, connector: Any) -> "Engine | None":
@@ -79,6 +80,19 @@ class Engine:
         """Where vLLM can empty its cache of encoded media, which outlasts a change of weights."""
         if hasattr(self._core, "reset_encoder_cache"):
             after(self._core, "reset_encoder_cache", lambda _: callback())
+
+    def watch_pauses(self) -> None:
+        """A pause and a sleep reset a connector's cache too, in case the weights will change."""
+
+        def patch(call: Callable[[], object]) -> object:
+            self.is_pausing = True
+            try:
+                return call()
+            finally:
+                self.is_pausing = False
+
+        if hasattr(self._core, "_reset_caches"):
+            around(self._core, "_reset_caches", (), patch)
 
     def before_adapter_loads(self, callback: Callable[[Any], None]) -> None:
         """Every version: an adapter's files may change between its load and its first request."""

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 from ucm import runtime
 from ucm.connector import compat
+from ucm.connector.keys.hashing import Chain
 from ucm.connector.layout.chunks import ChunkLayout
+from ucm.connector.scheduler.load.donors import Donors
 from ucm.connector.scheduler.state import RequestState
 from ucm.store.calls import Call, Caller
 from ucm.store.protocol import Tier
@@ -21,8 +23,8 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import ExternalBlockHash
     from vllm.v1.request import Request
 
-# The keys of whole chunks, with the request that has their tokens. None for a mere check.
-Asked = tuple["Request | None", list[bytes]]
+Source = tuple["Request", Chain]  # What has a chunk's tokens.
+Asked = tuple[Source | None, list[bytes]]  # The keys of whole chunks. None for a mere check.
 
 MEDIA = {Tier.MEMORY: "CPU", Tier.DISK: "STORAGE"}  # The names of vLLM's own offloading.
 MAX_BLOCKS = 500_000  # Announced at a time. Past it, the oldest are withdrawn.
@@ -42,6 +44,7 @@ class EventsTracker:
         self._layout, self._manager, self._group = layout, manager, layout.full[0]
         self._block = layout.groups[self._group].block_tokens
         self._chunks: dict[bytes, Announced] = {}
+        self.donors = Donors(layout) if len(layout.groups) == 1 else None  # The same chunks.
         # Chunks that part midway share their first blocks.
         self._blocks: dict[Tier, Counter[ExternalBlockHash]] = {t: Counter() for t in MEDIA}
         self._ended: deque[Asked] = deque(maxlen=MAX_ENDED)
@@ -51,8 +54,8 @@ class EventsTracker:
         self._events: list[KVCacheEvent] = []
 
     def add(self, state: RequestState) -> None:
-        if keys := state.saves.keys[:: len(self._layout.full)]:
-            self._ended.append((state.request, keys))
+        if state.chain and (keys := state.saves.keys[:: len(self._layout.full)]):
+            self._ended.append(((state.request, state.chain), keys))
 
     def busy(self) -> bool:
         return bool(self._ended or self._asked or self._stale or self._unchecked)
@@ -61,8 +64,8 @@ class EventsTracker:
         if self._asked and self._asked[0].done:
             (call, chains), self._asked = self._asked, None
             answers = iter(call.result or ())
-            for request, keys in chains if call.result else ():
-                self._update(request, keys, [next(answers) for _ in keys])
+            for source, keys in chains if call.result else ():
+                self._update(source, keys, [next(answers) for _ in keys])
         if self._asked:
             return
         chains, size = [], 0
@@ -86,28 +89,33 @@ class EventsTracker:
     def forget(self) -> None:
         """vLLM has told the routers to forget all."""
         self._chunks.clear()
+        if self.donors:
+            self.donors.clear()
         self._blocks = {tier: Counter() for tier in MEDIA}
 
-    def _update(self, request: "Request | None", keys: list[bytes], held: list[int]) -> None:
+    def _update(self, source: Source | None, keys: list[bytes], held: list[int]) -> None:
         """Only a request has the tokens that an announcement needs."""
         for key, tiers in zip(keys, held, strict=True):
             self._withdraw(key, tiers)
         for tier in MEDIA:
-            if request is None:
+            if source is None:
                 break
             # A router drops a block whose parent it does not know.
             count = next((n for n, tiers in enumerate(held) if not tiers >> tier & 1), len(held))
             for index in range(count):
-                self._announce(request, keys[index], index * self._layout.chunk, tier)
+                self._announce(source, keys[index], index * self._layout.chunk, tier)
         while len(self._chunks) * self._layout.chunk > MAX_BLOCKS * self._block:
             self._withdraw(next(iter(self._chunks)), 0)
 
-    def _announce(self, request: "Request", key: bytes, start: int, tier: Tier) -> None:
+    def _announce(self, source: Source, key: bytes, start: int, tier: Tier) -> None:
+        request, chain = source
         stop, pool = start + self._layout.chunk, self._manager.block_pool
         if key not in self._chunks:
             self._chunks[key] = Announced(
                 compat.block_hashes(pool, request, self._block, start, stop)
             )
+            if self.donors:
+                self.donors.add(key, chain, start)
         chunk, blocks = self._chunks[key], self._blocks[tier]
         if chunk.tiers >> tier & 1:
             return
@@ -129,3 +137,5 @@ class EventsTracker:
         chunk.tiers &= remaining
         if not chunk.tiers:
             del self._chunks[key]
+            if self.donors:
+                self.donors.remove(key)

@@ -1,7 +1,7 @@
 """The one table of what the workers have been asked to do. A job ends with its last rank."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from ucm.connector.metadata import (
@@ -24,8 +24,13 @@ class TransferJob:
     pending_count: int  # Ranks that have not reported.
     good: bool = True  # On all ranks so far.
     seconds: float = 0.0  # On the slowest rank so far.
-    reply: object = None
+    replies: list[object] = field(default_factory=list)  # One from each rank so far.
     sent: bool = False
+
+    @property
+    def reply(self) -> object:
+        """Of a job for one rank."""
+        return self.replies[0]
 
 
 class TransferJobs:
@@ -66,7 +71,8 @@ class TransferJobs:
             job = self._jobs[job_id]
             job.pending_count -= 1
             job.good &= good
-            job.seconds, job.reply = max(job.seconds, seconds), reply
+            job.seconds = max(job.seconds, seconds)
+            job.replies.append(reply)
             if not job.pending_count:
                 del self._jobs[job_id]
                 job.on_done(job)

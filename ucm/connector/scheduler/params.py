@@ -11,6 +11,7 @@ class RequestParams(NamedTuple):
     max_load_tokens: int = UNLIMITED  # Counted from the end of vLLM's own hit.
     max_offload_tokens: int = UNLIMITED  # Counted from the start of the prompt.
     pin_seconds: int = 0
+    explain: int = 0  # Whether the reply is to tell of its hit and its miss.
 
 
 def read_params(given: object, monitor: Monitor) -> RequestParams:
@@ -19,11 +20,14 @@ def read_params(given: object, monitor: Monitor) -> RequestParams:
     params = {}
     for name in RequestParams._fields:
         value = given.get(name)
+        if name == "explain" and isinstance(value, str | bool):
+            value = {"true": 1, "false": 0}.get(str(value).strip().lower(), value)
         if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", value):
             value = int(value)
         # Some routers turn whole numbers into floats.
         if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0:
             params[name] = int(min(value, UNLIMITED))
         elif value is not None:
-            monitor.note("bad_params", f"ignores a request's {name}: it is no number from 0 up")
+            kind = "neither true nor false" if name == "explain" else "no number from 0 up"
+            monitor.note("bad_params", f"ignores a request's {name}: it is {kind}")
     return RequestParams(**params)

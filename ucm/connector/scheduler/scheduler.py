@@ -8,20 +8,26 @@ from typing import TYPE_CHECKING
 from ucm import runtime
 from ucm.connector import compat
 from ucm.connector.keys.manager import KeyManager
+from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
 from ucm.connector.scheduler.disagg import Handover
 from ucm.connector.scheduler.events import EventsTracker
 from ucm.connector.scheduler.jobs import TransferJobs
 from ucm.connector.scheduler.load.manager import LoadManager
 from ucm.connector.scheduler.load.speeds import Speeds
+from ucm.connector.scheduler.misses.tally import Tally
 from ucm.connector.scheduler.params import read_params
 from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.save.manager import SaveManager
 from ucm.connector.scheduler.save.planner import Offer, SavePlanner
 from ucm.connector.scheduler.save.timers import SaveTimers
+from ucm.connector.scheduler.sizing.demand import describe_demand
+from ucm.connector.scheduler.sizing.recorder import Recorder
 from ucm.connector.scheduler.state import Answer, Looking, RequestState, Running, Status
 from ucm.connector.scheduler.stats import StatsReporter
 from ucm.connector.scheduler.store_link import StoreLink
+from ucm.connector.scheduler.trust.audit import Auditor
+from ucm.connector.scheduler.trust.introduction import Introduction
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.protocol import Tier
@@ -43,6 +49,7 @@ class Scheduler:
     manager: "KVCacheManager"
     states: dict[str, RequestState]  # By request id, until vLLM has finished the request.
     census: Counter[Status]
+    layout: ChunkLayout
     keys: KeyManager
     link: StoreLink
     readiness: Readiness
@@ -54,10 +61,13 @@ class Scheduler:
     saves: SaveManager
     handover: Handover
     events: EventsTracker | None
+    tally: Tally
+    introduction: Introduction
+    auditor: Auditor | None
+    recorder: Recorder | None
     stats: StatsReporter
     monitor: Monitor
     decode_tokens: int  # The most that a decoding request computes in a step.
-    replay_tokens: int  # vLLM computes so many of a hit's last tokens again.
     _unplaced: bool = False  # In this step, vLLM had its answer for a request, but no blocks.
     # Nothing is under way, so until this time a step in which all requests decode needs no work.
     # Any event of a request sets it to 0.
@@ -107,11 +117,11 @@ class Scheduler:
         """vLLM tells of a preemption only with its next step, and before 0.32 not at all. If it
         has admitted the request again by then, that stays as it is."""
         if (state := self.states.get(request_id)) and state.status is Status.RUNNING:
-            self.planner.drop(state)
+            self._drop_holds(state)
             state.look_up()
 
-    def finish(self, request: "Request", failed: bool) -> dict[str, str] | None:
-        """Returns what a prefiller's reply tells the decoder."""
+    def finish(self, request: "Request", failed: bool) -> dict[str, object] | None:
+        """Returns the `kv_transfer_params` of its reply."""
         if not (state := self.states.pop(request.request_id, None)):
             return None
         self._quiet_until = 0.0
@@ -119,16 +129,18 @@ class Scheduler:
         self.loads.release(state)
         self.loads.stop_streams(state)
         try:
+            params = self.tally.finish(state)
             if not failed:
                 self.planner.finish(state)
+                self._tell_of_demand(state)
         finally:
-            self.planner.drop(state)
+            self._drop_holds(state)
             state.finish()
-        self.saves.finish(state)
-        if not (self.keys.root and state.saves.enabled):
-            return None
-        published = min(request.num_prompt_tokens, state.saves.boundary)
-        return self.handover.promise(self.keys.root, published)
+            self.saves.finish(state)
+        if self.keys.root and state.saves.enabled:
+            published = min(request.num_prompt_tokens, state.saves.boundary)
+            params |= self.handover.promise(self.keys.root, published) or {}
+        return params or None
 
     # A step.
 
@@ -141,6 +153,7 @@ class Scheduler:
                 return
         self.link.poll()
         ready = self.readiness.check()
+        self.introduction.step(self.link.ready)
         offered = filter(None, map(self.states.get, offers))
         for state in dict.fromkeys([*due, *offered]) if offers else due:
             name = state.request.request_id
@@ -149,6 +162,9 @@ class Scheduler:
         if total and (witness := self.states.get(next(reversed(tokens)))):
             self.speeds.scheduled(tokens, prefill, witness)
         self.loads.end_step(computes=bool(total or self.speeds.timed))
+        self.tally.explainer.step()
+        if self.auditor:
+            self.auditor.comparisons.advance()
         if saving := self.saves.busy():
             self.saves.crowded = self._unplaced or self.manager.block_pool.get_usage() > CROWDED
             self.saves.advance()
@@ -163,6 +179,7 @@ class Scheduler:
         owes_events = bool(self.events and self.events.busy())
         self.stats.step(ready, active, owes_events)
         waits = transfers or owes_events or self.loads.has_waiting or self.planner.has_holds
+        waits = waits or self._awaits_answers()
         self._quiet_until = 0.0 if waits else runtime.now() + QUIET_SECONDS
 
     def take_metadata(self) -> ConnectorMetadata:
@@ -188,6 +205,7 @@ class Scheduler:
     def busy(self) -> bool:
         """Whether an engine without requests, or a paused one, must go on stepping."""
         owed = self.saves.busy() or self.loads.holds_leases or bool(self.jobs.unsent)
+        owed = owed or self._awaits_answers()
         return owed or self.jobs.busy() or self.stats.busy() or self.readiness.needs_step
 
     def frees_blocks(self) -> bool:
@@ -195,6 +213,8 @@ class Scheduler:
         free = self.manager.block_pool.get_num_free_blocks
         before = free()
         self.planner.shed()
+        if self.auditor:
+            self.auditor.abandon()
         return free() > before or self.saves.frees_blocks()
 
     # Events between steps.
@@ -204,6 +224,9 @@ class Scheduler:
         self.keys.weights.doubt()
         self.loads.stop_streams()
         self.planner.drop_all()
+        self.tally.explainer.hurry()
+        if self.auditor:
+            self.auditor.abandon()
         self.saves.drain(SETTLE_SECONDS)
 
     def prefix_cache_emptied(self) -> None:
@@ -221,6 +244,8 @@ class Scheduler:
 
     def close(self) -> None:
         self.keys.extra_keys.close()
+        if self.recorder:
+            self.recorder.close()
         self.link.flush()
         self.link.close()
 
@@ -234,6 +259,7 @@ class Scheduler:
             if self.readiness.declined:
                 return Answer(miss=MissReason.UNKEYABLE)
             return None if self.readiness.is_worth_waiting() else looking.answer
+        self.introduction.step(self.link.ready)
         params = None if state.awaited_prefiller else state.request.kv_transfer_params
         return self.loads.match(state, looking, self.handover.promised(self.keys.root, params))
 
@@ -241,19 +267,37 @@ class Scheduler:
         self, state: RequestState, looking: Looking, blocks: "KVCacheBlocks", tokens: int
     ) -> None:
         lookup, loaded = self.loads.lookup_of(state), {}
+        self.tally.choose_counter(state, looking)
         if tokens:
             loaded = self.loads.start(state, looking, blocks.get_block_ids(), tokens)
         else:
             self.loads.skip(state, looking)
         state.allocate(loaded, is_async=bool(tokens) and looking.answer.is_async)
-        asked, miss = looking.num_asked_tokens, looking.answer.miss
-        self.monitor.count("asked_tokens", asked)
-        self.monitor.count(f"missed_tokens {miss.value}", max(asked - tokens, 0))
+        self.tally.admit(state, looking, tokens, lookup)
         if lookup and lookup.found:
             self.handover.possible = lookup.found.writable
+        if lookup and self.auditor and looking.answer.miss is MissReason.AUDITED:
+            self.auditor.begin(state, lookup)
         # What this host has, the decoder's may lack, or another host of this engine.
-        if lookup and not (self.handover.publishes or self.link.spans_hosts):
+        elif lookup and not (self.handover.publishes or self.link.spans_hosts):
             state.saves.skip_stored(lookup.stored)
+
+    def _drop_holds(self, state: RequestState) -> None:
+        self.planner.drop(state)
+        if self.auditor:
+            self.auditor.end(state)
+
+    def _tell_of_demand(self, state: RequestState) -> None:
+        connection = None if self.handover.publishes else self.link.ready
+        if connection and (demand := describe_demand(state, self.layout)):
+            connection.ask(demand)
+        if self.recorder:
+            self.recorder.record(state)
+
+    def _awaits_answers(self) -> bool:
+        """Whether work is under way that no request waits for."""
+        compares = bool(self.auditor and self.auditor.comparisons.busy())
+        return compares or self.tally.explainer.busy() or self.introduction.waits
 
     def _visit(
         self, state: RequestState, tokens: int, offers: Iterable[Offer], ready: bool
@@ -264,7 +308,7 @@ class Scheduler:
         request, saves, running = state.request, state.saves, state.phase
         start = request.num_computed_tokens
         if not isinstance(running, Running):
-            running = state.run(start + self.replay_tokens if start else 0)
+            running = state.run(start + self.layout.replay if start else 0)
             if not self.keys.trusts_caches(running.reuses_device, compat.has_media(request)):
                 saves.stop()
         end = start + tokens
@@ -279,7 +323,11 @@ class Scheduler:
             self.timers.set(state, max(steps, 0))
 
     def _check_weights(self) -> None:
-        for state in self.states.values() if self.keys.changed() else ():
+        if not self.keys.changed():
+            return
+        if self.auditor:
+            self.auditor.abandon()
+        for state in self.states.values():
             self.loads.release(state)
             self.planner.drop(state)
             state.forget_keys()

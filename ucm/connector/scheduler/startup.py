@@ -22,15 +22,21 @@ from ucm.connector.scheduler.jobs import TransferJobs
 from ucm.connector.scheduler.load.choice import LoadChooser, Traits
 from ucm.connector.scheduler.load.manager import LoadManager, LoadOptions
 from ucm.connector.scheduler.load.speeds import Speeds
+from ucm.connector.scheduler.misses.tally import Tally
 from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.save.block_refs import BlockRefs
 from ucm.connector.scheduler.save.manager import SaveManager, SaveOptions
 from ucm.connector.scheduler.save.planner import SavePlanner
 from ucm.connector.scheduler.save.timers import SaveTimers
 from ucm.connector.scheduler.scheduler import Scheduler
+from ucm.connector.scheduler.sizing.recorder import Recorder, TraceFile
 from ucm.connector.scheduler.state import RequestState, Status
 from ucm.connector.scheduler.stats import StatsReporter
 from ucm.connector.scheduler.store_link import Dialer, StoreLink
+from ucm.connector.scheduler.trust.audit import AuditOptions, Auditor
+from ucm.connector.scheduler.trust.comparisons import Comparisons
+from ucm.connector.scheduler.trust.earlier import EarlierGeneration
+from ucm.connector.scheduler.trust.introduction import Introduction
 from ucm.monitor import Monitor
 from ucm.settings import Settings
 from ucm.store import host
@@ -74,6 +80,8 @@ class Startup:
         budget = default if settings.sync_load_budget is None else settings.sync_load_budget
         self.sync_budget = 0.0 if self._why_no_sync else budget  # Seconds in each step.
         self._engine_id = str(self._transfer_config.engine_id)
+        path = settings.trace_path
+        self._trace = TraceFile(path, settings.trace_size) if path else None
         store = LocalStore(config, cache_config, settings, self._engine_id)
         self._dialer = Dialer(partial(runtime.spawn, store.connect), engine.wake, monitor)
         self._description = store.description
@@ -146,23 +154,38 @@ class Startup:
         has_events = layout.full and compat.publishes_events(config)
         events = EventsTracker(layout, manager) if has_events else None
 
+        # A MultiConnector may hold several of these connectors.
+        connectors = vars(manager).setdefault("_ucm_connectors", [])
+        connectors.append(states)
+        tally = Tally(layout, keys, link, connectors, labels["model"], monitor)
+
+        refs, auditor = BlockRefs(manager.block_pool), None
+        earlier = EarlierGeneration(settings.earlier_generation, keys, monitor)
+        introduction = Introduction(keys, earlier.find if settings.earlier_generation else None)
+        if settings.audit_rate or settings.earlier_generation:
+            comparisons = Comparisons(layout, link, jobs, refs, settings.load_timeout)
+            audit_options = AuditOptions(settings.audit_rate, has_drafts=decode_tokens > 1)
+            auditor = Auditor(layout, link, comparisons, earlier, audit_options, monitor)
+
         seats = config.scheduler_config.max_num_seqs
         traits = Traits(self.sync_budget, compat.async_load_steps(config), seats)
         chooser = LoadChooser(traits, speeds, states, census)
         drafts = [manager.coordinator.single_type_managers[group] for group in layout.drafts]
         streams = self._engine.recomputes_failed_loads
-        load_options = LoadOptions(settings.load_timeout, streams, drafts)
-        loads = LoadManager(layout, keys, link, jobs, speeds, chooser, load_options, monitor)
+        donors = events.donors if events else None
+        load_options = LoadOptions(settings.load_timeout, streams, drafts, donors, auditor)
+        loads = LoadManager(layout, keys, link, jobs, speeds, chooser, tally, load_options, monitor)
 
         save_options = SaveOptions(labels, handover.publishes, events.add if events else None)
-        refs = BlockRefs(manager.block_pool)
         saves = SaveManager(layout, link, jobs, refs, keys.extra_keys, save_options, monitor)
 
+        on_computed = auditor.computed if auditor else None
         exports = compat.EXPORTS_METRICS and self._engine.logs_stats
         return Scheduler(
             manager=manager,
             states=states,
             census=census,
+            layout=layout,
             keys=keys,
             link=link,
             readiness=readiness,
@@ -170,14 +193,17 @@ class Startup:
             speeds=speeds,
             loads=loads,
             timers=SaveTimers(),
-            planner=SavePlanner(layout, manager, refs, saves, has_drafts=decode_tokens > 1),
+            planner=SavePlanner(layout, manager, refs, saves, decode_tokens > 1, on_computed),
             saves=saves,
             handover=handover,
             events=events,
+            tally=tally,
+            introduction=introduction,
+            auditor=auditor,
+            recorder=Recorder(self._trace, layout, monitor) if self._trace else None,
             stats=StatsReporter(link, readiness, monitor, exports),
             monitor=monitor,
             decode_tokens=decode_tokens,
-            replay_tokens=layout.replay,
         )
 
     def _dial_hosts(
@@ -208,6 +234,7 @@ class Startup:
             scheduler.link.renew()
         while jobs.unsent:
             jobs.exchange(jobs.take(), drain=True)
+        scheduler.introduction.step(scheduler.link.ready)
 
 
 def _find_relays(ranks: list[RankLayout]) -> list[Rank]:

@@ -51,6 +51,13 @@ class Answer(NamedTuple):
     is_async: bool = False
 
 
+class Asked(NamedTuple):
+    """What vLLM asked of this connector when it first admitted a request."""
+
+    tokens: range
+    time: float
+
+
 # One record for each status.
 
 
@@ -64,6 +71,9 @@ class Queued:
 class Looking:
     status: ClassVar = Status.LOOKUP
     learned: Learned = field(default_factory=Learned)
+    resumed: bool = False  # It has had blocks before, and its prompt has been counted.
+    counts: bool = True  # Of the engine's UCM connectors, this one counts its tokens.
+    agreed: bool = False  # The connectors have settled which one does.
     # Of vLLM's latest question: the tokens on the device, those that it lacks, and the answer.
     num_computed_tokens: int = 0
     num_asked_tokens: int = 0
@@ -80,6 +90,13 @@ class Looking:
         """Seconds from the first call of this to the latest question."""
         self.first_asked = self.first_asked or self.last_asked
         return self.last_asked - self.first_asked
+
+    @property
+    def lookup_seconds(self) -> float:
+        return self.last_asked - (self.first_asked or self.last_asked)
+
+    def agree(self, counts: bool) -> None:
+        self.counts, self.agreed = counts, True
 
     def reply(self, answer: Answer) -> None:
         self.answer = answer
@@ -179,6 +196,7 @@ class RequestState:
         self.saves = SaveProgress(enabled=params.max_offload_tokens > 0)
         self.load_failed = False  # Then it loads no more: vLLM would try the same hit for ever.
         self.awaited_prefiller = False  # A decoder waits for the hand-over once.
+        self.asked: Asked | None = None  # Once it has had blocks.
         self._census = census
         census[Status.QUEUED] += 1
 
@@ -231,17 +249,21 @@ class RequestState:
         """vLLM asks about it. From READY or RUNNING, this means that it has lost its blocks."""
         phase = self.phase
         if not isinstance(phase, Looking):
-            self._enter(phase := Looking(phase.learned) if isinstance(phase, Queued) else Looking())
+            phase = Looking(phase.learned) if isinstance(phase, Queued) else Looking(resumed=True)
+            self._enter(phase)
         return phase
 
     def allocate(self, loaded: dict[Tier, int], is_async: bool) -> None:
         """vLLM has found blocks for it, and for the tokens that are `loaded` into them."""
+        if isinstance(looking := self.phase, Looking) and not self.asked:
+            start, tokens = looking.num_computed_tokens, looking.num_asked_tokens * looking.counts
+            self.asked = Asked(range(start, start + tokens), looking.last_asked)
         self._enter(Loading(loaded) if is_async else Ready(loaded))
 
     def end_load(self, good: bool) -> None:
         if good:
             return self._enter(Ready(self.loaded))
-        self._enter(Looking())
+        self._enter(Looking(resumed=True))
         self.load_failed = True
         self.saves.held = self.saves.saved = 0  # What the store seemed to have may be damaged.
 

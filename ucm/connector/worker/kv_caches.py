@@ -159,6 +159,11 @@ class KVCaches:
         split = self._split(self._groups[index][0])
         return Planes(Layout(loaded), Layout(saved) if saved else None, split)
 
+    def layers_by_address(self, index: int) -> dict[int, Layer]:
+        """The layer of each of a group's planes."""
+        caches = self._groups[index]
+        return {head.data_ptr(): layer for layer, pages, _ in caches for head in pages.unbind(1)}
+
     def _split(self, cache: _Cache) -> int:
         return int(len(cache.pages) // self._blocks)
 

@@ -14,7 +14,9 @@ from ucm.connector.metadata import (
     BACKGROUND,
     AsyncLoad,
     CallStore,
+    Compare,
     ConnectorMetadata,
+    Difference,
     JobResult,
     JoinPool,
     LeavePool,
@@ -28,6 +30,7 @@ from ucm.connector.metadata import (
     Work,
     WorkerMetadata,
 )
+from ucm.connector.worker.compare import Share, compare
 from ucm.connector.worker.kv_caches import KVCaches, Planes
 from ucm.connector.worker.relay import Relay
 from ucm.kernels.host_memory import Registration
@@ -52,6 +55,7 @@ _FAULTS: dict[type, tuple[str, str]] = {
     CallStore: ("store_outages", "could not call this host's store"),
     NameWeights: ("unnamed_weights", "could not hash this host's weights"),
     Save: ("failed_saves", "could not save from the KV cache"),
+    Compare: ("failed_audits", "could not compare chunks with the KV cache"),
     AsyncLoad: ("failed_loads", "could not load into the KV cache"),
     SyncLoad: ("failed_loads", "could not load into the KV cache"),
 }
@@ -150,6 +154,8 @@ class Worker:
                 return self._load_lane.submit(self._move, moves, after, saving=False)
             case SyncLoad(moves):
                 return self._sync_lane.submit(self._load_for_model(moves))
+            case Compare(moves):
+                return self._save_lane.submit(self._compare, moves)
             case JoinPool():
                 return self._load_lane.submit(self._join, work)
             case RegisterPool():
@@ -170,7 +176,7 @@ class Worker:
             if error := outcome.exception():
                 kind, what = _FAULTS[type(work)]
                 self._monitor.note(kind, f"{what}: {error!r}")
-            if isinstance(work, RelayJob):
+            if isinstance(work, RelayJob | Compare):
                 reply = str(error) if error else outcome.result()
                 self._results.append(JobResult(job_id, not error, 0.0, reply))
                 continue
@@ -211,6 +217,15 @@ class Worker:
             tables = list(self._tables(moves, saving=False))
             ends = [self._transfers.load_for_model(*table, self._pool) for table in tables]
         return lambda: sum(await_end() for await_end in ends)
+
+    def _compare(self, moves: list[Move]) -> list[Difference]:
+        assert self._caches
+        layers = {g: self._caches.layers_by_address(g) for g in {move.group for move in moves}}
+        shares = [
+            [Share(*table, layers[move.group]) for table in self._tables([move], saving=False)]
+            for move in moves
+        ]
+        return compare(shares, self._pool)
 
     def _join(self, join: JoinPool) -> float:
         """Returns the seconds that this rank takes for its share of one GiB of chunks."""

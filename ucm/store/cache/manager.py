@@ -189,10 +189,26 @@ class Cache:
         for tier in self.lower.values():
             tier.discard(keys)
 
+    def condemn(self, keys: list[bytes]) -> None:
+        """Take away chunks that hold wrong bytes, also those that are held."""
+        for chunk in filter(None, map(self.memory.chunks.get, keys)):
+            if not chunk.filling:
+                self.memory.drop(chunk)
+        for tier in self.lower.values():
+            tier.condemn(keys)
+
     def forget(self, keys: list[bytes]) -> None:
         """The lower tiers have lost these."""
         for tier in self.lower.values():
             tier.forget(keys)
+
+    def size_of(self, key: bytes) -> int:
+        """The bytes of the slot that a chunk has or needs; 0 if no tier has it."""
+        if chunk := self.memory.chunks.get(key):
+            return chunk.size
+        size = self.lower[tier].size_of(key) if (tier := self._tier(key)) else None
+        # A file that is cut is still read, so that the damage is counted and mended.
+        return 0 if size is None else slot_size(max(size - HEADER_BYTES, 0))
 
     def fresh_times(self) -> range:
         """The times of creation, in ns, that `max_age` allows now. A chunk from the future was
@@ -286,14 +302,6 @@ class Cache:
         reading = sum(lease.size for lease in self._unanswered) if in_memory else 0
         return self._lease_room() + self.memory.stranded_bytes + reading - self.memory.leased_bytes
 
-    def _size(self, key: bytes) -> int:
-        """The bytes of the slot that a chunk has or needs; 0 if no tier has it."""
-        if chunk := self.memory.chunks.get(key):
-            return chunk.size
-        size = self.lower[tier].size_of(key) if (tier := self._tier(key)) else None
-        # A file that is cut is still read, so that the damage is counted and mended.
-        return 0 if size is None else slot_size(max(size - HEADER_BYTES, 0))
-
     def _admit(self, lease: Lease, overtaking: bool) -> bool:
         """Take all of a lease's room at once, because partial leases could starve each other."""
         memory = self.memory
@@ -308,7 +316,7 @@ class Cache:
         wanted: dict[bytes, int] = {}
         total = to_lease = to_hold = 0
         for key in dict.fromkeys(lease.keys):
-            size, chunk = self._size(key), memory.chunks.get(key)
+            size, chunk = self.size_of(key), memory.chunks.get(key)
             total += 0 if chunk in memory.stranded else size
             if not size or total > room:
                 break

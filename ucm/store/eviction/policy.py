@@ -47,7 +47,10 @@ class Run(Generic[Key]):
 
 
 class Policy(Generic[Key]):
-    def __init__(self) -> None:
+    def __init__(self, share: float = 1.0, patience: float = 0.0) -> None:
+        """One that is told of only a `share` of all chunks remembers as long, with less. With
+        `patience`, it waits at least that part of its age for its next lesson, up to a limit."""
+        self._share, self._patience = share, patience
         self._time, self._lesson_at = 0, LESSON
         self._hazards = ReuseModel()
         self._runs: dict[Key, Run[Key]] = {}
@@ -82,10 +85,12 @@ class Policy(Generic[Key]):
             traits = (returns, added, past.gap.bit_length(), past.extends, reply.bit_length())
             grade = self._hazards.grade(traits) if past.returns < HOT else HOT_GRADE
             self._add(Run(keys, len(keys), len(keys), past.returns, traits, grade, self._time, end))
-        while len(self._runs) > max(HISTORY, 4 * kept) or len(self._history) > HISTORY_RUNS + kept:
+        most_chunks, most_runs = HISTORY * self._share, HISTORY_RUNS * self._share + kept
+        while len(self._runs) > max(most_chunks, 4 * kept) or len(self._history) > most_runs:
             self._forget(next(iter(self._history)))
         if self._time >= self._lesson_at:
-            self._lesson_at = self._time + max(LESSON, len(self._history) // 2)
+            pause = int(min(self._time, 4 * HISTORY) * self._patience)
+            self._lesson_at = self._time + max(LESSON, len(self._history) // 2, pause)
             runs = (run for run in self._history if run.returns < HOT)
             self._hazards.learn(((r.traits, self._time - r.time, r.count) for r in runs), 6 * kept)
 

@@ -59,7 +59,8 @@ class Server:
         deadline = runtime.now() + FLUSH_SECONDS
         while not self.service.cache.flushed() and runtime.now() < deadline:
             self._step()
-        wait([runtime.spawn(lower.close) for lower in self.service.cache.lower.values()], 1.0)
+        closers = [lower.close for lower in self.service.cache.lower.values()]
+        wait(list(map(runtime.spawn, [*closers, self.service.history.write])), 1.0)
 
     def _step(self) -> None:
         self.service.tick()

@@ -16,6 +16,9 @@ from ucm.store.cache.manager import Cache
 from ucm.store.cache.retention import Expiry, Pinned
 from ucm.store.cache.turns import Turns
 from ucm.store.config import Tiers
+from ucm.store.eviction.curve import Curve
+from ucm.store.generations.register import Register
+from ucm.store.history.history import History, is_erased_by
 from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier, TierStatuses
 from ucm.store.server.absence import Absences
 from ucm.store.server.status import Status
@@ -87,7 +90,10 @@ class Service:
         self._expiry = Expiry(self.cache, tiers, self.monitor)
         self._absences = Absences(memory, self.monitor)
         self._turns = Turns(self.cache.discard)
-        self.status = Status(name, tiers, self.cache, self._pinned, self.monitor)
+        self.history = History(tiers, self.cache)
+        self._generations = Register(tiers.disk_path, wake)
+        self._curve = Curve(tiers.cpu_size, tiers.disk_size if tiers.disk_path else 0)
+        self.status = Status(name, tiers, self.cache, self._pinned, self._curve, self.monitor)
         self.sessions: dict[bytes, Session] = {}
         self._populated: Future[None] | None = None
 
@@ -125,6 +131,8 @@ class Service:
         self._absences.tick(self.sessions.values())
         self.cache.tick()
         self.status.tick()
+        self.history.tick()
+        self._generations.tick()
         for session in self.sessions.values():
             if session.flushing and self.cache.flushed():
                 lost_before, session.lost = session.lost, self.cache.chunks_lost()
@@ -200,8 +208,22 @@ class Service:
             case messages.Commit(held) if isinstance(hold := session.holds.get(held), Reservation):
                 del session.holds[held]
                 cache.commit(hold)
+                self.history.stored(chunk.key for chunk in hold.lengths)
             case messages.Finish(chain, ends, tokens):
                 cache.finish(chain, ends, tokens)
+                self._curve.use(chain, ends, tokens, cache.size_of)
+            case messages.Demand(keys, covered, asked):
+                self._curve.ask(keys, covered, asked)
+                reply(None)
+            case messages.Recall():
+                reply(self.history.recall(message))
+            case messages.Diverged(divergence):
+                self.status.divergences.add(divergence)
+            case messages.Introduce(generation):
+                self._generations.introduce(generation, reply)
+            case messages.Condemn(keys):
+                cache.condemn(keys)
+                reply(None)
             case messages.Pin(chain, seconds):
                 self._pinned.add(chain, seconds)
             case messages.Locate(keys):
@@ -231,6 +253,8 @@ class Service:
                 reply(None)
             case messages.Erase(choice, pretend):
                 erased = cache.erase(choice, pretend)
+                if not pretend and is_erased_by(choice):
+                    self.history.erase()
                 reply(Erased(len(erased), sum(chunk.size for chunk in erased)))
             case messages.Forget(keys):
                 cache.forget(keys)

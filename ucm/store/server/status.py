@@ -10,6 +10,8 @@ from ucm.monitor import Monitor, Readings
 from ucm.store.cache.manager import Cache
 from ucm.store.cache.retention import Pinned
 from ucm.store.config import Tiers
+from ucm.store.eviction.curve import Curve
+from ucm.store.history.divergences import Divergences
 from ucm.store.protocol import PAUSABLE, StoreStatus, TierStatus
 
 EXPORT_SECONDS = 0.25
@@ -21,11 +23,12 @@ class Status:
     store's own `exporter`, or else by the engine that reports next."""
 
     def __init__(
-        self, name: str, tiers: Tiers, cache: Cache, pinned: Pinned, monitor: Monitor
+        self, name: str, tiers: Tiers, cache: Cache, pinned: Pinned, curve: Curve, monitor: Monitor
     ) -> None:
         self.exporter: Exporter | None = None
         self._name, self._tiers, self._cache = name, tiers, cache
-        self._pinned, self._monitor = pinned, monitor
+        self._pinned, self._curve, self._monitor = pinned, curve, monitor
+        self.divergences = Divergences()
         self._label = os.fsencode(f"{socket.gethostname()}:{name}").decode(errors="replace")
         self._engines: Counter[str] = Counter()  # The totals of all that have reported.
         self._began = self._export_at = runtime.now()
@@ -54,6 +57,8 @@ class Status:
             paused=sorted(self._cache.paused),
             totals=self._engines + self._monitor.totals,
             awaited=[awaited for awaited in engines if awaited],
+            divergences=self.divergences.listed(),
+            estimated_hit_rates=self._curve.rates(),
         )
 
     def _describe_tiers(self) -> dict[str, TierStatus]:
@@ -62,7 +67,7 @@ class Status:
         return {"memory": TierStatus(True, True, pool.used, pool.size), **lower}
 
     def _take(self) -> Readings:
-        levels = {f"paused {what}": int(what in self._cache.paused) for what in PAUSABLE}
+        levels: dict[str, float] = {f"paused {w}": int(w in self._cache.paused) for w in PAUSABLE}
         levels["pinned_bytes"] = self._pinned.size
         for name, tier in self._describe_tiers().items():
             levels[f"tier_up {name} read"] = int(tier.readable)
@@ -70,6 +75,8 @@ class Status:
             if tier.used is not None and tier.capacity is not None:
                 levels[f"tier_used_bytes {name}"] = tier.used
                 levels[f"tier_capacity_bytes {name}"] = tier.capacity
+        for name, rates in self._curve.rates().items():
+            levels |= {f"estimated_hit_rate {name} {times}": rate for times, rate in rates.items()}
         readings = self._monitor.take()
         readings.levels = {f"{series} {self._label}": level for series, level in levels.items()}
         return readings

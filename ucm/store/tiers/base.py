@@ -113,6 +113,10 @@ class LowerTier(ABC):
     def discard(self, keys: Iterable[bytes]) -> None:
         """Nobody is expected to want these again: delete them, if the tier deletes at all."""
 
+    def condemn(self, keys: Iterable[bytes]) -> None:
+        """These hold wrong bytes. Read them no more, until they have been written again."""
+        self.discard(keys)
+
     @abstractmethod
     def tick(self) -> None:
         """Take in the jobs that have ended, and start those that are due."""

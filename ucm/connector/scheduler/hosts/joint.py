@@ -31,6 +31,7 @@ from ucm.store.protocol import (
     End,
     Found,
     NewChunk,
+    Recalled,
     Reported,
     Reserved,
     Slot,
@@ -325,6 +326,25 @@ class JointConnection(Caller):
 
         yield from self._ask(call, {host: on(host) for host in self._stores})
 
+    def _recall(self, call: JointCall[Recalled], request: messages.Recall) -> Steps[Recalled]:
+        """The first host keeps the history, and its part stands for a chunk."""
+        own = self._parts[next(iter(self._stores))]
+        lacking, wanted = (
+            [own[group_and_tokens(key)[0]].key(key) for key in keys]
+            for keys in (request.lacking, request.wanted)
+        )
+        renamed = msgspec.structs.replace(request, lacking=lacking, wanted=wanted)
+        return (yield from self._ask_first(call, renamed))
+
+    def _ask_of_chunks(
+        self, call: JointCall[None], request: messages.Demand | messages.Condemn
+    ) -> Steps[None]:
+        requests: dict[str, Request[None]] = {
+            host: msgspec.structs.replace(request, keys=self._keys(host, request.keys))
+            for host in self._stores
+        }
+        yield from self._ask(call, requests)
+
     def _locate(self, call: JointCall[Any], request: messages.Locate) -> Steps[bytes | None]:
         requests = {host: messages.Locate(self._keys(host, request.keys)) for host in self._stores}
         answers = yield from self._ask(call, requests)
@@ -362,6 +382,9 @@ _STEPS: dict[type, Callable[..., Steps[Any]]] = {
     messages.Idle: JointConnection._ask_of_leases,
     messages.Use: JointConnection._ask_of_leases,
     messages.Turn: JointConnection._turn,
+    messages.Recall: JointConnection._recall,
+    messages.Demand: JointConnection._ask_of_chunks,
+    messages.Condemn: JointConnection._ask_of_chunks,
     messages.Locate: JointConnection._locate,
     messages.Report: JointConnection._report,
     messages.Status: JointConnection._status,

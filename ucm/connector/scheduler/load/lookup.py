@@ -13,6 +13,7 @@ from ucm.connector.keys.extra_keys import ExtraKeys
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.keys.manager import OtherRoot
 from ucm.connector.layout.chunks import ChunkLayout, Span
+from ucm.connector.scheduler.load.donors import Donors
 from ucm.connector.scheduler.load.keyring import Keyring
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
@@ -70,6 +71,8 @@ class Hit:
     size: int = 0  # Bytes.
     slots: dict[Span, Slot] = field(default_factory=dict)  # Verified and leased.
     rest: list[Span] = field(default_factory=list)  # Stored, but not leased: the hit is a stream.
+    # Another prompt's chunk, verified and leased, of which only the blocks before `end` are right.
+    donated: dict[Span, Slot] = field(default_factory=dict)
     sources: dict[Span, Tier] = field(default_factory=dict)  # Of the chunks not found in memory.
 
 
@@ -84,6 +87,7 @@ class Question(NamedTuple):
     promised: int  # A prefiller is publishing the tokens up to here, so they are waited for.
     learned: Learned
     other_roots: Sequence[OtherRoot] = ()  # Under which the same chunks may be stored.
+    donors: Donors | None = None
 
 
 class Limits(NamedTuple):
@@ -150,6 +154,10 @@ class Lookup:
         """The store has answered, and the hit ends before it could."""
         return bool(self.found) and self.hit.end < self._top
 
+    def lacking(self) -> Iterator[Span]:
+        """The chunks that it has looked for in vain."""
+        yield from (span for span, tier in self._tiers.items() if not tier)
+
     def release(self) -> None:
         self._end_leases()
         self.done = True
@@ -188,6 +196,27 @@ class Lookup:
         # What was found under another root is saved again, under the engine's own.
         borrowed = [span.start for span in self.keyring.borrowed(whole)[:1]]
         self.stored = min([self._first_gap(whole), *borrowed]) if layout.full else 0
+        if self.question.donors and self.miss is MissReason.ABSENT and not self.hit.rest:
+            yield from self._lease_donor(self.question.donors)
+
+    def _lease_donor(self, donors: Donors) -> Steps:
+        """Go on into a chunk that only begins like the prompt's."""
+        layout, hit = self._layout, self.hit
+        reached = max(hit.end, self._computed)
+        start = reached // layout.chunk * layout.chunk
+        span = Span(layout.full[0], start, start + layout.chunk)
+        end, key = donors.find(self.question.chain, start, self._top, self.question.extra_keys)
+        fits = self.size([*self._slots, span]) <= self.room
+        if end <= reached or not self._worthwhile(end) or not fits:
+            return
+        call = self.connection.lease([key], max(self._deadline - runtime.now(), 0.0))
+        self.calls.append(call)
+        yield from self._wait(call, long=call.relayed)
+        if call.result and (slot := call.result[0]) and slot.length == layout.length(span):
+            slots = {each: leased for each, leased in hit.slots.items() if each.start < start}
+            sources = {each: tier for each, tier in hit.sources.items() if each.start < start}
+            sources[span], size = slot.tier, hit.size + slot.length
+            self.hit = Hit(end, size, slots, donated={span: slot}, sources=sources)
 
     def _find_ends(self, needed: list[Span]) -> Steps:
         frontier = None
@@ -227,7 +256,7 @@ class Lookup:
                 sources |= {span: self._tiers[span] for span in rest}
                 slots = {span: self._slots[span] for span in head}
                 size = sum(slot.length for slot in slots.values()) + self.size(rest)
-                self.hit = Hit(end, size, slots, rest, sources)
+                self.hit = Hit(end, size, slots, rest, sources=sources)
                 return
         self._end_leases()
 

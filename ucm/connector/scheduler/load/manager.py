@@ -12,14 +12,17 @@ from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import AsyncLoad, SyncLoad
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.load.choice import LoadChooser, Mode
+from ucm.connector.scheduler.load.donors import Donors
 from ucm.connector.scheduler.load.idle import IdleLeases
 from ucm.connector.scheduler.load.lookup import Learned, Limits, Lookup, Question
 from ucm.connector.scheduler.load.prefetch import Prefetcher
 from ucm.connector.scheduler.load.request_load import Release, RequestLoad
 from ucm.connector.scheduler.load.shared_prefix import SharedPrefixes
 from ucm.connector.scheduler.load.speeds import Speeds
+from ucm.connector.scheduler.misses.tally import Tally
 from ucm.connector.scheduler.state import Answer, Looking, Queued, RequestState, Status
 from ucm.connector.scheduler.store_link import StoreLink
+from ucm.connector.scheduler.trust.audit import Auditor
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.protocol import LEASE_SHARE, Tier
@@ -41,6 +44,8 @@ class LoadOptions(NamedTuple):
     timeout: float  # Seconds that a request may wait for storage.
     streams: bool  # A stream can fail after its promise, so vLLM must be set to recompute.
     draft_windows: Sequence["SingleTypeKVCacheManager"]  # vLLM's managers of those groups.
+    donors: Donors | None
+    auditor: Auditor | None
 
 
 class LoadManager:
@@ -52,16 +57,17 @@ class LoadManager:
         jobs: TransferJobs,
         speeds: Speeds,
         chooser: LoadChooser,
+        tally: Tally,
         options: LoadOptions,
         monitor: Monitor,
     ) -> None:
         self._layout, self._link, self._jobs, self._monitor = layout, link, jobs, monitor
-        self._keys, self._speeds, self._chooser = keys, speeds, chooser
-        self._timeout, self._may_stream, self._draft_windows = options
+        self._keys, self._speeds, self._chooser, self._tally = keys, speeds, chooser, tally
+        self._timeout, self._may_stream, self._draft_windows, self._donors, self._auditor = options
         self._shared_prefixes = SharedPrefixes(layout)
         self._prefetcher, self._idle = Prefetcher(self._prefetch), IdleLeases()
         self._lookups: dict[RequestState, Lookup] = {}  # Of requests in LOOKUP.
-        self._loads: dict[RequestLoad, dict[Tier, int]] = {}  # With their tokens by tier.
+        self._loads: dict[RequestLoad, Looking] = {}  # With what vLLM had asked.
         self._streams: dict[RequestState, RequestLoad] = {}  # Loads that have parts left.
         self._lookup_seconds, self._arrival_seconds = LOOKUP_SECONDS, ARRIVAL_SECONDS  # Left.
         self._worked_at = 0.0  # When the engine last computed, loaded, or asked about a request.
@@ -144,7 +150,7 @@ class LoadManager:
         assert self._lookups[state] not in self._idle
         load = RequestLoad(self._layout, self._lookups.pop(state), table, start, start + tokens)
         job.on_done = partial(self._end, state, load)
-        self._loads[load] = by_tier = load.tokens_by_tier()
+        self._loads[load] = looking
         moves = load.leased_moves()
         if load.streaming:
             job.work, job.on_done = AsyncLoad(moves), partial(_end_part, load, load.begin_stream())
@@ -153,7 +159,7 @@ class LoadManager:
             job.work = replace(promise, moves=moves)
         self._chooser.admitted(looking.num_asked_tokens, tokens, 0 if is_async else load.size)
         self._monitor.count(f"loads {(Mode.ASYNC if is_async else Mode.SYNC).value}")
-        return by_tier
+        return load.tokens_by_tier
 
     def skip(self, state: RequestState, looking: Looking) -> None:
         """vLLM has allocated blocks, and loads nothing into them."""
@@ -215,6 +221,8 @@ class LoadManager:
         hit = lookup.hit
         if (tokens := min(hit.end, state.request.num_tokens - 1) - computed) <= 0:
             return Answer(miss=lookup.miss)
+        if self._auditor and self._auditor.withholds(state, lookup):
+            return Answer(miss=MissReason.AUDITED)
         may_sync = self._link.registered and not hit.rest
         must_load = bool(lookup.question.promised)  # A decoder is not there to prefill.
         mode = self._chooser.choose(state, tokens, hit.size, may_sync, must_load)
@@ -225,15 +233,11 @@ class LoadManager:
     def _end(self, state: RequestState, load: RequestLoad | None, job: TransferJob) -> None:
         if load:
             load.end()
-            by_tier = self._loads.pop(load, {})
             if job.good:
                 self._speeds.loaded(load.size, job.seconds)
                 self._monitor.moved("memory", "read", load.size, runtime.now() - load.began)
-                for tier, tokens in by_tier.items():
-                    self._monitor.count(f"hit_tokens {tier.label}", tokens)
-            else:
-                miss = load.miss or MissReason.UNREADABLE
-                self._monitor.count(f"missed_tokens {miss.value}", load.num_tokens)
+            miss = None if job.good else load.miss or MissReason.UNREADABLE
+            self._tally.load_ended(state, self._loads.pop(load), load.tokens_by_tier, miss)
         if isinstance(job.work, AsyncLoad):
             if state.status is Status.LOADING:  # Unless it was aborted.
                 state.end_load(job.good)
@@ -256,9 +260,10 @@ class LoadManager:
         connection, chain = self._link.ready, state.chain
         assert connection and chain
         sizes = (state.request.num_tokens, computed, state.params.max_load_tokens, promised)
-        question = Question(
-            chain, state.extra_keys.result(), *sizes, learned, self._keys.other_roots
-        )
+        roots, donors = self._keys.other_roots, None if prefetch_room else self._donors
+        if self._auditor:
+            roots = roots + self._auditor.earlier_roots(state, promised)
+        question = Question(chain, state.extra_keys.result(), *sizes, learned, roots, donors)
         room = prefetch_room or int(connection.pool_size * LEASE_SHARE)
         streams = self._may_stream and not prefetch_room
         limits = Limits(room, streams, self._timeout, self._speeds.prefill_rate)

@@ -6,7 +6,7 @@ it goes in parts, and while the workers copy one, the store reads the next.
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 
 from ucm import runtime
@@ -31,7 +31,6 @@ class RequestLoad:
         end: int,
     ) -> None:
         self.began = runtime.now()
-        self.num_tokens = end - start
         self.miss: MissReason | None = None  # Why it has failed.
         self.size = 0  # Bytes that have gone to the workers.
         self._layout, self._lookup, self._table = layout, lookup, table
@@ -45,6 +44,7 @@ class RequestLoad:
     def streaming(self) -> bool:
         return bool(self._rest or self._parts)
 
+    @cached_property
     def tokens_by_tier(self) -> dict[Tier, int]:
         """A token counts for the slowest tier that it needed."""
         chunk = self._layout.chunk
@@ -63,7 +63,7 @@ class RequestLoad:
 
     def leased_moves(self) -> list[Move]:
         """For all that the lookup has leased."""
-        return self._moves(self._lookup.hit.slots)
+        return self._moves(self._lookup.hit.slots | self._lookup.hit.donated)
 
     def begin_stream(self) -> Release:
         self._parts[self._lookup] = self._lookup.size(self._lookup.hit.slots)
@@ -112,7 +112,7 @@ class RequestLoad:
             group, blocks = self._layout.groups[index], self._table[index]
             size, rows = group.block_tokens, group.block_rows
             start = max(first, self._start, self._layout.first_read(index, tokens))
-            stop = min(last, len(blocks) * size)
+            stop = min(last, len(blocks) * size, self._lookup.hit.end)
             if start < stop:
                 ids = blocks[start // size : -(-stop // size)]
                 position, count = (start - first) * rows // size, (stop - start) * rows // size

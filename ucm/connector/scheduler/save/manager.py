@@ -18,6 +18,7 @@ from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
 from ucm.store.catalog import salt_label
+from ucm.store.generations.record import name_of
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 
 MAX_SAVES = 1024  # Queued and under way.
@@ -86,7 +87,8 @@ class SaveManager:
         listed = len(saves.keys) // max(len(layout.full), 1) * layout.chunk
         whole = [chain.key(span) for span in layout.spans(end, layout.full, after=listed)]
         salt = state.request.cache_salt
-        labels = self._labels | {"salt": salt_label(salt)} if salt else self._labels
+        labels = self._labels | {"generation": name_of(chain.root)}
+        labels |= {"salt": salt_label(salt)} if salt else {}
         new = [
             NewChunk(chain.key(span), layout.length(span), layout.description(span, labels))
             for span in pieces

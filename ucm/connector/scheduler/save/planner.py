@@ -7,7 +7,7 @@ A *boundary* is a token at which a later request can resume. Beyond the whole ch
 attention, it needs the tail, the last window or the recurrent state that ends there.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -47,9 +47,10 @@ class SavePlanner:
         block_refs: BlockRefs,
         saves: SaveManager,
         has_drafts: bool,
+        on_computed: Callable[[RequestState, Pieces], None] | None,
     ) -> None:
         self._layout, self._manager, self._has_drafts = layout, manager, has_drafts
-        self._block_refs, self._saves = block_refs, saves
+        self._block_refs, self._saves, self._on_computed = block_refs, saves, on_computed
         self._holds: dict[RequestState, list[Hold]] = {}  # Those that are not computed yet.
         self._tentative: dict[RequestState, Hold] = {}  # The latest computed one of each request.
 
@@ -238,6 +239,8 @@ class SavePlanner:
             self._block_refs.remove(hold.pieces)
 
     def _hand_over(self, state: RequestState, pieces: Pieces | None) -> None:
+        if pieces and self._on_computed:
+            self._on_computed(state, pieces)
         if pieces is not None:  # Even with no pieces: the save marks the request's chain as used.
             self._saves.add(state, pieces)
 

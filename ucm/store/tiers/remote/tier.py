@@ -61,6 +61,7 @@ class Remote(LowerTier):
         self.dirty: dict[bytes, int | None] = {}
         self._sending: set[bytes] = set()
         self._urgent: dict[bytes, Chunk] = {}  # Chunks held until the tier has them, or fails.
+        self._condemned: dict[bytes, None] = {}  # It has these with wrong bytes.
         self._strikes = 0
         self._retry_at = self._write_at = self._opened_at = 0.0
         self._pause = RETRY_SECONDS[0]
@@ -143,6 +144,17 @@ class Remote(LowerTier):
         for key in keys:
             if key not in self._urgent:
                 self.dirty.pop(key, None)
+
+    def condemn(self, keys: Iterable[bytes]) -> None:
+        """They count as absent, so the next request saves them anew, and that replaces them."""
+        for key in keys:
+            self._condemned[key] = None
+            self._known.pop(key, None)
+            self.dirty.pop(key, None)
+            self._doubted.pop(key, None)
+            self._settle(key)
+        while len(self._condemned) > MAX_KNOWN:
+            del self._condemned[next(iter(self._condemned))]
 
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
         self._publish(chunks, new=True, urgent=urgent)
@@ -271,6 +283,8 @@ class Remote(LowerTier):
             self.refuses = bool(error)
             if not error:
                 self.chunks_written += 1
+                if not each.dropped:
+                    self._condemned.pop(key, None)
                 return self._learn([key], [each.size])
             # One that fails again, while others have got through, is too large or the like.
             if failed_at in (None, sent := self.chunks_written):
@@ -299,7 +313,7 @@ class Remote(LowerTier):
     def _learn(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
         for key, size in zip(keys, sizes, strict=True):
             self._known.pop(key, None)
-            if size:
+            if size and key not in self._condemned:
                 self._known[key] = (size, runtime.now())
         while len(self._known) > MAX_KNOWN:
             self._known.popitem(last=False)

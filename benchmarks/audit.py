@@ -1,0 +1,84 @@
+"""How far recomputed chunks lie from stored ones: by rounding, and by a wrong token. The tolerance
+of an audit must lie between the two.
+
+Run from the repository's root: python -m benchmarks.audit
+"""
+
+import argparse
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from tests.engine.offline import Offline
+from tests.engine.test_trust import run_batch
+from ucm.bench.models import DEFAULT_MODEL
+from ucm.connector.keys.hashing import Chain
+from ucm.connector.metadata import Difference
+from ucm.connector.scheduler.trust.audit import Auditor
+
+TOKENS = 300  # Of each prompt, which so has one whole chunk.
+
+
+def round_otherwise(_: object, inputs: object, output: tuple[torch.Tensor, Any]) -> tuple[Any, Any]:
+    """Stands in for another GPU kernel: a product is off by up to one in its last place."""
+    values, bias = output
+    noise = (torch.rand(values.shape) - 0.5) * torch.finfo(values.dtype).eps * 2
+    return (values.float() * (1 + noise)).to(values.dtype), bias
+
+
+def run_cases(llm: Any, batches: int) -> Iterator[str]:
+    """Yields the name of each case, once it has run."""
+    ids, choose = llm.get_tokenizer().encode(Path("LICENSE").read_text()), random.Random(0)
+    prompts = [ids[start : start + TOKENS] for start in range(0, 6 * TOKENS, TOKENS)]
+    for _ in range(batches):
+        run_batch(llm, choose.sample(prompts, choose.randint(1, 4)))
+    yield "other batches"
+
+    model = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.get_model()
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if name.endswith("_proj"):
+                stack.enter_context(module.register_forward_hook(round_otherwise))
+        for _ in range(2):
+            run_batch(llm, prompts)
+    yield "other rounding"
+
+    def of_the_stored_prompt(chain: Chain, *span: int, stream: Any = Chain._stream) -> bytes:
+        with patch.object(chain, "_tokens", prompt + list(chain._tokens[TOKENS:])):
+            return stream(chain, *span)
+
+    with patch.object(Chain, "_stream", of_the_stored_prompt):
+        for prompt in prompts * 2:
+            at = choose.randrange(256)
+            run_batch(llm, [[*prompt[:at], choose.choice(ids) + 1, *prompt[at + 1 :]]])
+    yield "one other token"
+
+
+def measure(llm: Any, batches: int) -> list[str]:
+    """In the engine's process."""
+    found: list[Difference] = []
+    lines = []
+    with patch.object(Auditor, "_judge", lambda _, audit, news: found.extend(news.values())):
+        for name in run_cases(llm, batches):
+            heads, tokens, _ = zip(*found, strict=True)
+            lines.append(
+                f"{name}, {len(found)} chunks: worst head {min(heads):.3f} to {max(heads):.3f}, "
+                f"worst token {min(tokens):.3f} to {max(tokens):.3f}"
+            )
+            found.clear()
+    return lines
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batches", type=int, default=60)
+    batches = parser.parse_args().batches
+    settings = {"cpu_size": "512MiB", "disk_size": 0, "audit_rate": 1}
+    options = {"skip_tokenizer_init": False, "max_num_batched_tokens": 200, "dtype": "bfloat16"}
+    with Offline(DEFAULT_MODEL, settings, **options) as engine:
+        print(*engine.call(measure, batches), sep="\n")

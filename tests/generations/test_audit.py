@@ -1,0 +1,78 @@
+"""Audits: chunks with a valid checksum and wrong content are caught, and right ones pass."""
+
+import pytest
+
+from tests.sim.engine import Shape
+from tests.sim.run import Simulation
+from tests.sim.test_lifecycle import faults
+from tests.sim.versions import KINDS
+from ucm.connector.scheduler.trust.audit import WARY_AUDITS
+from ucm.monitor import labelled
+from ucm.store import chunk
+
+
+def audited(sim):
+    return labelled(sim.engine.connectors[0].monitor.totals, "audited_chunks")
+
+
+def forged(data):
+    """The same chunk, with its payload in reverse and a checksum that fits."""
+    slot = memoryview(bytearray(data))
+    payload = slot[chunk.HEADER_BYTES :][: chunk.header_or_none(slot).length]
+    payload[:] = bytes(payload)[::-1]
+    chunk.seal(slot)
+    return bytes(slot)
+
+
+def forge_all(sim):
+    for file in sim.folder.glob("disk*/*/*/*.ucm"):
+        if chunk.header_or_none(data := file.read_bytes()).description["encoding"] != "cut":
+            file.write_bytes(forged(data))
+    sim.world.remote.values |= {name: forged(v) for name, v in sim.world.remote.values.items()}
+
+
+def stop_auditing(sim):
+    sim.engine.connectors[0]._scheduler.auditor._rate = 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_right_chunks_match_and_go_on_hitting(kind):
+    with Simulation(audit_rate=1) as sim:
+        sim.start(Shape(kind, tp=2))
+        sim.ask(prompt := sim.text(200))
+        assert sim.ask(prompt)[0] == {} and list(audited(sim)) == ["match"]
+        assert sim.engine.exported["missed_tokens audited"] == 199
+        stop_auditing(sim)
+        assert sim.ask(prompt)[0]["host"] >= 192
+
+
+@pytest.mark.parametrize(
+    "shape, tier",
+    [(Shape(kind), "disk") for kind in KINDS]
+    + [(Shape(), "remote"), (Shape(tp=2, hosts=2), "disk"), (Shape(pp=2), "disk")],
+)
+def test_a_wrong_chunk_with_a_valid_checksum_is_caught_and_replaced(shape, tier):
+    with Simulation(disk_slots=4000 * (tier == "disk"), remote=tier == "remote") as sim:
+        sim.start(shape)
+        sim.ask(prompt := sim.text(200))
+        sim.stop()
+        forge_all(sim)
+        sim.settings["audit_rate"] = 1
+        sim.start(shape)
+        assert sim.ask(prompt)[0] == {}
+        assert list(audited(sim)) == ["mismatch"] and faults(sim)["wrong_chunks"]
+        stop_auditing(sim)
+        # It is saved anew, and that copy is compared before it is served. The stand-in model
+        # would raise if a wrong byte reached it.
+        hits = [bool(sim.ask(prompt)[0]) for _ in range(WARY_AUDITS + 3)]
+        assert not any(hits[:WARY_AUDITS]) and hits[-1]
+        sim.settings["audit_rate"] = 0
+        sim.start(shape)
+        assert sim.ask(prompt)[0][tier] >= 192
+
+
+def test_about_that_share_of_hits_is_audited():
+    with Simulation(audit_rate="25%") as sim:
+        sim.start(Shape())
+        sim.ask(prompt := sim.text(40))
+        assert 10 <= sum(not sim.ask(prompt)[0] for _ in range(80)) <= 30

@@ -1,0 +1,281 @@
+"""Why a request missed, as its reply, the metrics and the store's status tell it."""
+
+from collections import Counter
+
+import pytest
+
+from tests.sim.engine import Shape
+from tests.sim.run import Simulation
+from tests.sim.test_lifecycle import faults
+from ucm.connector.scheduler.misses import explainer, inquiry
+from ucm.monitor import labelled
+from ucm.store import messages
+from ucm.store.history import history
+
+KINDS = ["full", "window", "only window", "mamba"]
+
+
+def explain(sim, prompt, reply=1, salt=None, **wishes):
+    """One request on an empty device. The metrics must say the same as its reply."""
+    before, sim.world.jitter = sim.engine.exported.copy(), False  # A reply waits only briefly.
+    assert sim.engine.reset()
+    name = sim.submit(prompt, reply, salt, wishes={"explain": True} | wishes)
+    sim.settle()
+    told, counted = sim.promises[name]["ucm"], sim.engine.exported - before
+    reasons, causes = labelled(counted, "missed_tokens"), labelled(counted, "absent_tokens")
+    assert reasons.pop("absent", 0) == sum(causes.values())
+    assert told["missed_tokens"] == reasons | causes
+    assert told["hit_tokens"] == labelled(counted, "hit_tokens")
+    return told
+
+
+def why(sim, prompt, **options):
+    told = explain(sim, prompt, **options)
+    return (told["miss"], told["diverged_at"]) if "diverged_at" in told else told["miss"]
+
+
+def flood(sim):
+    for _ in range(12):
+        sim.ask(sim.text(380))
+
+
+def divergences(sim):
+    return [each[1:] for each in sim.world.server.service.status.describe([]).divergences]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_prompt_its_repeat_and_its_next_turn(sim, kind):
+    sim.start(Shape(kind))
+    first = sim.text(200)
+    assert explain(sim, first)["missed_tokens"] == {"new": 199}
+    again = explain(sim, first)
+    assert again["miss"] is None and again["hit_tokens"]["memory"] >= 192
+    _, whole = sim.ask(first, 40)
+    assert why(sim, second := whole + sim.text(30)) == "new"
+    assert why(sim, second + sim.text(60)) == "new"  # The client has rewritten the reply.
+    assert not divergences(sim)
+
+
+def test_a_next_turn_is_new_although_other_chats_went_on_from_the_same_system_prompt(sim):
+    sim.start(Shape())
+    system = sim.text(100)
+    sim.ask(system + sim.text(60))
+    sim.ask(short := system + sim.text(5))
+    name = sim.submit(short + sim.text(50), wishes={"explain": True})
+    sim.settle()
+    told = sim.promises[name]["ucm"]
+    assert (told["miss"], told["device_tokens"]) == ("new", 96)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("at", [0, 5, 20, 47, 48, 150, 270])
+def test_one_changed_token_is_found_to_within_sixteen(sim, kind, at):
+    sim.start(Shape(kind))
+    sim.ask(prompt := sim.text(300))
+    prompt[at] ^= 1
+    assert why(sim, prompt) == ("changed_prefix", at // 16 * 16)
+
+
+def test_a_timestamp_of_any_length_at_the_start_stands_out_from_ordinary_questions(sim):
+    sim.start(Shape())
+    header, rules, other_rules = sim.text(3), sim.text(250), sim.text(100)
+    for length in range(4, 9):
+        sim.ask(header + sim.text(length) + rules + sim.text(20))
+        for _ in range(2):
+            sim.ask(other_rules + sim.text(101))
+    questions, (position, requests, missed, repeated) = divergences(sim)
+    assert questions == (96, 9, 9 * 104, 0)
+    assert (position, requests, missed) == (0, 4, 4 * 272 + 26) and repeated > 0.8 * missed
+
+
+@pytest.mark.parametrize("before", [0, 70])
+def test_reordered_tools(sim, before):
+    sim.start(Shape())
+    system, one, other = sim.text(before), sim.text(150), sim.text(141)
+    sim.ask(system + one + other + sim.text(9))
+    assert why(sim, system + other + one + sim.text(9)) == ("changed_prefix", before // 16 * 16)
+
+
+def test_prompts_that_share_only_a_chat_templates_header_or_repeat_themselves_are_new(sim):
+    sim.start(Shape())
+    header = sim.text(25)
+    for text in (sim.text(200), sim.text(200), sim.text(20) * 10, [7] * 200):
+        assert why(sim, header + text) == "new"
+
+
+def test_the_start_of_an_earlier_prompt_is_no_changed_prefix(sim):
+    sim.start(Shape())
+    sim.ask(prompt := sim.text(300))
+    assert why(sim, prompt[:190]) == "new"
+
+
+@pytest.mark.parametrize("length", [1, 2, 10, 16, 17, 31])
+def test_short_prompts(sim, length):
+    sim.start(Shape())
+    told = explain(sim, prompt := sim.text(length))
+    assert told["missed_tokens"] == ({"new": length - 1} if length > 1 else {})
+    assert why(sim, prompt) == ("not_saved" if 1 < length < 16 else None)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("length", [24, 200])
+def test_evicted(kind, length):
+    with Simulation(pool_slots=40, disk_slots=0) as sim:
+        sim.start(Shape(kind))
+        sim.ask(prompt := sim.text(length))
+        flood(sim)
+        assert explain(sim, prompt)["missed_tokens"] == {"evicted": length - 1}
+        assert why(sim, prompt) is None
+
+
+def test_each_part_of_a_prompt_has_its_own_cause():
+    with Simulation(pool_slots=40, disk_slots=0) as sim:
+        sim.start(Shape())
+        sim.ask(chat := sim.text(208))
+        sim.ask(document := sim.text(300))
+        flood(sim)
+        assert explain(sim, chat + sim.text(93))["missed_tokens"] == {"evicted": 208, "new": 92}
+        told = explain(sim, document[:100] + sim.text(101))
+        assert told["missed_tokens"] == {"evicted": 96, "changed_prefix": 104}
+        assert (told["miss"], told["diverged_at"]) == ("evicted", 96)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("how", ["not wanted", "paused", "no room"])
+def test_not_saved(sim, kind, how):
+    sim.start(Shape(kind))
+    sim.settle()
+    cache, prompt = sim.world.server.service.cache, sim.text(200)
+    cache.paused = {"loads", "saves"} if how == "paused" else set()
+    held = cache.memory.add(b"all", cache.memory.pool.size, bool) if how == "no room" else None
+    sim.submit(prompt, wishes={"max_offload_tokens": 0} if how == "not wanted" else None)
+    sim.drain()
+    cache.paused = set()
+    if held:
+        cache.memory.drop(held)
+        cache.memory.release(held)
+        assert faults(sim)["dropped_saves"]
+    assert explain(sim, prompt)["missed_tokens"] == {"not_saved": 199}
+
+
+def test_a_prompt_that_is_still_being_computed_is_not_saved_yet(sim):
+    sim.start(Shape(prefix_caching=False, batch_tokens=400))
+    sim.settle()
+    prompt = sim.text(100)
+    names = [sim.submit(prompt, 20, wishes={"explain": True}) for _ in range(2)]
+    sim.settle()
+    assert [sim.promises[name]["ucm"]["miss"] for name in names] == ["new", "not_saved"]
+
+
+def test_nothing_is_told_of_another_salts_prompts():
+    with Simulation(pool_slots=40, disk_slots=0) as sim:
+        sim.start(Shape())
+        sim.ask(evicted := sim.text(200), salt="a")
+        sim.ask(unsaved := sim.text(200), salt="a", wishes={"max_offload_tokens": 0})
+        flood(sim)
+        sim.ask(kept := sim.text(200), salt="a")
+        cases = [evicted, unsaved, kept[:100] + sim.text(100), sim.text(4) + kept]
+        for number, prompt in enumerate(cases):
+            for salt in (f"b{number}", None)[: 1 + (number < 3)]:
+                told = explain(sim, prompt, salt=salt, max_offload_tokens=0)
+                assert told["missed_tokens"] == {"new": len(prompt) - 1}
+                assert "diverged_at" not in told
+        assert [why(sim, prompt, salt="a") for prompt in cases] == [
+            "evicted",
+            "not_saved",
+            ("changed_prefix", 96),
+            ("changed_prefix", 0),
+        ]
+
+
+def test_engines_on_one_store_know_each_others_prompts(sim):
+    sim.start(Shape())
+    sim.ask(prompt := sim.text(200))
+    first, sim.engine = sim.engine, None
+    sim.start(Shape())
+    assert why(sim, prompt[:100] + sim.text(100)) == ("changed_prefix", 96)
+    second, sim.engine = sim.engine, first
+    assert why(sim, prompt[:100] + sim.text(100)) == ("changed_prefix", 96)
+    assert divergences(sim) == [(96, 2, 206, 0)] and second is not first
+
+
+@pytest.mark.parametrize("max_age, cause", [(0, ("changed_prefix", 96)), (9000, "new")])
+def test_the_history_outlasts_a_killed_store_on_its_disk_unless_chunks_must_age(max_age, cause):
+    with Simulation(max_age=max_age) as sim:
+        sim.start(Shape())
+        sim.ask(prompt := sim.text(200))
+        sim.world.run_for(history.WRITE_SECONDS + 1)
+        sim.start(Shape())
+        sim.world.run_for(1)
+        assert why(sim, prompt[:100] + sim.text(100)) == cause
+        told = explain(sim, prompt)
+        assert told["hit_tokens"] == {"memory": 96, "disk": 103} and told["waited_seconds"] > 0
+
+
+def test_a_long_prompt_is_told_in_parts_over_several_steps(sim, monkeypatch):
+    monkeypatch.setattr(inquiry, "PART_TOKENS", 48)
+    monkeypatch.setattr(explainer, "STEP_SECONDS", 0)
+    sim.start(Shape())
+    sim.ask(prompt := sim.text(384), wishes={"max_offload_tokens": 64})
+    assert explain(sim, prompt)["missed_tokens"] == {"not_saved": 319}
+    assert why(sim, prompt[:250] + sim.text(130)) == ("changed_prefix", 240)
+
+
+def test_the_other_reasons_are_told_too(sim):
+    sim.start(Shape(recomputes=True))
+    sim.ask(prompt := sim.text(200))
+    assert why(sim, prompt, max_load_tokens=0) == "not_wanted"
+    sim.fail_load()
+    told = explain(sim, prompt)
+    assert (told["miss"], told["hit_tokens"]) == ("unreadable", {})
+    sim.world.server.service.cache.paused = {"loads"}
+    assert why(sim, prompt) == "paused"
+
+
+def test_a_hit_tells_the_history_nothing_and_a_miss_only_after_its_first_step(sim, monkeypatch):
+    sent, send = [], inquiry.Inquiry.send
+    monkeypatch.setattr(inquiry.Inquiry, "send", lambda *args: sent.append(send(*args)))
+    sim.start(Shape())
+    name = sim.submit(prompt := sim.text(100), 3)
+    while not sim.replies[name][2]:
+        assert not sent
+        sim.step()
+    sim.settle()
+    assert sim.ask(prompt)[0] == {"host": 99} and len(sent) == 1 and not sim.promises[name]
+
+
+def test_a_reply_waits_only_briefly_for_a_store_that_has_stopped(sim, monkeypatch):
+    def stop_first(*args, send=inquiry.Inquiry.send):
+        sim.world.server.stopped_until = sim.world.time + 3
+        send(*args)
+
+    monkeypatch.setattr(inquiry.Inquiry, "send", stop_first)
+    sim.start(Shape())
+    sim.settle()
+    began, name = sim.world.time, sim.submit(sim.text(100), wishes={"explain": True})
+    while sim.replies:
+        sim.step()
+    assert sim.promises[name]["ucm"]["miss"] == "absent" and sim.world.time - began < 1
+    sim.settle()
+
+
+def test_an_older_store_costs_only_the_cause(sim, monkeypatch):
+    sim.start(Shape())
+    monkeypatch.delitem(messages._BY_NAME, "recall")
+    for _ in range(3):
+        name = sim.submit(prompt := sim.text(100), wishes={"explain": True})
+        sim.settle()
+        assert sim.promises[name]["ucm"]["missed_tokens"] == {"absent": 99}
+    assert sim.ask(prompt)[0] == {"host": 99}
+    assert sim.world.server.service.monitor.faults == Counter(refused_calls=1)
+
+
+@pytest.mark.parametrize(
+    "given, told, bad",
+    [("true", True, 0), (1.0, True, 0), (False, False, 0), ("False", False, 0), ([1], False, 1)],
+)
+def test_explain_as_clients_and_routers_write_it(sim, given, told, bad):
+    sim.start(Shape())
+    name = sim.submit(sim.text(40), wishes={"explain": given})
+    sim.settle()
+    assert bool(sim.promises[name]) == told and faults(sim)["bad_params"] == bad

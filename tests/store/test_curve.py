@@ -1,0 +1,30 @@
+"""The store's estimates of other sizes, from a sample of keys."""
+
+import pytest
+
+from benchmarks.curve import errors
+from ucm.simulation import traffic
+from ucm.store.eviction import curve
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["agents", "documents"])
+def test_each_estimate_is_within_three_points_of_a_replay(kind):
+    rows = list(errors(traffic.generate(kind, requests=3000), 2000, 8000))
+    assert max(abs(error) for *_, error in rows) < 0.03
+    assert max(rate for _, rate, _ in rows) > min(rate for _, rate, _ in rows) + 0.1
+
+
+def test_it_keeps_only_a_sample_and_forgets_old_requests(monkeypatch):
+    monkeypatch.setattr("ucm.runtime.now", lambda: now)
+    now = 0
+    estimates = curve.Curve(50_000, 4_000_000)
+    keys = [(n * 0x9E3779B97F4A7C15 % 2**64).to_bytes(32, "little") for n in range(20_000)]
+    keys = [key[7::-1] + key[8:] for key in keys]
+    for wait, rate in ((0, 0), (0, 0.5), (20 * curve.HALF_LIFE, 1)):
+        now += wait
+        estimates.ask(keys, len(keys), len(keys))
+        estimates.use(keys, [], 1, lambda _: 1)
+        if rate:
+            assert estimates.rates()["memory"]["1"] == pytest.approx(rate, abs=0.001)
+    assert len(estimates._tiers["memory"].by_times[4].kept) < 300

@@ -1,0 +1,1 @@
+"""What a store remembers of earlier prompts, so that its engines can say why a request missed."""
