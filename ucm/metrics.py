@@ -1,11 +1,13 @@
 """UCM's Prometheus metrics. docs/operations.md describes them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ucm.monitor import Readings, labelled
+
+T = TypeVar("T")
 
 TIERS = {"tier": ("memory", "disk", "remote")}
 OPERATIONS = {"operation": ("read", "write")}
@@ -105,11 +107,11 @@ class Exporter:
                 self._child(" ".join([name, *values]), engine)
 
     def observe(self, readings: Readings, engine: Sequence[object] = ()) -> None:
-        for series, count in readings.counts.items():
+        for series, count in _known(readings.counts):
             self._child(series, engine).inc(count)
-        for series, level in readings.levels.items():
+        for series, level in _known(readings.levels):
             self._child(series, engine).set(level)
-        for series, times in readings.times.items():
+        for series, times in _known(readings.times):
             child = self._child(series, engine)
             for seconds in times:
                 child.observe(seconds)
@@ -119,6 +121,11 @@ class Exporter:
         labels = METRICS[name].labels
         values = [*(() if "store" in labels else engine), *series.split(" ", len(labels))[1:]]
         return self.families[name].labels(*values) if values else self.families[name]
+
+
+def _known(by_series: Mapping[str, T]) -> Iterator[tuple[str, T]]:
+    """A newer store may have more metrics than this engine."""
+    return (item for item in by_series.items() if item[0].partition(" ")[0] in METRICS)
 
 
 def summarize(counts: Mapping[str, int]) -> str:

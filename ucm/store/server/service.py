@@ -49,6 +49,8 @@ class Session:
     holds: dict[int, Lease | Reservation] = field(default_factory=dict)  # By the id of their call.
     heard_at: float = 0.0  # When its last message came.
     is_engine: bool = False
+    # Its engine has shown that it knows this metric. An older one dies of any that it does not.
+    takes_estimates: bool = False
     awaited: list[str] = field(default_factory=list)  # What its engine is not ready without.
     hosts: dict[str, TierStatuses] = field(default_factory=dict)  # If its engine spans several.
     finding: int = 0  # Finds and probes that are not answered yet.
@@ -213,6 +215,7 @@ class Service:
                 cache.finish(chain, ends, tokens)
                 self._curve.use(chain, ends, tokens, cache.size_of)
             case messages.Demand(keys, covered, asked):
+                session.takes_estimates = True
                 self._curve.ask(keys, covered, asked)
                 reply(None)
             case messages.Recall():
@@ -230,7 +233,8 @@ class Service:
                 reply(cache.locate(keys))
             case messages.Report(counts):
                 session.is_engine = True
-                reply(Reported(self.status.exchange(counts), cache.flushed()))
+                readings = self.status.exchange(counts, session.takes_estimates)
+                reply(Reported(readings, cache.flushed()))
             case messages.Awaits(what):
                 session.is_engine, session.awaited = True, what
             case messages.Hosts(tiers):

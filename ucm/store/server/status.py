@@ -36,14 +36,14 @@ class Status:
     def tick(self) -> None:
         if self.exporter and runtime.now() >= self._export_at:
             self._export_at = runtime.now() + EXPORT_SECONDS
-            self.exporter.observe(self._take())
+            self.exporter.observe(self._take(with_estimates=True))
 
-    def exchange(self, counts: dict[str, int]) -> Readings:
+    def exchange(self, counts: dict[str, int], with_estimates: bool) -> Readings:
         """An engine's new counts, for the store's."""
         for series, count in counts.items():
             if len(series) < 80 and (series in self._engines or len(self._engines) < MAX_SERIES):
                 self._engines[series] = max(0, min(self._engines[series] + count, 1 << 62))
-        return Readings() if self.exporter else self._take()
+        return Readings() if self.exporter else self._take(with_estimates)
 
     def describe(self, engines: list[list[str]]) -> StoreStatus:
         """`engines` has, for each one, what it waits for."""
@@ -66,7 +66,7 @@ class Status:
         lower = {tier.label: each.status() for tier, each in self._cache.lower.items()}
         return {"memory": TierStatus(True, True, pool.used, pool.size), **lower}
 
-    def _take(self) -> Readings:
+    def _take(self, with_estimates: bool) -> Readings:
         levels: dict[str, float] = {f"paused {w}": int(w in self._cache.paused) for w in PAUSABLE}
         levels["pinned_bytes"] = self._pinned.size
         for name, tier in self._describe_tiers().items():
@@ -75,7 +75,7 @@ class Status:
             if tier.used is not None and tier.capacity is not None:
                 levels[f"tier_used_bytes {name}"] = tier.used
                 levels[f"tier_capacity_bytes {name}"] = tier.capacity
-        for name, rates in self._curve.rates().items():
+        for name, rates in self._curve.rates().items() if with_estimates else ():
             levels |= {f"estimated_hit_rate {name} {times}": rate for times, rate in rates.items()}
         readings = self._monitor.take()
         readings.levels = {f"{series} {self._label}": level for series, level in levels.items()}
