@@ -20,6 +20,12 @@ os.environ.setdefault("HF_HOME", os.path.join(_home, "huggingface"))
 os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(_home, "vllm"))
 
 
+def pytest_collection_modifyitems(items):
+    """Engines need both cores, so they come last. The tests before them mostly wait, which leaves
+    a core to those that scripts/test runs beside them."""
+    items.sort(key=lambda item: bool(item.get_closest_marker("engine")))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
