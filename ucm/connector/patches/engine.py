@@ -38,6 +38,11 @@ class Engine:
         policy = getattr(transfer_config, "kv_load_failure_policy", None)
         return not compat.IS_LEGACY and policy == "recompute"
 
+    @property
+    def place(self) -> int:
+        """Of the connector, in the order in which a MultiConnector asks those within it."""
+        return _family(self.scheduler.connector).index(self._connector)
+
     def wake(self, seconds: float = 0.0) -> None:
         """Have an idle engine ask again whether there is work, after so many seconds. Any thread
         may call this. An engine within its user's process has no loop that could be woken."""
@@ -53,8 +58,7 @@ class Engine:
 
     def on_connectors(self, method: str, *args: object) -> list[Any]:
         """Call a method of this connector's other half, on every rank that has one."""
-        index = _family(self.scheduler.connector).index(self._connector)
-        results = self.on_workers(_call_connector, index, method, args)
+        results = self.on_workers(_call_connector, self.place, method, args)
         return [result for result in results if result is not None]
 
     def before_worker_calls(self, callback: Callable[[], None]) -> None:

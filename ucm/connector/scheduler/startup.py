@@ -155,8 +155,8 @@ class Startup:
         events = EventsTracker(layout, manager) if has_events else None
 
         # A MultiConnector may hold several of these connectors.
-        connectors = vars(manager).setdefault("_ucm_connectors", [])
-        connectors.append(states)
+        connectors = vars(manager).setdefault("_ucm_connectors", {})
+        connectors[self._engine.place] = states
         tally = Tally(layout, keys, link, connectors, labels["model"], monitor)
 
         refs, auditor = BlockRefs(manager.block_pool), None

@@ -1,7 +1,7 @@
 """Counts each token that vLLM asks for once, as a hit or under the cause of its miss, and tells a
 request that wants to know."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,8 +19,8 @@ from ucm.monitor import Monitor
 from ucm.store import messages
 from ucm.store.protocol import Divergence, Tier
 
-# The requests of each UCM connector in one engine, by id. The connectors are in vLLM's order.
-Connectors = Sequence[Mapping[str, RequestState]]
+# The requests of each UCM connector in one engine: by the connector's place, and the request's id.
+Connectors = Mapping[int, Mapping[str, RequestState]]
 
 # With these, a connector had chunks that would have made the hit longer.
 _HAD_MORE = (MissReason.SLOW, MissReason.TOO_LARGE, MissReason.UNREADABLE)
@@ -121,7 +121,7 @@ class Tally:
         if len(self._connectors) == 1 or own.agreed:
             return
         lookings = []
-        for states in self._connectors:
+        for _, states in sorted(self._connectors.items()):
             other = states.get(state.request.request_id)
             phase = own if other is state else other and other.phase
             if isinstance(phase, Looking):
