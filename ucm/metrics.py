@@ -128,7 +128,7 @@ def _known(by_series: Mapping[str, T]) -> Iterator[tuple[str, T]]:
     return (item for item in by_series.items() if item[0].partition(" ")[0] in METRICS)
 
 
-def summarize(counts: Mapping[str, int]) -> str:
+def summarize(counts: Mapping[str, int], in_detail: bool = False) -> str:
     """For a log line, or `ucm status`."""
 
     def listed(name: str) -> str:
@@ -141,7 +141,7 @@ def summarize(counts: Mapping[str, int]) -> str:
         f"{hit / asked:.1%} of {asked:,} tokens hit; "
         f"hits: {listed('hit_tokens')}; misses: {listed('missed_tokens')}"
     )
-    for name in ("absent", "resumed"):
+    for name in ("absent", "resumed") if in_detail else ():
         if labelled(counts, series := f"{name}_tokens"):
             summary += f"; {name}: {listed(series)}"
     return summary

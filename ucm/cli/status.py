@@ -88,7 +88,7 @@ def _describe(name: str, status: StoreStatus | StoreError) -> Iterator[str]:
         return
     uptime = format_time(status.uptime_seconds)
     yield f"{name}: pid {status.pid}, up {uptime}, engines: {status.engines}"
-    yield f"  {summarize(status.totals)}"
+    yield f"  {summarize(status.totals, in_detail=True)}"
     for awaited in status.awaited:
         yield f"  an engine is not ready: it waits for {', and '.join(awaited)}"
     for label, tier in status.tiers.items():
