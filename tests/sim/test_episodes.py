@@ -122,7 +122,7 @@ DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
         (commits_at_the_first_rank, {}, "WrongBytes"),
         (swallows_a_failed_synchronous_load, FAILED_LOADS, "WrongBytes"),
         (overlooks_new_weights, UPDATES, "WrongBytes"),
-        (keeps_the_blocks_of_an_aborted_request, {}, "a block leaked"),
+        (keeps_the_blocks_of_an_aborted_request, {"faults": []}, "a block leaked"),
         (keeps_the_lease_of_a_cancelled_request, {"faults": []}, "a lease leaked|stuck"),
     ],
 )
