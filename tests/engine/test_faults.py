@@ -16,6 +16,7 @@ import torch
 
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_serve import ask
+from tests.hanging import hang
 from tests.waiting import until
 from ucm.bench.engine import Engine
 from ucm.bench.ttft import find_store, store_of
@@ -148,8 +149,8 @@ def test_a_folder_that_was_removed_comes_back(engine, folder):
 
 def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(engine, folder):
     prompt, cold, chunks = on_disk_alone(engine, folder)
-    aside = chunks[0].rename(folder / "aside")
-    os.mkfifo(chunks[0])  # Opening it blocks, as on a mount that hangs.
+    (aside := folder / "aside").hardlink_to(chunks[0])
+    hang(chunks[0])
     answer, loaded = ask(engine, prompt)
     assert not loaded and close(answer, cold)
     assert "UCM leaves the disk out" in engine.log.read_text()

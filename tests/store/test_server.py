@@ -15,6 +15,7 @@ import pytest
 import zmq
 
 from tests import systems
+from tests.hanging import hang
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, StoreError, connection, handshake, messages, protocol
@@ -218,8 +219,7 @@ def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(start, capfd):
         assert store.put("fine", value(1))
     with start(load_timeout=60) as store:
         until(lambda: store.stats()["disk_used"] > 200_000)
-        file.unlink()
-        os.mkfifo(file)  # Opening it blocks, as on a frozen mount.
+        hang(file)
         assert store.get("hangs") is None
         assert store.stats()["disk_hangs"] == 1 and store.find(["fine"]) == [None]
         assert store.put("meanwhile", b"x") and store.get("meanwhile") == b"x"
