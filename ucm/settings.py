@@ -54,6 +54,9 @@ class Settings:
     trace_size: int = 1 << 30
     audit_rate: float = 0.0
     earlier_generation: str = ""
+    key_file: str = ""
+    tenant_share: float = 0.0
+    disk_writes_per_day: int = 0
 
 
 def read_settings(given: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
@@ -254,6 +257,18 @@ def _share(value: object) -> float:
     return share
 
 
+def _key_file(value: object) -> str:
+    if isinstance(value, str) and re.fullmatch("[0-9a-fA-F]{32,}", value.strip()):
+        raise ValueError("takes the path of a file, and not a key")
+    return _file(value)
+
+
+def _tenant_share(value: object) -> float:
+    if 0 < (share := _share(value)) < 0.01:
+        raise ValueError(f'{value!r} is less than 1%; write it like "50%"')
+    return share
+
+
 def parse_generation(value: object) -> str:
     if not re.fullmatch("[0-9a-f]{8}", name := _text(value).strip().lower()):
         raise ValueError(f"{name!r:.80} is not eight hex digits as text, as `ucm ls` shows them")
@@ -288,6 +303,9 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "max_age": parse_time,
     "pin_size": _size,
     "max_pin_time": parse_time,
+    "key_file": _key_file,
+    "tenant_share": _tenant_share,
+    "disk_writes_per_day": _size,
     "server": _socket,
     "chunk_tokens": _tokens,
     "checkpoint_tokens": _tokens,

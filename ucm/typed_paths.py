@@ -30,7 +30,7 @@ def folders(text: str) -> list[str]:
         named, refusal = _folders(_unquoted(text)), None
     except ValueError as error:
         named, refusal = [], error
-    if named != [text] and any(Path(os.path.expanduser(text)).glob("v1/*/*.ucm")):
+    if named != [text] and any(Path(os.path.expanduser(text)).glob("v1*/*/*.ucm")):
         return [text]
     if refusal:
         raise refusal

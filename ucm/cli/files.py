@@ -32,8 +32,10 @@ from ucm.settings import (
 )
 from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import Choice, Entry
+from ucm.store.chunk import UnknownKey
 from ucm.store.generations import files as generations
 from ucm.store.history import history
+from ucm.store.key_file import open_codec
 from ucm.store.protocol import MAX_KEYS, StoreStatus
 from ucm.store.running import StoreEnded
 from ucm.store.tiers.remote import backends
@@ -55,6 +57,7 @@ def add_to(commands: Commands) -> None:
 
     ls = add("ls", "list what the disk holds, by model, namespace and generation", _ls)
     verify = add("verify", "check every chunk on disk; exits with 1 if damage remains", _verify)
+    add_settings(verify, "key_file")
     verify.add_argument("--repair", action="store_true", help="delete the damaged chunks")
     about = "delete chunks from the disk and from running stores: all, or those that fit every flag"
     clear = add("clear", about, _clear)
@@ -74,7 +77,7 @@ class Target:
     the default folder, and every running store with its own."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        given = ("disk_path", "config_file", "remote_url")
+        given = ("disk_path", "config_file", "remote_url", "key_file")
         self.settings = read_settings({name: getattr(arguments, name, None) for name in given})
         folders, url = list(self.settings.disk_path or ()), self.settings.remote_url
         for folder in folders:
@@ -145,12 +148,20 @@ def _ls(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    target = Target(arguments)
+    def check(entry: Entry) -> str | None:
+        try:
+            return catalog.damage(entry, codec)
+        except UnknownKey:
+            without_key.append(entry.key)
+            return None
+
+    target, without_key = Target(arguments), list[bytes]()
+    codec = open_codec(target.settings.key_file)
     entries, damaged, count, size = target.entries(tidy=arguments.repair), [], 0, 0
     with ThreadPoolExecutor(VERIFY_THREADS) as threads:
         while batch := list(islice(entries, 16 * VERIFY_THREADS)):
             count, size = count + len(batch), size + sum(entry.size for entry in batch)
-            causes = zip(batch, threads.map(catalog.damage, batch), strict=True)
+            causes = zip(batch, threads.map(check, batch), strict=True)
             damaged += [(entry, cause) for entry, cause in causes if cause]
     if arguments.repair:
         for entry, _ in damaged:
@@ -160,9 +171,12 @@ def _verify(arguments: argparse.Namespace) -> int:
     lines = [f"{entry.path}: {cause}" for entry, cause in damaged]
     lines.append(f"Checked {count:,} chunks, {format_size(size)}: {len(damaged):,} damaged.")
     lines[-1] += outcome * bool(damaged)
+    if without_key:
+        lines.append(f"{len(without_key):,} are under keys that --key-file has not given.")
+        lines[-1] += " Their checksums are right, but they could be forged."
     files = [{"path": entry.path, "cause": cause} for entry, cause in damaged]
     result = {"chunks": count, "bytes": size, "damaged": files, "repaired": arguments.repair}
-    show(arguments, result, lines)
+    show(arguments, result | {"without_key": len(without_key)}, lines)
     return PROBLEM if damaged and not arguments.repair else 0
 
 

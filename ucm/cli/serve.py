@@ -16,7 +16,8 @@ def add_to(commands: Commands) -> None:
     about = "serve /metrics there, on 127.0.0.1 unless a host is named"
     parser.add_argument("--metrics", type=_address, metavar="[HOST:]PORT", help=about)
     add_settings(parser, "cpu_size", "disk_path", "disk_size", "remote_url")
-    add_settings(parser, "max_age", "pin_size", "max_pin_time", "config_file")
+    add_settings(parser, "max_age", "pin_size", "max_pin_time")
+    add_settings(parser, "key_file", "tenant_share", "disk_writes_per_day", "config_file")
 
 
 def _address(text: str) -> tuple[str, int]:

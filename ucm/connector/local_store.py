@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ucm.connector import compat
 from ucm.settings import SettingError, Settings
 from ucm.store import handshake
-from ucm.store.config import DeviceCache, size_tiers
+from ucm.store.config import DeviceCache, check_shared, size_tiers
 from ucm.store.connection import Channel, Wire
 from ucm.store.protocol import StoreError
 
@@ -32,8 +32,7 @@ class LocalStore:
     ) -> None:
         self._tiers = None
         if settings.server:
-            if settings.max_age:  # To ignore it would keep data for longer than was meant.
-                raise SettingError("UCM setting max_age: with `server`, give it to `ucm serve`")
+            check_shared(settings)
             _check_version(settings.server)
         else:
             device_cache = DeviceCache(*compat.device_cache(config, cache_config))

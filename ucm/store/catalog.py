@@ -7,13 +7,15 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple, cast
 
 from ucm.store import chunk
 from ucm.store.protocol import StoreError
-from ucm.store.tiers.disk.files import ChunkFiles
+from ucm.store.tiers.disk.files import read_start, walk
 from ucm.store.tiers.remote import backends
-from ucm.store.tiers.remote.tier import TIMEOUT, name_of
+from ucm.store.tiers.remote.tier import TIMEOUT
 
 MAX_LABEL_BYTES = 512
 
@@ -68,15 +70,18 @@ class Entry(NamedTuple):
         """Without a header, its last use is all that is known."""
         return self.header.created_ns if self.header else self.used_ns
 
+    @property
+    def is_encrypted(self) -> bool:
+        return Path(self.path).parents[1].name == chunk.FOLDERS[chunk.ENCRYPTED_MAGIC]
+
 
 def entries(folders: Sequence[str], tidy: bool = False) -> Iterator[Entry]:
     """With `tidy`, it also removes what dead writers have left."""
-    for _, key, file in ChunkFiles(folders).walk(tidy) if folders else ():
+    both = [os.path.join(folder, name) for folder in folders for name in chunk.FOLDERS.values()]
+    for _, key, file in walk(both, tidy):
         start, failure = b"", None
         try:
-            with open(file.path, "rb", buffering=0) as opened:
-                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
-                start = opened.read(chunk.HEADER_BYTES)
+            start = read_start(file.path)
         except OSError as error:
             failure = error
         try:
@@ -86,8 +91,9 @@ def entries(folders: Sequence[str], tidy: bool = False) -> Iterator[Entry]:
         yield Entry(file.path, key, stat.st_size, stat.st_mtime_ns, header, failure)
 
 
-def damage(entry: Entry) -> str | None:
-    """What is wrong with a file, read from the drive and not from the page cache."""
+def damage(entry: Entry, codec: chunk.Codec) -> str | None:
+    """What is wrong with a file, read from the drive and not from the page cache. Raises
+    UnknownKey for one whose checksum is right, and that `codec` cannot decrypt."""
     if isinstance(entry.failure, PermissionError):  # It may be sound, and must not be deleted.
         raise entry.failure
     if not entry.header:
@@ -97,9 +103,13 @@ def damage(entry: Entry) -> str | None:
     try:
         with open(entry.path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            data = file.read(entry.size + 1)
+            data = memoryview(bytearray(entry.size + 1))
+            data = data[: file.readinto(data)]
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        chunk.verify(memoryview(data), entry.key)
+        if entry.is_encrypted and codec is chunk.PLAIN:
+            chunk.verify(data, entry.key, chunk.ENCRYPTED_MAGIC)
+            raise chunk.UnknownKey
+        (codec if entry.is_encrypted else chunk.PLAIN).decode(data, entry.key)
     except FileNotFoundError:
         pass
     except (OSError, chunk.Damaged) as error:
@@ -113,9 +123,10 @@ def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[byte
         tier = backends.find_tier(url).load()(url, TIMEOUT)
         if not hasattr(tier, "starts"):
             raise ValueError("it cannot list what it holds")
-        for name, start in tier.starts(name_of(b""), chunk.HEADER_BYTES):
+        found = (tier.starts(f"{each}/", chunk.HEADER_BYTES) for each in chunk.FOLDERS.values())
+        for name, start in chain.from_iterable(found):
             header = chunk.header_or_none(start)
-            if (key := re.fullmatch(r"v\d+/([0-9a-f]{64})", name)) and choice.takes(header):
+            if (key := re.fullmatch(r"[^/]+/([0-9a-f]{64})", name)) and choice.takes(header):
                 if not pretend:
                     tier.delete([name])
                 yield bytes.fromhex(key[1]), chunk.slot_size(header.length) if header else 0

@@ -1,7 +1,8 @@
-"""The chunk format. A chunk's slot in the pool is byte for byte its file; see docs/formats.md."""
+"""The chunk format. A chunk's slot in the pool is byte for byte its file, unless that is
+encrypted; see docs/formats.md."""
 
 import struct
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -9,13 +10,16 @@ import xxhash
 
 VERSION = 1
 MAGIC = b"UCMCHUNK"
+ENCRYPTED_MAGIC = b"UCMCRYPT"
+# By magic: the folder of such chunks, and the start of their names in a remote tier.
+FOLDERS = {MAGIC: f"v{VERSION}", ENCRYPTED_MAGIC: f"v{VERSION}-encrypted"}
 KEY_BYTES = 32
 ALIGNMENT = 4096  # What O_DIRECT asks of addresses and lengths, on any device.
 HEADER_BYTES = ALIGNMENT
 
 # Magic, checksum, version, bytes of description, bytes of payload, key, time of creation.
 _FIELDS = struct.Struct("<8s16sIIQ32sQ")
-_CHECKSUM = slice(8, 24)
+CHECKSUM = slice(8, 24)
 _DESCRIPTION = msgspec.msgpack.Decoder(dict[str, object])
 MAX_DESCRIPTION_BYTES = HEADER_BYTES - _FIELDS.size
 
@@ -24,11 +28,36 @@ class Damaged(Exception):
     """The bytes are not the chunk that was asked for."""
 
 
+class UnknownKey(Exception):
+    """The chunk may be sound, but this store cannot decrypt it."""
+
+
 class Header(NamedTuple):
     key: bytes
     length: int
     created_ns: int
     description: dict[str, object]
+
+
+class Codec:
+    """Turns a slot into the bytes that a lower tier keeps, and back. Both have the same size."""
+
+    magic = MAGIC
+
+    @property
+    def folder(self) -> str:
+        return FOLDERS[self.magic]
+
+    def encode(self, slot: memoryview) -> AbstractContextManager[memoryview]:
+        seal(slot)
+        return nullcontext(slot)
+
+    def decode(self, slot: memoryview, key: bytes) -> Header:
+        """In place. Raises Damaged or UnknownKey."""
+        return verify(slot, key, self.magic)
+
+
+PLAIN = Codec()
 
 
 def slot_size(length: int) -> int:
@@ -51,14 +80,20 @@ def copy(slot: memoryview, value: memoryview) -> None:
 
 
 def seal(slot: memoryview) -> None:
-    slot[_CHECKSUM] = _checksum(slot)
+    slot[CHECKSUM] = _checksum(slot)
 
 
-def verify(slot: memoryview, key: bytes) -> Header:
+def description_end(slot: memoryview) -> int:
+    return _FIELDS.size + int(_FIELDS.unpack_from(slot)[3])
+
+
+def verify(slot: memoryview, key: bytes, magic: bytes = MAGIC) -> Header:
     header = _read_header(slot)
+    if slot[: len(magic)] != magic:
+        raise Damaged("it is encrypted" if magic == MAGIC else "it is not encrypted")
     if len(slot) != slot_size(header.length):
         raise Damaged("its size differs from its header's")
-    if slot[_CHECKSUM] != _checksum(slot):
+    if slot[CHECKSUM] != _checksum(slot):
         raise Damaged("its checksum does not match")
     if header.key != key:
         raise Damaged("it holds another chunk")
@@ -77,7 +112,7 @@ def _read_header(start: bytes | memoryview) -> Header:
     if len(start) < HEADER_BYTES:
         raise Damaged("it is cut short")
     magic, _, version, described, length, key, created_ns = _FIELDS.unpack_from(start)
-    if magic != MAGIC or version != VERSION:
+    if magic not in FOLDERS or version != VERSION:
         raise Damaged(f"it is not in chunk format {VERSION}")
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
         encoded = start[_FIELDS.size : HEADER_BYTES][:described]
@@ -87,5 +122,5 @@ def _read_header(start: bytes | memoryview) -> Header:
 
 def _checksum(slot: memoryview) -> bytes:
     hasher = xxhash.xxh3_128()
-    hasher.update(slot[_CHECKSUM.stop :])  # update() releases the interpreter lock.
+    hasher.update(slot[CHECKSUM.stop :])  # update() releases the interpreter lock.
     return hasher.digest()

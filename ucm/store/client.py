@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Literal, TypeVar, cast
 
 import msgspec
@@ -12,7 +13,7 @@ from ucm import runtime
 from ucm.settings import read_settings
 from ucm.store import handshake, messages, protocol
 from ucm.store.catalog import label
-from ucm.store.config import size_tiers
+from ucm.store.config import check_shared, size_tiers
 from ucm.store.connection import Connection, Wire
 from ucm.store.protocol import NewChunk, StoreError, Tier
 
@@ -32,6 +33,8 @@ class Client:
 
     def __init__(self, **settings: object) -> None:
         parsed = read_settings(settings)
+        if parsed.server:  # A client has always been allowed a max_age.
+            check_shared(replace(parsed, max_age=0))
         self._timeout = parsed.load_timeout
         self._namespace = hashlib.sha256(b"ucm client 1 " + parsed.namespace.encode()).digest()
         self._description = msgspec.msgpack.encode(

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from ucm import runtime
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import host
-from ucm.store.tiers.disk.files import ChunkFiles
+from ucm.store import chunk, host
+from ucm.store.key_file import open_codec
+from ucm.store.tiers.disk.files import ChunkFiles, walk
 from ucm.store.tiers.remote import backends
 
 log = logging.getLogger("vllm.ucm")
@@ -41,11 +42,15 @@ class Tiers:
     pin_size: int = 0
     max_pin_time: float = 0.0
     threads: int = 0  # Reads at a time, and writes, in place of each tier's own. For benchmarks.
+    key_file: str = ""
+    tenant_share: float = 0.0
+    disk_writes_per_day: int = 0
 
     def __str__(self) -> str:
         disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
         local = f"memory {format_size(self.cpu_size)}, disk {disk if self.disk_path else 'off'}"
-        return f"{local}, remote {backends.public(self.remote_url)}" if self.remote_url else local
+        remote = f", remote {backends.public(self.remote_url)}" if self.remote_url else ""
+        return local + remote + ", encrypted" * bool(self.key_file)
 
 
 def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> Tiers:
@@ -78,8 +83,20 @@ def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> T
             format_size(device_cache.size),
         )
     lifetimes = (settings.max_age, settings.pin_size, settings.max_pin_time)
-    folders, quota = _size_disk(settings)
-    return Tiers(cpu_size, folders, quota, url, *lifetimes)
+    folders, quota = _size_disk(settings, open_codec(settings.key_file))
+    return Tiers(
+        *(cpu_size, folders, quota, url, *lifetimes),
+        key_file=settings.key_file,
+        tenant_share=settings.tenant_share,
+        disk_writes_per_day=settings.disk_writes_per_day,
+    )
+
+
+def check_shared(settings: Settings) -> None:
+    """For a client of `ucm serve`. To ignore these would keep data as was not meant."""
+    for name in ("max_age", "key_file"):
+        if getattr(settings, name):
+            raise SettingError(f"UCM setting {name}: with `server`, give it to `ucm serve`")
 
 
 def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
@@ -94,12 +111,12 @@ def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
     return size // MIB * MIB
 
 
-def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
+def _size_disk(settings: Settings, codec: chunk.Codec) -> tuple[tuple[str, ...], int]:
     if settings.disk_size == 0:
         return (), 0
     folders = settings.disk_path or (str(cache_home()),)
     try:
-        quota = runtime.spawn(lambda: _open_folders(folders)).result(FOLDER_TIMEOUT)
+        quota = runtime.spawn(lambda: _open_folders(folders, codec)).result(FOLDER_TIMEOUT)
     except (OSError, FutureTimeout) as error:
         cause = str(error) or f"{', '.join(folders)} did not answer in {FOLDER_TIMEOUT:g} s"
         if settings.disk_path or settings.disk_size:
@@ -109,7 +126,7 @@ def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
     return folders, settings.disk_size or quota
 
 
-def _open_folders(folders: tuple[str, ...]) -> int:
+def _open_folders(folders: tuple[str, ...], codec: chunk.Codec) -> int:
     """Create the folders, and return the default quota."""
     if len(set(map(os.path.realpath, folders))) < len(folders):
         raise OSError("two of the paths lead to one folder")
@@ -120,9 +137,13 @@ def _open_folders(folders: tuple[str, ...]) -> int:
         os.makedirs(folder, 0o700, exist_ok=True)
         if host.is_on_overlay(folder):
             log.warning("UCM's disk tier, %s, %s. Put disk_path on a volume.", folder, ON_OVERLAY)
+        plain = os.path.join(folder, chunk.PLAIN.folder)
+        if codec is not chunk.PLAIN and any(walk([plain], tidy=False)):
+            log.warning("UCM neither reads nor deletes the unencrypted chunks in %s", plain)
         usage = shutil.disk_usage(folder)
         share = usage.total // 10
         if usage.free // 2 < share:  # UCM's own files count as free, or each start would shrink it.
-            share = min(share, (usage.free + ChunkFiles([folder]).estimate_size()) // 2)
+            own = ChunkFiles([folder], codec=codec).estimate_size()
+            share = min(share, (usage.free + own) // 2)
         shares[os.stat(folder).st_dev] = share
     return max(MIB, min(min(shares.values()) * len(shares), MAX_DEFAULT_QUOTA))

@@ -39,7 +39,8 @@ class History:
     def __init__(self, tiers: Tiers, cache: Cache) -> None:
         self._table, self._cache = DigestTable(), cache
         # With `max_age`, nothing of a prompt may stay on the disk, and digests have no age.
-        keeps_file = tiers.disk_path and not tiers.max_age
+        # With `key_file`, nothing of it may lie there unencrypted.
+        keeps_file = tiers.disk_path and not tiers.max_age and not tiers.key_file
         self._path = Path(tiers.disk_path[0], FILE) if keeps_file else None
         self._reading = runtime.spawn(self._read) if self._path else None
         self._writing: Future[None] | None = None

@@ -19,6 +19,7 @@ from ucm.store.config import Tiers
 from ucm.store.eviction.curve import Curve
 from ucm.store.generations.register import Register
 from ucm.store.history.history import History, is_erased_by
+from ucm.store.key_file import open_codec
 from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier, TierStatuses
 from ucm.store.server.absence import Absences
 from ucm.store.server.status import Status
@@ -68,14 +69,15 @@ def _open_tiers(
     tiers: Tiers, memory: Memory, wake: Callable[[], object], monitor: Monitor
 ) -> Iterator[LowerTier]:
     """The lower tiers that the settings ask for, from the fastest."""
+    codec = open_codec(tiers.key_file)
     if tiers.disk_path:
-        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH)
+        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH, codec)
         disk = Disk(files, tiers.disk_size, memory, wake, monitor)
         if not tiers.threads:
             disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
         yield disk
     if tiers.remote_url:
-        remote = Remote(tiers.remote_url, memory, wake, monitor)
+        remote = Remote(tiers.remote_url, codec, memory, wake, monitor)
         if tiers.threads:
             remote.jobs.threads.update(read=tiers.threads, write=tiers.threads)
         yield remote

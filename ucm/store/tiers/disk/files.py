@@ -37,9 +37,37 @@ def key_of(name: str) -> bytes | None:
     return bytes.fromhex(match["key"]) if match and not match["temporary"] else None
 
 
+def walk(
+    folders: Iterable[str], tidy: bool, on_shard: Callable[[str], None] = lambda path: None
+) -> Iterator[tuple[str, bytes, os.DirEntry[str]]]:
+    """Each chunk's folder, key and file. With `tidy`, it removes what dead writers left."""
+    for folder in folders:
+        for shard in [shard for shard in _list(folder) if _SHARD.fullmatch(shard.name)]:
+            on_shard(shard.path)
+            for entry in _list(shard.path):
+                match = entry.name.startswith(shard.name) and _FILE.fullmatch(entry.name)
+                if not match or not entry.is_file(follow_symlinks=False):
+                    continue
+                if not match["temporary"]:
+                    yield folder, bytes.fromhex(match["key"]), entry
+                elif tidy:
+                    with suppress(OSError):
+                        _remove_if_abandoned(entry.path)
+
+
+def read_start(path: str) -> bytes:
+    """As much of a file as its header takes."""
+    with open(path, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
+        return file.read(chunk.HEADER_BYTES)
+
+
 class ChunkFiles:
-    def __init__(self, folders: Sequence[str], depth: int = DEPTH) -> None:
-        self._folders = [os.path.join(folder, f"v{chunk.VERSION}") for folder in folders]
+    def __init__(
+        self, folders: Sequence[str], depth: int = DEPTH, codec: chunk.Codec = chunk.PLAIN
+    ) -> None:
+        self._folders = [os.path.join(folder, codec.folder) for folder in folders]
+        self._codec = codec
         self.first_folder = self._folders[0]
         self.depth = depth
         self._direct = os.O_DIRECT
@@ -65,15 +93,15 @@ class ChunkFiles:
                 raise chunk.Damaged("its size has changed")
             with _turn(self._reads):
                 self._transfer(file.fileno(), slot, writing=False)
-        return chunk.verify(slot, key)
+        return self._codec.decode(slot, key)
 
     def write(self, key: bytes, slot: memoryview) -> None:
         """There is no fsync: a file that a power cut tears fails its checksum."""
-        chunk.seal(slot)
-        try:
-            self._write(self.path(key), slot)
-        except FileNotFoundError:  # Where locks do not reach other hosts, a scan may take its file.
-            self._write(self.path(key), slot)
+        with self._codec.encode(slot) as data:
+            try:
+                self._write(self.path(key), data)
+            except FileNotFoundError:  # Where locks do not reach other hosts, a scan may take it.
+                self._write(self.path(key), data)
 
     def _write(self, path: str, slot: memoryview) -> None:
         shard = os.path.dirname(path)
@@ -134,7 +162,7 @@ class ChunkFiles:
     def scan(self) -> Iterator[Record]:
         """Every chunk. Removes what dead writers left, and second copies in other folders."""
         strays: dict[bytes, str] = {}
-        for folder, key, entry in self.walk(tidy=True):
+        for folder, key, entry in walk(self._folders, tidy=True, on_shard=self.on_shard):
             try:
                 stat = entry.stat(follow_symlinks=False)
                 if folder != (home := self._home(key)):
@@ -146,21 +174,6 @@ class ChunkFiles:
                 continue
             yield Record(key, stat.st_size, min(max(stat.st_mtime_ns, 0), MAX_RANK))
         self._strays = strays
-
-    def walk(self, tidy: bool) -> Iterator[tuple[str, bytes, os.DirEntry[str]]]:
-        """Each chunk's folder, key and file. With `tidy`, it removes what dead writers left."""
-        for folder in self._folders:
-            for shard in [shard for shard in _list(folder) if _SHARD.fullmatch(shard.name)]:
-                self.on_shard(shard.path)
-                for entry in _list(shard.path):
-                    match = entry.name.startswith(shard.name) and _FILE.fullmatch(entry.name)
-                    if not match or not entry.is_file(follow_symlinks=False):
-                        continue
-                    if not match["temporary"]:
-                        yield folder, bytes.fromhex(match["key"]), entry
-                    elif tidy:
-                        with suppress(OSError):
-                            _remove_if_abandoned(entry.path)
 
     def estimate_size(self) -> int:
         """The bytes of all chunk files, judged by a sixteenth of them."""

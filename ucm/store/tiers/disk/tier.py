@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
-from ucm.store.chunk import Damaged, Header
+from ucm.store.chunk import Damaged, Header, UnknownKey
 from ucm.store.protocol import Tier, TierStatus
 from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.disk.files import ChunkFiles
@@ -119,10 +119,14 @@ class Disk(LowerTier):
                 if isinstance(error, FileNotFoundError) and self.shared:  # Another has evicted it.
                     self._lose(key)
                     return done(None)
+                if isinstance(error, FileNotFoundError) and not self.keeps(key):  # That is no news.
+                    return done(None)
                 self._forget(key)  # So the next save writes it again.
                 message = f"recomputes {self._files.path(key)}: {error}"
                 if isinstance(error, Damaged):
                     self._monitor.note("damaged_chunks", message, error="disk damaged")
+                elif isinstance(error, UnknownKey):
+                    self._monitor.note("unknown_keys", message)
                 else:
                     self._monitor.note("read_errors", message, error="disk read")
             done(None)

@@ -39,19 +39,25 @@ class Question(NamedTuple):
     done: Done
 
 
-def name_of(key: bytes) -> str:
-    return f"v{chunk.VERSION}/{key.hex()}"
+def name_of(key: bytes, codec: chunk.Codec = chunk.PLAIN) -> str:
+    return f"{codec.folder}/{key.hex()}"
 
 
 class Remote(LowerTier):
     tier = Tier.REMOTE
 
     def __init__(
-        self, url: str, memory: Memory, wake: Callable[[], object], monitor: Monitor
+        self,
+        url: str,
+        codec: chunk.Codec,
+        memory: Memory,
+        wake: Callable[[], object],
+        monitor: Monitor,
     ) -> None:
         super().__init__(memory, IoThreads("remote", THREADS, wake, monitor))
         self._probes = 32  # A guess, until the backend has been opened.
-        self._url, self._monitor = url, monitor
+        self._url, self._codec, self._monitor = url, codec, monitor
+        self._name = partial(name_of, codec=codec)
         self._tier: backends.RemoteTier | None = None
         self._opening = threading.Lock()
         self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()  # Size, and since when.
@@ -122,9 +128,12 @@ class Remote(LowerTier):
                 return self._fetch(key, slot)
 
         def finished(result: Future[chunk.Header | None]) -> None:
-            if isinstance(error := result.exception(), chunk.Damaged):
-                message = f"recomputes remote {name_of(key)}: {error}"
-                self._monitor.note("damaged_chunks", message, error="remote damaged")
+            if isinstance(error := result.exception(), chunk.Damaged | chunk.UnknownKey):
+                message = f"recomputes remote {self._name(key)}: {error}"
+                if isinstance(error, chunk.Damaged):
+                    self._monitor.note("damaged_chunks", message, error="remote damaged")
+                else:
+                    self._monitor.note("unknown_keys", message)
             elif self._went_well(result) and (header := result.result()):
                 self.speed.add(len(slot))
                 return done(header)
@@ -270,8 +279,8 @@ class Remote(LowerTier):
         key, slot = each.key, self._memory.slot(each)
 
         def work() -> None:
-            chunk.seal(slot)
-            self._open().write(name_of(key), slot)
+            with self._codec.encode(slot) as data:
+                self._open().write(self._name(key), data)
 
         def finished(result: Future[None]) -> None:
             self._sending.remove(key)
@@ -383,22 +392,22 @@ class Remote(LowerTier):
     def _fetch(self, key: bytes, slot: memoryview) -> chunk.Header | None:
         backend = self._open()
         if hasattr(backend, "read_into"):
-            size = backend.read_into(name_of(key), slot)
+            size = backend.read_into(self._name(key), slot)
         else:
-            value = backend.read(name_of(key))
+            value = backend.read(self._name(key))
             view = memoryview(b"" if value is None else value).cast("B")
             if (size := len(view)) == len(slot):
                 chunk.copy(slot, view)
         if size and size != len(slot):
             raise chunk.Damaged("its size has changed")
-        return chunk.verify(slot, key) if size else None
+        return self._codec.decode(slot, key) if size else None
 
     def _time(self) -> float | None:
         backend = self._open()
         return backend.read_clock() if hasattr(backend, "read_clock") else None
 
     def _sizes(self, keys: Sequence[bytes]) -> Sequence[int]:
-        sizes = [int(size) for size in self._open().sizes([name_of(key) for key in keys])]
+        sizes = [int(size) for size in self._open().sizes(list(map(self._name, keys)))]
         if len(sizes) != len(keys):
             raise ValueError("the tier answered for another number of names")
         return sizes

@@ -1,0 +1,85 @@
+"""Reads the file that `key_file` names. No message here repeats any of its content."""
+
+import json
+import os
+import re
+import stat
+from importlib.util import find_spec
+
+from ucm.settings import MAX_FILE_BYTES, SettingError, format_size
+from ucm.store import chunk
+
+MAX_KEYS = 64
+ADVICE = "Make a key with: openssl rand -hex 32"
+
+
+def open_codec(path: str) -> chunk.Codec:
+    """`path` is empty where nothing is encrypted."""
+    if not path:
+        return chunk.PLAIN
+    keys = read_keys(path)
+    from ucm.store.encryption import Encrypted
+
+    return Encrypted(keys)
+
+
+def read_keys(path: str) -> list[bytes]:
+    """The 256-bit keys, in the file's order."""
+    try:
+        if not find_spec("cryptography"):
+            raise ValueError("it needs: pip install 'unified-cache-manager[encryption]'")
+        return _parse(_read(path))
+    except UnicodeDecodeError:
+        cause = f"it is not text. {ADVICE}"
+    except OSError as error:
+        cause = str(error.strerror)
+    except ValueError as error:
+        cause = str(error)
+    raise SettingError(f"UCM setting key_file: {path}: {cause}")
+
+
+def _read(path: str) -> str:
+    # Every start of a store reads it again, so a pipe will not do.
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise ValueError("it is not a file")
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        data = file.read(MAX_FILE_BYTES + 1)
+    if _is_open_to_others(status) and not _is_mounted_secret(path):
+        raise ValueError(
+            f"other users can read or change it, with mode {stat.S_IMODE(status.st_mode):04o}. "
+            "Use chmod 600, or for a Kubernetes secret, defaultMode: 0440"
+        )
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than {format_size(MAX_FILE_BYTES)}")
+    return data.decode(json.detect_encoding(data))
+
+
+def _is_open_to_others(status: os.stat_result) -> bool:
+    """A group of this process's own may have it, as with a pod's `fsGroup`."""
+    own_group = status.st_gid in (os.getegid(), *os.getgroups())
+    return bool(status.st_mode & (0o006 if own_group else 0o066))
+
+
+def _is_mounted_secret(path: str) -> bool:
+    """Kubernetes gives its files mode 0644, but shows them only to their pod. They lie in a folder
+    that a link named `..data` leads to."""
+    folder = os.path.dirname(os.path.realpath(path))
+    return os.path.realpath(os.path.join(os.path.dirname(folder), "..data")) == folder
+
+
+def _parse(text: str) -> list[bytes]:
+    keys = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (digits := line.partition("#")[0].strip()):
+            continue
+        if not re.fullmatch("[0-9a-fA-F]+", digits):
+            raise ValueError(f"line {number} is not all hex digits. {ADVICE}")
+        if len(digits) != 64:
+            raise ValueError(f"line {number} has {len(digits)} hex digits, not 64. {ADVICE}")
+        keys.append(bytes.fromhex(digits))
+    if not keys:
+        raise ValueError(f"it holds no key. {ADVICE}")
+    if len(keys) > MAX_KEYS:
+        raise ValueError(f"it holds more than {MAX_KEYS} keys")
+    return keys
