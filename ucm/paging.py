@@ -22,7 +22,7 @@ PATIENCE_SECONDS = 5.0
 SECONDS_PER_BYTE = 2.0 / (1 << 30)
 
 _POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_MAP_FIXED, _MADV_REMOVE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 9, 23, 25
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
@@ -89,6 +89,12 @@ def populate(
             won = length if _collapse(start, length) else 0
             patience.seconds += won * SECONDS_PER_BYTE - (time.monotonic() - began)
         _libc.madvise(start, length, _MADV_POPULATE_WRITE)
+
+
+def give_back(address: int, size: int) -> None:
+    """Free the pages of shared memory, which then reads as zeros."""
+    for start in range(address, address + size, STEP):
+        _libc.madvise(start, min(STEP, address + size - start), _MADV_REMOVE)
 
 
 def _collapse(start: int, length: int) -> bool:

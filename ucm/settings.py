@@ -246,7 +246,7 @@ def _file(value: object) -> str:
     return _path(value)
 
 
-def _share(value: object) -> float:
+def parse_share(value: object) -> float:
     text = _text(value).strip()
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -264,7 +264,7 @@ def _key_file(value: object) -> str:
 
 
 def _tenant_share(value: object) -> float:
-    if 0 < (share := _share(value)) < 0.01:
+    if 0 < (share := parse_share(value)) < 0.01:
         raise ValueError(f'{value!r} is less than 1%; write it like "50%"')
     return share
 
@@ -315,7 +315,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "model_id": _text,
     "trace_path": _file,
     "trace_size": _size,
-    "audit_rate": _share,
+    "audit_rate": parse_share,
     "earlier_generation": parse_generation,
     "config_file": _path,
 }

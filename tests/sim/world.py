@@ -175,14 +175,14 @@ class World:
         jobs = [tier.jobs for tier in cache.lower.values()]
         self.run_until(lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed())
         pinned = server.service._pinned
-        if cache.memory.held_bytes > pinned.size or pinned._reads:
+        if cache.memory.held_bytes > pinned.size or pinned.reads:
             # A job that was given up may sit out the longest stop.
-            self.run_for(20, lambda: cache.memory.held_bytes == pinned.size and not pinned._reads)
+            self.run_for(20, lambda: cache.memory.held_bytes == pinned.size and not pinned.reads)
         assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
         assert cache.memory.held_bytes == pinned.size and not cache.memory.leased_bytes, (
             "a hold leaked"
         )
-        used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned._until})
+        used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned.chunks})
         assert cache.memory.pool.used == used, "a slot leaked"
 
     def spawn(self, work):

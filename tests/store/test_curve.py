@@ -27,4 +27,4 @@ def test_it_keeps_only_a_sample_and_forgets_old_requests(monkeypatch):
         estimates.use(keys, [], 1, lambda _: 1)
         if rate:
             assert estimates.rates()["memory"]["1"] == pytest.approx(rate, abs=0.001)
-    assert len(estimates._tiers["memory"].by_times[4].kept) < 300
+    assert len(estimates._memory.by_times[4].kept) < 300

@@ -113,7 +113,7 @@ def test_an_expired_lease_holds_again_if_its_chunks_are_where_they_were(shared, 
     assert not memory.cache.memory.held_bytes
     if moved:
         chunk, pool = memory.cache.memory.chunks[memory.chain("a", 1)[0]], memory.cache.memory.pool
-        pool.free(memory.cache.memory._compactor._move(chunk, pool.allocate(SLOT)), SLOT)
+        pool.free(memory.cache.memory._compactor.move(chunk, pool.allocate(SLOT)), SLOT)
     assert uses(frozen, lease) != moved
     for name in "bcd":
         put(memory, name, 6)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ucm.bench.results import BenchmarkError
-from ucm.cli import bench, doctor, files, serve, simulate, status
+from ucm.cli import bench, doctor, files, resize, serve, simulate, status
 from ucm.cli.common import FAILED
 from ucm.settings import SettingError
 from ucm.simulation.trace import TraceError
@@ -18,7 +18,7 @@ EXITS = "Exit codes: 0 for all well, 1 for a problem found, 2 if the command cou
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ucm", description="A KV cache for vLLM.", epilog=EXITS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, status, files, serve, bench, simulate):
+    for module in (doctor, status, resize, files, serve, bench, simulate):
         module.add_to(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -22,11 +22,13 @@ from pathlib import Path
 
 from ucm import runtime
 from ucm.bench.results import say
+from ucm.cli import wear
 from ucm.cli.common import PROBLEM, Commands, add_command, add_settings, settings_from, show
 from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import StoreError, config, host, messages
+from ucm.store.key_file import read_keys
 from ucm.store.running import Store
 from ucm.store.tiers.remote import backends
 from ucm.store.tiers.remote.tier import name_of
@@ -34,14 +36,16 @@ from ucm.store.tiers.remote.tier import name_of
 NAME = "unified-cache-manager"
 CHECKUP_SECONDS = 300.0
 STORAGE_SECONDS = 10.0
+RATED_DRIVE_WRITES = (
+    3  # A day. Data-centre drives for mixed use are commonly sold with this rating.
+)
 
 
 def add_to(commands: Commands) -> None:
     about = "check this machine and suggest settings; exits with 1 on a problem"
     parser = add_command(commands, "doctor", about, _run)
-    add_settings(
-        parser, "cpu_size", "disk_path", "disk_size", "remote_url", "server", "config_file"
-    )
+    add_settings(parser, "cpu_size", "disk_path", "disk_size", "disk_writes_per_day")
+    add_settings(parser, "remote_url", "key_file", "server", "config_file")
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -50,6 +54,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if settings.server:
         findings += _server(settings.server, suggested)
     else:
+        findings += _keys(settings, suggested)
+        settings = replace(settings, key_file="")  # So that its fault is not blamed on a tier.
         findings += [*_memory(settings, suggested), *_disk(settings, suggested), *_remote(settings)]
     config: dict[str, object] = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
     config |= {"kv_connector_module_path": "ucm.connector", "kv_connector_extra_config": suggested}
@@ -111,11 +117,28 @@ def _allocator() -> Iterator[Finding]:
 def _server(path: str, suggested: dict[str, object]) -> Iterator[Finding]:
     suggested["server"] = path
     try:
-        Store(path).ask(messages.Ping())
+        status = Store(path).ask(messages.Status())
     except StoreError as error:
         yield "server", "problem", str(error), f"Run: ucm serve --server {shlex.quote(path)}"
     else:
         yield "server", "ok", f"{path} answers; `ucm status` shows its tiers", ""
+        if amounts := wear.wear_by(status):
+            yield _wear(f"it {wear.describe(amounts)}", amounts.get("budget", amounts["rate"]))
+
+
+def _wear(found: str, most: wear.Wear) -> Finding:
+    if (most.drive_writes_per_day or 0) > RATED_DRIVE_WRITES:
+        return "wear", "warning", found, "Set disk_writes_per_day to what the drive is rated for"
+    return "wear", "ok", found, ""
+
+
+def _keys(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]:
+    if path := settings.key_file:
+        suggested["key_file"] = path
+        try:
+            yield "encryption", "ok", f"keys in {path}: {len(read_keys(path))}", ""
+        except SettingError as error:
+            yield "encryption", "problem", str(error), "Mend the file that key_file names"
 
 
 def _memory(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]:
@@ -163,6 +186,13 @@ def _disk(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]
         yield "disk", "warning", f"{', '.join(transient)} {config.ON_OVERLAY}", fix
     else:
         yield "disk", "ok", f"{format_size(tiers.disk_size)} in {', '.join(folders)}", ""
+    if per_day := settings.disk_writes_per_day:
+        suggested["disk_writes_per_day"] = _setting(per_day)
+        budget = wear.wear_of(per_day, folders)
+        yield _wear(f"the budget is {budget}", budget)
+    else:
+        filled = wear.wear_of(tiers.disk_size, folders)
+        yield "wear", "ok", f"no disk_writes_per_day; to fill the tier daily is {filled}", ""
     if without := [folder for folder, has in zip(folders, direct, strict=True) if not has]:
         fix = "Chunks will fill the page cache; prefer ext4 or XFS on a local drive"
         yield "O_DIRECT", "warning", f"{', '.join(without)} has none", fix

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ucm.bench.results import say
 from ucm.cli.common import Commands, add_outputs, check_outputs, whole_number, whole_numbers
+from ucm.settings import parse_share
 from ucm.simulation import report, traffic
 from ucm.simulation.block_size import MAX_BLOCK_TOKENS
 from ucm.simulation.rankers import RANKERS
@@ -26,6 +27,8 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("--blocks", type=sizes, metavar="N,N,...", help=about)
     about = "capacities of a disk behind that memory"
     parser.add_argument("--disk-blocks", type=sizes, metavar="N,N,...", help=about)
+    about = "a budget for the disk: this share of what UCM's writes without one, such as 40%%"
+    parser.add_argument("--disk-writes", type=_share, metavar="SHARE", help=about)
     about = "the tokens of each id in the trace, if its lengths do not settle that"
     kind = partial(whole_number, most=MAX_BLOCK_TOKENS)
     parser.add_argument("--block-tokens", type=kind, metavar="N", help=about)
@@ -35,8 +38,19 @@ def add_to(commands: Commands) -> None:
     parser.set_defaults(run=_run)
 
 
+def _share(text: str) -> float:
+    try:
+        if share := parse_share(text):
+            return share
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError("it must be above 0")
+
+
 def _run(arguments: argparse.Namespace) -> int:
     check_outputs(arguments)
+    if arguments.disk_writes and not arguments.disk_blocks:
+        raise TraceError("--disk-writes needs --disk-blocks")
     if arguments.trace:
         trace = read(arguments.trace, arguments.block_tokens)
     elif arguments.block_tokens:
@@ -49,7 +63,9 @@ def _run(arguments: argparse.Namespace) -> int:
     rows = []
     for blocks, disk_blocks in product(capacities, arguments.disk_blocks or [0]):
         say(f"{blocks:,} blocks" + f", and {disk_blocks:,} on disk" * bool(disk_blocks))
-        rows += [replay(trace, policy, blocks, disk_blocks) for policy in policies]
+        share, sizes = arguments.disk_writes, (blocks, disk_blocks)
+        budget = share and share * replay(trace, "ucm", *sizes).disk_writes
+        rows += [replay(trace, policy, *sizes, budget) for policy in policies]
     about = f"{len(trace.requests):,} requests, with blocks of {trace.block_tokens:,} tokens"
     print(f"Share of prompt tokens that hit, in {about}\n\n{report.table(rows, trace)}")
     if arguments.json:

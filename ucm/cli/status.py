@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from ucm.cli import wear
 from ucm.cli.common import PROBLEM, Commands, add_command, format_time, show
 from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.metrics import summarize
@@ -77,6 +78,9 @@ def _as_json(name: str, status: StoreStatus | StoreError) -> dict[str, object]:
         "audited_chunks": labelled(totals, "audited_chunks"),
         "divergences": [each._asdict() for each in status.divergences],
         "estimated_hit_rates": status.estimated_hit_rates,
+        "tenant_share": status.tenant_share,
+        "tenants": status.tenants,
+        "disk_writes": {name: each._asdict() for name, each in wear.wear_by(status).items()},
         "faults": labelled(totals, "faults"),
         "summary": summarize(totals),
     }
@@ -98,6 +102,11 @@ def _describe(name: str, status: StoreStatus | StoreError) -> Iterator[str]:
         elif label == "memory" and status.pinned_bytes:
             about += f", {format_size(status.pinned_bytes)} pinned"
         yield f"  {label:7} {about}"
+        if label == "disk":
+            yield f"          {wear.describe(wear.wear_by(status))}"
+        for tenant, size in status.tenants.get(label, {}).items():
+            part = f"{size / (tier.capacity or 1):.0%}; its share is {status.tenant_share:.0%}"
+            yield f"          tenant {tenant}: {format_size(size)}, {part}"
         if rates := status.estimated_hit_rates.get(label):
             listed = ", ".join(f"{rate:.0%} at {times}x" for times, rate in rates.items())
             yield f"          by its size, whole chunks would hit {listed}"

@@ -369,6 +369,10 @@ def must_recompute(request: Any) -> bool:
     return request.sampling_params.prompt_logprobs is not None
 
 
+def session_and_hints(request: Any) -> tuple[object, Any]:
+    return getattr(request, "session_id", None), getattr(request, "kv_hints", None)
+
+
 def shared_prefix_end(request: Any) -> int:
     return getattr(request, "shared_prefix_boundary", 0)
 
@@ -477,6 +481,7 @@ def stored_event(
         lora_name=lora and lora.name,
         medium=medium,
         extra_keys=getattr(kv_cache_utils, "to_event_extra_keys", list)(extras),
+        session_id=session_and_hints(request)[0],
         group_idx=group,
         kv_cache_spec_kind=kinds[group][0] if kinds else None,
     )

@@ -6,11 +6,15 @@ kinder to the yardsticks than their textbook forms, which know nothing of chains
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from itertools import takewhile
 from typing import Protocol
 
+from xxhash import xxh32_intdigest
+
 from ucm.simulation.trace import Request, Trace
-from ucm.store.eviction.policy import Policy
+from ucm.store.eviction.levels import LevelledLru, Worths, levels_of
+from ucm.store.eviction.policy import Origin, Policy, Run
 
 Queue = OrderedDict[int, int]  # Keys, oldest first.
 
@@ -31,12 +35,33 @@ def _backwards(request: Request) -> Iterator[int]:
 class Learned:
     def __init__(self) -> None:
         self.policy: Policy[int] = Policy()
+        self.runs: list[Run[int]] = []  # Of the last request.
+        self.on_disk: Container[int] = ()
 
     def use(self, request: Request, kept: int) -> None:
-        self.policy.use(request.blocks, request.reply, kept, [tail.key for tail in request.tails])
+        returned = len(list(takewhile(self.on_disk.__contains__, request.blocks)))
+        tails, origin = [t.key for t in request.tails], Origin(0, request.session, returned)
+        self.runs = self.policy.use(request.blocks, request.reply, kept, tails, origin)
 
     def evict(self) -> int | None:
         return self.policy.evict()
+
+
+class LearnedDisk:
+    """Behind `Learned`, whose grades it takes. Its time is counted in requests."""
+
+    def __init__(self, memory: Learned) -> None:
+        self._worths: Worths[int] = Worths(lambda key: xxh32_intdigest(b"%d" % key) / 2**32)
+        self._memory, self._order, self._now = memory, LevelledLru(self._worths), 0
+        memory.on_disk = self._order.levels
+
+    def use(self, request: Request, kept: int) -> None:
+        levels, self._now = levels_of(self._memory.runs), self._now + 1
+        self._worths.use(levels, self._now, kept)
+        self._order.use({key: levels[key] for key in [*_backwards(request)][::-1]}, self._now)
+
+    def evict(self) -> int:
+        return self._order.evict(self._now)
 
 
 class Lru:

@@ -41,6 +41,7 @@ class Request(NamedTuple):
     asked: range | None = None  # The tokens that the engine asked for, if not the whole prompt.
     tails: Sequence[Tail] = ()  # Those that it leaves in the cache.
     passed: Sequence[Tail] = ()  # Those of earlier requests that its prompt holds.
+    session: int | None = None  # Only synthetic agents name theirs.
 
     @property
     def wanted(self) -> range:

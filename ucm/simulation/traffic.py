@@ -25,8 +25,8 @@ class Prompt:
         self.tokens += int(tokens) + 1
         self.blocks += islice(self._ids, self.tokens // BLOCK_TOKENS - len(self.blocks))
 
-    def ask(self, reply: float) -> Request:
-        request = Request(list(self.blocks), self.tokens, int(reply) + 1)
+    def ask(self, reply: float, session: int | None = None) -> Request:
+        request = Request(list(self.blocks), self.tokens, int(reply) + 1, session=session)
         self.add(reply)
         return request
 
@@ -40,21 +40,21 @@ class Traffic:
         user, for minutes. When its context is full, it starts again from a summary."""
         chance, about, systems = self._random.random, self._about, self._texts(8, 4000)
 
-        def session(system: list[int]) -> Session:
+        def session(system: list[int], name: int) -> Session:
             prompt = Prompt(self._ids, system)
             while True:
                 prompt.add(about(600))
                 while chance() < 0.88:
-                    yield prompt.ask(about(90, 0.7)), about(60 if chance() < 0.15 else 4)
+                    yield prompt.ask(about(90, 0.7), name), about(60 if chance() < 0.15 else 4)
                     prompt.add(min(about(500, 1.3), 20_000))
                     if prompt.tokens > 60_000:
                         prompt = Prompt(self._ids, system)
                         prompt.add(about(3000, 0.4))
-                yield prompt.ask(about(400, 0.7)), about(240)
+                yield prompt.ask(about(400, 0.7), name), about(240)
                 if chance() < 0.5:
                     return
 
-        return map(session, systems)
+        return map(session, systems, count())
 
     def chats(self) -> Iterator[Session]:
         """Most users leave early, and one who has stayed tends to stay. Some send a file, and some

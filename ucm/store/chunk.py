@@ -114,9 +114,13 @@ def _read_header(start: bytes | memoryview) -> Header:
     magic, _, version, described, length, key, created_ns = _FIELDS.unpack_from(start)
     if magic not in FOLDERS or version != VERSION:
         raise Damaged(f"it is not in chunk format {VERSION}")
+    description = read_description(start[_FIELDS.size : HEADER_BYTES][:described])
+    return Header(key, length, created_ns, description)
+
+
+def read_description(encoded: bytes | memoryview) -> dict[str, object]:
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        encoded = start[_FIELDS.size : HEADER_BYTES][:described]
-        return Header(key, length, created_ns, _DESCRIPTION.decode(encoded))
+        return _DESCRIPTION.decode(encoded)
     raise Damaged("its description cannot be read")
 
 

@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from ucm.store import protocol
 from ucm.store.catalog import Choice
+from ucm.store.chunk import ALIGNMENT
 from ucm.store.generations.record import Generation
 from ucm.store.history.table import DIGEST_BYTES
 from ucm.store.protocol import Count, Key, StoreError
@@ -160,6 +161,24 @@ class Pin(Message):
     seconds: Annotated[float, Meta(ge=0)]
 
 
+class Retain(Message):
+    """`Pin`, under a name."""
+
+    chain: Keys
+    seconds: Annotated[float, Meta(ge=0)]
+    name: Key  # A digest of the client's name and its salt, so no other tenant has the same.
+
+
+class Unpin(Message):
+    name: Key
+
+
+class Session(Message):
+    """The next `Finish` is that of a request of this chat or agent."""
+
+    name: Key  # As in `Retain`.
+
+
 class Locate(Request[bytes | None]):
     """For each key, a bit `1 << tier` for memory and disk. None until the disk has been scanned."""
 
@@ -207,6 +226,15 @@ class Status(Request[protocol.StoreStatus]):
 class Pause(Request[None]):
     what: protocol.Pausable
     paused: bool
+
+
+class Resize(Request[str]):
+    """None leaves a setting as it is. The result says why all was refused, or is empty."""
+
+    cpu_size: Annotated[int, Meta(ge=ALIGNMENT)] | None = None
+    disk_size: Annotated[int, Meta(ge=ALIGNMENT)] | None = None
+    tenant_share: Annotated[float, Meta(ge=0, le=1)] | None = None
+    disk_writes_per_day: Count | None = None
 
 
 class Erase(Request[protocol.Erased]):

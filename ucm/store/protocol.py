@@ -133,6 +133,7 @@ class TierStatus(msgspec.Struct, omit_defaults=True):
     used: int | None = None  # Bytes. A remote tier has `url` in place of the two sizes.
     capacity: int | None = None
     url: str | None = None
+    write_budget: int | None = None  # Bytes a day.
 
 
 TierStatuses = dict[str, TierStatus]  # By the tier's label.
@@ -152,6 +153,8 @@ class StoreStatus(msgspec.Struct):
     divergences: list[Divergence] = []
     # By tier, and by how many times its size it would have, such as "0.5".
     estimated_hit_rates: dict[str, dict[str, float]] = {}
+    tenant_share: float = 0.0
+    tenants: dict[str, dict[str, int]] = {}  # By tier and label: the bytes of the largest.
 
     @property
     def folders(self) -> list[str]:

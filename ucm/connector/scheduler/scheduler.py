@@ -12,6 +12,7 @@ from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
 from ucm.connector.scheduler.disagg import Handover
 from ucm.connector.scheduler.events import EventsTracker
+from ucm.connector.scheduler.hints import HintReader
 from ucm.connector.scheduler.jobs import TransferJobs
 from ucm.connector.scheduler.load.manager import LoadManager
 from ucm.connector.scheduler.load.speeds import Speeds
@@ -51,6 +52,7 @@ class Scheduler:
     census: Counter[Status]
     layout: ChunkLayout
     keys: KeyManager
+    hints: HintReader
     link: StoreLink
     readiness: Readiness
     jobs: TransferJobs
@@ -81,6 +83,8 @@ class Scheduler:
             params = read_params(request.kv_transfer_params, self.monitor)
             state = RequestState(request, params, self.keys.extra_keys.read(request), self.census)
             self.states[request.request_id] = state
+            state.hints = self.hints.read(request, params.pin_seconds)
+            self.saves.pins.arrive(state)
             if state.may_load and not self.readiness.declined:
                 self.loads.arrive(state)
         return state
@@ -154,6 +158,7 @@ class Scheduler:
         self.link.poll()
         ready = self.readiness.check()
         self.introduction.step(self.link.ready)
+        self.saves.pins.send(self.link.ready)
         offered = filter(None, map(self.states.get, offers))
         for state in dict.fromkeys([*due, *offered]) if offers else due:
             name = state.request.request_id

@@ -16,6 +16,7 @@ from ucm.connector.local_store import LocalStore
 from ucm.connector.patches.engine import Engine
 from ucm.connector.scheduler.disagg import Handover
 from ucm.connector.scheduler.events import EventsTracker
+from ucm.connector.scheduler.hints import HintReader
 from ucm.connector.scheduler.hosts import relayed
 from ucm.connector.scheduler.hosts.weights import HostWeights
 from ucm.connector.scheduler.jobs import TransferJobs
@@ -187,6 +188,7 @@ class Startup:
             census=census,
             layout=layout,
             keys=keys,
+            hints=HintReader(settings.namespace, monitor),
             link=link,
             readiness=readiness,
             jobs=jobs,

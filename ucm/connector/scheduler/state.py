@@ -14,6 +14,7 @@ from ucm.connector import compat
 from ucm.connector.keys.extra_keys import ExtraKeys
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.keys.manager import KeyManager
+from ucm.connector.scheduler.hints import NO_HINTS
 from ucm.connector.scheduler.load.lookup import Learned
 from ucm.connector.scheduler.params import RequestParams
 from ucm.metrics import MissReason
@@ -191,6 +192,7 @@ class RequestState:
     ) -> None:
         """`census` counts an engine's requests by status. This one keeps its own entry current."""
         self.request, self.params, self.extra_keys = request, params, extra_keys
+        self.hints = NO_HINTS
         self.phase: Phase = Queued()
         self.chain: Chain | None = None  # Its keys, once the weights and its extra keys are hashed.
         self.saves = SaveProgress(enabled=params.max_offload_tokens > 0)

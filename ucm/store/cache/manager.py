@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from ucm import runtime
 from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.catalog import Choice
 from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
+from ucm.store.eviction.policy import Origin
 from ucm.store.protocol import LEASE_SHARE, STORED, Found, NewChunk, Reserved, Slot, Tier
+from ucm.store.tenants import UNKNOWN
 from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.memory.tier import Chunk, Memory
 
@@ -43,7 +45,6 @@ class Cache:
         self.lower = {each.tier: each for each in lower}  # From the fastest.
         self.paused: set[str] = set()  # "loads" and "saves".
         self._max_age_ns = int(max_age * 1e9)
-        self._lease_limit = int(memory.pool.size * LEASE_SHARE)
         self._unanswered: list[Lease] = []  # In order of arrival.
         self._searches: list[Search] = []
         self._reading: dict[Chunk, Tier] = {}  # Each with the tier that it comes from.
@@ -112,7 +113,7 @@ class Cache:
         reservation, offsets = Reservation(chain, urgent), []
         if "saves" in self.paused:
             return reservation, Reserved(None, False)
-        keep = set(chain)
+        keep, shares = set(chain), self.memory.shares
         self._use(chain)
         # A tier that others share may have lost a chunk, and can get it again only from memory.
         lower = self.lower.values()
@@ -131,9 +132,11 @@ class Cache:
                     for tier in lower:
                         tier.confirm(chunk)
                 continue
-            if size > self._lease_limit:  # No lease could ever read it.
+            if size > self.memory.pool.size * LEASE_SHARE:  # No lease could ever read it.
                 break
-            chunk = None if self._lease_wants_room or yields else self.memory.add(key, size, spare)
+            tenant = shares.usage.tenants.number_in(description) if shares else UNKNOWN
+            waits = self._lease_wants_room or yields
+            chunk = None if waits else self.memory.add(key, size, spare, tenant)
             if chunk is None:
                 soon = yields or self._holding()
                 if urgent and soon:
@@ -167,10 +170,17 @@ class Cache:
             self._unanswered.remove(hold)
         self.memory.end_lease((hold.chunks or {}).values())
 
-    def finish(self, chain: list[bytes], ends: list[bytes], reply: int) -> None:
+    def finish(
+        self, chain: list[bytes], ends: list[bytes], reply: int, session: bytes | None = None
+    ) -> None:
         """Tell the eviction policy of a request that has ended."""
         lower = self.lower.values()
-        self.memory.finish(chain, ends, reply, lambda key: any(t.is_dirty(key) for t in lower))
+        returned = max((tier.count_returned(chain) for tier in lower), default=0)
+        runs = self.memory.grade(chain, ends, reply, Origin(session=session, returned=returned))
+        for tier in lower:
+            tier.finish(runs)
+        # A dirty chunk stays active, which gives it time to be written.
+        self.memory.retire(k for k in (*chain, *ends) if not any(t.is_dirty(k) for t in lower))
 
     def erase(self, choice: Choice, pretend: bool) -> list[Chunk]:
         """Drop chunks from memory. One that is being filled stays: a running request owns it."""
@@ -339,7 +349,8 @@ class Cache:
         for key, size in wanted.items():
             if key not in present:
                 tier = self._tier(key)
-                if not tier or not (chunk := memory.add(key, size, spare=lambda _: False)):
+                tenant = self._guess_tenant(key, present.values()) if memory.shares else UNKNOWN
+                if not tier or not (chunk := memory.add(key, size, lambda _: False, tenant)):
                     break
                 self._read(chunk, tier)
                 present[key] = chunk
@@ -348,12 +359,19 @@ class Cache:
         self.touch(lease.keys)
         return True
 
+    def _guess_tenant(self, key: bytes, neighbours: Iterable[Chunk]) -> int:
+        """Of a chunk that is yet to be read. In doubt, one that has too much makes room."""
+        assert self.memory.shares
+        known = [tier.tenant_of(key) for tier in self.lower.values()]
+        known += [chunk.tenant for chunk in islice(neighbours, 1)]
+        return next(filter(None, known + self.memory.shares.usage.over(self.memory.pool.size)), 0)
+
     def _read(self, chunk: Chunk, tier: Tier) -> None:
         def done(header: Header | None) -> None:
             del self._reading[chunk]
             if header and (not self._max_age_ns or header.created_ns in self.fresh_times()):
                 chunk.length, chunk.created_ns = header.length, header.created_ns
-                return
+                return self.memory.relabel(chunk)
             self.memory.drop(chunk)
             if header:
                 self.lower[tier].forget([chunk.key])

@@ -5,19 +5,48 @@ trait of a chunk multiplies it by a factor. This is a proportional-hazards model
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from itertools import accumulate
+import random
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
 
 BINS = 72  # Of age, three to each doubling.
 GRADES = 4  # To each doubling of the hazard.
-PRIOR = 100.0  # Uses' worth of belief that a trait makes no difference.
-DECAY = 0.997  # Of the record, at each lesson.
+PRIOR = 150.0  # Uses' worth of belief that a trait makes no difference.
+NEIGHBOUR = 0.5  # How much a trait's value learns from the two next to it.
+MAX_OUTCOMES = 30_000  # The latest, from which it learns.
+SLICE = 1500  # Items that a lesson goes through at a time, which takes about a millisecond.
+TRAITS = 8
 
-Traits = tuple[Hashable, ...]
-Ages = dict[int, float]  # Chunks, by bin.
+Traits = Annotated[tuple[int, ...], Meta(min_length=TRAITS, max_length=TRAITS)]
 
 _WIDTHS = [2 ** ((n + 1) / 3) - 2 ** (n / 3) for n in range(BINS)]
+
+
+class Outcome(NamedTuple):
+    """So many chunks were used at this age, or are not known to have been until then."""
+
+    traits: Traits
+    bin: Annotated[int, Meta(ge=0, lt=BINS)]
+    chunks: Annotated[int, Meta(ge=0, le=1 << 30)]
+    used: bool
+
+
+class Knowledge(Struct):
+    """All that a model needs to carry on in another process. It tells nothing of any prompt."""
+
+    outcomes: list[Outcome]
+    curve: Annotated[
+        list[Annotated[float, Meta(ge=0, le=1e9)]], Meta(min_length=BINS, max_length=BINS)
+    ]
+    factors: Annotated[
+        list[dict[int, Annotated[float, Meta(ge=1e-9, le=1e9)]]],
+        Meta(min_length=TRAITS, max_length=TRAITS),
+    ]
 
 
 def age_bin(age: int) -> int:
@@ -25,15 +54,22 @@ def age_bin(age: int) -> int:
 
 
 class ReuseModel:
-    def __init__(self) -> None:
-        self._used: dict[Traits, Ages] = defaultdict(lambda: defaultdict(float))
-        self._forgotten: dict[Traits, Ages] = defaultdict(lambda: defaultdict(float))
-        self._curve = [0.0] * BINS
-        self._factors: dict[tuple[int, Hashable], float] = {}
+    def __init__(self, known: Knowledge | None = None) -> None:
+        self._outcomes = deque(known.outcomes if known else (), MAX_OUTCOMES)
+        self._curve = known.curve if known else [0.0] * BINS
+        self._factors = known.factors if known else [{} for _ in range(TRAITS)]  # By value.
         self._worths: dict[tuple[int, int], float] = {}
+        self._work = 0  # Items since a lesson last paused.
 
     def note(self, traits: Traits, age: int, count: int, used: bool) -> None:
-        (self._used if used else self._forgotten)[traits][age_bin(age)] += count
+        self._outcomes.append(Outcome(traits, age_bin(age), count, used))
+
+    def knowledge(self, waiting: Iterable[Outcome]) -> Knowledge:
+        """Without the `waiting`, it would know only of chunks that came back soon. They are mixed
+        in, so that they are forgotten at the same pace as the others."""
+        outcomes = [*self._outcomes, *waiting]
+        random.Random(0).shuffle(outcomes)
+        return Knowledge(outcomes, self._curve, self._factors)
 
     def grade(self, traits: Traits) -> int:
         return round(GRADES * math.log2(self._factor(traits)))
@@ -49,51 +85,70 @@ class ReuseModel:
             self._worths[place] = best
         return self._worths[place]
 
-    def learn(self, waiting: Iterable[tuple[Traits, int, int]], horizon: int) -> None:
-        """`waiting` has the traits, age and count of those not used again so far. The factors are
-        fitted up to the age `horizon`, beyond which no chunk would be kept anyway."""
-        exposed: dict[Traits, Ages] = defaultdict(lambda: defaultdict(float))
-        for traits, age, count in waiting:
-            exposed[traits][age_bin(age)] += count
-        for record in (self._used, self._forgotten):
-            for traits, ages in record.items():
-                for at in ages:
-                    ages[at] *= DECAY
-                    exposed[traits][at] += ages[at]
-        self._fit_curve(_totals(self._used), _totals(exposed))
-        last = age_bin(horizon)
-        sums = list(accumulate(self._curve))
-        reach = [sums[at] - self._curve[at] / 2 if at <= last else sums[last] for at in range(BINS)]
-        expected = {t: sum(n * reach[at] for at, n in ages.items()) for t, ages in exposed.items()}
-        seen = {t: sum(n for at, n in ages.items() if at <= last) for t, ages in self._used.items()}
-        for index in range(len(next(iter(expected), ()))):
-            self._fit_factors(index, seen, expected)
-        self._worths.clear()
+    def learn(self, waiting: Iterable[Outcome], horizon: int) -> Iterator[None]:
+        """A lesson, which yields after each slice of its work. The factors are fitted up to the age
+        `horizon`, beyond which no chunk would be kept anyway, but to half of all uses at least."""
+        outcomes: list[Outcome] = []
+        factors: dict[Traits, float] = {}
+        used, ended = [0.0] * BINS, [0.0] * BINS
+        for outcome in chain(list(self._outcomes), waiting):
+            traits, at, count, was_used = outcome
+            outcomes.append(outcome)
+            if traits not in factors:
+                factors[traits] = self._factor(traits)
+            used[at] += count * was_used
+            ended[at] += count * factors[traits]  # Or the curve would explain the traits' part too.
+            if self._tires(3):
+                yield
+        median = bisect_left(list(accumulate(used)), sum(used) / 2)
+        curve, last = _fit_curve(used, ended), max(age_bin(horizon), median)
+        sums = list(accumulate(curve))
+        reach = [sums[at] - curve[at] / 2 if at <= last else sums[last] for at in range(BINS)]
+        seen, expected = dict.fromkeys(factors, 0.0), dict.fromkeys(factors, 0.0)
+        for traits, at, count, was_used in outcomes:
+            seen[traits] += count * (was_used and at <= last)
+            expected[traits] += count * reach[at] * factors[traits]
+            if self._tires(1):
+                yield
+        fitted = []
+        items, uses, chances = list(factors), list(seen.values()), list(expected.values())
+        for index, before in enumerate(self._factors):
+            values = [traits[index] for traits in items]
+            chances = [n / before.get(value, 1.0) for n, value in zip(chances, values, strict=True)]
+            fitted.append(after := _fit_factors(values, uses, chances))
+            chances = [n * after[value] for n, value in zip(chances, values, strict=True)]
+            if self._tires(len(items)):
+                yield
+        self._curve, self._factors, self._worths = curve, fitted, {}
 
-    def _fit_curve(self, used: list[float], ended: list[float]) -> None:
-        older, raw = 0.0, [0.0] * (BINS + 2)
-        for at in reversed(range(BINS)):
-            raw[at + 1] = used[at] / (older + (ended[at] + used[at]) / 2 + 5)
-            older += ended[at]
-        self._curve = [(raw[at] + 2 * raw[at + 1] + raw[at + 2]) / 4 for at in range(BINS)]
-
-    def _fit_factors(
-        self, index: int, seen: dict[Traits, float], expected: dict[Traits, float]
-    ) -> None:
-        sums: dict[Hashable, list[float]] = defaultdict(lambda: [PRIOR, PRIOR])
-        for traits, uses in expected.items():
-            others = self._factor(traits) / self._factors.get((index, traits[index]), 1.0)
-            sums[traits[index]][0] += seen.get(traits, 0.0)
-            sums[traits[index]][1] += uses * others
-        self._factors |= {(index, value): a / b for value, (a, b) in sums.items()}
+    def _tires(self, work: int) -> bool:
+        self._work = self._work + work if self._work < SLICE else work
+        return self._work >= SLICE
 
     def _factor(self, traits: Traits) -> float:
-        return math.prod(self._factors.get(trait, 1.0) for trait in enumerate(traits))
+        return math.prod(map(dict.get, self._factors, traits, _ONES))
 
 
-def _totals(record: dict[Traits, Ages]) -> list[float]:
-    totals = [0.0] * BINS
-    for ages in record.values():
-        for at, count in ages.items():
-            totals[at] += count
-    return totals
+_ONES = [1.0] * TRAITS
+
+
+def _fit_curve(used: list[float], ended: list[float]) -> list[float]:
+    older, raw = 0.0, [0.0] * (BINS + 2)
+    for at in reversed(range(BINS)):
+        raw[at + 1] = used[at] / (older + ended[at] / 2 + 5)
+        older += ended[at]
+    return [(raw[at] + 2 * raw[at + 1] + raw[at + 2]) / 4 for at in range(BINS)]
+
+
+def _fit_factors(values: list[int], uses: list[float], chances: list[float]) -> dict[int, float]:
+    """For each value of one trait: its uses, over those that the other traits let one expect."""
+    seen: dict[int, float] = defaultdict(float)
+    expected: dict[int, float] = defaultdict(float)
+    for value, use, chance in zip(values, uses, chances, strict=True):
+        seen[value] += use
+        expected[value] += chance
+
+    def around(sums: dict[int, float], value: int) -> float:
+        return PRIOR + sums[value] + NEIGHBOUR * (sums[value - 1] + sums[value + 1])
+
+    return {value: around(seen, value) / around(expected, value) for value in list(seen)}

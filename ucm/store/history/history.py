@@ -77,12 +77,12 @@ class History:
             table, self._changed = self._table, False
             packed = table.pack()
             if table is self._table:  # Unless it was erased meanwhile.
-                with suppress(OSError), open(self._path, "wb", opener=_open_private) as file:
+                with suppress(OSError), open(self._path, "wb", opener=open_private) as file:
                     file.write(packed)
 
     def _read(self) -> DigestTable | None:
         assert self._path
-        with suppress(OSError, zlib.error), open(self._path, "rb", opener=_open_private) as file:
+        with suppress(OSError, zlib.error), open(self._path, "rb", opener=open_private) as file:
             return DigestTable.unpack(file.read(MAX_FILE_BYTES))
         return None
 
@@ -96,5 +96,5 @@ class History:
         return Fate.LOST if marks & _STORED else Fate.UNSAVED
 
 
-def _open_private(path: str, flags: int) -> int:
+def open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)

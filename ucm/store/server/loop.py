@@ -59,8 +59,7 @@ class Server:
         deadline = runtime.now() + FLUSH_SECONDS
         while not self.service.cache.flushed() and runtime.now() < deadline:
             self._step()
-        closers = [lower.close for lower in self.service.cache.lower.values()]
-        wait(list(map(runtime.spawn, [*closers, self.service.history.write])), 1.0)
+        wait(list(map(runtime.spawn, self.service.closers())), 1.0)
 
     def _step(self) -> None:
         self.service.tick()

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import messages, protocol
+from ucm.store.cache.expiry import Expiry
 from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.cache.manager import Cache
-from ucm.store.cache.retention import Expiry, Pinned
+from ucm.store.cache.pins import Pinned
 from ucm.store.cache.turns import Turns
 from ucm.store.config import Tiers
 from ucm.store.eviction.curve import Curve
@@ -22,11 +24,15 @@ from ucm.store.history.history import History, is_erased_by
 from ucm.store.key_file import open_codec
 from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier, TierStatuses
 from ucm.store.server.absence import Absences
+from ucm.store.server.learned import Learned
+from ucm.store.server.resize import refusal, resized
 from ucm.store.server.status import Status
+from ucm.store.tenants import Tenants
 from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.disk.files import DEPTH, ChunkFiles
 from ucm.store.tiers.disk.tier import Disk
 from ucm.store.tiers.memory.pool import Pool
+from ucm.store.tiers.memory.resizing import Resizer
 from ucm.store.tiers.memory.tier import Memory
 from ucm.store.tiers.remote.tier import Remote
 
@@ -49,7 +55,10 @@ class Session:
     send: Callable[[bytes], None]
     holds: dict[int, Lease | Reservation] = field(default_factory=dict)  # By the id of their call.
     heard_at: float = 0.0  # When its last message came.
+    opened_at: float = 0.0
     is_engine: bool = False
+    has_workers: bool = False  # Other processes have joined it.
+    next_finish: bytes | None = None  # What its last `messages.Session` named.
     # Its engine has shown that it knows this metric. An older one dies of any that it does not.
     takes_estimates: bool = False
     awaited: list[str] = field(default_factory=list)  # What its engine is not ready without.
@@ -72,15 +81,16 @@ def _open_tiers(
     codec = open_codec(tiers.key_file)
     if tiers.disk_path:
         files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH, codec)
-        disk = Disk(files, tiers.disk_size, memory, wake, monitor)
-        if not tiers.threads:
-            disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
-        yield disk
+        yield Disk(files, tiers.disk_size, memory, wake, monitor)
     if tiers.remote_url:
         remote = Remote(tiers.remote_url, codec, memory, wake, monitor)
         if tiers.threads:
             remote.jobs.threads.update(read=tiers.threads, write=tiers.threads)
         yield remote
+
+
+def _curve(tiers: Tiers) -> Curve:
+    return Curve(tiers.cpu_size, tiers.disk_size if tiers.disk_path else 0)
 
 
 class Service:
@@ -96,14 +106,20 @@ class Service:
         self._turns = Turns(self.cache.discard)
         self.history = History(tiers, self.cache)
         self._generations = Register(tiers.disk_path, wake)
-        self._curve = Curve(tiers.cpu_size, tiers.disk_size if tiers.disk_path else 0)
-        self.status = Status(name, tiers, self.cache, self._pinned, self._curve, self.monitor)
+        self.status = Status(name, tiers, self.cache, self._pinned, _curve(tiers), self.monitor)
+        self._disk = disk = cast(Disk | None, self.cache.lower.get(Tier.DISK))
+        self._learned = disk and Learned(disk.folder, memory.policy, disk.worths)
+        self._resizer = Resizer(memory, wake)
+        self._tenants: Tenants | None = None
+        self._apply(tiers)
         self.sessions: dict[bytes, Session] = {}
         self._populated: Future[None] | None = None
 
     def open_session(self, token: bytes, send: Callable[[bytes], None]) -> None:
-        """Does nothing if another process has opened it already."""
-        self.sessions.setdefault(token, Session(send, lost=self.cache.chunks_lost()))
+        """Or join one that another process has opened."""
+        new = Session(send, opened_at=runtime.now(), lost=self.cache.chunks_lost())
+        session = self.sessions.setdefault(token, new)
+        session.has_workers = session is not new
 
     def close_session(self, token: bytes) -> None:
         self._absences.end(session := self.sessions.pop(token))
@@ -129,7 +145,46 @@ class Service:
         self._populated = self._populated or runtime.spawn(self.cache.memory.pool.populate)
         return self._populated
 
+    def closers(self) -> list[Callable[[], None]]:
+        """What is left to do when the server ends. Each blocks."""
+        last = [self.history.write, *([self._learned.write] if self._learned else [])]
+        return [*(lower.close for lower in self.cache.lower.values()), *last]
+
+    def resize(self, call: messages.Resize) -> str:
+        """Returns why it has refused, or ""."""
+        engines = [s.opened_at for s in self.sessions.values() if s.is_engine or s.has_workers]
+        if cause := refusal(self._tiers, call, self.cache.memory.pool, self._resizer, engines):
+            return cause
+        tiers = resized(self._tiers, call)
+        if (tiers.cpu_size, tiers.disk_size) != (self._tiers.cpu_size, self._tiers.disk_size):
+            self.status.curve = _curve(tiers)
+        self._apply(tiers)
+        log.info("UCM has been resized: %s", tiers)
+        return ""
+
+    def _apply(self, tiers: Tiers) -> None:
+        """The settings that may change while the store runs."""
+        self._tiers, disk = tiers, self._disk
+        self._resizer.resize(tiers.cpu_size)
+        if self._tenants and tiers.tenant_share:
+            self._tenants.share = tiers.tenant_share
+        elif self._tenants or tiers.tenant_share:
+            self._tenants = Tenants(tiers.tenant_share) if tiers.tenant_share else None
+            self.cache.memory.share(self._tenants)
+            if disk:
+                disk.share(self._tenants)
+        if disk:
+            disk.quota.resize(tiers.disk_size)
+            if disk.indexed:
+                disk.trim()
+            disk.limit_writes(tiers.disk_writes_per_day)
+            if not tiers.threads:
+                disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
+
     def tick(self) -> None:
+        self._resizer.tick()
+        if self._learned:
+            self._learned.tick()
         self._expiry.tick()
         self._pinned.tick()
         self._absences.tick(self.sessions.values())
@@ -145,13 +200,11 @@ class Service:
                     session.reply(session.flushing.pop(), complete)
 
     def stats(self) -> dict[str, int]:
-        memory, (disk, remote) = (
-            self.cache.memory,
-            map(self.cache.lower.get, (Tier.DISK, Tier.REMOTE)),
-        )
+        memory, disk, remote = self.cache.memory, self._disk, self.cache.lower.get(Tier.REMOTE)
         on_disk = disk and disk.status()
         counters = {
             "chunks_written": disk.chunks_written if disk else 0,
+            "chunks_declined": disk.admission.declined if disk and disk.admission else 0,
             "chunks_sent": remote.chunks_written if remote else 0,
             "remote_errors": self.monitor.totals["tier_errors remote read"],
         }
@@ -213,12 +266,19 @@ class Service:
                 del session.holds[held]
                 cache.commit(hold)
                 self.history.stored(chunk.key for chunk in hold.lengths)
+                if self._disk and not (session.is_engine or session.has_workers):
+                    self._disk.offer(hold.chain)
+            case messages.Session(name):
+                session.next_finish = name
             case messages.Finish(chain, ends, tokens):
-                cache.finish(chain, ends, tokens)
-                self._curve.use(chain, ends, tokens, cache.size_of)
+                cache.finish(chain, ends, tokens, session.next_finish)
+                session.next_finish = None
+                self.status.curve.use(chain, ends, tokens, cache.size_of)
+                if self._learned:
+                    self._learned.changed = True
             case messages.Demand(keys, covered, asked):
                 session.takes_estimates = True
-                self._curve.ask(keys, covered, asked)
+                self.status.curve.ask(keys, covered, asked)
                 reply(None)
             case messages.Recall():
                 reply(self.history.recall(message))
@@ -231,6 +291,12 @@ class Service:
                 reply(None)
             case messages.Pin(chain, seconds):
                 self._pinned.add(chain, seconds)
+            case messages.Retain(chain, seconds, name):
+                self._pinned.add(chain, seconds, name)
+            case messages.Unpin(name):
+                self._pinned.release(name)
+            case messages.Resize():
+                reply(self.resize(message))
             case messages.Locate(keys):
                 reply(cache.locate(keys))
             case messages.Report(counts):
@@ -252,7 +318,10 @@ class Service:
             case messages.Status():
                 engines = [each.awaited for each in self.sessions.values() if each.is_engine]
                 hosts = {h: t for each in self.sessions.values() for h, t in each.hosts.items()}
-                reply(replace(self.status.describe(engines), hosts=hosts))
+                shares = {"memory": cache.memory.shares, "disk": self._disk and self._disk.shares}
+                tenants = {tier: each.usage.largest() for tier, each in shares.items() if each}
+                status, share = self.status.describe(engines), self._tiers.tenant_share
+                reply(replace(status, hosts=hosts, tenants=tenants, tenant_share=share))
             case messages.Pause(what, paused):
                 (cache.paused.add if paused else cache.paused.discard)(what)
                 log.info("UCM has %s its %s", "paused" if paused else "resumed", what)

@@ -8,7 +8,7 @@ from ucm import runtime
 from ucm.metrics import Exporter
 from ucm.monitor import Monitor, Readings
 from ucm.store.cache.manager import Cache
-from ucm.store.cache.retention import Pinned
+from ucm.store.cache.pins import Pinned
 from ucm.store.config import Tiers
 from ucm.store.eviction.curve import Curve
 from ucm.store.history.divergences import Divergences
@@ -27,7 +27,7 @@ class Status:
     ) -> None:
         self.exporter: Exporter | None = None
         self._name, self._tiers, self._cache = name, tiers, cache
-        self._pinned, self._curve, self._monitor = pinned, curve, monitor
+        self._pinned, self.curve, self._monitor = pinned, curve, monitor
         self.divergences = Divergences()
         self._label = os.fsencode(f"{socket.gethostname()}:{name}").decode(errors="replace")
         self._engines: Counter[str] = Counter()  # The totals of all that have reported.
@@ -58,7 +58,7 @@ class Status:
             totals=self._engines + self._monitor.totals,
             awaited=[awaited for awaited in engines if awaited],
             divergences=self.divergences.listed(),
-            estimated_hit_rates=self._curve.rates(),
+            estimated_hit_rates=self.curve.rates(),
         )
 
     def _describe_tiers(self) -> dict[str, TierStatus]:
@@ -75,7 +75,7 @@ class Status:
             if tier.used is not None and tier.capacity is not None:
                 levels[f"tier_used_bytes {name}"] = tier.used
                 levels[f"tier_capacity_bytes {name}"] = tier.capacity
-        for name, rates in self._curve.rates().items() if with_estimates else ():
+        for name, rates in self.curve.rates().items() if with_estimates else ():
             levels |= {f"estimated_hit_rate {name} {times}": rate for times, rate in rates.items()}
         readings = self._monitor.take()
         readings.levels = {f"{series} {self._label}": level for series, level in levels.items()}

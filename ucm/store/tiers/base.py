@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
 from ucm.store.chunk import Header
+from ucm.store.eviction.policy import Run
 from ucm.store.protocol import Tier, TierStatus
+from ucm.store.tenants import UNKNOWN
 from ucm.store.tiers.io_threads import IoThreads
 from ucm.store.tiers.memory.tier import Chunk, Memory
 from ucm.store.tiers.throughput import Throughput
@@ -74,6 +76,14 @@ class LowerTier(ABC):
         """Fill and verify a slot. `done` gets None on any failure. `release` follows it, once no
         thread can touch the slot."""
 
+    def tenant_of(self, key: bytes) -> int:
+        """As far as that is known without reading the chunk."""
+        return UNKNOWN
+
+    def count_returned(self, chain: Sequence[bytes]) -> int:
+        """How many of the first chunks an earlier request is known to have ended with."""
+        return 0
+
     # Writing. A chunk in memory is *dirty* while the tier lacks it, and should get it.
 
     @abstractmethod
@@ -87,6 +97,9 @@ class LowerTier(ABC):
     @abstractmethod
     def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
         """Pass on what memory has of a chain, and the tier lacks."""
+
+    def finish(self, runs: list[Run[bytes]]) -> None:  # noqa: B027 - Most tiers take every chunk.
+        """A request has ended, and the policy has graded its chunks."""
 
     @abstractmethod
     def is_dirty(self, key: bytes) -> bool: ...

@@ -109,8 +109,8 @@ class JointConnection(Caller):
             match message:
                 case messages.Finish(chain, ends, reply):
                     store.finish(self._keys(host, chain), self._keys(host, ends), reply)
-                case messages.Pin(chain, seconds):
-                    store.pin(self._keys(host, chain), seconds)
+                case messages.Pin(chain) | messages.Retain(chain):
+                    store.tell(msgspec.structs.replace(message, chain=self._keys(host, chain)))
                 case _:
                     store.tell(message)
 

@@ -88,6 +88,7 @@ class Question(NamedTuple):
     learned: Learned
     other_roots: Sequence[OtherRoot] = ()  # Under which the same chunks may be stored.
     donors: Donors | None = None
+    barred: frozenset[Tier] = frozenset()  # Chunks in these tiers count as absent.
 
 
 class Limits(NamedTuple):
@@ -183,7 +184,7 @@ class Lookup:
         needed = [span for span in whole if span.stop > self._computed]
         yield from self._find_run(whole)
         promised = min(self.question.promised, self._top) // layout.grain * layout.grain
-        if self._worthwhile(promised):
+        if self._worthwhile(promised) and not self._in_memory_only:
             yield from self._await_prefiller(promised)
         yield from self._find_ends(needed)
         while not self._found_top and (chain := self.keyring.next_chain()):
@@ -196,8 +197,9 @@ class Lookup:
         # What was found under another root is saved again, under the engine's own.
         borrowed = [span.start for span in self.keyring.borrowed(whole)[:1]]
         self.stored = min([self._first_gap(whole), *borrowed]) if layout.full else 0
-        if self.question.donors and self.miss is MissReason.ABSENT and not self.hit.rest:
-            yield from self._lease_donor(self.question.donors)
+        donors = None if self.question.barred else self.question.donors  # Their tier is unknown.
+        if donors and self.miss is MissReason.ABSENT and not self.hit.rest:
+            yield from self._lease_donor(donors)
 
     def _lease_donor(self, donors: Donors) -> Steps:
         """Go on into a chunk that only begins like the prompt's."""
@@ -290,7 +292,11 @@ class Lookup:
     @property
     def _probe_size(self) -> int:
         """How many keys one probe should ask about. 0 if no tier could know more than the store."""
-        return self.found.probes if self.found else 0
+        return self.found.probes if self.found and not self._in_memory_only else 0
+
+    @property
+    def _in_memory_only(self) -> bool:
+        return self.question.barred >= {Tier.DISK, Tier.REMOTE}
 
     @property
     def _found_top(self) -> bool:
@@ -473,6 +479,9 @@ class Lookup:
         if found:
             tiers = map(_TIERS.__getitem__, self.keyring.hear(found.tiers))
             self._tiers.update(zip(spans, tiers, strict=True))
+            for span in spans if self.question.barred else ():
+                if self._tiers[span] in self.question.barred:
+                    self._tiers[span], self.miss = Tier.ABSENT, MissReason.NOT_WANTED
         else:
             self.miss = MissReason.UNAVAILABLE
 

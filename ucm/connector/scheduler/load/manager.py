@@ -263,7 +263,8 @@ class LoadManager:
         roots, donors = self._keys.other_roots, None if prefetch_room else self._donors
         if self._auditor:
             roots = roots + self._auditor.earlier_roots(state, promised)
-        question = Question(chain, state.extra_keys.result(), *sizes, learned, roots, donors)
+        extra_keys, barred = state.extra_keys.result(), state.hints.barred
+        question = Question(chain, extra_keys, *sizes, learned, roots, donors, barred)
         room = prefetch_room or int(connection.pool_size * LEASE_SHARE)
         streams = self._may_stream and not prefetch_room
         limits = Limits(room, streams, self._timeout, self._speeds.prefill_rate)

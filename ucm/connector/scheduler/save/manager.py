@@ -12,6 +12,7 @@ from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import Move, Save
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
+from ucm.connector.scheduler.save.pins import Pins
 from ucm.connector.scheduler.save.turns import describe_turn
 from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.store_link import StoreLink
@@ -19,6 +20,7 @@ from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
 from ucm.store.catalog import salt_label
 from ucm.store.generations.record import name_of
+from ucm.store.messages import Session
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 
 MAX_SAVES = 1024  # Queued and under way.
@@ -73,6 +75,7 @@ class SaveManager:
         self._layout, self._link, self._jobs = layout, link, jobs
         self._block_refs, self._extra_keys, self._monitor = block_refs, extra_keys, monitor
         self._labels, self._urgent, self._on_retired = options
+        self.pins = Pins(layout)
         self.crowded = False  # vLLM needs its blocks, so no save may wait for room.
         self._queue: list[QueuedSave] = []
         self._filling: dict[Filling, None] = {}
@@ -228,19 +231,18 @@ class SaveManager:
             self._monitor.count("dropped_saves")
 
     def _retire(self, state: RequestState, connection: Caller | None) -> None:
-        """Tell the eviction policy of the request and its chat, and make its pin."""
+        """Tell the eviction policy of the request and its chat, and make its pins."""
         state.retire()
         layout, request, saves = self._layout, state.request, state.saves
         if not connection or not 0 < len(saves.keys) + len(saves.ends) <= MAX_KEYS:
-            return
+            return self.pins.retire(state, None)
         if not self._urgent:  # A prefiller's chunks stay in use, for the decoder.
+            if state.hints.session:
+                connection.tell(Session(state.hints.session))
             connection.finish(saves.keys, saves.ends, request.num_output_tokens)
         if turn := describe_turn(state, layout):
             connection.ask(turn)
-        if state.params.pin_seconds and state.chain:
-            end = layout.reach(request.num_prompt_tokens, state.save_limit(layout.lookahead))
-            keys = [state.chain.key(span) for span in layout.spans(min(end, saves.saved))]
-            connection.pin(keys, state.params.pin_seconds)
+        self.pins.retire(state, connection)
         if self._on_retired:
             self._on_retired(state)
 

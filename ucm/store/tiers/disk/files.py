@@ -12,6 +12,7 @@ from threading import BoundedSemaphore
 from typing import NamedTuple
 
 from ucm.store import chunk
+from ucm.store.eviction.levels import LEVELS, UNGRADED
 
 log = logging.getLogger("vllm.ucm")
 
@@ -23,12 +24,20 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 DEPTH = 8  # Reads that go to the drives at a time, and as many writes.
 TURN_SECONDS = 0.5  # The longest wait for such a turn: the transfers ahead may hang for good.
 MAX_RANK = (1 << 63) - 1
+_TICK_NS = 100  # Some file systems round times to this.
+RANK_STEP_NS = LEVELS * _TICK_NS  # Between neighbours in a chain. The ticks between tell the level.
 
 
 class Record(NamedTuple):
     key: bytes
     size: int
     rank: int  # Its time of modification, in ns.
+    level: int = UNGRADED
+
+
+def stamp_of(rank: int, level: int) -> int:
+    """The time of modification that tells both."""
+    return rank - rank % RANK_STEP_NS + level * _TICK_NS
 
 
 def key_of(name: str) -> bytes | None:
@@ -172,7 +181,10 @@ class ChunkFiles:
                     self._strays[key] = strays[key] = folder
             except OSError:
                 continue
-            yield Record(key, stat.st_size, min(max(stat.st_mtime_ns, 0), MAX_RANK))
+            rank = min(max(stat.st_mtime_ns, 0), MAX_RANK)
+            level, rest = divmod(rank % RANK_STEP_NS, _TICK_NS)
+            level = UNGRADED if rest else level  # Then `stamp_of` has not made this time.
+            yield Record(key, stat.st_size, rank - level * _TICK_NS, level)
         self._strays = strays
 
     def estimate_size(self) -> int:

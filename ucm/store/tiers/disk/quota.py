@@ -42,6 +42,10 @@ class Quota:
         """Only what is in the index can be evicted."""
         return self._uncounted or self._unindexed > self.size / 4
 
+    def resize(self, size: int) -> None:
+        self.peers.quota = size
+        self.size = max({size, *(self.news.quotas if self.news else ())})
+
     def note_own(self, change: int) -> None:
         """This server has begun to write so much, or to delete it if negative."""
         self._total += change

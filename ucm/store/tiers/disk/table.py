@@ -14,7 +14,7 @@ def reserve(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def column(kind: Literal["I", "Q"], rows: int) -> memoryview:
+def column(kind: Literal["B", "H", "I", "Q"], rows: int) -> memoryview:
     """A number for each row, of a type as `struct` names it."""
     return memoryview(reserve(rows * struct.calcsize(kind))).cast(kind)
 

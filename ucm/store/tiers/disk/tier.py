@@ -1,7 +1,7 @@
 """The disk tier: its reads, writes and evictions, and whether it works at all."""
 
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import count, islice, takewhile
@@ -11,19 +11,26 @@ from msgspec.structs import replace
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store.chunk import Damaged, Header, UnknownKey
+from ucm.store.eviction.levels import UNGRADED, Worths, levels_of, place_of
+from ucm.store.eviction.policy import Run
 from ucm.store.protocol import Tier, TierStatus
+from ucm.store.tenants import UNKNOWN, Tenants
 from ucm.store.tiers.base import LowerTier
-from ucm.store.tiers.disk.files import ChunkFiles
+from ucm.store.tiers.disk.admission import Admission
+from ucm.store.tiers.disk.files import RANK_STEP_NS, ChunkFiles, stamp_of
 from ucm.store.tiers.disk.index import Index, Victim
+from ucm.store.tiers.disk.ledger import Ledger
 from ucm.store.tiers.disk.quota import Quota
 from ucm.store.tiers.disk.scanner import RETRY_SECONDS, Scanner
+from ucm.store.tiers.disk.shares import DiskShares
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
 
 PROBES = 32  # Files that one lookup may ask a shared folder about.
 TRIM_FILES = 64  # Deleted at a time, from a folder that is over its quota.
-RANK_STEP_NS = 100  # Between neighbours in a chain. Some file systems round times to this.
-THREADS = {"look": 32, "stamp": 1, "scan": 1, "check": 1, "health": 1, "news": 1}
+AGE_NS = 50_000_000  # The unit in which the policy counts ages. It tells them apart for nine days.
+THREADS = dict.fromkeys(["stamp", "scan", "check", "health", "news", "label", "ledger"], 1)
+THREADS |= {"look": 32}
 
 
 class Disk(LowerTier):
@@ -40,8 +47,11 @@ class Disk(LowerTier):
         # Half of the threads wait for their turn, so that the disk never waits for a checksum.
         movers = dict.fromkeys(("read", "write"), 2 * files.depth)
         super().__init__(memory, IoThreads("disk", movers | THREADS, wake, monitor))
-        self._files, self._monitor = files, monitor
-        self._index = Index()
+        self.folder, self._files, self._monitor = files.first_folder, files, monitor
+        self.worths: Worths[bytes] = Worths(place_of)
+        self.shares: DiskShares | None = None
+        self.admission: Admission | None = None
+        self._index = Index(self._level_to_evict)
         self.quota = Quota(files.first_folder, quota, self._index, self.jobs)
         self.scanner = Scanner(files, self._index, self.quota, self.jobs, monitor)
         self.scanner.on_scan_end, self.scanner.on_surplus = self.trim, self._delete_soon
@@ -71,10 +81,39 @@ class Disk(LowerTier):
     @property
     def writable(self) -> bool:
         # Unless the index is current, nobody knows how much of the quota is left.
-        if not self.scanner.current or self.down or runtime.now() < self._retry_at:
+        if not self._is_current or self.down or runtime.now() < self._retry_at:
             return False
         # After a failure, one write at a time finds out whether the disk takes them again.
         return not (self.refuses and self._writing)
+
+    @property
+    def _is_current(self) -> bool:
+        return self.scanner.current and (not self.shares or self.shares.ready)
+
+    @property
+    def _has_offers(self) -> bool:
+        return bool(self.admission and self.admission.offers)
+
+    def share(self, tenants: Tenants | None) -> None:
+        """Begin or cease to keep each tenant to its share."""
+        parts = (self._index, self._files, self.quota, self.jobs)
+        self._index.follower = self.shares = DiskShares(tenants, *parts) if tenants else None
+
+    def limit_writes(self, per_day: int) -> None:
+        """To so many bytes, or not at all if 0."""
+        if not per_day:
+            self.admission = None
+        elif self.admission:
+            self.admission.ledger.budget.per_day = per_day
+        else:
+            ledger = Ledger(self.folder, per_day, self.jobs, self._now_ns)
+            self.admission = Admission(ledger, self._memory.chunks, self._lacks)
+
+    def tenant_of(self, key: bytes) -> int:
+        return self.shares.tenant_of(key) if self.shares else UNKNOWN
+
+    def count_returned(self, chain: Sequence[bytes]) -> int:
+        return [*self._index.levels(chain), UNGRADED].index(UNGRADED)
 
     def size_of(self, key: bytes) -> int | None:
         return None if self.down or key in self._writing else self._index.size(key)
@@ -150,10 +189,30 @@ class Disk(LowerTier):
                 self._unwanted.add(key)
 
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
-        self._dirty.update((chunk.key, chunk) for chunk in chunks)
+        """With a budget, other chunks than `urgent` ones wait for their grade."""
+        for chunk in chunks if urgent or not self.admission else ():
+            self._want(chunk)
+
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        if self.admission:
+            self.admission.offers.append([(run.grade, run.keys) for run in runs])
+            self._take_offers()
+        levels, now = levels_of(runs), self._now_ns()
+        fits = len(self._index) * self.quota.size // max(self._index.total, 1)
+        self.worths.use(levels, now // AGE_NS, fits)
+        if not self.down:
+            self._stamps |= self._index.rerank(list(levels), count(now, -RANK_STEP_NS), levels)
+
+    def offer(self, chain: Sequence[bytes]) -> None:
+        """These have been saved by a program that never tells of an end."""
+        if self.admission:
+            self.admission.offers.append([(0, chain)])
+            self._take_offers()
 
     def confirm(self, chunk: Chunk) -> None:
         """`touch` finds out whether a file has gone, and the chunk is then written again."""
+        if self.admission and self._lacks(chunk.key):
+            self._want(chunk)
 
     def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
         if not self.down:
@@ -168,6 +227,10 @@ class Disk(LowerTier):
             if self._index.size(chunk.key) != chunk.size:
                 if not self.writable:
                     break
+                if self.admission and urgent:
+                    self._want(chunk)
+                elif self.admission and chunk.key not in self._dirty:
+                    continue
                 room = room and self._write(chunk, keep, urgent)
                 self.chunks_lost += chunk.key in self._dirty and not room
             self._dirty.pop(chunk.key, None)
@@ -176,15 +239,17 @@ class Disk(LowerTier):
         return key in self._dirty
 
     def is_clean(self) -> bool:
-        return not self._dirty
+        return not self._dirty and not self._has_offers
 
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
-        waits = busy or self._unwanted or self._trimming
-        return self.down or (not waits and (self.scanner.current or self.is_clean()))
+        waits = busy or self._unwanted or self._trimming or self._has_offers
+        return self.down or (not waits and (self._is_current or self.is_clean()))
 
     def status(self) -> TierStatus:
-        return replace(super().status(), used=self.quota.used, capacity=self.quota.size)
+        budget = int(self.admission.ledger.budget.per_day) if self.admission else None
+        sizes = {"used": self.quota.used, "capacity": self.quota.size, "write_budget": budget}
+        return replace(super().status(), **sizes)
 
     def touch(self, chain: Sequence[bytes]) -> None:
         if not self.down:
@@ -211,28 +276,61 @@ class Disk(LowerTier):
             return
         if self._unwanted:
             self._delete_unwanted()
-        if self._trimming and jobs.count("write") < jobs.threads["write"]:
+        if self.shares:
+            self.shares.tick(self.indexed)
+        if self.admission:
+            self.admission.ledger.tick()
+        self._take_offers()
+        may_trim = not self.shares or self.shares.ready
+        if self._trimming and may_trim and jobs.count("write") < jobs.threads["write"]:
             self._trim_some()
         self.quota.tick()
         self.scanner.tick()
         if not jobs.count("stamp"):
             due = islice((key for key in self._stamps if key not in self._writing), 256)
-            if times := {key: self._stamps.pop(key) for key in list(due)}:
+            if keys := list(due):
+                times = list(map(stamp_of, map(self._stamps.pop, keys), self._index.levels(keys)))
                 progress = Progress()
-                work = partial(self._files.stamp, progress.over(times.items()))
+                work = partial(self._files.stamp, progress.over(zip(keys, times, strict=True)))
                 jobs.submit(Job("stamp", work, self._stamped, progress=progress))
 
     def close(self) -> None:
+        if self.admission:
+            self.admission.ledger.close()
         self.quota.close()
+
+    def _want(self, chunk: Chunk) -> None:
+        if self.admission and chunk.key not in self._dirty:
+            self.admission.ledger.spend(chunk.size)
+        self._dirty[chunk.key] = chunk
+
+    def _lacks(self, key: bytes) -> bool:
+        return key not in self._index and key not in self._dirty
+
+    def _take_offers(self) -> None:
+        admission = self.admission
+        while admission and admission.offers and admission.ledger.ready and self.indexed:
+            offer, before = admission.offers.popleft(), admission.declined
+            for chunk in admission.admit(offer):
+                self._want(chunk)
+            self.chunks_lost += admission.declined - before
+            self.write_back([key for _, keys in offer for key in keys], urgent=False)
+
+    def _level_to_evict(self, ranks: Mapping[int, int]) -> int:
+        now = self._now_ns()
+        return self.worths.first_to_go((n, (now - rank) / AGE_NS) for n, rank in ranks.items())
 
     def _write(self, chunk: Chunk, keep: Container[bytes], urgent: bool) -> bool:
         """Start a write, unless the quota has no room short of evicting from `keep`."""
         key, slot = chunk.key, self._memory.slot(chunk)
         excess = self.quota.used + len(slot) - self.quota.size
-        victims = self._evict(min(excess, len(slot)) if self._trimming else excess, keep)
+        rows = self.shares.victims(chunk.tenant, len(slot)) if self.shares else None
+        victims = self._evict(min(excess, len(slot)) if self._trimming else excess, keep, rows)
         if victims is None:
             return False
         self._index.add(key, len(slot), rank := self._now_ns())
+        if self.shares:
+            self.shares.assign(key, chunk.tenant)
         self._stamps[key] = rank
         self._writing.add(key)
         self.quota.note_own(len(slot))
@@ -292,13 +390,15 @@ class Disk(LowerTier):
             if key not in self._writing:
                 self._lose(key)
                 if (chunk := self._memory.chunks.get(key)) and chunk.length is not None:
-                    self._dirty[key] = chunk
+                    self._want(chunk)
 
     # Deleting.
 
-    def _evict(self, excess: int, keep: Container[bytes]) -> list[Victim] | None:
+    def _evict(
+        self, excess: int, keep: Container[bytes], rows: Iterable[int] | None
+    ) -> list[Victim] | None:
         """Drop so many bytes from the index. The caller deletes the files."""
-        victims = self._index.evict(excess, lambda key: key in keep or key in self._writing)
+        victims = self._index.evict(excess, lambda key: key in keep or key in self._writing, rows)
         for key, size in victims or ():
             self._stamps.pop(key, None)
             self._deleting.add(key)
@@ -308,7 +408,8 @@ class Disk(LowerTier):
 
     def _trim_some(self) -> None:
         some = TRIM_FILES * self._index.total // max(len(self._index), 1)
-        victims = self._evict(min(self.quota.used - self.quota.size, some, self._index.total), ())
+        excess = min(self.quota.used - self.quota.size, some, self._index.total)
+        victims = self._evict(excess, (), self.shares.victims(UNKNOWN, 0) if self.shares else None)
         self._delete_soon(victims or [])
         self._trimming = bool(victims) and self.quota.used > self.quota.size
 

@@ -70,12 +70,12 @@ class Compactor:
             targets.append((chunk, target))
         fits = len(targets) == len(chunks)
         for chunk, target in targets:
-            pool.free(self._move(chunk, target) if fits else target, chunk.size)
+            pool.free(self.move(chunk, target) if fits else target, chunk.size)
         for start, stop in holes:
             pool.free(start, stop - start)
         return fits
 
-    def _move(self, chunk: Movable, target: int) -> int:
+    def move(self, chunk: Movable, target: int) -> int:
         """Returns where the chunk was."""
         memory, source = self._pool.memory, chunk.offset
         memory[target : target + chunk.size] = memory[source : source + chunk.size]

@@ -1,6 +1,7 @@
 """The pool: shared memory, handed out in slots of any size."""
 
 import bisect
+import mmap
 
 from ucm import paging
 from ucm.store.chunk import ALIGNMENT
@@ -10,7 +11,8 @@ Hole = tuple[int, int]  # The start and stop of a free range, in bytes.
 
 class Pool:
     def __init__(self, size: int) -> None:
-        self.size = size - size % ALIGNMENT
+        self.size = self.mapped = size - size % ALIGNMENT  # Slots are handed out only below `size`.
+        self.outside = 0  # Bytes past `size` that older slots still take.
         self.fd = paging.create_file("ucm-pool", self.size)
         self.memory = paging.map_shared(self.fd)
         self.used = 0
@@ -46,13 +48,33 @@ class Pool:
 
     def free(self, start: int, size: int) -> None:
         self.used -= size
-        stop = start + size
+        stop = min(start + size, self.size)
+        self.outside -= start + size - max(stop, start)
+        if stop <= start:
+            return
         if stop in self._stop_by_start:
             stop = self._take_hole(stop)
         if start in self._start_by_stop:
             start = self._start_by_stop[start]
             self._take_hole(start)
         self._add_hole(start, stop)
+
+    def resize(self, size: int) -> None:
+        """Up to `mapped`. It must not grow while any slot is `outside`."""
+        before, self.size = self.size, size - size % ALIGNMENT
+        if self.size > before:
+            self.used += self.size - before
+            return self.free(before, self.size - before)
+        self.outside += before - self.size
+        for start in [start for start, stop in self._stop_by_start.items() if stop > self.size]:
+            self.outside -= self._take_hole(start) - max(start, self.size)
+            if start < self.size:
+                self._add_hole(start, self.size)
+
+    def give_back(self, start: int) -> None:
+        """Blocks. Frees the pages from `start` on, where no slot may lie."""
+        start += -start % mmap.PAGESIZE
+        paging.give_back(paging.address_of(self.memory) + start, self.mapped - start)
 
     def populate(self) -> None:
         """Blocks. Maps every page now, because a read into new pages runs at half the speed."""

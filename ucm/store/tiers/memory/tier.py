@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ucm.monitor import Monitor
-from ucm.store.eviction.policy import Policy
+from ucm.store.chunk import header_or_none
+from ucm.store.eviction.policy import Origin, Policy, Run
+from ucm.store.tenants import UNKNOWN, Tenants
 from ucm.store.tiers.memory.compaction import Compactor
 from ucm.store.tiers.memory.pool import Pool
+from ucm.store.tiers.memory.shares import MemoryShares
 
 SLACK_SHARE = 0.04  # The part of the pool that may lie in small holes before chunks are moved.
 
@@ -23,6 +26,7 @@ class Chunk:
     ref_count: int = 0  # Leases, a reservation and file jobs. A held slot is never reused.
     leases: int = 0
     overdue: bool = False  # Whoever fills it has fallen silent, so no lease waits for it.
+    tenant: int = UNKNOWN
 
     @property
     def filling(self) -> bool:
@@ -39,7 +43,8 @@ class Memory:
         self.stranded: Counter[Chunk] = Counter()
         self.stranded_bytes = 0
         self._compactor = Compactor(pool)
-        self._policy: Policy[bytes] = Policy()
+        self.policy: Policy[bytes] = Policy()
+        self.shares: MemoryShares | None = None
         # The chunks of requests that have not ended, which the policy knows nothing of yet. Least
         # recently used first, each with the value of `_added` at that use.
         self._active: OrderedDict[bytes, int] = OrderedDict()
@@ -48,11 +53,16 @@ class Memory:
     def slot(self, chunk: Chunk) -> memoryview:
         return self.pool.memory[chunk.offset : chunk.offset + chunk.size]
 
-    def add(self, key: bytes, size: int, spare: Callable[[Chunk], bool]) -> Chunk | None:
+    def add(
+        self, key: bytes, size: int, spare: Callable[[Chunk], bool], tenant: int = UNKNOWN
+    ) -> Chunk | None:
         """A held, empty slot. Evicts for it, but never a chunk that is held or spared."""
-        if size > self.pool.size - self.held_bytes or (offset := self._room(size, spare)) is None:
+        fits = size <= self.pool.size - self.held_bytes
+        if not fits or (offset := self._room(size, spare, tenant)) is None:
             return None
-        chunk = self.chunks[key] = Chunk(key, offset, size)
+        chunk = self.chunks[key] = Chunk(key, offset, size, tenant=tenant)
+        if self.shares:
+            self.shares.add(chunk)
         self._compactor.add(chunk)
         self._active[key] = self._added = self._added + 1
         self.hold(chunk)
@@ -72,14 +82,57 @@ class Memory:
         if self.chunks.get(chunk.key) is chunk:
             del self.chunks[chunk.key]
             self._active.pop(chunk.key, None)
+            if self.shares:
+                self.shares.remove(chunk)
 
     def restore(self, chunk: Chunk) -> bool:
         """Undo `withdraw`, if there was one. False if another chunk has the key."""
         chunk.overdue = False
-        if self.chunks.setdefault(chunk.key, chunk) is not chunk:
+        if chunk.key not in self.chunks:
+            self.chunks[chunk.key] = chunk
+            if self.shares:
+                chunk.tenant = self.tenant_of(chunk)
+                self.shares.add(chunk)
+        if self.chunks[chunk.key] is not chunk:
             return False
         self._active.setdefault(chunk.key, self._added)
         return True
+
+    def share(self, tenants: Tenants | None) -> None:
+        """Begin or cease to keep each tenant to its share."""
+        self.shares = MemoryShares(tenants) if tenants else None
+        for chunk in self.chunks.values():
+            chunk.tenant = self.tenant_of(chunk)
+            if self.shares:
+                self.shares.add(chunk)
+
+    def tenant_of(self, chunk: Chunk) -> int:
+        """By its header."""
+        if not self.shares:
+            return UNKNOWN
+        return self.shares.usage.tenants.number(header_or_none(self.slot(chunk)))
+
+    def relabel(self, chunk: Chunk) -> None:
+        """A chunk has been read, so its tenant is no longer a guess."""
+        if not self.shares or self.chunks.get(chunk.key) is not chunk:
+            return
+        if chunk.tenant != (tenant := self.tenant_of(chunk)):
+            self.shares.remove(chunk)
+            chunk.tenant = tenant
+            self.shares.add(chunk)
+
+    def lies_outside(self, chunk: Chunk) -> bool:
+        """Of a pool that has shrunk."""
+        return not chunk.dropped and chunk.offset + chunk.size > self.pool.size
+
+    def move_inside(self, chunk: Chunk) -> None:
+        """To make room for it may evict it, or move it already."""
+        offset = self._room(chunk.size, lambda _: False, UNKNOWN)
+        if offset is not None:
+            outside = self.lies_outside(chunk)
+            self.pool.free(self._compactor.move(chunk, offset) if outside else offset, chunk.size)
+        elif self.lies_outside(chunk):
+            self.drop(chunk)
 
     def touch(self, chain: Sequence[bytes]) -> None:
         """Mark a chain as used, its head last, so that its end is evicted first."""
@@ -88,17 +141,24 @@ class Memory:
                 self.chunks.move_to_end(key)
                 self._active[key] = self._added
                 self._active.move_to_end(key)
+                if self.shares:
+                    self.shares.touch(self.chunks[key])
 
-    def finish(
-        self, chain: list[bytes], ends: list[bytes], reply: int, is_dirty: Callable[[bytes], bool]
-    ) -> None:
-        """A request has ended. A dirty chunk stays active, which gives it time to be written."""
+    def grade(
+        self, chain: list[bytes], ends: list[bytes], reply: int, origin: Origin
+    ) -> list[Run[bytes]]:
+        """Tell the policy of a request that has ended."""
+        if self.shares:
+            present = filter(None, map(self.chunks.get, (*chain, *ends)))
+            origin = origin._replace(tenant=next((each.tenant for each in present), UNKNOWN))
         chain = list(dict.fromkeys(chain))
         ends = list(dict.fromkeys(ends).keys() - chain)
-        self._policy.use(chain, reply, len(self.chunks), sorted(ends))
-        for key in (*chain, *ends):
-            if not is_dirty(key):
-                self._active.pop(key, None)
+        return self.policy.use(chain, reply, len(self.chunks), sorted(ends), origin)
+
+    def retire(self, keys: Iterable[bytes]) -> None:
+        """From now on these go by their grade."""
+        for key in keys:
+            self._active.pop(key, None)
 
     def hold(self, chunk: Chunk) -> None:
         self.held_bytes += 0 if chunk.ref_count else chunk.size
@@ -142,7 +202,7 @@ class Memory:
                 self.stranded_bytes -= chunk.size
         self.end_lease(chunks)
 
-    def _room(self, size: int, spare: Callable[[Chunk], bool]) -> int | None:
+    def _room(self, size: int, spare: Callable[[Chunk], bool], tenant: int) -> int | None:
         """Allocate `size` bytes. Moving chunks costs a copy, so it waits until as much has been
         evicted, or until much of the pool is free."""
         pool = self.pool
@@ -153,20 +213,37 @@ class Memory:
                 if self._compactor.make_hole(size):
                     continue
                 compact_at = free + size / 4
-            if not (victim := self._victim(lambda chunk: not chunk.ref_count and not spare(chunk))):
+            if not (
+                victim := self._victim(lambda c: not c.ref_count and not spare(c), tenant, size)
+            ):
                 return pool.allocate(size) if self._compactor.make_hole(size) else None
             self._monitor.count("evictions memory")
             self.drop(victim)
         return offset
 
-    def _victim(self, may_go: Callable[[Chunk], bool]) -> Chunk | None:
-        active = next(filter(may_go, map(self.chunks.__getitem__, self._active)), None)
-        if active and self._added - self._active[active.key] >= len(self.chunks):
-            return active  # Not used while all of memory could have been replaced.
-        while key := self._policy.evict():
+    def _victim(self, may_go: Callable[[Chunk], bool], asker: int, size: int) -> Chunk | None:
+        """A tenant that is over its share gets no room from one that is not."""
+        over = self.shares.usage.over(self.pool.size, asker, size) if self.shares else []
+        for tenant in over:
+            assert self.shares
+            if victim := self._choose(may_go, self.shares.keys(tenant), tenant):
+                return victim
+        return None if asker in over else self._choose(may_go, self._active, UNKNOWN)
+
+    def _choose(
+        self, may_go: Callable[[Chunk], bool], keys: Iterable[bytes], tenant: int
+    ) -> Chunk | None:
+        """Among a tenant's chunks, or all. The oldest of `keys` goes if the policy names none."""
+        if oldest := next(filter(may_go, map(self.chunks.__getitem__, keys)), None):
+            if (used := self._active.get(oldest.key)) is None:
+                if not self.policy.ranks(oldest.key, tenant):
+                    return oldest
+            elif self._added - used >= len(self.chunks):
+                return oldest  # Not used while all of memory could have been replaced.
+        while key := self.policy.evict(tenant):
             if (chunk := self.chunks.get(key)) and key not in self._active:
                 if may_go(chunk):
                     return chunk
                 self._active[key] = -len(self.chunks)  # It goes first, once it may.
                 self._active.move_to_end(key, last=False)
-        return active
+        return oldest

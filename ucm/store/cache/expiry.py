@@ -1,4 +1,4 @@
-"""Chunks that must leave before eviction would take them, and chunks that must stay after."""
+"""Chunks that must leave before eviction would take them."""
 
 from concurrent.futures import Future
 from pathlib import Path
@@ -8,13 +8,10 @@ from ucm.monitor import Monitor
 from ucm.store import catalog
 from ucm.store.cache.manager import Cache
 from ucm.store.config import Tiers
-from ucm.store.protocol import Slot, Tier
-from ucm.store.tiers.memory.tier import Chunk
+from ucm.store.protocol import Tier
 
 CHECK_SECONDS = 1.0
 MAX_SWEEP_SECONDS = 3600.0  # The longest pause between sweeps, unless one takes six minutes.
-PIN_READ_SECONDS = 10.0
-MAX_PIN_READS = 64
 
 Sweep = tuple[list[bytes], BaseException | None]  # The keys deleted, and what stopped any other.
 
@@ -63,52 +60,3 @@ class Expiry:
                 except OSError as error:
                     failure = error
         return gone, failure
-
-
-class Pinned:
-    """Holds chunks in memory for a time, at a request's wish and within the operator's limits."""
-
-    def __init__(self, cache: Cache, tiers: Tiers, monitor: Monitor) -> None:
-        self._cache, self._tiers, self._monitor = cache, tiers, monitor
-        self._until: dict[Chunk, float] = {}
-        self._reads = 0
-        self._check_at = 0.0
-        self.size = 0
-
-    def add(self, chain: list[bytes], seconds: float) -> None:
-        if not self._tiers.pin_size:
-            return self._refuse("pin_size is 0")
-        if self._reads >= MAX_PIN_READS:
-            return self._refuse("too many wait already")
-
-        def leased(slots: list[Slot | None]) -> None:
-            self._reads -= 1
-            until = runtime.now() + min(seconds, self._tiers.max_pin_time)
-            for key, slot in zip(chain, slots, strict=True):
-                if not slot or not self._hold((lease.chunks or {})[key], until):
-                    self._refuse("pin_size is used up" if slot else "the store lacks a chunk")
-                    break
-            self._cache.release(lease)
-
-        self._reads += 1
-        lease = self._cache.lease(chain, PIN_READ_SECONDS, leased)
-
-    def tick(self) -> None:
-        if (now := runtime.now()) >= self._check_at:
-            self._check_at = now + CHECK_SECONDS
-            for chunk in [c for c, until in self._until.items() if until <= now or c.dropped]:
-                del self._until[chunk]
-                self.size -= chunk.size
-                self._cache.memory.release(chunk)
-
-    def _hold(self, chunk: Chunk, until: float) -> bool:
-        if chunk not in self._until:
-            if self.size + chunk.size > self._tiers.pin_size:
-                return False
-            self.size += chunk.size
-            self._cache.memory.hold(chunk)
-        self._until[chunk] = max(self._until.get(chunk, 0.0), until)
-        return True
-
-    def _refuse(self, reason: str) -> None:
-        self._monitor.note("refused_pins", f"has not pinned all of a prompt: {reason}")
