@@ -86,7 +86,7 @@ def soak(rig: Rig, rounds: int, seconds: float) -> Results:
 def measure(arguments: argparse.Namespace) -> Results:
     with (
         tempfile.TemporaryDirectory("", "ucm-bench-", ".") as folder,
-        closing(Rig(Path(folder), arguments.seed)) as rig,
+        closing(Rig(Path(folder), arguments.seed, arguments.protected)) as rig,
     ):
         rig.start_clients()
         results = soak(rig, arguments.rounds, arguments.seconds)
@@ -101,4 +101,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the traffic and the faults")
     parser.add_argument("--seconds", type=float, default=4, help="that each fault lasts")
+    about = "with key_file, tenant_share and disk_writes_per_day"
+    parser.add_argument("--protected", action="store_true", help=about)
     run_alone(add_benchmark(parser, measure, rounds=30))

@@ -17,6 +17,8 @@ import psutil
 from benchmarks.soak import traffic
 from benchmarks.soak.traffic import Count
 from ucm.store import Client, StoreError
+from ucm.store.messages import Resize
+from ucm.store.running import Store
 
 CLIENTS = 3
 START_SECONDS = 60
@@ -25,8 +27,15 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 
 class Rig:
-    def __init__(self, folder: Path, seed: int) -> None:
+    def __init__(self, folder: Path, seed: int, protected: bool = False) -> None:
+        """A `protected` store encrypts, keeps tenants to a share, and has a budget for writes."""
         self.choose = random.Random(seed)
+        self._flags: list[str] = []
+        if protected:
+            (keys := folder / "keys").touch(0o600)
+            keys.write_text(self.choose.randbytes(32).hex())
+            self._flags = ["--key-file", str(keys), "--tenant-share", "50%"]
+            self._flags += ["--disk-writes-per-day", "500GB"]
         self._folder, self._socket, self._slow = folder, str(folder / "s"), folder / "slow"
         # Without a lock, which a killed client would keep.
         self._counts = [
@@ -87,10 +96,21 @@ class Rig:
         yield
         self._slow.unlink()
 
+    @contextmanager
+    def smaller_store(self) -> Iterator[None]:
+        store = Store(self._socket)
+        store.ask(Resize(cpu_size=32 << 20, disk_size=256 << 20))
+        yield
+        deadline = time.monotonic() + START_SECONDS
+        while refusal := store.ask(Resize(cpu_size=64 << 20, disk_size=512 << 20)):
+            if time.monotonic() > deadline:
+                raise StoreError(refusal)
+            time.sleep(0.05)
+
     def _start_server(self) -> None:
         command = [sys.executable, "-m", "benchmarks.soak.server", str(self._slow), "serve"]
         command += ["--server", self._socket, "--disk-path", str(self._folder / "kv")]
-        command += ["--cpu-size", "64MiB", "--disk-size", "512MiB"]
+        command += ["--cpu-size", "64MiB", "--disk-size", "512MiB", *self._flags]
         self.server = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
@@ -117,4 +137,5 @@ FAULTS = {
     "a client is killed": Rig.killed_client,
     "the disk is full": Rig.full_disk,
     "the disk is slow": Rig.slow_disk,
+    "the store is halved": Rig.smaller_store,
 }

@@ -23,6 +23,7 @@ from tests.versions.test_telling import Router
 from tests.waiting import settles_at, until
 from ucm.bench.engine import Engine
 from ucm.metrics import METRICS
+from ucm.store.catalog import salt_label
 
 pytestmark = pytest.mark.engine
 
@@ -151,6 +152,24 @@ def test_a_request_and_an_operator_can_each_turn_loads_off(engine):
     ucm("resume", "--store", store)
     hit, loaded = ask(engine, prompt)
     assert loaded == {"memory": 512} and hit.same_as(own)
+
+
+def test_a_session_pins_by_name_and_a_resized_store_goes_on_hitting(engine):
+    def pinned():
+        return engine.complete([1], 1) and status(engine)["pinned_bytes"]
+
+    params = {"pin_seconds": 600, "pin_name": "task"}
+    options = {"kv_transfer_params": params, "session_id": "agent", "cache_salt": "team"}
+    own, store = written(engine, prompt := tokens(513, next(_seeds)), **options), status(engine)
+    until(pinned)
+    engine.complete([1], 1, kv_transfer_params={"unpin": "task"}, cache_salt="team")
+    until(lambda: not pinned())
+    ucm("resize", "--store", store["store"], "--cpu-size", "56MiB", "--tenant-share", "90%")
+    engine.forget()
+    hit = engine.complete(prompt, 4, cache_salt="team", kv_transfer_params={"kv_load_tiers": []})
+    assert hit.cached_tokens == 512 and hit.same_as(own)
+    assert salt_label("team") in status(engine)["tenants"]["memory"]
+    ucm("resize", "--store", store["store"], "--tenant-share", "0")
 
 
 def test_the_example_warms_and_pins_documents(engine, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.fleet import servers
 from tests.fleet.servers import PASSWORD
+from tests.store.test_encryption import NEW, OLD, write_keys
 from tests.store.test_server import value
 from tests.waiting import until
 from ucm import cli
@@ -79,6 +80,29 @@ def test_clear_deletes_a_namespace_where_the_tier_can_list(server, host, tmp_pat
     for name, kept in (("leaves", not lists), ("stays", True)):
         with host(server.url, namespace=name) as store:
             assert store.get("a") == (value(1) if kept else None)
+
+
+def test_with_a_key_the_tier_gets_only_ciphertext_and_gives_nothing_else(server, host, tmp_path):
+    keys = [write_keys(tmp_path / name, key) for name, key in (("old", OLD), ("new", NEW))]
+    with host(server.url, key_file=keys[0]) as one, host(server.url) as plain:
+        assert one.put("a", value(1)) and one.flush() and plain.put("b", value(2)) and plain.flush()
+        assert plain.get("a") is None and one.get("b") is None
+        name, unencrypted = f"v1-encrypted/{one._key('a').hex()}", name_of(one._key("b"))
+    tier = server.tier()
+    assert value(1)[:16] not in (stored := bytes(tier.read(name)))
+    with host(server.url, key_file=keys[1]) as two:
+        assert two.get("a") is None and two.stats()["unknown_keys"] == 1
+    assert tier.read(name) == stored
+    tier.write(unencrypted.replace("v1", "v1-encrypted"), memoryview(bytes(tier.read(unencrypted))))
+    with host(server.url, key_file=keys[0]) as three:
+        assert three.get("a") == value(1) and three.get("b") is None
+        assert three.stats()["damaged_chunks"] == 1
+    if not isinstance(server, servers.Mooncake):
+        assert (
+            cli.main(["clear", "--yes", "--disk-path", str(tmp_path), "--remote-url", server.url])
+            == 0
+        )
+        assert tier.sizes([name]) == [0]
 
 
 def test_doctor_tries_the_tier_and_shows_no_password(valkey, host, monkeypatch, capfd):

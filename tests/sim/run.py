@@ -30,6 +30,7 @@ from ucm.connector.scheduler.state import RequestState, Status
 from ucm.monitor import Monitor, labelled
 from ucm.store.catalog import Choice
 from ucm.store.config import Tiers
+from ucm.store.messages import Resize
 
 TIERS = ("host", "disk", "remote")
 SLOT = 8192  # What nearly every chunk here takes.
@@ -96,6 +97,12 @@ class Simulation:
             server.kill()
         self.engine = None
 
+    def protect(self, keys=(1,), **others):
+        """Stores that start from now on encrypt with these keys, and have the `others`."""
+        (path := self.folder / "keys").write_text("\n".join(f"{key:064x}" for key in keys))
+        path.chmod(0o600)
+        self.tiers = replace(self.tiers, key_file=str(path), **others)
+
     def disk_of(self, host):
         """With `shares_disk`, all hosts have one folder."""
         return self.disk if host == FIRST_HOST or self.shares_disk else self.folder / f"disk-{host}"
@@ -105,7 +112,7 @@ class Simulation:
     def text(self, length):
         return [self.random.randrange(VOCABULARY) for _ in range(length)]
 
-    def submit(self, prompt, reply=1, salt=None, lora=None, wishes=None, **params):
+    def submit(self, prompt, reply=1, salt=None, lora=None, wishes=None, told=(), **params):
         name = f"r{self.counts['requests']}"
         self.counts["requests"] += 1
         # Equal prompts get equal replies, as under greedy sampling.
@@ -116,7 +123,9 @@ class Simulation:
         params |= {"extra_args": {"kv_transfer_params": wishes}} if wishes else {}
         sampling = SamplingParams(max_tokens=reply, ignore_eos=True, **params)
         self.replies[name] = (len(prompt), reply, [])
-        self.engine.submit(name, list(prompt), sampling, cache_salt=salt, lora_request=lora)
+        self.engine.submit(
+            name, list(prompt), sampling, cache_salt=salt, lora_request=lora, **dict(told)
+        )
         return name
 
     def ask(self, prompt, reply=1, **options):
@@ -198,6 +207,11 @@ class Simulation:
         wishes = {
             key: choose.randrange(200) for key in RequestParams._fields if choose.random() < 0.04
         }
+        if self.tiers.tenant_share and (roll := choose.random()) < 0.2:
+            wishes[["pin_name", "unpin", "kv_load_tiers"][int(roll * 15)]] = choose.choice(
+                ["a", []]
+            )
+            wishes.setdefault("pin_seconds", 2)
         name = self.submit(prompt, reply, salt, wishes=wishes, **unread)
         whole = self.engine.sequences[name].tokens[: len(prompt) + reply].tolist()
         self._texts = [*self._texts[-30:], choose.choice([prompt, whole])]
@@ -253,6 +267,18 @@ class Simulation:
         if server := self._any_server():
             paused = self.random.choice([(), (), (), ["loads"], ["saves"]])
             server.service.cache.paused = set(paused)
+
+    def resize_store(self):
+        if server := self._any_server():
+            (pool, disk), choose = self._slots, self.random.choice
+            sizes = [choose([None, pool, pool // 2, pool * 3 // 4]), choose([0, disk, disk // 4])]
+            limits = [choose([None, 0, 0.1, 0.5]), choose([None, 0, 24 * disk])]
+            server.service.resize(Resize(sizes[0], sizes[1] or None, *limits))
+
+    def rotate_keys(self):
+        if self.tiers.key_file:
+            self.protect(self.random.choice([[1], [2, 1], [2], [1, 2]]))
+            self.kill_server()
 
     def pass_time(self):
         self.world.run_for(self.random.choice([1, 1, 7, 70]))
@@ -327,6 +353,8 @@ class Simulation:
         freeze_engine,
         erase_memory,
         pause_store,
+        resize_store,
+        rotate_keys,
         pass_time,
         update_weights,
         sleep,
@@ -453,7 +481,9 @@ def episode(seed, requests=400, model=None, hosts=1, **traffic):
     settings["audit_rate"] = 0.2 * (seed % 3 == 1)
     with Simulation(seed, pool, disk, remote, **settings) as simulation:
         simulation.settings["trace_path"] = str(simulation.folder / "trace") * (seed % 4 == 2)
-        simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 5, max_pin_time=3)
+        simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 10, max_pin_time=3)
+        if seed % 5 == 3:
+            simulation.protect(tenant_share=0.4, disk_writes_per_day=2400 * SLOT * (seed % 2))
         simulation.shares_disk = hosts > 1 and choose.random() < 0.4
         for _ in range(2):
             shape = model = random_shape(choose, model)

@@ -69,10 +69,10 @@ def pinning(slots, **options):
         yield sim
 
 
-def after_a_flood(sim, prompt):
+def after_a_flood(sim, prompt, **options):
     for _ in range(12):
         sim.ask(sim.text(380))
-    return sim.ask(prompt, wishes={"max_offload_tokens": 0})[0]
+    return sim.ask(prompt, wishes={"max_offload_tokens": 0}, **options)[0]
 
 
 @pytest.mark.parametrize("asked, lasts", [(100, 100), (10**18, 600)])

@@ -24,9 +24,12 @@ def test_every_request_ends_rightly_and_nothing_leaks():
     outages = [Simulation.hang_mount, Simulation.break_remote]  # Too rare among all faults.
     for seed in range(20, 30):
         counts += episode(seed, 80, faults=outages, fault_rate=0.3)
+    changes = [Simulation.resize_store, Simulation.rotate_keys]
+    for seed in range(3, 30, 5):  # These have a key file, and shares.
+        counts += episode(seed, 150, faults=changes, fault_rate=0.1)
     happened = ["host", "disk", "aborts", "preemptions", "damaged_chunks", "dropped_saves"]
     happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
-    happened += ["remote", "remote_outages"]
+    happened += ["remote", "remote_outages", "unknown_keys", "resize_store"]
     happened += ["sync loads", "async loads", "failed requests"]
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
     if MINOR >= 35:  # It never takes back the blocks of a request that waits.

@@ -3,7 +3,7 @@
 import errno
 import heapq
 import os
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -184,6 +184,14 @@ class World:
         )
         used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned.chunks})
         assert cache.memory.pool.used == used, "a slot leaked"
+        if shares := cache.memory.shares:
+            sizes = Counter()
+            for chunk in cache.memory.chunks.values():
+                sizes[cache.memory.tenant_of(chunk)] += chunk.size
+            assert shares.usage._sizes == sizes, "a tenant's share of memory is miscounted"
+        if (disk := cache.lower.get(Tier.DISK)) and disk.shares:
+            total = sum(disk.shares.usage._sizes.values())
+            assert total == disk._index.total, "the tenants' shares of the disk are miscounted"
 
     def spawn(self, work):
         future, server, host = Pending(self), self._acting_server, self.host

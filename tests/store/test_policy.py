@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from ucm.simulation.rankers import RANKERS
 from ucm.simulation.replay import replay
 from ucm.simulation.trace import Request, Trace
 from ucm.store.eviction import policy
@@ -45,14 +46,25 @@ def loop(choose):
 
 def rates(work, capacity):
     requests = [Request(blocks, 512 * len(blocks), 100) for blocks in work(random.Random(0))]
-    return {n: replay(Trace(requests, 512), n, capacity).hit_rate for n in ("ucm", "lru", "belady")}
+    return {name: replay(Trace(requests, 512), name, capacity).hit_rate for name in RANKERS}
 
 
 @pytest.mark.parametrize("capacity", [300, 1000])
 @pytest.mark.parametrize("work, gain", [(chats, 1.2), (recent, 0.98), (popular, 1.02), (loop, 1.0)])
-def test_it_is_between_lru_and_the_bound(work, gain, capacity):
+def test_it_is_between_the_best_yardstick_and_the_bound(work, gain, capacity):
     found = rates(work, capacity)
     assert 0 < found["ucm"] <= found["belady"] and found["ucm"] >= gain * found["lru"]
+    assert found["ucm"] >= 0.98 * max(found["s3fifo"], found["arc"])
+
+
+def test_a_budget_for_writes_goes_to_the_chats_that_come_back():
+    trace = Trace(
+        [Request(blocks, 512 * len(blocks), 100) for blocks in chats(random.Random(0))], 512
+    )
+    free = replay(trace, "ucm", 30, 10_000)
+    ours, blind = (replay(trace, n, 30, 10_000, 0.4 * free.disk_writes) for n in ("ucm", "lru"))
+    assert max(ours.disk_writes, blind.disk_writes) <= 0.4 * free.disk_writes
+    assert ours.hit_rate > 1.1 * blind.hit_rate
 
 
 def test_its_history_is_bounded_and_no_chunk_is_lost_from_sight(monkeypatch):

@@ -25,7 +25,10 @@ def sockets_of(pid):
 
 
 def test_every_byte_is_right_and_nothing_is_left_behind():
-    with tempfile.TemporaryDirectory() as folder, closing(Rig(Path(folder), seed=1)) as rig:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Rig(Path(folder), seed=1, protected=True)) as rig,
+    ):
         rig.store.stats()  # Its own sockets are open by now.
         sockets = sockets_of(rig.server.pid)
         rig.start_clients()

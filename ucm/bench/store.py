@@ -21,6 +21,7 @@ from ucm.store.catalog import Choice
 from ucm.store.chunk import slot_size
 from ucm.store.config import Tiers, size_tiers
 from ucm.store.connection import Connection, Wire
+from ucm.store.key_file import open_codec
 from ucm.store.protocol import NewChunk, Reserved
 from ucm.store.tiers.remote import backends
 from ucm.store.tiers.remote.tier import name_of
@@ -57,9 +58,11 @@ def run(
             sizes = {"cpu_size": pool, "disk_path": scratch, "disk_size": (1 << 60) * bool(scratch)}
             tiers = size_tiers(Settings(remote_url=url, **sizes))  # type: ignore[arg-type]
             ours = [_Store(replace(tiers, threads=n), work, stack) for n in concurrencies]
+            keyed = replace(tiers, key_file=settings.key_file)
+            encrypted = [_Store(keyed, work, stack)] if settings.key_file else []
             limit = _limit(url, scratch, work)
             others = rivals(scratch[0], work, stack) if scratch else ()
-            order = [each for each in (limit, *ours, *others) if each]
+            order = [each for each in (limit, *ours, *encrypted, *others) if each]
             for percent in read_percents:
                 what = {0: "Writing", 100: "Reading"}.get(percent, f"{percent}% reads")
                 group = results.group(f"{what}, chunks of {format_size(chunk_bytes)}", "GB/s")
@@ -107,6 +110,7 @@ class _Store:
 
     def __init__(self, tiers: Tiers, work: Work, stack: ExitStack) -> None:
         self.name = f"UCM, {tiers.threads} at a time" if tiers.threads else "UCM"
+        self.name += ", encrypted" * bool(tiers.key_file)
         folders = tuple(f"{folder}/ucm-{tiers.threads}" for folder in tiers.disk_path)
         self._tiers, self._work = replace(tiers, disk_path=folders), work
         wire = Wire(handshake.address_of(secrets.token_hex(16)), self._tiers)
@@ -161,7 +165,8 @@ class _Store:
         for file in (file for each in self._tiers.disk_path for file in Path(each).rglob("*.ucm")):
             file.unlink()
         if self._library and keys:
-            self._library.tier.delete([name_of(key) for key in keys])
+            codec = open_codec(self._tiers.key_file)
+            self._library.tier.delete([name_of(key, codec) for key in keys])
 
     def _ask(self, request: messages.Request[T]) -> T:
         return self._store.wait(self._store.ask(request), SECONDS)

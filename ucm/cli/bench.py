@@ -63,6 +63,7 @@ def add_store(benchmarks: Any, **rivals: Any) -> None:
     ]:
         kind = partial(whole_numbers, least=least, most=most)
         store.add_argument(flag, type=kind, default=default, metavar="N,N,...", help=about)
+    store.add_argument("--key-file", help="to measure with encryption too")
     store.add_argument("--mib", type=whole_number, default=512, help="MiB in one pass")
     store.add_argument("--model", choices=MODELS, default="llama-3-8b", help="to state tokens for")
 
@@ -102,6 +103,7 @@ def _store(arguments: argparse.Namespace, **rivals: Any) -> Results:
     from ucm.bench import store
 
     given = {"disk_path": arguments.disk_path, "remote_url": arguments.remote_url}
+    given["key_file"] = arguments.key_file
     given["disk_size"] = 0 if arguments.memory else "1PiB"
     named = arguments.memory or arguments.disk_path  # Then no variable may choose another tier.
     return store.run(

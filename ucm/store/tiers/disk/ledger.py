@@ -57,11 +57,11 @@ class Ledger:
                 raise
             except OSError:  # Some mounts have no locks.
                 pass
-            left, now = self.budget.burst, self._now_ns()
+            left, then, now = self.budget.burst, 0, self._now_ns()
             with suppress(ValueError):
                 before, then = map(int, file.read(100).split())
                 left = self.budget.refilled(before, (now - then) / 1e9)
-            if spent:
+            if spent or then > now:  # A wrong clock must not stop the refill.
                 os.pwrite(fd, f"{int(left - spent):21} {now:21}\n".encode(), 0)
             return left - spent
 
