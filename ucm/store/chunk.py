@@ -88,13 +88,18 @@ def description_end(slot: memoryview) -> int:
 
 
 def verify(slot: memoryview, key: bytes, magic: bytes = MAGIC) -> Header:
+    header = verify_header(slot, key, magic)
+    if slot[CHECKSUM] != _checksum(slot):
+        raise Damaged("its checksum does not match")
+    return header
+
+
+def verify_header(slot: memoryview, key: bytes, magic: bytes) -> Header:
     header = _read_header(slot)
     if slot[: len(magic)] != magic:
         raise Damaged("it is encrypted" if magic == MAGIC else "it is not encrypted")
     if len(slot) != slot_size(header.length):
         raise Damaged("its size differs from its header's")
-    if slot[CHECKSUM] != _checksum(slot):
-        raise Damaged("its checksum does not match")
     if header.key != key:
         raise Damaged("it holds another chunk")
     return header

@@ -6,6 +6,7 @@ Only a store with a `key_file` imports this module. A *secret* is one of that fi
 
 import hmac
 import os
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ from ucm import paging
 from ucm.store import chunk
 from ucm.store.chunk import HEADER_BYTES
 
-PIECE_BYTES = 1 << 20  # In one call. A copy of so many finds them in the CPU's cache.
+PIECE_BYTES = 512 << 10  # In one call. A copy of so many finds them in the CPU's cache.
 MAX_SPARE = 24  # Buffers that are kept for reuse: one for each write that may be under way.
 _ROOM = 16  # Older versions of the library ask for an output that is a block longer than the input.
 
@@ -38,6 +39,7 @@ class Encrypted(chunk.Codec):
         self._secrets = {hmac.digest(each, b"ucm key id", "sha256")[:16]: each for each in secrets}
         self._first = next(iter(self._secrets))
         self._spare: deque[memoryview] = deque(maxlen=MAX_SPARE)
+        self._own = threading.local()
 
     @contextmanager
     def encode(self, slot: memoryview) -> Iterator[memoryview]:
@@ -58,20 +60,23 @@ class Encrypted(chunk.Codec):
             yield data
 
     def decode(self, slot: memoryview, key: bytes) -> chunk.Header:
-        header = chunk.verify(slot, key, self.magic)
+        """The tag covers all that the checksum does, which saves a pass over the bytes."""
+        header = chunk.verify_header(slot, key, self.magic)
         if not (secret := self._secrets.get(bytes(slot[_SECRET_ID]))):
+            chunk.verify(slot, key, self.magic)
             raise chunk.UnknownKey("it is encrypted under a key that key_file lacks")
         decryptor = _cipher(secret, bytes(slot[_NONCE])).decryptor()
         decryptor.authenticate_additional_data(slot[_BOUND])
-        # The library does not work in place.
-        plain = memoryview(bytearray(min(len(slot), PIECE_BYTES) + _ROOM))
+        if not hasattr(self._own, "plain"):  # The library does not work in place.
+            self._own.plain = memoryview(bytearray(PIECE_BYTES + _ROOM))
+        plain = self._own.plain
         for start in range(HEADER_BYTES, len(slot), PIECE_BYTES):
             piece = slot[start : start + PIECE_BYTES]
             piece[:] = plain[: decryptor.update_into(piece, plain)]
         try:
             decryptor.finalize_with_tag(bytes(slot[_TAG]))
         except InvalidTag:
-            raise chunk.Damaged("it is forged: only its checksum matches") from None
+            raise chunk.Damaged("it is damaged or forged: its tag does not match") from None
         return header
 
     @contextmanager
