@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from tests.store.test_parts import CREATED_NS, DESCRIPTION, KEY, PAYLOAD, sample
 from tests.store.test_server import value
 from ucm import cli
+from ucm.connector.keys.memos import shared_folder
 from ucm.settings import SettingError, read_settings
 from ucm.store import Client, chunk
 from ucm.store.catalog import salt_label
@@ -223,6 +225,11 @@ def test_the_commands_work_with_the_key_and_without(tmp_path, capsys):
     assert set(encrypted_files(tmp_path)) == {paths["sound"], paths["foreign"]}
     assert ucm("clear", "--salt", "foreign", "--yes")["disk"]["chunks"] == 1
     assert encrypted_files(tmp_path) == [paths["sound"]]
+
+
+def test_with_a_key_no_digest_of_weights_is_taken_from_the_disk():
+    plain = read_settings({"disk_path": "/kv"}, {})
+    assert shared_folder(plain) and not shared_folder(replace(plain, key_file="/keys"))
 
 
 def test_without_a_key_the_library_is_not_even_imported():

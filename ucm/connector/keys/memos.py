@@ -83,7 +83,8 @@ def shared_folder(settings: Settings) -> MemoFolder | None:
     """A place that the next container will probably have too, if the settings name one."""
     if settings.server:  # The disk is then the server's, and need not be mounted here.
         return _BesideSocket(Path(f"{settings.server}.digests"))
-    if settings.disk_path and settings.disk_size != 0:
+    # A key_file says that the volume is not trusted, and a false digest would give wrong hits.
+    if settings.disk_path and settings.disk_size != 0 and not settings.key_file:
         return _OnVolume(Path(settings.disk_path[0], "digests"))
     return None
 
