@@ -117,7 +117,7 @@ DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
 @pytest.mark.parametrize(
     "plant, traffic, symptom",
     [
-        (saves_the_last_sampled_token, {}, "WrongBytes"),
+        (saves_the_last_sampled_token, {"model": Shape()}, "WrongBytes"),
         (saves_from_blocks_that_it_does_not_hold, {}, "WrongBytes"),
         (leaves_the_salt_out_of_the_key, {}, "WrongBytes"),
         (leaves_the_next_token_out_of_a_draft_models_key, DRAFTS, "WrongBytes"),

@@ -39,8 +39,7 @@ def chat(sim, requests=120):
     [
         (400, 0, 32, "FLASH_ATTN", 120, 0.02),
         (20, 400, 32, "FLASH_ATTN", 120, 0.02),
-        # A running request takes up to a fifth of this pool, which the replay leaves out.
-        pytest.param(100, 0, 16, "OTHER", 600, 0.04, marks=pytest.mark.slow),
+        pytest.param(100, 0, 16, "OTHER", 600, 0.02, marks=pytest.mark.slow),
     ],
 )
 def test_a_replay_gives_the_hit_rate_that_the_engine_had(
@@ -51,7 +50,10 @@ def test_a_replay_gives_the_hit_rate_that_the_engine_had(
         sim.start(Shape(blocks=28, backend=backend))
         had = chat(sim, requests)
         sim.stop()
-        replayed = replay(trace := read(file), "ucm", pool, disk)  # With the simulator's lessons.
+        trace = read(file)
+        # As the manual says, less the room of the one request that runs.
+        running = sum(len(request.blocks) for request in trace.requests) // requests
+        replayed = replay(trace, "ucm", pool - running, disk)  # With the simulator's lessons.
     assert (len(trace.requests), trace.block_tokens, trace.block_bytes) == (requests, chunk, SLOT)
     # The engine passes over a hit of a few tokens, which the replay counts.
     assert had > 0.3 and replayed.hit_rate == pytest.approx(had, abs=error)
