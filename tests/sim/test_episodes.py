@@ -52,8 +52,10 @@ def test_a_seed_replays():
 
 
 def saves_the_last_sampled_token(patch):
+    """Unless it begins a block, which the request does not have yet: that is a mere IndexError."""
     final = state.RequestState.num_final_tokens.fget
-    patch.setattr(state.RequestState, "num_final_tokens", property(lambda self: final(self) + 1))
+    more = property(lambda self: final(self) + bool(final(self) % 16))
+    patch.setattr(state.RequestState, "num_final_tokens", more)
 
 
 def saves_from_blocks_that_it_does_not_hold(patch):
@@ -117,7 +119,7 @@ DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
 @pytest.mark.parametrize(
     "plant, traffic, symptom",
     [
-        (saves_the_last_sampled_token, {"model": Shape()}, "WrongBytes"),
+        (saves_the_last_sampled_token, {}, "WrongBytes"),
         (saves_from_blocks_that_it_does_not_hold, {}, "WrongBytes"),
         (leaves_the_salt_out_of_the_key, {}, "WrongBytes"),
         (leaves_the_next_token_out_of_a_draft_models_key, DRAFTS, "WrongBytes"),
