@@ -7,6 +7,7 @@ import fcntl
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import xxhash
@@ -32,6 +33,20 @@ def conda(name, *packages):
     """The folder of these conda-forge packages' programs."""
     command = ["micromamba", "create", "-qy", "-c", "conda-forge", *packages, "-p"]
     return installed(name, packages, lambda folder: _run(*command, folder)) / "bin"
+
+
+def pip(name, *packages):
+    """A folder for PYTHONPATH with these packages, and none that they depend on."""
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *packages, "--target"]
+    return installed(name, (packages, sys.version), lambda folder: _run(*command, folder))
+
+
+def debian(program, *packages):
+    """The path of one of these packages' programs."""
+    if not shutil.which(program):
+        _run("apt-get", "update", "-qq")
+        _run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qqy", *packages)
+    return shutil.which(program)
 
 
 def _run(*command):

@@ -1,11 +1,10 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
-from tests.fleet.servers import ENVIRONMENT
 
-
-@pytest.fixture(scope="package", autouse=True)
-def _made_up_credentials():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ENVIRONMENT.items():
-            patch.setenv(name, value)
-        yield
+@pytest.fixture
+def path():
+    with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket.
+        yield Path(folder, "run", "ucm.sock")

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,14 +14,8 @@ from tests.fleet.servers import fetch, free_port
 from tests.store.test_server import chunk_files, value
 from tests.waiting import until
 from ucm.connector.local_store import LocalStore
-from ucm.settings import SettingError, Settings
+from ucm.settings import Settings
 from ucm.store import Client, StoreError, connection, protocol
-
-
-@pytest.fixture
-def path():
-    with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket.
-        yield Path(folder, "run", "ucm.sock")
 
 
 def command(path, *arguments):
@@ -51,7 +44,7 @@ def test_clients_share_one_copy_which_outlives_them(path):
             server.terminate()
             assert server.wait(20) == 0
     assert len(chunk_files(path.parent.parent / "kv")) == 2
-    assert [file.name for file in path.parent.iterdir()] == ["ucm.sock.lock"]
+    assert {file.name for file in path.parent.iterdir()} == {"ucm.sock.lock", "ucm.sock.pool"}
 
 
 def test_it_serves_its_own_metrics(path):
@@ -112,11 +105,12 @@ def test_a_second_server_and_a_file_in_the_way_are_refused(path):
     assert "is no socket" in refusal() and path.read_text() == "mine"
 
 
-def test_another_version_stops_start_up(path, monkeypatch):
+def test_another_version_fails_the_connection_and_not_start_up(path, monkeypatch):
     with serving(path):
         monkeypatch.setattr(protocol, "VERSION", 99)
-        with pytest.raises(SettingError, match="speaks protocol 1, and this UCM 99; install"):
-            LocalStore(None, None, Settings(server=str(path)), "engine")
+        store = LocalStore(None, None, Settings(server=str(path)), "engine")
+        with pytest.raises(StoreError, match="speaks protocol 1, and this UCM 99; install"):
+            store.connect()
 
 
 def test_a_client_never_ends_a_shared_server(path, monkeypatch):

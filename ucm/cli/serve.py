@@ -3,9 +3,13 @@
 import argparse
 import logging
 import os
+import sys
 
 from ucm.cli.common import Commands, add_command, add_settings, settings_from
 from ucm.settings import SettingError
+
+# As a container's first process, it would ignore a signal for which it has no handler.
+_IDLE = "import signal as s; s.signal(s.SIGTERM, lambda *_: None); s.pause()"
 
 
 def add_to(commands: Commands) -> None:
@@ -13,8 +17,14 @@ def add_to(commands: Commands) -> None:
     parser = add_command(commands, "serve", about, _run, json=False)
     parser.add_argument("--server", metavar="PATH", help="of the socket that engines will name")
     parser.add_argument("--group", help="whose members may use the store, besides its owner")
-    about = "serve /metrics there, on 127.0.0.1 unless a host is named"
+    about = "serve /metrics, /healthz and /readyz there, on 127.0.0.1 unless a host is named"
     parser.add_argument("--metrics", type=_address, metavar="[HOST:]PORT", help=about)
+    about = "replace a store that runs there, and keep its pool"
+    parser.add_argument("--take-over", action="store_true", help=about)
+    about = (
+        "once another has taken over, idle until SIGTERM, so that no supervisor restarts this one"
+    )
+    parser.add_argument("--linger", action="store_true", help=about)
     add_settings(parser, "cpu_size", "disk_path", "disk_size", "remote_url")
     add_settings(parser, "max_age", "pin_size", "max_pin_time")
     add_settings(parser, "key_file", "tenant_share", "disk_writes_per_day", "config_file")
@@ -33,5 +43,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if not (settings := settings_from(arguments)).server:
         raise SettingError("name the socket with --server PATH, or with UCM_SERVER")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    shared.serve(settings, arguments.group, arguments.metrics)
+    replaced = shared.serve(settings, arguments.group, arguments.metrics, arguments.take_over)
+    if replaced and arguments.linger:  # A new program has none of this one's threads and files.
+        os.execv(sys.executable, [sys.executable, "-I", "-c", _IDLE])
     os._exit(0)  # Without waiting for threads that hang in a mount.

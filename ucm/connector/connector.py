@@ -155,7 +155,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded(bool)
     def may_load_async(self, request: "Request") -> bool:
-        return self._scheduler.arrive(request).may_load and not self._scheduler.readiness.declined
+        side = self._scheduler
+        return side.may_load(side.arrive(request)) and not side.readiness.declined
 
     @guarded(lambda: (0, False))
     def get_num_new_matched_tokens(

@@ -2,22 +2,18 @@
 
 import hashlib
 import re
-from contextlib import suppress
 from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from ucm.connector import compat
-from ucm.settings import SettingError, Settings
+from ucm.settings import Settings
 from ucm.store import handshake
 from ucm.store.config import DeviceCache, check_shared, size_tiers
 from ucm.store.connection import Channel, Wire
-from ucm.store.protocol import StoreError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
-
-VERSION_SECONDS = 2.0  # For a shared store to tell its version.
 
 
 class LocalStore:
@@ -33,7 +29,6 @@ class LocalStore:
         self._tiers = None
         if settings.server:
             check_shared(settings)
-            _check_version(settings.server)
         else:
             device_cache = DeviceCache(*compat.device_cache(config, cache_config))
             self._tiers = size_tiers(settings, device_cache)
@@ -49,12 +44,3 @@ def _private_address(engine_id: str, settings: Settings) -> str:
     """The data-parallel ranks of one engine arrive at the same address, and share a server."""
     name = repr((re.sub(r"(_dp\d+)+$", "", engine_id), astuple(settings)))
     return handshake.address_of(hashlib.sha256(name.encode()).hexdigest()[:32])
-
-
-def _check_version(address: str) -> None:
-    """A server that is not there yet may come later."""
-    with suppress(StoreError):
-        try:
-            handshake.join(address, handshake.new_token(), VERSION_SECONDS).close()
-        except handshake.WrongVersion as error:
-            raise SettingError(f"UCM setting server: {error}") from None

@@ -18,6 +18,7 @@ log = logging.getLogger("vllm.ucm")
 
 MAX_BASE_POOL = 32 << 30  # Bytes. Only a large cache on the devices makes the default pool larger.
 MAX_DEFAULT_QUOTA = 1 << 40  # Bytes.
+MEMORY_SHARE = 0.9  # The part of the memory allowed that the pool may take.
 FOLDER_TIMEOUT = 10.0  # Seconds.
 PIN_SHARE = 0.2  # The part of the pool that pins may hold. Beside leases, it leaves room for saves.
 USUAL_ACCELERATORS = 8  # Assumed of a host whose accelerators cannot be counted.
@@ -61,7 +62,7 @@ def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> T
     except ValueError as error:
         raise SettingError(f"UCM setting remote_url: {error}") from None
     cpu_size = settings.cpu_size or _default_pool(allowed, device_cache)
-    if cpu_size > allowed * 0.9:
+    if cpu_size > allowed * MEMORY_SHARE:
         raise SettingError(
             f"UCM setting cpu_size: {format_size(cpu_size)} is more than 90% of the "
             f"{format_size(allowed)} that this host or container allows"

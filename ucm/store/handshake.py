@@ -12,6 +12,7 @@ import secrets
 import socket
 import struct
 import subprocess
+import weakref
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
@@ -25,10 +26,6 @@ from ucm.store.protocol import StoreError
 TOKEN_BYTES = 32
 TIMEOUT = 20.0
 TIERS_VARIABLE = "_UCM_TIERS"  # Unlike its arguments, a process's environment is not public.
-
-
-class WrongVersion(StoreError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -128,22 +125,24 @@ def join(address: str, token: bytes, timeout: float = TIMEOUT) -> Membership:
         if is_private(address) and not same_user(link):
             raise StoreError("another user holds the store's address")
         link.send(token)
-        greeting, fds, _, _ = socket.recv_fds(link, 4096, 1, socket.MSG_CMSG_CLOEXEC)
-        if not fds:
+        greeting, fds, _, _ = socket.recv_fds(link, 4096, 2, socket.MSG_CMSG_CLOEXEC)
+        if not greeting:
             raise StoreError("the store ended before it answered")
         version, *rest = protocol.decode(greeting)
-        if version != protocol.VERSION:
-            raise WrongVersion(
+        if version != protocol.VERSION or not fds:
+            raise StoreError(
                 f"it speaks protocol {version}, and this UCM {protocol.VERSION}; "
                 "install the same release of UCM for both"
             )
         endpoint, pid = msgspec.convert(rest, tuple[str, int])
-        return Membership(Ticket(address, token, endpoint), pid, paging.map_shared(fds[0]), link)
+        pool = paging.map_shared(fds[0])
+        if len(fds) > 1:  # A lock, by which the next server knows that this pool is still mapped.
+            weakref.finalize(pool.obj, os.close, fds.pop())
+        return Membership(Ticket(address, token, endpoint), pid, pool, link)
     except (OSError, StoreError) as error:
         link.close()
-        kind = WrongVersion if isinstance(error, WrongVersion) else StoreError
         where = "" if is_private(address) else f" at {address}"
-        raise kind(f"cannot reach the store{where}: {error}") from None
+        raise StoreError(f"cannot reach the store{where}: {error}") from None
     finally:
         for fd in fds:
             os.close(fd)

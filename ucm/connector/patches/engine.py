@@ -43,6 +43,11 @@ class Engine:
         """Of the connector, in the order in which a MultiConnector asks those within it."""
         return _family(self.scheduler.connector).index(self._connector)
 
+    @property
+    def has_other_connectors(self) -> bool:
+        """As in a MultiConnector."""
+        return len(_family(self.scheduler.connector)) > 1
+
     def wake(self, seconds: float = 0.0) -> None:
         """Have an idle engine ask again whether there is work, after so many seconds. Any thread
         may call this. An engine within its user's process has no loop that could be woken."""

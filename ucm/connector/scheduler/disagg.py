@@ -16,7 +16,9 @@ MAX_ENTRIES = 64  # Of a request's kv_transfer_params, that are searched for pro
 
 
 class Handover:
-    def __init__(self, role: str, monitor: Monitor) -> None:
+    def __init__(self, role: str, has_others: bool, monitor: Monitor) -> None:
+        """With `has_others`, other connectors run beside UCM."""
+        self._has_others = has_others
         self.publishes, self._awaits = role == "kv_producer", role == "kv_consumer"
         self.possible = True  # The store's last word on whether saves reach other engines.
         self._monitor = monitor
@@ -27,6 +29,13 @@ class Handover:
         if not (self.publishes and self.possible):
             return None
         return {self._name: f"{root[:4].hex()}:{tokens}"}
+
+    def is_pulled(self, params: object) -> bool:
+        """Whether another connector, such as NIXL's, is about to fetch the prompt's KV. A lookup
+        would hold that up."""
+        return (
+            self._has_others and isinstance(params, dict) and bool(params.get("do_remote_prefill"))
+        )
 
     def promised(self, root: bytes, params: object) -> int:
         """The tokens that a prefiller is publishing for this request."""

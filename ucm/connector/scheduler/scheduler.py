@@ -85,9 +85,12 @@ class Scheduler:
             self.states[request.request_id] = state
             state.hints = self.hints.read(request, params.pin_seconds)
             self.saves.pins.arrive(state)
-            if state.may_load and not self.readiness.declined:
+            if self.may_load(state) and not self.readiness.declined:
                 self.loads.arrive(state)
         return state
+
+    def may_load(self, state: RequestState) -> bool:
+        return state.may_load and not self.handover.is_pulled(state.request.kv_transfer_params)
 
     def match(self, request: "Request", num_computed_tokens: int) -> Answer | None:
         """None stands for "ask again"."""
@@ -256,7 +259,7 @@ class Scheduler:
 
     def _answer(self, state: RequestState, looking: Looking) -> Answer | None:
         self.link.look_for_cuts()
-        if not state.may_load:
+        if not self.may_load(state):
             return Answer(miss=MissReason.NOT_WANTED)
         self.link.poll()
         self._check_weights()

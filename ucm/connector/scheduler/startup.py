@@ -151,7 +151,8 @@ class Startup:
         dialers = self._dial_hosts(ranks, relays, jobs)
         link = StoreLink(dialers, jobs, tuple(layout.groups), ranks, labels, speeds, monitor)
         readiness = Readiness(link, keys, HostWeights(relays, jobs, self._engine.wake), monitor)
-        handover = Handover(str(self._transfer_config.kv_role), monitor)
+        role = str(self._transfer_config.kv_role)
+        handover = Handover(role, self._engine.has_other_connectors, monitor)
         has_events = layout.full and compat.publishes_events(config)
         events = EventsTracker(layout, manager) if has_events else None
 

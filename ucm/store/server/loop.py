@@ -1,10 +1,12 @@
 """The server process: sockets around a `Service`."""
 
+import logging
 import math
 import os
 import resource
 import secrets
 import socket
+from collections.abc import Callable, Container
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
@@ -15,6 +17,9 @@ from ucm import runtime
 from ucm.store import handshake, protocol
 from ucm.store.config import Tiers
 from ucm.store.server.service import Service
+from ucm.store.server.succession import Holder, Inheritance
+
+log = logging.getLogger("vllm.ucm")
 
 FIRST_CLIENT_SECONDS = 5.0  # A private server ends if nobody has joined it by then.
 FLUSH_SECONDS = 10.0  # The longest that a server writes on for, once it is to end.
@@ -23,16 +28,21 @@ MAX_MEMBERS = 512  # Processes that may be joined at once.
 
 
 class Server:
-    def __init__(self, listener: socket.socket, tiers: Tiers) -> None:
+    def __init__(self, listener: socket.socket, tiers: Tiers, pool_fd: int | None = None) -> None:
         address = os.fsdecode(listener.getsockname())
         self._private = handshake.is_private(address)
         with suppress(OSError, ValueError):  # S3 takes a connection for each question.
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
-        self.service = Service(
-            tiers, partial(os.eventfd_write, self._wakeup, 1), handshake.name_of(address)
-        )
+        wake = partial(os.eventfd_write, self._wakeup, 1)
+        self.service = Service(tiers, wake, handshake.name_of(address), pool_fd)
+        self.stopping, self.stepped_at = False, runtime.now()
+        # Only a shared server has these.
+        self.pool_lock: int | None = None  # Each member keeps it while it maps the pool.
+        self.inheritance: Inheritance | None = None
+        self.heir: socket.socket | None = None  # To the server that has taken over.
+        self._succession: tuple[socket.socket, Callable[[socket.socket], None]] | None = None
         self._listener = listener
         self._members: dict[int, tuple[socket.socket, bytes]] = {}  # By descriptor, with the token.
         self._endpoint = secrets.token_hex(16)
@@ -43,25 +53,66 @@ class Server:
         self._poller = zmq.Poller()
         for source in (self._calls, self._wakeup, listener.fileno()):
             self._poller.register(source, zmq.POLLIN)
-        self._stopping = False
 
     def stop(self, *_: object) -> None:
-        self._stopping = True
+        self.stopping = True
+
+    def await_heir(self, door: socket.socket, bequeath: Callable[[socket.socket], None]) -> None:
+        door.listen(1)
+        self._poller.register(door.fileno(), zmq.POLLIN)
+        self._succession = (door, bequeath)
+
+    def holders(self) -> list[Holder]:
+        """All that may be using slots of the pool."""
+        own = [
+            Holder([m for m, its in self._members.values() if its == token], list(session.held()))
+            for token, session in self.service.sessions.items()
+        ]
+        return own + (self.inheritance.holders if self.inheritance else [])
 
     def run(self) -> None:
         """Serve until told to stop, or until a private server's last client goes. Then flush."""
         patience = runtime.now() + (FIRST_CLIENT_SECONDS if self._private else math.inf)
-        while not self._stopping and (self._members or runtime.now() < patience):
-            self._step()
+        while not self.stopping and (self._members or runtime.now() < patience):
+            ready = self._step()
+            if self._succession and self._succession[0].fileno() in ready:
+                self._hand_over(*self._succession)
+                if self.heir:
+                    return
             patience = 0 if self._members and self._private else patience
         self._poller.unregister(self._listener.fileno())
         self._listener.close()  # The next engine may start a server of its own.
+        if self._succession:
+            self._poller.unregister(self._succession[0].fileno())
+            self._succession[0].close()
+        self._flush()
+
+    def _hand_over(self, door: socket.socket, bequeath: Callable[[socket.socket], None]) -> None:
+        try:
+            heir, _ = door.accept()
+            if not handshake.same_user(heir):
+                return heir.close()
+            self._flush()
+            bequeath(heir)
+        except OSError as error:
+            return self.service.monitor.note("failed_successions", f"serves on itself: {error}")
+        self.heir = heir
+        log.info("UCM has handed its pool over")
+        for member, _ in self._members.values():
+            with suppress(OSError):
+                member.shutdown(socket.SHUT_WR)  # The heir's copy would keep it open.
+
+    def _flush(self) -> None:
         deadline = runtime.now() + FLUSH_SECONDS
         while not self.service.cache.flushed() and runtime.now() < deadline:
             self._step()
         wait(list(map(runtime.spawn, self.service.closers())), 1.0)
 
-    def _step(self) -> None:
+    def _step(self) -> Container[object]:
+        """Returns the descriptors that were ready."""
+        self.stepped_at = runtime.now()
+        if self.inheritance and self.inheritance.holders:
+            self.inheritance.tick()
         self.service.tick()
         ready = dict(self._poller.poll(TICK_MS))
         # Calls come before departures, so that a client's last commit counts.
@@ -79,6 +130,7 @@ class Server:
             self._hear(fd)
         if self._listener.fileno() in ready:
             self._accept()
+        return ready
 
     def _accept(self) -> None:
         try:
@@ -98,7 +150,8 @@ class Server:
         with suppress(OSError):
             if not token and len(sent := member.recv(256)) == handshake.TOKEN_BYTES:
                 greeting = protocol.encode(protocol.VERSION, self._endpoint, os.getpid())
-                socket.send_fds(member, [greeting], [self.service.cache.memory.pool.fd])
+                fds = [self.service.cache.memory.pool.fd, self.pool_lock]
+                socket.send_fds(member, [greeting], [fd for fd in fds if fd is not None])
                 self._members[fd] = (member, sent)
                 self.service.open_session(sent, partial(self._send, sent))
                 return

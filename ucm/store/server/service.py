@@ -33,7 +33,7 @@ from ucm.store.tiers.disk.files import DEPTH, ChunkFiles
 from ucm.store.tiers.disk.tier import Disk
 from ucm.store.tiers.memory.pool import Pool
 from ucm.store.tiers.memory.resizing import Resizer
-from ucm.store.tiers.memory.tier import Memory
+from ucm.store.tiers.memory.tier import Chunk, Memory
 from ucm.store.tiers.remote.tier import Remote
 
 log = logging.getLogger("vllm.ucm")
@@ -70,6 +70,10 @@ class Session:
     def lease(self, call: int) -> Lease | None:
         return hold if isinstance(hold := self.holds.get(call), Lease) else None
 
+    def held(self) -> Iterator[Chunk]:
+        for hold in self.holds.values():
+            yield from (hold.chunks or {}).values() if isinstance(hold, Lease) else hold.lengths
+
     def reply(self, call: int, result: object, error: str | None = None) -> None:
         self.send(protocol.encode(call, error, result))
 
@@ -94,9 +98,11 @@ def _curve(tiers: Tiers) -> Curve:
 
 
 class Service:
-    def __init__(self, tiers: Tiers, wake: Callable[[], object], name: str = "") -> None:
+    def __init__(
+        self, tiers: Tiers, wake: Callable[[], object], name: str = "", pool_fd: int | None = None
+    ) -> None:
         self.monitor = Monitor(log)
-        memory = Memory(Pool(tiers.cpu_size), self.monitor)
+        memory = Memory(Pool(tiers.cpu_size, pool_fd), self.monitor)
         self.cache = Cache(
             memory, list(_open_tiers(tiers, memory, wake, self.monitor)), tiers.max_age
         )

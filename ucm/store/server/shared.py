@@ -4,63 +4,148 @@ import fcntl
 import grp
 import logging
 import os
+import select
 import signal
 import socket
 import stat
 from contextlib import suppress
+from functools import partial
 
-from ucm.metrics import Exporter
-from ucm.settings import SettingError, Settings
-from ucm.store.config import size_tiers
+from ucm import runtime
+from ucm.settings import SettingError, Settings, format_size
+from ucm.store import host
+from ucm.store.chunk import ALIGNMENT
+from ucm.store.config import MEMORY_SHARE, Tiers, size_tiers
+from ucm.store.server import succession
 from ucm.store.server.loop import Server
+from ucm.store.server.probes import Probes
+from ucm.store.server.succession import Descriptors, Estate, Inheritance
 
 log = logging.getLogger("vllm.ucm")
 
+EXIT_SECONDS = 5.0  # For the old server to end, which frees its port.
+REMIND_SECONDS = 60.0
 
-def serve(settings: Settings, group: str | None, metrics: tuple[str, int] | None = None) -> None:
-    """Runs until SIGTERM or SIGINT. Only the owner and `group` can reach the sockets."""
+
+def serve(
+    settings: Settings,
+    group: str | None,
+    metrics: tuple[str, int] | None = None,
+    take_over: bool = False,
+) -> bool:
+    """Runs until SIGTERM or SIGINT, or else until another server has taken over, and returns
+    whether one has. Only the owner and `group` can reach the sockets."""
     path, group_id, tiers = settings.server, _group_id(group), size_tiers(settings)
-    sockets = [path, f"{path}.calls"]
+    sockets = [path, f"{path}.calls", succession.address_of(path)]
     os.makedirs(os.path.dirname(path), 0o700 if group is None else 0o755, exist_ok=True)
-    lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise SettingError(f"UCM setting server: another store is running at {path}") from None
-    for each in sockets:
-        _remove_socket(each)
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     os.umask(0o077)
-    listener.bind(path)
-    server = Server(listener, tiers)
-    if metrics:
-        _export(server, *metrics)
-    for each in sockets:
+    if estate := take_over and succession.inherit(path):
+        listener, lock = socket.socket(fileno=estate.descriptors.listener), estate.descriptors.lock
+        select.select([estate.predecessor], [], [], EXIT_SECONDS)
+    else:
+        lock = _lock(path, take_over)
+        listener = _bind(path)
+    probes = Probes(*metrics) if metrics else None
+    _remove_socket(sockets[1])
+    server = _open(path, listener, tiers, estate or None)
+    pool = server.service.cache.memory.pool
+    assert server.pool_lock
+    own = Descriptors(listener.fileno(), lock, pool.fd, server.pool_lock)
+    server.await_heir(_bind(sockets[2]), partial(_bequeath, server, own, tiers))
+    for each in sockets[:2]:
         os.chown(each, -1, group_id)
         os.chmod(each, 0o600 if group is None else 0o660)
     # A page is charged to the container that touches it first, and that should be this one.
-    server.service.populate().result()
+    if not server.inheritance:
+        server.service.populate().result()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.stop)
     listener.listen(128)
     log.info("UCM serves at %s: %s", path, tiers)
+    if probes:
+        server.service.status.exporter, probes.server = probes.exporter, server
     server.run()
-    for each in sockets:
+    for each in () if server.heir else sockets:
         _remove_socket(each)
+    return bool(server.heir)
 
 
-def _export(server: Server, host: str, port: int) -> None:
+def _open(path: str, listener: socket.socket, tiers: Tiers, estate: Estate | None) -> Server:
+    if estate and not (cause := _why_not_kept(estate, tiers)):
+        server = Server(listener, tiers, estate.descriptors.pool)
+        server.pool_lock = estate.descriptors.pool_lock
+        server.inheritance = Inheritance(server.service.cache.memory, estate)
+        server.service.populate()
+        log.info("UCM has taken over %d chunks", len(server.service.cache.memory.chunks))
+        return server
+    if estate:
+        log.warning("UCM begins with an empty pool: %s", cause)
+        os.close(estate.descriptors.pool)
+        os.close(estate.descriptors.pool_lock)
+        for each in (*estate.sockets, estate.predecessor):
+            each.close()
+    pool_lock = _await_room(f"{path}.pool", tiers.cpu_size)
+    server = Server(listener, tiers)
+    server.pool_lock = pool_lock
+    return server
+
+
+def _why_not_kept(estate: Estate, tiers: Tiers) -> str:
+    if not estate.snapshot:
+        return "it cannot read the old store's index"
+    if (
+        size := os.fstat(estate.descriptors.pool).st_size
+    ) != tiers.cpu_size // ALIGNMENT * ALIGNMENT:
+        return f"the old store's cpu_size was {format_size(size)}"
+    if estate.snapshot.is_encrypted != bool(tiers.key_file):
+        return "only one of the two stores has a key_file"
+    return ""
+
+
+def _bequeath(server: Server, own: Descriptors, tiers: Tiers, heir: socket.socket) -> None:
+    memory = server.service.cache.memory
+    succession.bequeath(heir, own, memory, server.holders(), bool(tiers.key_file))
+
+
+def _await_room(path: str, size: int) -> int:
+    """A dead server's pool lasts, and is charged to its container, while any engine maps it. Each
+    holds a lock on this file meanwhile. Returns the descriptor that this server's will hold."""
+    fd, remind_at = _open_lock(path), runtime.now() + 1
+    while 2 * size > host.memory_limit() * MEMORY_SHARE and not _try_lock(fd):
+        if runtime.now() >= remind_at:
+            remind_at += REMIND_SECONDS
+            log.warning(
+                "UCM has no room for its pool until every client has let go of the last one"
+            )
+        runtime.sleep(0.05)
+    fcntl.flock(fd, fcntl.LOCK_SH)
+    return fd
+
+
+def _lock(path: str, take_over: bool) -> int:
+    if not _try_lock(lock := _open_lock(f"{path}.lock")):
+        hint = ", and does not hand over" * take_over
+        raise SettingError(f"UCM setting server: another store is running at {path}{hint}")
+    return lock
+
+
+def _open_lock(path: str) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
+def _try_lock(fd: int) -> bool:
     try:
-        import prometheus_client
-    except ImportError:
-        raise SettingError(
-            "--metrics needs: pip install 'unified-cache-manager[metrics]'"
-        ) from None
-    server.service.status.exporter = Exporter(vars(prometheus_client))
-    try:
-        prometheus_client.start_http_server(port, host)
-    except OSError as error:
-        raise SettingError(f"--metrics: cannot listen on {host}:{port}: {error}") from None
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _bind(path: str) -> socket.socket:
+    _remove_socket(path)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(path)
+    return listener
 
 
 def _group_id(group: str | None) -> int:

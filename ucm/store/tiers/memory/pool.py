@@ -10,10 +10,11 @@ Hole = tuple[int, int]  # The start and stop of a free range, in bytes.
 
 
 class Pool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, fd: int | None = None) -> None:
+        """`fd` is an earlier server's pool, of this size."""
         self.size = self.mapped = size - size % ALIGNMENT  # Slots are handed out only below `size`.
         self.outside = 0  # Bytes past `size` that older slots still take.
-        self.fd = paging.create_file("ucm-pool", self.size)
+        self.fd = paging.create_file("ucm-pool", self.size) if fd is None else fd
         self.memory = paging.map_shared(self.fd)
         self.used = 0
         self._holes: list[tuple[int, int]] = []  # (size, start), sorted

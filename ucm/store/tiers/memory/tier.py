@@ -60,6 +60,10 @@ class Memory:
         fits = size <= self.pool.size - self.held_bytes
         if not fits or (offset := self._room(size, spare, tenant)) is None:
             return None
+        return self.occupy(key, offset, size, tenant)
+
+    def occupy(self, key: bytes, offset: int, size: int, tenant: int = UNKNOWN) -> Chunk:
+        """As `add`, in a slot that has been allocated."""
         chunk = self.chunks[key] = Chunk(key, offset, size, tenant=tenant)
         if self.shares:
             self.shares.add(chunk)

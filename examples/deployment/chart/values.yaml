@@ -1,0 +1,43 @@
+# vLLM with UCM in it, as this repository's Dockerfile builds it.
+image: vllm-with-ucm
+imagePullSecrets: []
+
+# The store and its engines run as this user and group, which come to own the two host folders.
+user: 10001
+
+nodeSelector:
+  nvidia.com/gpu.present: "true"
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+store:
+  socketFolder: /run/ucm # On the node. An engine mounts it, and sets UCM_SERVER.
+  diskFolder: /mnt/nvme/ucm # On the node.
+  # Any of the store's settings, as text: docs/settings.md.
+  settings:
+    cpu_size: 128GiB
+    disk_size: 2TB
+  # The pool is charged to this container, and may take 90% of its limit.
+  resources:
+    requests: {cpu: "4", memory: 144Gi}
+    limits: {memory: 144Gi}
+  # The name of a Secret whose keys become variables: UCM_REMOTE_URL, AWS_ACCESS_KEY_ID and so on.
+  remoteSecret: ""
+  # The name of a Secret with a key `keys`, which becomes the key_file.
+  keySecret: ""
+  # In an upgrade, the new pod starts beside the old one and takes over its pool. Kubernetes then
+  # wants room on the node for both pods' requests, although the pool is there once.
+  takeOver: false
+  port: 9400
+  # For the Prometheus Operator. The pods also have the prometheus.io annotations.
+  podMonitor: false
+
+# An example, to copy into your own deployment of vLLM.
+engine:
+  enabled: false
+  replicas: 1
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  arguments: []
+  port: 8000
+  resources:
+    limits: {nvidia.com/gpu: 1}

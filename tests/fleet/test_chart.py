@@ -1,0 +1,78 @@
+"""The Helm chart and the systemd unit, by their systems' own checks, and as processes."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+
+from tests import systems
+from tests.fleet.chart import DEPLOYMENT, as_process, helm, render
+from tests.fleet.servers import Valkey, free_port
+from tests.fleet.test_succession import probe
+from tests.store.test_encryption import OLD, write_keys
+from tests.store.test_server import value
+from tests.waiting import until
+from ucm.store import Client
+from ucm.store.server.loop import FLUSH_SECONDS
+
+pytestmark = pytest.mark.slow
+
+FULL = {"remoteSecret": "remote", "keySecret": "keys", "takeOver": True, "podMonitor": True}
+
+
+@pytest.mark.parametrize("values", [{}, {"store": FULL, "engine": {"enabled": True}}])
+def test_it_passes_helms_lint_and_kubernetes_own_schema(values):
+    result = helm("lint", values, "--strict")
+    assert not result.returncode, result.stdout
+    objects = render(values)
+    assert len(objects) == (3 if values else 1)
+    for kind in objects.keys() - {"PodMonitor"}:  # That one's schema is the Prometheus Operator's.
+        assert kubernetes_validate.validate(objects[kind], "1.33", strict=True)
+        assert objects[kind]["spec"]["template"]["spec"]["securityContext"]["runAsNonRoot"]
+    pod = objects["DaemonSet"]["spec"]["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] > FLUSH_SECONDS + 5
+
+
+def test_a_misspelt_value_is_refused():
+    assert "diskfolder" in helm("template", {"store": {"diskfolder": "/kv"}}).stderr
+
+
+def test_its_store_runs_with_both_secrets_and_upgrades_in_place(tmp_path):
+    port, pods = free_port(), []
+    values = FULL | {"port": port, "settings": {"cpu_size": "32MiB", "disk_size": "1GB"}}
+    store = render({"store": values})["DaemonSet"]
+    (container,) = store["spec"]["template"]["spec"]["containers"]
+    paths = [container[f"{each}Probe"]["httpGet"]["path"] for each in ("liveness", "readiness")]
+    with tempfile.TemporaryDirectory() as folder, Valkey(tmp_path) as valkey:
+        command, variables = as_process(
+            store, Path(folder), {"remote": {"UCM_REMOTE_URL": valkey.url}}
+        )
+        write_keys(Path(variables["UCM_KEY_FILE"]), OLD).chmod(0o440)
+        try:
+            pods.append(subprocess.Popen(command, env=variables))
+            until(lambda: [probe(port, path) for path in paths] == ["ok", "ok"])
+            with Client(server=variables["UCM_SERVER"]) as client:
+                assert client.put("a", value(1)) and client.flush()
+                assert client.stats()["chunks_sent"] == 1
+                pods.append(subprocess.Popen(command, env=variables))
+                until(client._connection.wire.broken)
+            with Client(server=variables["UCM_SERVER"]) as client:
+                assert client.find(["a"]) == ["memory"] and client.get("a") == value(1)
+            until(lambda: probe(port, paths[1]) == "ok")
+            assert len(list(Path(folder).glob("cache/v1-encrypted/*/*.ucm"))) == 1
+            assert [pod.poll() for pod in pods] == [None, None]
+        finally:
+            for pod in pods:
+                pod.kill()
+                pod.wait()
+
+
+def test_systemd_takes_the_unit(tmp_path):
+    text = (DEPLOYMENT / "ucm.service").read_text()
+    (unit := tmp_path / "ucm.service").write_text(text.replace("/opt/ucm/bin/ucm", sys.executable))
+    command = [systems.debian("systemd-analyze", "systemd"), "verify", "--man=no", unit]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert not result.returncode and "ucm.service" not in result.stderr, result.stderr
