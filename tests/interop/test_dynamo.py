@@ -1,6 +1,7 @@
 """Two real replicas, whose KV events reach Dynamo's own router."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import count
@@ -33,18 +34,31 @@ def fleet(model, folder):
 
 
 def send(engine, prompts=1):
+    """Returns the last of them."""
+    prompt = None
     for _ in range(prompts):
         engine.complete(prompt := tokens(1025, next(_seeds)), 1)
     return prompt
 
 
+def await_subscription(engine, router, replica):
+    def is_heard():
+        engine.forget()
+        engine.complete(prompt := [7] * 129, 1)
+        time.sleep(0.2)
+        return router.blocks(prompt, replica)[0]
+
+    until(is_heard)
+
+
 @pytest.mark.parametrize("replica", [0, 1])
 def test_a_prompt_goes_where_it_is_until_it_has_been_evicted(fleet, replica):
     engine, router = fleet[0][replica], fleet[1]
-    until(lambda: router.blocks(send(engine), replica)[0])  # The router has subscribed.
+    await_subscription(engine, router, replica)
     prompt, costs = send(engine), []
-    for blocks in [(8, 8, 8), (0, 8, 8), (0, 0, 8)]:
-        until(lambda blocks=blocks: router.blocks(prompt, replica) == blocks or not send(engine))
+    for more, blocks in [(0, (8, 8, 8)), (2, (0, 8, 8)), (3, (0, 0, 8))]:
+        send(engine, more)
+        settles_at(lambda: router.blocks(prompt, replica), blocks)
         choices = [router.select(prompt) for _ in range(10)]
         assert {choice["worker_id"] for choice in choices} == {replica}
         costs.append(choices[0]["effective_prefill_tokens"])
@@ -61,7 +75,7 @@ def test_after_a_restart_a_router_learns_of_a_stored_prompt_when_it_is_next_used
     prompt = send(fleet[0][0])
     fleet[0][0].stop()
     with start(0, model, folder) as engine, closing(Dynamo([f"ipc://{folder}/0"])) as router:
-        until(lambda: router.blocks(send(engine), 0)[0])
+        await_subscription(engine, router, 0)
         assert router.blocks(prompt, 0) == (0, 0, 0)
         assert engine.complete(prompt, 1).cached_tokens == 1024 == engine.hits()["disk"]
         send(engine, 5)
