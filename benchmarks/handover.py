@@ -14,6 +14,8 @@ from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.ttft import random_tokens
 
+PREFILL = "vllm:time_to_first_token_seconds_sum"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -44,14 +46,18 @@ def main() -> None:
         router = stack.enter_context(Router([prefiller], [decoder], folder / "router"))
         for number in range(arguments.rounds + 1):
             prompt, before = random_tokens(arguments.tokens, number), sum(decoder.hits().values())
+            began = prefiller.metric(PREFILL)
             one, two = (each.complete(prompt, 4, model=arguments.model) for each in (alone, router))
             loaded = sum(decoder.hits().values()) - before
             if loaded < arguments.tokens - 256 or one.tokens != two.tokens:
                 raise BenchmarkError(f"the decoder loaded {loaded} tokens, and said {two.text!r}")
+            prefill = prefiller.metric(PREFILL) - began
             say(f"{one.first_token_seconds:.3f} s, and {two.first_token_seconds:.3f} s")
             if number:  # The first warms all three up.
                 first_token.add("one engine, no connector", one.first_token_seconds)
                 first_token.add("prefiller, hand-over and decoder", two.first_token_seconds)
+                first_token.add("of that, the prefiller's own", prefill)
+                first_token.add("and all after it", two.first_token_seconds - prefill)
     print(results.table())
 
 

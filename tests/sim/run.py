@@ -23,6 +23,7 @@ from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
 from tests.sim.store.freezes import freeze_engine
+from tests.sim.store.succession import replace_server
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import FIRST_HOST, World
 from ucm.connector.scheduler.params import RequestParams
@@ -355,6 +356,7 @@ class Simulation:
         pause_store,
         resize_store,
         rotate_keys,
+        replace_server,
         pass_time,
         update_weights,
         sleep,

@@ -146,3 +146,13 @@ def test_an_engines_quiet_tenant_outlasts_a_flood_and_hits_from_an_encrypted_dis
         sim.start(shape)
         assert sim.ask(prompt, salt="quiet")[0] == {"disk": 96}
         assert list(sim.disk.glob("v1-encrypted/*/*.ucm")) and not (sim.disk / "v1").exists()
+
+
+@pytest.mark.parametrize(
+    "connectors, loaded", [(("ucm",), {"host": 96}), (("first", "second"), {})]
+)
+def test_a_prompt_that_another_connector_is_to_pull_is_not_looked_up(sim, connectors, loaded):
+    sim.start(Shape(connectors=connectors))
+    sim.ask(prompt := sim.text(97))
+    assert sim.ask(prompt, wishes={"do_remote_prefill": True})[0] == loaded
+    assert sim.ask(prompt, wishes={"do_remote_prefill": False})[0] == {"host": 96}

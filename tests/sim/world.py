@@ -3,10 +3,11 @@
 import errno
 import heapq
 import os
-from collections import Counter, deque
+import socket
+from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from itertools import count
+from itertools import chain, count
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -134,8 +135,14 @@ class World:
             patch("ucm.store.eviction.policy.LESSON", 100),  # Episodes are short.
         ):
             stack.enter_context(patcher)
-        stack.callback(lambda: [server.kill() for server in self.servers])
+        stack.callback(self._end)
         return stack
+
+    def _end(self):
+        for server in self.servers:
+            server.kill()
+            for member in chain.from_iterable(server.members.values()):
+                member.close()
 
     def time_ns(self):
         """Ahead of the real clock, which dates new files, so that it alone orders them."""
@@ -215,7 +222,8 @@ class World:
             raise StoreError("cannot reach the store")
         assert server is self.hosts[self.host], "a rank has reached another host's store"
         ticket = handshake.Ticket(address, token, server.endpoint)
-        return SimpleNamespace(ticket=ticket, pool=server.pool, close=lambda: None)
+        server.members[token].append(member := Member())
+        return SimpleNamespace(ticket=ticket, pool=server.pool, close=member.close)
 
 
 def settle(future, work):
@@ -252,22 +260,42 @@ class Lane:
             self._world.later(self._world.delay(), self._run)
 
 
+class Member:
+    """One process of a session. It gets a real socket only if its server is replaced."""
+
+    open, _own = True, None
+
+    def link(self):
+        self._own, theirs = socket.socketpair()
+        return theirs
+
+    def close(self):
+        self.open = False
+        if self._own:
+            self._own.close()
+
+
 class Server:
     """Stands in for the process around a real Service."""
 
-    def __init__(self, world, tiers):
+    def __init__(self, world, tiers, pool_fd=None):
+        self.tiers, self.members, self.inheritance = tiers, defaultdict(list), None
         self.world, self.dead, self.stopped_until = world, False, 0.0
         self.endpoint = f"server-{len(world.servers)}"
         self.inbox, self.watchers = deque(), []
         self.lag = 0.0  # Seconds by which it is late for every message.
         self._awake = False
-        self.service = Service(tiers, self.wake)
+        self.service = Service(tiers, self.wake, pool_fd=pool_fd)
         self.pool = self.service.cache.memory.pool.memory
-        os.close(self.service.cache.memory.pool.fd)
         world.servers.append(self)
         self._heartbeat()
 
     def kill(self):
+        if not self.dead:
+            os.close(self.service.cache.memory.pool.fd)
+        for holder in self.inheritance.holders if self.inheritance else ():
+            for link in holder.sockets:
+                link.close()
         self.dead = True
         while self.watchers:
             self.watchers.pop()()
@@ -297,6 +325,8 @@ class Server:
                 self.service.close_session(token)
             else:
                 self.service.handle(self.service.sessions[token], message)
+        if self.inheritance:
+            self.inheritance.tick()
         self.service.tick()
         self.world._acting_server = None
 
@@ -309,6 +339,8 @@ class Wire:
         self._replies = deque()
         token = world.random.randbytes(8)
         self._server.service.open_session(token, self._replies.append)
+        server.members[token].append(member := Member())
+        self._member = member
         self.ticket = handshake.Ticket(handshake.address_of("sim"), token, self._server.endpoint)
         self.pool, self.pool_size = server.pool, len(server.pool)
 
@@ -335,4 +367,5 @@ class Wire:
         self._server.kill()
 
     def close(self):
+        self._member.close()
         self.send(None)

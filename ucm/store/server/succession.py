@@ -97,12 +97,19 @@ def bequeath(
 
 def inherit(path: str) -> Estate | None:
     """Blocks. None if no server there has handed over all that it has."""
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link.settimeout(WAIT_SECONDS)
+    if link.connect_ex(address_of(path)):
+        link.close()
+        return None
+    return receive(link)
+
+
+def receive(link: socket.socket) -> Estate | None:
     with ExitStack() as stack:
-        link = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        link.settimeout(WAIT_SECONDS)
+        stack.enter_context(link)
         word, fds = _MORE, []
         try:
-            link.connect(address_of(path))
             while word == _MORE and handshake.same_user(link):
                 word, some, _, _ = socket.recv_fds(link, 16, FDS_AT_ONCE)
                 for fd in some:
