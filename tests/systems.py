@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import xxhash
 
 # Read at import, before conftest.py gives the tests a cache folder of their own.
@@ -44,6 +45,8 @@ def pip(name, *packages):
 def debian(program, *packages):
     """The path of one of these packages' programs."""
     if not shutil.which(program):
+        if os.geteuid():
+            pytest.skip(f"it needs {program}, which only root can install")
         _run("apt-get", "update", "-qq")
         _run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qqy", *packages)
     return shutil.which(program)

@@ -258,8 +258,11 @@ def parse_share(value: object) -> float:
 
 
 def _key_file(value: object) -> str:
-    if isinstance(value, str) and re.fullmatch("[0-9a-fA-F]{32,}", value.strip()):
-        raise ValueError("takes the path of a file, and not a key")
+    """No message repeats a value that may hold keys."""
+    if re.search("[0-9a-fA-F]{32}", text := str(value)) and not os.path.exists(
+        os.path.expanduser(text.strip())
+    ):
+        raise ValueError("takes the path of a file that is there, and not a key")
     return _file(value)
 
 

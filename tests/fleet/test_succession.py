@@ -107,6 +107,23 @@ def test_an_heir_that_dies_with_the_pool_costs_only_the_hits_in_memory(path):
         assert store.find(["a"]) == ["disk"] and store.get("a") == value(1)
 
 
+def test_a_port_that_is_taken_does_not_cost_the_pool(path):
+    with (
+        serving(path, "--disk-size", "0"),
+        socket.create_server(("127.0.0.1", free_port())) as other,
+    ):
+        with Client(server=path) as store:
+            assert store.put("a", value(1))
+        port = other.getsockname()[1]
+        with (
+            successor(path, "--disk-size", "0", "--metrics", str(port)),
+            Client(server=path) as store,
+        ):
+            assert store.get("a") == value(1)
+            other.close()
+            until(lambda: probe(port, "/readyz") == "ok")
+
+
 def probe(port, name):
     try:
         return fetch(port, name).strip()
@@ -121,7 +138,7 @@ def test_without_room_for_two_pools_a_store_is_alive_and_waits_until_the_old_one
     with serving(path) as server, closing(Client(server=path)) as old:
         server.kill()
         server.wait()
-        arguments = command(path, "--metrics", str(port))[3:]
+        arguments = command(path, "--metrics", str(port), "--cpu-size", "32MiB")[3:]
         with subprocess.Popen(
             [sys.executable, "-c", limited, *arguments], stderr=subprocess.PIPE
         ) as new:

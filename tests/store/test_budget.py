@@ -6,8 +6,10 @@ import pytest
 
 from tests.store.simulated import SLOT, Store
 from ucm.store import messages
+from ucm.store.catalog import Choice
 from ucm.store.eviction import budget
 from ucm.store.eviction.budget import Budget
+from ucm.store.protocol import Tier
 
 BURST = 10  # Slots.
 PER_DAY = 24 * BURST * SLOT
@@ -104,3 +106,20 @@ def test_the_budget_goes_to_the_best_grades():
             limit.left -= 1
             admitted[grade] += 1
     assert 2900 < sum(admitted) <= 3000 and sum(admitted[7:]) > 0.9 * sum(admitted)
+
+
+def test_only_what_is_written_is_paid_for_and_only_a_hand_over_mends_a_lost_file(store, tmp_path):
+    both = store(pool=8, disk=400, disk_writes_per_day=PER_DAY)
+    both.request("a", 4)
+    disk = both.cache.lower[Tier.DISK]
+    disk.quota.shared = True
+    left = disk.admission.ledger.budget.left
+    for _ in range(3):
+        both.cache.erase(Choice(), pretend=False)
+        both.request("a", 4, urgent=True, finish=False)
+    assert disk.admission.ledger.budget.left >= left
+    for urgent, mended in ((True, 4), (False, 0)):
+        for file in tmp_path.glob("v1/*/*.ucm"):
+            file.unlink()
+        both.request("a", 4, urgent=urgent, finish=False)
+        assert files(tmp_path) == mended

@@ -130,9 +130,10 @@ def test_what_is_no_key_file_is_refused(tmp_path, monkeypatch):
     for name, cause in [("absent", "No such file"), ("pipe", "not a file"), (".", "not a file")]:
         with pytest.raises(SettingError, match=cause):
             read_keys(str(tmp_path / name))
-    with pytest.raises(SettingError, match="and not a key") as caught:
-        read_settings({"key_file": OLD.hex()})
-    assert OLD.hex() not in str(caught.value)
+    for keys in (OLD.hex(), f"{NEW.hex()}\n{OLD.hex()} # old", [OLD.hex()]):
+        with pytest.raises(SettingError, match="and not a key") as caught:
+            read_settings({"key_file": keys})
+        assert OLD.hex() not in str(caught.value)
     path = write_keys(tmp_path / "keys", OLD)
     with pytest.raises(SettingError, match="give it to `ucm serve`"):
         Client(key_file=path, server=tmp_path / "s" if len(str(tmp_path)) < 90 else "s")

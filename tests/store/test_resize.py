@@ -95,3 +95,16 @@ def test_the_command_changes_a_real_store_which_keeps_its_values(tmp_path):
         assert all(store.put(f"new {n}", value(n, MIB - 4096)) for n in range(40))
         assert store.find([f"new {n}" for n in range(40)]) == ["memory"] * 40
         assert store._ask(messages.Status()).tiers["disk"].write_budget is None
+
+
+def test_a_shared_folder_is_trimmed_when_the_last_of_its_stores_has_been_resized(store):
+    one = store(pool=8, disk=40)
+    one.request("a", 30)
+    with one.world.on("other"):
+        other = one.beside(one)
+    for each in (one, other):
+        one.world.run_for(8)
+        assert one.status().tiers["disk"].used == 30 * SLOT
+        each.resize(disk_size=10 * SLOT)
+    one.world.run_for(8)
+    assert one.status().tiers["disk"].used <= 10 * SLOT

@@ -114,3 +114,24 @@ def test_what_is_kept_for_tenants_is_bounded_however_many_salts_come():
         usage.add(known.number(Header(b"", 0, 0, {"salt": salt_label(str(salt))})), 1)
     assert len(known._labels) <= tenants.NUMBERS and len(usage._sizes) < tenants.NUMBERS
     assert not usage.over(4 * tenants.NUMBERS) and len(usage.largest()) == tenants.LISTED
+
+
+def test_a_write_reads_no_headers_and_a_full_index_is_taken_in(store, monkeypatch):
+    monkeypatch.setattr("ucm.store.tiers.disk.index.MAX_CHUNKS", 10)
+    both = store(pool=4, disk=12, tenant_share=0.5)
+    both.world.run_for(1)
+    searches = []
+    both.cache.lower[Tier.DISK].shares._search = lambda: searches.append(1)
+    flood(both, 6, finish=True, length=3)
+    assert not searches and both.status().tenants["disk"] == {salt_label("loud"): 10 * SLOT}
+
+
+def test_a_name_that_is_renewed_lets_go_of_what_it_no_longer_names(store):
+    memory = store(pool=40, disk=0, pin_size=8 * SLOT, max_pin_time=100)
+    for turn in "abcde":
+        memory.request(turn, 3)
+        memory.connection.tell(messages.Retain(memory.chain(turn, 3), 15, bytes(32)))
+        memory.world.run_for(10)
+    assert memory.status().pinned_bytes == 3 * SLOT and not memory.status().totals.get(
+        "faults refused_pins"
+    )

@@ -137,6 +137,7 @@ def join(address: str, token: bytes, timeout: float = TIMEOUT) -> Membership:
         endpoint, pid = msgspec.convert(rest, tuple[str, int])
         pool = paging.map_shared(fds[0])
         if len(fds) > 1:  # A lock, by which the next server knows that this pool is still mapped.
+            os.set_inheritable(fds[-1], False)
             weakref.finalize(pool.obj, os.close, fds.pop())
         return Membership(Ticket(address, token, endpoint), pid, pool, link)
     except (OSError, StoreError) as error:

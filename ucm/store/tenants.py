@@ -65,6 +65,9 @@ class Usage:
         sizes = {each: self._sizes.get(each, 0) + wanted * (each == asker) for each in tenants}
         return sorted((t for t in tenants if sizes[t] > self._limit), key=lambda t: (-sizes[t], t))
 
+    def holds(self, tenant: int) -> bool:
+        return tenant in self._sizes
+
     def excess(self, tenant: int) -> float:
         return self._sizes.get(tenant, 0) - self._limit
 

@@ -16,7 +16,7 @@ store:
   # Any of the store's settings, as text: docs/settings.md.
   settings:
     cpu_size: 128GiB
-    disk_size: 2TB
+    # disk_size: 2TB # Only where diskFolder is a drive of its own. By default, a tenth of the drive.
   # The pool is charged to this container, and may take 90% of its limit.
   resources:
     requests: {cpu: "4", memory: 144Gi}

@@ -1,5 +1,6 @@
 """Holds chunks in memory for a time, at a request's wish and within the operator's limits."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from ucm.store.cache.holds import Lease
 from ucm.store.cache.manager import Cache
 from ucm.store.config import Tiers
 from ucm.store.protocol import Slot
+from ucm.store.tenants import UNKNOWN
 from ucm.store.tiers.memory.tier import Chunk
 
 CHECK_SECONDS = 1.0
@@ -21,8 +23,8 @@ MAX_NAMED = 200_000  # Chunks under all names together. A chunk counts for each 
 @dataclass(eq=False)
 class _Named:
     tenant: int
-    until: float = 0.0
-    chunks: dict[Chunk, None] = field(default_factory=dict)
+    check_at: float = math.inf  # No chunk's time ends sooner.
+    chunks: dict[Chunk, float] = field(default_factory=dict)  # With the end of each one's time.
 
 
 class Pinned:
@@ -31,7 +33,7 @@ class Pinned:
     def __init__(self, cache: Cache, tiers: Tiers, monitor: Monitor) -> None:
         self._cache, self._tiers, self._monitor = cache, tiers, monitor
         self.chunks: dict[Chunk, int] = {}  # All that are held, with the tenant that pays.
-        self.reads: dict[Lease, bytes] = {}  # With the name that each is for.
+        self.reads: dict[Lease, tuple[bytes, int]] = {}  # With the name and tenant of each.
         self._until: dict[Chunk, float] = {}  # Those of pins without a name.
         self._names: dict[bytes, _Named] = {}
         self._pins: Counter[Chunk] = Counter()  # How many of those hold each chunk.
@@ -43,11 +45,19 @@ class Pinned:
     def size(self) -> int:
         return self._bytes.total
 
+    @property
+    def _share(self) -> float:
+        shares = self._cache.memory.shares
+        return shares.usage.tenants.share if shares else 1.0
+
     def add(self, chain: list[bytes], seconds: float, name: bytes = b"") -> None:
-        """A name that is in use gets these chunks too, and its time is never shortened."""
+        """A name that is in use gets these chunks too, and no chunk's time is ever shortened."""
         if not self._tiers.pin_size:
             return self._refuse("pin_size is 0")
-        if len(self.reads) >= MAX_READS:
+        first = chain and self._cache.memory.chunks.get(chain[0])
+        tenant = first.tenant if first else UNKNOWN
+        own = sum(its == tenant for _, its in self.reads.values())
+        if len(self.reads) >= MAX_READS or own >= MAX_READS * self._share:
             return self._refuse("too many wait already")
 
         def leased(slots: list[Slot | None]) -> None:
@@ -59,20 +69,20 @@ class Pinned:
                     break
             self._cache.release(lease)
 
-        self.reads[lease := self._cache.lease(chain, READ_SECONDS, leased)] = name
+        self.reads[lease := self._cache.lease(chain, READ_SECONDS, leased)] = (name, tenant)
 
     def release(self, name: bytes) -> None:
-        for lease in [lease for lease, own in self.reads.items() if own == name]:
+        for lease in [lease for lease, (own, _) in self.reads.items() if own == name]:
             del self.reads[lease]
             self._cache.release(lease)
-        self._end(name)
+        self._end(name, math.inf)
 
     def tick(self) -> None:
         if (now := runtime.now()) < self._check_at:
             return
         self._check_at = now + CHECK_SECONDS
-        for name in [name for name, named in self._names.items() if named.until <= now]:
-            self._end(name)
+        for name in [name for name, named in self._names.items() if named.check_at <= now]:
+            self._end(name, now)
         for chunk in [chunk for chunk, until in self._until.items() if until <= now]:
             del self._until[chunk]
             self._unpin(chunk)
@@ -80,18 +90,15 @@ class Pinned:
             self._let_go(chunk)
 
     def _hold(self, chunk: Chunk, until: float, name: bytes) -> bool:
-        shares, named = self._cache.memory.shares, self._names.get(name)
+        named = self._names.get(name)
         is_new = not (named and chunk in named.chunks) if name else chunk not in self._until
         needs = {
             self._bytes: chunk.size * (chunk not in self.chunks),
             self._name_count: int(bool(name) and not named),
             self._named_count: int(bool(name) and is_new),
         }
-        tenant, share = (
-            named.tenant if named else chunk.tenant,
-            shares and shares.usage.tenants.share,
-        )
-        if not all(limit.allows(tenant, need, share or 1) for limit, need in needs.items()):
+        tenant = named.tenant if named else chunk.tenant
+        if not all(limit.allows(tenant, need, self._share) for limit, need in needs.items()):
             return False
         for limit, need in needs.items():
             limit.add(tenant, need)
@@ -101,18 +108,24 @@ class Pinned:
         self._pins[chunk] += is_new
         if name:
             named = self._names[name] = named or _Named(tenant)
-            named.until = max(named.until, until)
-            named.chunks[chunk] = None
+            named.check_at = min(named.check_at, until)
+            named.chunks[chunk] = max(named.chunks.get(chunk, 0.0), until)
         else:
             self._until[chunk] = max(self._until.get(chunk, 0.0), until)
         return True
 
-    def _end(self, name: bytes) -> None:
-        if named := self._names.pop(name, None):
+    def _end(self, name: bytes, time: float) -> None:
+        """For those of a name's chunks whose time has ended by then."""
+        if not (named := self._names.get(name)):
+            return
+        for chunk in [chunk for chunk, until in named.chunks.items() if until <= time]:
+            del named.chunks[chunk]
+            self._named_count.add(named.tenant, -1)
+            self._unpin(chunk)
+        named.check_at = min(named.chunks.values(), default=math.inf)
+        if not named.chunks:
+            del self._names[name]
             self._name_count.add(named.tenant, -1)
-            self._named_count.add(named.tenant, -len(named.chunks))
-            for chunk in named.chunks:
-                self._unpin(chunk)
 
     def _unpin(self, chunk: Chunk) -> None:
         self._pins[chunk] -= 1

@@ -181,7 +181,7 @@ class Service:
                 disk.share(self._tenants)
         if disk:
             disk.quota.resize(tiers.disk_size)
-            if disk.indexed:
+            if disk.indexed:  # Before the next write, which would else evict it all at once.
                 disk.trim()
             disk.limit_writes(tiers.disk_writes_per_day)
             if not tiers.threads:

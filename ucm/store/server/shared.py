@@ -39,13 +39,19 @@ def serve(
     sockets = [path, f"{path}.calls", succession.address_of(path)]
     os.makedirs(os.path.dirname(path), 0o700 if group is None else 0o755, exist_ok=True)
     os.umask(0o077)
+    # Until it serves. As a container's first process, it would ignore a signal without a handler.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    probes = Probes(*metrics) if metrics else None
     if estate := take_over and succession.inherit(path):
         listener, lock = socket.socket(fileno=estate.descriptors.listener), estate.descriptors.lock
         select.select([estate.predecessor], [], [], EXIT_SECONDS)
+        if probes:
+            runtime.spawn(probes.listen_when_free)
     else:
         lock = _lock(path, take_over)
         listener = _bind(path)
-    probes = Probes(*metrics) if metrics else None
+        if probes:
+            probes.listen()
     _remove_socket(sockets[1])
     server = _open(path, listener, tiers, estate or None)
     pool = server.service.cache.memory.pool
@@ -67,7 +73,7 @@ def serve(
     server.run()
     for each in () if server.heir else sockets:
         _remove_socket(each)
-    return bool(server.heir)
+    return bool(server.heir) and not server.stopping
 
 
 def _open(path: str, listener: socket.socket, tiers: Tiers, estate: Estate | None) -> Server:
@@ -111,13 +117,15 @@ def _await_room(path: str, size: int) -> int:
     """A dead server's pool lasts, and is charged to its container, while any engine maps it. Each
     holds a lock on this file meanwhile. Returns the descriptor that this server's will hold."""
     fd, remind_at = _open_lock(path), runtime.now() + 1
-    while 2 * size > host.memory_limit() * MEMORY_SHARE and not _try_lock(fd):
+    earlier = int.from_bytes(os.pread(fd, 8, 0), "little")  # The bytes of those pools, at most.
+    while (is_mapped := not _try_lock(fd)) and earlier + size > host.memory_limit() * MEMORY_SHARE:
         if runtime.now() >= remind_at:
             remind_at += REMIND_SECONDS
             log.warning(
                 "UCM has no room for its pool until every client has let go of the last one"
             )
         runtime.sleep(0.05)
+    os.pwrite(fd, (size + earlier * is_mapped).to_bytes(8, "little"), 0)
     fcntl.flock(fd, fcntl.LOCK_SH)
     return fd
 

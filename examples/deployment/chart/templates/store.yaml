@@ -25,12 +25,17 @@ spec:
         # Kubernetes makes a host folder for root alone, whatever the pod's fsGroup.
         - name: folders
           image: {{ .Values.image | quote }}
-          command: [chown, "{{ int .Values.user }}:{{ int .Values.user }}", /run/ucm, /cache]
+          # With what a store under another user has left there.
+          command:
+            - sh
+            - -ec
+            - for f in /run/ucm /cache; do [ "`stat -c %u $f`" = $0 ] || chown -R $0:$0 $f; done
+            - "{{ int .Values.user }}"
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: [CHOWN]}
+            capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE]}
           volumeMounts:
             - {name: socket, mountPath: /run/ucm}
             - {name: cache, mountPath: /cache}

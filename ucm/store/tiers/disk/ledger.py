@@ -43,8 +43,9 @@ class Ledger:
 
     def close(self) -> None:
         """Blocks."""
+        spent, self._unsettled = self._unsettled, 0
         with suppress(OSError):
-            self._settle(self._unsettled, wait=True)
+            self._settle(spent, wait=True)
 
     def _settle(self, spent: int, wait: bool = False) -> float:
         """Blocks. Returns what is left. A frozen store that holds the lock holds up no other."""

@@ -88,6 +88,10 @@ class DiskShares:
             self._watch(tenant)
         if indexed and self._wait_until is None:
             self._wait_until = runtime.now() + PATIENCE_SECONDS
+        if indexed and not self.usage.holds(
+            UNKNOWN
+        ):  # A write's chunk is unknown only for a moment.
+            self._row, self._has_unknown, self._wait_until = 0, False, 0.0
         if indexed and (self._row or self._has_unknown) and not self._jobs.count("label"):
             self._search()
 
@@ -97,7 +101,7 @@ class DiskShares:
             self._orders[tenant] = Order(self._index.values, self._owners, tenant)
             self._taken_in[tenant] = 0
         if (start := self._taken_in.pop(tenant, None)) is not None:
-            self._orders[tenant].take_in(range(start, start + ROWS))
+            self._orders[tenant].take_in(range(start, min(start + ROWS, len(self._owners))))
             if start + ROWS <= self._index.table.last_row:
                 self._taken_in[tenant] = start + ROWS
         return self._orders[tenant]

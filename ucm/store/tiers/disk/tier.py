@@ -59,6 +59,9 @@ class Disk(LowerTier):
         self._dirty: dict[bytes, Chunk] = {}  # Chunks to write once the disk takes writes.
         self._unwanted: set[bytes] = set()  # To delete, once they are no longer being written.
         self._stamps: dict[bytes, int] = {}  # Ranks that the files do not show yet.
+        # With a budget, only these are written again if their files have gone: a decoder waits.
+        self._awaited: set[bytes] = set()
+        self._trimmed_to = quota
         self._trimming = False
         self._retry_at = 0.0
 
@@ -80,8 +83,13 @@ class Disk(LowerTier):
 
     @property
     def writable(self) -> bool:
+        return self._is_current and self._takes_urgent
+
+    @property
+    def _takes_urgent(self) -> bool:
+        """A hand-over does not wait until it is known whose each file is."""
         # Unless the index is current, nobody knows how much of the quota is left.
-        if not self._is_current or self.down or runtime.now() < self._retry_at:
+        if not self.scanner.current or self.down or runtime.now() < self._retry_at:
             return False
         # After a failure, one write at a time finds out whether the disk takes them again.
         return not (self.refuses and self._writing)
@@ -211,13 +219,13 @@ class Disk(LowerTier):
 
     def confirm(self, chunk: Chunk) -> None:
         """`touch` finds out whether a file has gone, and the chunk is then written again."""
-        if self.admission and self._lacks(chunk.key):
+        if self.admission:
             self._want(chunk)
 
     def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
         if not self.down:
             self.scanner.listen()
-        if not self.writable:
+        if not (self._takes_urgent if urgent else self.writable):
             return
         self.touch(chain)  # This takes the chain out of the way of the evictions below.
         keep, room = set(chain), True
@@ -225,14 +233,15 @@ class Disk(LowerTier):
             if chunk.length is None:
                 continue
             if self._index.size(chunk.key) != chunk.size:
-                if not self.writable:
+                if not self._takes_urgent:
                     break
                 if self.admission and urgent:
                     self._want(chunk)
                 elif self.admission and chunk.key not in self._dirty:
                     continue
                 room = room and self._write(chunk, keep, urgent)
-                self.chunks_lost += chunk.key in self._dirty and not room
+                if not room and chunk.key in self._dirty:
+                    self._give_up(chunk.key)
             self._dirty.pop(chunk.key, None)
 
     def is_dirty(self, key: bytes) -> bool:
@@ -257,7 +266,7 @@ class Disk(LowerTier):
 
     def trim(self) -> None:
         """Delete what is over the quota, little by little."""
-        self._trimming = self.quota.used > self.quota.size
+        self._trimming, self._trimmed_to = self.quota.used > self.quota.size, self.quota.size
 
     def tick(self) -> None:
         jobs, now = self.jobs, runtime.now()
@@ -269,6 +278,8 @@ class Disk(LowerTier):
             message = f"leaves the disk out: no answer in {STALL_SECONDS:g} s"
             self._monitor.note("disk_hangs", message, error="disk outage")
             jobs.give_up()
+        if self.indexed and self.quota.size != self._trimmed_to:  # Here, or by another server.
+            self.trim()
         self._write_dirty()
         if self.down:
             if now >= self._retry_at and not jobs.count("health") and not jobs.exhausted():
@@ -292,7 +303,7 @@ class Disk(LowerTier):
                 times = list(map(stamp_of, map(self._stamps.pop, keys), self._index.levels(keys)))
                 progress = Progress()
                 work = partial(self._files.stamp, progress.over(zip(keys, times, strict=True)))
-                jobs.submit(Job("stamp", work, self._stamped, progress=progress))
+                jobs.submit(Job("stamp", work, partial(self._stamped, keys), progress=progress))
 
     def close(self) -> None:
         if self.admission:
@@ -301,8 +312,16 @@ class Disk(LowerTier):
 
     def _want(self, chunk: Chunk) -> None:
         if self.admission and chunk.key not in self._dirty:
+            if self._index.size(chunk.key) == chunk.size:
+                return self._awaited.add(chunk.key)
             self.admission.ledger.spend(chunk.size)
         self._dirty[chunk.key] = chunk
+
+    def _give_up(self, key: bytes) -> None:
+        chunk = self._dirty.pop(key)
+        self.chunks_lost += 1
+        if self.admission:
+            self.admission.ledger.spend(-chunk.size)
 
     def _lacks(self, key: bytes) -> bool:
         return key not in self._index and key not in self._dirty
@@ -368,8 +387,7 @@ class Disk(LowerTier):
         if not self._dirty or (not self.writable and len(self._dirty) <= 2 * len(chunks)):
             return
         for key in [key for key, chunk in self._dirty.items() if chunk.dropped]:
-            del self._dirty[key]
-            self.chunks_lost += 1
+            self._give_up(key)
         if self._dirty and self.refuses:  # One that fails goes to the back, so each gets a turn.
             self.write_back([next(iter(self._dirty))], urgent=False)
         elif self._dirty:
@@ -385,11 +403,14 @@ class Disk(LowerTier):
             self.down = False
             self.scanner.scan_within(0)
 
-    def _stamped(self, result: Future[list[bytes]]) -> None:
+    def _stamped(self, keys: list[bytes], result: Future[list[bytes]]) -> None:
+        awaited = self._awaited.intersection(keys)
+        self._awaited -= awaited - self._stamps.keys()
         for key in () if result.exception() else result.result():
             if key not in self._writing:
                 self._lose(key)
-                if (chunk := self._memory.chunks.get(key)) and chunk.length is not None:
+                chunk = self._memory.chunks.get(key)
+                if chunk and chunk.length is not None and (key in awaited or not self.admission):
                     self._want(chunk)
 
     # Deleting.
@@ -401,6 +422,7 @@ class Disk(LowerTier):
         victims = self._index.evict(excess, lambda key: key in keep or key in self._writing, rows)
         for key, size in victims or ():
             self._stamps.pop(key, None)
+            self._awaited.discard(key)
             self._deleting.add(key)
             self.quota.note_own(-size)
         self._monitor.count("evictions disk", len(victims or ()))
@@ -440,4 +462,5 @@ class Disk(LowerTier):
 
     def _forget(self, key: bytes) -> int:
         self._stamps.pop(key, None)
+        self._awaited.discard(key)
         return self._index.remove(key)
