@@ -92,7 +92,7 @@ def test_with_a_key_the_tier_gets_only_ciphertext_and_gives_nothing_else(server,
     assert value(1)[:16] not in (stored := bytes(tier.read(name)))
     with host(server.url, key_file=keys[1]) as two:
         assert two.get("a") is None and two.stats()["unknown_keys"] == 1
-    assert tier.read(name) == stored
+    assert bytes(tier.read(name)) == stored
     tier.write(unencrypted.replace("v1", "v1-encrypted"), memoryview(bytes(tier.read(unencrypted))))
     with host(server.url, key_file=keys[0]) as three:
         assert three.get("a") == value(1) and three.get("b") is None

@@ -8,7 +8,6 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation, episode
-from tests.sim.versions import MINOR
 from ucm.connector.connector import UCMConnector
 from ucm.connector.keys import hashing, weights
 from ucm.connector.metadata import Save, WorkerMetadata
@@ -16,6 +15,18 @@ from ucm.connector.scheduler import jobs, scheduler, state
 from ucm.connector.scheduler.save import block_refs, planner
 from ucm.connector.scheduler.state import TRANSITIONS
 from ucm.store import chunk
+
+
+def failed_load_beside_another_connector():
+    """vLLM takes the blocks back, and asks both connectors again. That is rare by chance."""
+    with Simulation(sync_load_budget=0) as sim:
+        sim.start(Shape(connectors=("first", "second"), recomputes=True))
+        sim.ask(prompt := sim.text(200))
+        assert sim.engine.reset()
+        sim.engine.workers[0].links[0].faults, sim.engine.has_failed_loads = 1, True
+        sim.submit(prompt)
+        sim.stop()
+        return sim.counts
 
 
 @pytest.mark.slow
@@ -32,8 +43,7 @@ def test_every_request_ends_rightly_and_nothing_leaks():
     happened += ["remote", "remote_outages", "unknown_keys", "resize_store"]
     happened += ["sync loads", "async loads", "failed requests"]
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
-    if MINOR >= 35:  # It never takes back the blocks of a request that waits.
-        happened.remove("READY -> LOOKUP")
+    counts += failed_load_beside_another_connector()
     for seed in range(30, 60):  # Until the rarest has happened too.
         if all(map(counts.get, happened)):
             break

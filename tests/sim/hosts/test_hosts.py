@@ -194,9 +194,11 @@ STORES += [Simulation.damage_files, Simulation.erase_memory, Simulation.delay_se
 @pytest.mark.slow
 def test_four_hosts_with_late_lost_and_dead_stores():
     counts = Counter()
-    for seed in range(4):
-        counts += episode(seed, 120, hosts=4, faults=STORES, fault_rate=0.06)
     happened = ["host", "disk", "store_outages", *(fault.__name__ for fault in STORES)]
+    for seed in range(20):  # Four, or until the rarest has happened too.
+        if seed >= 4 and all(map(counts.get, happened)):
+            break
+        counts += episode(seed, 120, hosts=4, faults=STORES, fault_rate=0.06)
     assert [name for name in happened if not counts[name]] == []
 
 
