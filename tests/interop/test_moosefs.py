@@ -65,8 +65,6 @@ class MooseFS(Server):
         stack.callback(subprocess.run, ["fusermount3", "-uz", place])
         stack.callback(lambda: process.kill() or process.wait())
         until(place.is_mount)
-        # A write hangs until the server of data has joined, and a store would leave the disk out.
-        until(lambda: (place / "ready").write_text("yes"))
         return place
 
 
