@@ -16,13 +16,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ucm.bench.engine import Engine, free_port
+from ucm.bench.engine import ONE_CORE, Engine, free_port
 from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.results import Results, say
 from ucm.cli.bench import add_benchmark, run_alone
 
 BLOCK_TOKENS = 128  # The CPU engine's.
-ONE_CORE = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 
 class Dynamo:

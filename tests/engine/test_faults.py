@@ -18,7 +18,7 @@ from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_serve import ask
 from tests.hanging import hang
 from tests.waiting import until
-from ucm.bench.engine import Engine
+from ucm.bench.engine import ONE_CORE, Engine
 from ucm.bench.ttft import find_store, store_of
 from ucm.store import chunk, messages
 
@@ -47,8 +47,7 @@ def engine(folder):
     arguments = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "16"]
     arguments += ["--num-gpu-blocks-override", str(DEVICE_BLOCKS)]
     arguments += ["--max-num-batched-tokens", "512"]
-    environment = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-    with Engine(str(model), settings, folder.parent / "log", arguments, environment) as engine:
+    with Engine(str(model), settings, folder.parent / "log", arguments, ONE_CORE) as engine:
         yield engine
         assert "unexpected error" not in engine.log.read_text()
 

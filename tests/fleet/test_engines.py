@@ -24,7 +24,7 @@ from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_faults import close
 from tests.fleet.servers import Valkey
 from tests.waiting import settles_at, until
-from ucm.bench.engine import Engine, Router
+from ucm.bench.engine import ONE_CORE, Engine, Router
 from ucm.store import Client
 
 pytestmark = pytest.mark.engine
@@ -34,7 +34,6 @@ ARGUMENTS = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", 
 ARGUMENTS += ["--max-num-batched-tokens", "512", "--served-model-name", "tiny"]
 ARGUMENTS += ["--chat-template", "{{ messages[0]['content'] }}"]
 ARGUMENTS += ["--chat-template-content-format", "string"]
-ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 _seeds = count(1000)
 
 
@@ -51,9 +50,7 @@ class Fleet:
             settings = {"server": str(folder / f"{role}.sock"), "load_timeout": 3}
             arguments = [*ARGUMENTS, "--tensor-parallel-size", str(ranks)]
             log = folder / f"{next(_seeds)}.log"
-            return stack.enter_context(
-                Engine(str(model), settings, log, arguments, ENVIRONMENT, role)
-            )
+            return stack.enter_context(Engine(str(model), settings, log, arguments, ONE_CORE, role))
 
         with ThreadPoolExecutor(2) as threads:  # A start keeps only one core busy.
             engines = list(threads.map(start, ["kv_producer", "kv_consumer"] * 2, [1, 1, 2, 1]))

@@ -8,12 +8,12 @@ from itertools import count
 
 import pytest
 
-from benchmarks.routing import ONE_CORE, Dynamo, publishing
+from benchmarks.routing import Dynamo, publishing
 from tests import systems
 from tests.engine.models import tokens
 from tests.interop.conftest import ARGUMENTS
 from tests.waiting import settles_at, until
-from ucm.bench.engine import Engine
+from ucm.bench.engine import ONE_CORE, Engine
 
 _seeds = count()
 

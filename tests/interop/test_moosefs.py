@@ -9,7 +9,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.routing import ONE_CORE
 from tests import systems
 from tests.engine.models import tokens
 from tests.engine.test_faults import close
@@ -18,7 +17,7 @@ from tests.fleet.test_engines import prefill
 from tests.interop.conftest import ARGUMENTS
 from tests.store.test_server import MIB, size_on_disk, value
 from tests.waiting import until
-from ucm.bench.engine import Engine
+from ucm.bench.engine import ONE_CORE, Engine
 from ucm.store import Client
 
 HOST = "192.0.2.1"  # MooseFS takes no address in 127/8. This one is on a namespace's own loopback.

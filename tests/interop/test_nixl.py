@@ -4,13 +4,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.routing import ONE_CORE
 from tests import systems
 from tests.engine.models import tokens
 from tests.engine.test_faults import close
 from tests.interop.conftest import ARGUMENTS
 from tests.waiting import until
-from ucm.bench.engine import Engine, Router, free_port
+from ucm.bench.engine import ONE_CORE, Engine, Router, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples/disaggregated_prefill"
 

@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.routing import ONE_CORE
 from tests import systems
 from tests.engine.models import tokens
 from tests.engine.test_serve import ask
@@ -21,7 +20,7 @@ from tests.interop.conftest import ARGUMENTS
 from tests.store.test_server import server_of
 from tests.waiting import until
 from ucm.bench import engine as engines
-from ucm.bench.engine import Endpoint, Engine
+from ucm.bench.engine import ONE_CORE, Endpoint, Engine
 from ucm.store import Client
 
 RELEASES = ["0367dd1"]

@@ -30,6 +30,7 @@ _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "",  # Or every start may compile all of vLLM again.
     "VLLM_USE_V1": "1",  # vLLM 0.9.1 may choose its older engine.
 }
+ONE_CORE = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Self = TypeVar("Self", bound="Endpoint")

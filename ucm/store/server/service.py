@@ -116,7 +116,6 @@ class Service:
         self._disk = disk = cast(Disk | None, self.cache.lower.get(Tier.DISK))
         self._learned = disk and Learned(disk.folder, memory.policy, disk.worths)
         self._resizer = Resizer(memory, wake)
-        self._tenants: Tenants | None = None
         self._apply(tiers)
         self.sessions: dict[bytes, Session] = {}
         self._populated: Future[None] | None = None
@@ -172,13 +171,14 @@ class Service:
         """The settings that may change while the store runs."""
         self._tiers, disk = tiers, self._disk
         self._resizer.resize(tiers.cpu_size)
-        if self._tenants and tiers.tenant_share:
-            self._tenants.share = tiers.tenant_share
-        elif self._tenants or tiers.tenant_share:
-            self._tenants = Tenants(tiers.tenant_share) if tiers.tenant_share else None
-            self.cache.memory.share(self._tenants)
+        shares = self.cache.memory.shares
+        if shares and tiers.tenant_share:
+            shares.usage.tenants.share = tiers.tenant_share  # The disk has the same `Tenants`.
+        elif shares or tiers.tenant_share:
+            tenants = Tenants(tiers.tenant_share) if tiers.tenant_share else None
+            self.cache.memory.share(tenants)
             if disk:
-                disk.share(self._tenants)
+                disk.share(tenants)
         if disk:
             disk.quota.resize(tiers.disk_size)
             if disk.indexed:  # Before the next write, which would else evict it all at once.
