@@ -4,6 +4,7 @@ short leaves what it has found."""
 import argparse
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -39,7 +40,7 @@ class Report:
             self.checks[name] = "ok"
         except Exception as error:  # noqa: BLE001 - It is the finding, and other paths may work.
             self.checks[name] = repr(error)
-            say(f"FAILED: {error!r}")
+            traceback.print_exc()
         self._write()
         return self.checks[name] == "ok"
 
@@ -105,8 +106,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path)
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny sizes")
+    parser.add_argument("--quick", action="store_true", help="smaller sizes, and fewer samples")
     arguments = parser.parse_args()
-    rig = Rig.rehearsal() if arguments.rehearse else Rig.card()
+    rig = Rig.rehearsal() if arguments.rehearse else Rig.card(arguments.quick)
     where = torch.cuda.get_device_name() if rig.is_card else "a CPU, as a rehearsal"
     report = Report(f"Transfers on {where}, with torch {torch.__version__}", arguments.json)
     for case in rig.cases:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.gpu_check.rig import Rig
-from ucm.bench.kernels import Workload
+from ucm.bench.kernels import Workload, upload
 from ucm.kernels.kernel import TorchKernel
 from ucm.kernels.layout import OFFSET, Table
 from ucm.kernels.transfer import Transfers
@@ -30,7 +30,7 @@ def check_round_trip(rig: Rig, workload: Workload, save: Move, load: Move) -> No
     _delay_model(rig)
     cache.copy_(data)
     save()
-    _expect(pool.to(rig.device), expected, "the pool after a save")
+    _expect(upload(pool, rig.device), expected, "the pool after a save")
 
     _delay_model(rig)
     cache.zero_()
@@ -43,7 +43,7 @@ def check_loads_before_a_graph(rig: Rig, workload: Workload, transfers: Transfer
     """Two steps each load half of the chunks and replay a CUDA graph, which reads the cache and
     then wipes it. Both are queued before either has run."""
     cache, layout, pool, runs = workload.cache, workload.layout, workload.pool, workload.runs
-    pool.copy_(torch.randint_like(pool, 256, device=rig.device))
+    pool.view(torch.int64).random_()
     early = runs[:, OFFSET] < runs[len(runs) // 2, OFFSET]
     halves: list[Table] = [runs[early], runs[~early]]
     read = torch.empty_like(cache)
@@ -64,7 +64,7 @@ def check_loads_before_a_graph(rig: Rig, workload: Workload, transfers: Transfer
     for end in ends:
         end()
 
-    source = pool.to(rig.device)
+    source = upload(pool, rig.device)
     for half, copy in zip(halves, seen, strict=True):
         cache.zero_()
         TorchKernel().scatter(layout, half, source)

@@ -10,6 +10,7 @@ from benchmarks.gpu_check.rig import Rig
 from ucm.bench.results import Group, Results
 
 TURNS_BESIDE_MODEL = 3  # In a row, so that they span many of the model's steps.
+ROUNDS_PER_PYTHON = 3  # Beside a busy Python thread, a path of many calls takes seconds.
 
 
 def race(
@@ -33,15 +34,16 @@ def race(
 
     for move in moves.values():
         move()
-    for _ in range(rig.rounds):
+    for number in range(rig.rounds):
         for name in moves:
             turn(idle, name)
         beside_model("no transfer", partial(time.sleep, 0.1))
         for name in moves:
             beside_model(name, partial(turn, busy, name, TURNS_BESIDE_MODEL))
-        with repeating(hold_the_interpreter):
-            for name in moves:
-                turn(python, name)
+        if number % ROUNDS_PER_PYTHON == 0:
+            with repeating(hold_the_interpreter):
+                for name in moves:
+                    turn(python, name)
 
 
 def time_stall(

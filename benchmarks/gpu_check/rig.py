@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import torch
 
+from benchmarks.gpu_check.block_dma import BlockDma, smallest_copy
 from ucm.bench.kernels import CASES, Case, Workload
 from ucm.kernels.device import BACKGROUND_SLOT_BYTES, MODEL_SLOT_BYTES
 from ucm.kernels.kernel import Kernel, best_kernel
 from ucm.kernels.layout import Table
-from ucm.kernels.paths.block_dma import BlockDma, smallest_copy
 from ucm.kernels.paths.host_kernel import HostKernel
 from ucm.kernels.paths.path import Path
 from ucm.kernels.paths.staged import Staged
@@ -65,9 +65,10 @@ class Rig:
     matrix_rows: int
 
     @classmethod
-    def card(cls) -> "Rig":
+    def card(cls, quick: bool) -> "Rig":
         device = torch.device("cuda", 0)
-        return cls(Streams(device), best_kernel(device), CASES[3:], 1 << 30, 8 << 30, 4, 7, 4096)
+        sizes = (512 << 20, 2 << 30, 4, 3) if quick else (1 << 30, 8 << 30, 4, 7)
+        return cls(Streams(device), best_kernel(device), CASES[3:], *sizes, 4096)
 
     @classmethod
     def rehearsal(cls) -> "Rig":
@@ -97,6 +98,6 @@ class Rig:
         if streams.is_nvidia or not self.is_card:
             sizes = (BACKGROUND_SLOT_BYTES, MODEL_SLOT_BYTES)
             batched = [Staged(kernel, streams, size, batched=True) for size in sizes]
-            paths += [HostKernel(kernel, streams, programs) for programs in (8, 16, 32)]
+            paths += [HostKernel(kernel, streams, programs) for programs in (8, 16, 32, 64)]
             paths += [BlockDma(streams)] if smallest_copy(workload.layout) else []
         return {p.name: p for p in paths} | {f"{p.name}, batched": p for p in batched}

@@ -6,16 +6,19 @@ import re
 import subprocess
 import sysconfig
 import venv
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
 from packaging.requirements import Requirement
+from torch.overrides import TorchFunctionMode
 
 from benchmarks.gpu_check import correctness
 from benchmarks.gpu_check.rig import Rig
 from ucm.bench.kernels import Workload
+from ucm.kernels import host_memory
 from ucm.kernels.transfer import transfers_for
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
@@ -51,6 +54,34 @@ def test_the_script_runs_with_only_what_it_says_it_needs(tmp_path):
     assert set(report["checks"].values()) == {"ok"}
     names = {row["name"] for row in report["results"]}
     assert {"one large copy", "DMA into blocks", "2 processes: all"} <= names
+
+
+class OnePieceACopy(TorchFunctionMode):
+    """Stands in for the driver's refusal of a copy that spans two registered pieces."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self._pool = pool.untyped_storage().data_ptr()
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        for side in arguments if function in (torch.Tensor.to, torch.Tensor.copy_) else ():
+            if torch.is_tensor(side) and side.untyped_storage().data_ptr() == self._pool:
+                assert side.nbytes <= host_memory.PIECE
+        return function(*arguments, **options or {})
+
+
+def test_the_checks_never_copy_several_pieces_of_the_pool_at_once(monkeypatch):
+    rig = Rig.rehearsal()
+    case, transfers = rig.cases[0], transfers_for(rig.device)
+    monkeypatch.setattr(host_memory, "PIECE", case.chunk_bytes)
+    workload = Workload(case, torch.empty(2 * case.chunk_bytes, dtype=torch.uint8), rig.device)
+    given = (workload.layout, workload.runs, workload.pool, None)
+    with OnePieceACopy(workload.pool):
+        save, load = partial(transfers.save, *given), partial(transfers.load, *given)
+        correctness.check_round_trip(rig, workload, save, load)
+        correctness.check_loads_before_a_graph(rig, workload, transfers)
+        with pytest.raises(AssertionError):
+            workload.pool.to(rig.device)
 
 
 def test_the_checks_notice_bytes_that_did_not_arrive():

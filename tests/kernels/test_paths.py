@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu_check.block_dma import BlockDma, smallest_copy
 from tests.kernels.caches import noise, random_cache, slots_of
 from tests.kernels.fakes import FakeStreams
 from ucm.kernels import host_memory
 from ucm.kernels.kernel import NativeKernel
 from ucm.kernels.layout import Layout, Place
-from ucm.kernels.paths.block_dma import BlockDma, smallest_copy
 from ucm.kernels.paths.host_kernel import HostKernel
 from ucm.kernels.paths.path import Transfer
 from ucm.kernels.paths.staged import Staged

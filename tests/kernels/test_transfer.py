@@ -128,7 +128,7 @@ def round_trips(transfers, cache, layout, pool):
     assert torch.equal(cache.flatten(), data)
 
 
-@pytest.mark.parametrize("width", [16, 8192], ids=["host kernel", "block DMA"])
+@pytest.mark.parametrize("width", [16, 8192])
 def test_transfers_are_right_while_the_pool_is_being_registered(width, monkeypatch):
     cache, layout, pool = small_cache(width)
     driver = FakeDriver(monkeypatch)
@@ -153,8 +153,8 @@ def no_batches(*_):
 @pytest.mark.parametrize(
     "method, broken, refused",
     [
-        ("copy_batch", no_batches, "DMA into blocks"),
-        ("copy_batch", lambda *_: None, "DMA into blocks"),
+        ("copy_batch", no_batches, "batched copies out"),
+        ("copy_batch", lambda *_: None, "batched copies in"),
         ("reaches", lambda *_: False, "kernel on host memory"),
         ("prepare", lambda batches, *_: [lambda: None] * len(batches), "triton"),
     ],
@@ -204,7 +204,7 @@ def untouched(size):
 
 
 @pytest.mark.parametrize("case", CASES[3:], ids=lambda case: case.title)
-def test_a_gib_takes_at_most_8_launches_8_copy_calls_and_one_table(case, monkeypatch):
+def test_each_operation_moves_a_gib_by_its_path_with_one_table_and_one_wait(case, monkeypatch):
     count = -(-GIB // case.chunk_bytes)
     pool, blocks = untouched(count * case.chunk_bytes), CHUNK_TOKENS // case.block_tokens
     page = [case.heads, case.block_tokens][:: 1 if case.heads_first else -1]
@@ -223,14 +223,14 @@ def test_a_gib_takes_at_most_8_launches_8_copy_calls_and_one_table(case, monkeyp
     streams.dry = True
     monkeypatch.setattr(triton_move, "upload", lambda *_: streams.counts.update(["tables"]))
 
-    for transfer in (
-        lambda: transfers.save(layout, runs, pool, transfers.mark()),
-        lambda: transfers.load(layout, runs, pool, transfers.mark()),
-        lambda: transfers.load_for_model(layout, runs, pool)(),
-    ):
+    def launches_and_copies(transfer):
         streams.counts.clear()
-        transfer()
+        transfer(layout, runs, pool, transfers.mark())
         counts = streams.counts
-        assert counts["launches"] <= 8 and counts["copies"] <= 8 and counts["tables"] <= 1
-        assert counts["launches"] + counts["copies"] > 0
-        assert counts["host waits"] == 1 and counts["bytes"] == 0
+        assert counts["tables"] == counts["host waits"] == 1 and counts["bytes"] == 0
+        return counts["launches"], counts["copies"]
+
+    assert launches_and_copies(transfers.load) == (1, 0)
+    assert launches_and_copies(lambda *given: transfers.load_for_model(*given[:3])()) == (8, 8)
+    launches, copies = launches_and_copies(transfers.save)
+    assert 64 <= launches == copies <= 2 * 64  # Slots of 16 MiB, at least half full on average.

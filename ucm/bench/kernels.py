@@ -69,6 +69,11 @@ class Workload:
         )
 
 
+def upload(pool: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """By way of plain memory: the driver refuses one copy of several registered pieces."""
+    return pool.clone().to(device)
+
+
 def run(batch_bytes: int, rounds: int) -> Results:
     gpu = torch.cuda.is_available()
     device = torch.device("cuda", 0) if gpu else torch.device("cpu")
@@ -97,7 +102,8 @@ def _measure(
     case, cache, pool = workload.case, workload.cache, workload.pool
     layout, runs, table = workload.layout, workload.runs, workload.blocks
     device, size, blocks = cache.device, len(pool), len(table)
-    buffer = pool.to(device)  # On the CPU, the kernels work on the pool itself.
+    # On the CPU, the kernels work on the pool itself.
+    buffer = pool if device.type == "cpu" else upload(pool, device)
 
     # What a connector without kernels does: index each layer, in the model's dtype.
     index, layers = torch.from_numpy(table).to(device), cache.view(torch.bfloat16)

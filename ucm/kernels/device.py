@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ucm.kernels import host_memory, self_check
 from ucm.kernels.host_memory import Registration
 from ucm.kernels.kernel import Kernel, TorchKernel, TritonKernel
 from ucm.kernels.layout import Layout, Table
-from ucm.kernels.paths.block_dma import BlockDma, smallest_copy
 from ucm.kernels.paths.host_kernel import HostKernel
 from ucm.kernels.paths.path import Path, Transfer
 from ucm.kernels.paths.staged import SLOTS, Staged
@@ -25,8 +26,6 @@ FREE_MEMORY_SHARE = 1 / 16
 LEAST_STAGING_BYTES = 64 * MIB
 BACKGROUND_SLOT_BYTES = 16 * MIB  # Large enough that a DMA copy runs at the link's speed.
 MODEL_SLOT_BYTES = 144 * MIB  # A GiB in eight fills of whole chunks.
-# From this size of a copy on, DMA beats a kernel on host memory, as vLLM measured on an H100.
-DMA_BYTES = 28 << 10
 
 
 def slot_sizes(free_bytes: int) -> tuple[int, int]:
@@ -37,41 +36,22 @@ def slot_sizes(free_bytes: int) -> tuple[int, int]:
     return background, min(three_slots * MIB - 2 * background, MODEL_SLOT_BYTES)
 
 
-class _Lane:
-    """The paths of one direction's background transfers."""
-
-    def __init__(self, kernel: Kernel, streams: Streams, slot_bytes: int, saving: bool) -> None:
-        self.saving = saving
-        self.lock = threading.Lock()
-        self.staged = Staged(kernel, streams, slot_bytes)
-        # These two need registered memory, and are set once they have passed their check.
-        self.host_kernel: HostKernel | None = None
-        self.block_dma: BlockDma | None = None
-
-    def fast_path(self, layout: Layout) -> Path | None:
-        if self.block_dma and smallest_copy(layout) >= DMA_BYTES:
-            return self.block_dma
-        return self.host_kernel
-
-
 class _Lanes:
     """Saves, loads and the model's loads share no stream and no staging memory."""
 
     def __init__(self, kernel: Kernel, streams: Streams) -> None:
         background, for_model = slot_sizes(streams.free_bytes())
-        self.save = _Lane(kernel, streams, background, saving=True)
-        self.load = _Lane(kernel, streams, background, saving=False)
-        self.model = Staged(kernel, streams, for_model)
-        self.model_lock = threading.Lock()
-        self.rings = (self.save.staged, self.load.staged, self.model)
+        self.rings = [Staged(kernel, streams, size) for size in (background, background, for_model)]
+        self.save, self.load, self.model = self.rings
+        self.save_lock, self.load_lock, self.model_lock = (threading.Lock() for _ in self.rings)
 
 
 class DeviceTransfers:
     """See `Transfers`.
 
-    A path that needs registered memory gets only chunks in pieces whose registration has ended.
-    All others go by plain copies, which the driver takes for registered and pageable memory alike.
-    No copy lies in two pieces, so none meets memory that is half registered.
+    Batched copies and the kernel on the pool get only chunks in pieces whose registration has
+    ended. All others go by plain copies, which the driver takes for registered and pageable memory
+    alike. No copy lies in two pieces, so none meets memory that is half registered.
     """
 
     def __init__(self, kernel: Kernel, streams: Streams) -> None:
@@ -79,7 +59,9 @@ class DeviceTransfers:
         self.refused: dict[str, str] = {}  # What failed its check, and why.
         self._streams = streams
         self._registration: Registration | None = None
-        self._batches_copies = False
+        # These need registered memory, and are set once they have passed their check.
+        self._batches_saves = self._batches_loads = False
+        self._host_kernel: HostKernel | None = None
         # Made at the first use, when vLLM has taken the memory for its CUDA graphs.
         self._made_lanes: _Lanes | None = None
         self._lanes_lock = threading.Lock()
@@ -98,27 +80,47 @@ class DeviceTransfers:
         """Also checks each path. Raises if not even the plainest moves the right bytes."""
         lanes = self._lanes()
         scratch_pool = host_memory.scratch_pool(self_check.POOL_BYTES, self._streams.device)
-        with scratch_pool as scratch, lanes.save.lock, lanes.load.lock, lanes.model_lock:
+        with scratch_pool as scratch, lanes.save_lock, lanes.load_lock, lanes.model_lock:
             for ring in lanes.rings:
                 ring.allocate(layout.widest * layout.block_rows)
             check_rings = partial(self._check_rings, layout, scratch.pool)
             if not self._passes(f"the {self.kernel.name} kernel", check_rings):
                 self.kernel = TorchKernel()
-                lanes.save.host_kernel = lanes.load.host_kernel = None
+                self._host_kernel = None
                 check_rings()
             if scratch.registered and self._streams.is_nvidia:
                 self._check_fast_paths(layout, scratch.pool)
 
     def measure_link(self, pool: torch.Tensor) -> float:
-        lane = self._lanes().load
-        with lane.lock:
-            return lane.staged.measure_link(pool)
+        lanes = self._lanes()
+        with lanes.load_lock:
+            return lanes.load.measure_link(pool)
 
     def save(self, layout: Layout, runs: Table, pool: torch.Tensor, after: Event) -> float:
-        return self._run(self._lanes().save, Transfer(layout, runs, pool, after, saving=True))
+        """Staged: DMA out of the device does not slow the model, and a kernel on the pool does."""
+        layout.check(runs, len(pool))
+        if not len(runs):
+            return 0.0
+        lanes = self._lanes()
+        with lanes.save_lock:
+            lanes.save.batched = self._batches_saves and self._all_registered(layout, runs, pool)
+            return lanes.save.run(Transfer(layout, runs, pool, after, saving=True))
 
     def load(self, layout: Layout, runs: Table, pool: torch.Tensor, after: Event) -> float:
-        return self._run(self._lanes().load, Transfer(layout, runs, pool, after, saving=False))
+        """By a kernel on the pool: beside DMA into the device, each step's own small uploads
+        would wait their turn."""
+        layout.check(runs, len(pool))
+        lanes = self._lanes()
+        with lanes.load_lock:
+            shares: list[tuple[Path, Table]] = [(lanes.load, runs)]
+            if self._host_kernel:
+                registered = self._registered(layout, runs, pool)
+                shares = [(self._host_kernel, runs[registered]), (lanes.load, runs[~registered])]
+            return sum(
+                path.run(Transfer(layout, share, pool, after, saving=False))
+                for path, share in shares
+                if len(share)
+            )
 
     def load_for_model(
         self, layout: Layout, runs: Table, pool: torch.Tensor
@@ -128,9 +130,9 @@ class DeviceTransfers:
         if not len(runs):
             return lambda: 0.0
         lanes = self._lanes()
-        ring, registered = lanes.model, layout.chunk_ends(runs).max() <= self._registered(pool)
+        ring = lanes.model
         with lanes.model_lock:
-            ring.batched = self._batches_copies and bool(registered)
+            ring.batched = self._batches_loads and self._all_registered(layout, runs, pool)
             queued = ring.queue(Transfer(layout, runs, pool, self.mark(), saving=False))
         try:
             self._streams.wait(self._streams.current(), queued.done)
@@ -139,22 +141,15 @@ class DeviceTransfers:
             raise
         return partial(ring.finish, queued)
 
-    def _run(self, lane: _Lane, transfer: Transfer) -> float:
-        layout, runs, pool = transfer.layout, transfer.runs, transfer.pool
-        layout.check(runs, len(pool))
-        with lane.lock:
-            shares: list[tuple[Path, Table]] = [(lane.staged, runs)]
-            if fast := lane.fast_path(layout):
-                registered = layout.chunk_ends(runs) <= self._registered(pool)
-                shares = [(fast, runs[registered]), (lane.staged, runs[~registered])]
-            return sum(path.run(transfer._replace(runs=r)) for path, r in shares if len(r))
-
-    def _registered(self, pool: torch.Tensor) -> int:
-        """Bytes from the pool's start."""
+    def _registered(self, layout: Layout, runs: Table, pool: torch.Tensor) -> NDArray[np.bool_]:
+        """For each run, whether all of its chunk lies in registered pieces."""
         registration = self._registration
         if registration is None or registration.pool.data_ptr() != pool.data_ptr():
-            return 0
-        return registration.registered
+            return np.zeros(len(runs), dtype=bool)
+        return layout.chunk_ends(runs) <= registration.registered
+
+    def _all_registered(self, layout: Layout, runs: Table, pool: torch.Tensor) -> bool:
+        return bool(self._registered(layout, runs, pool).all())
 
     def _lanes(self) -> _Lanes:
         with self._lanes_lock:
@@ -165,23 +160,20 @@ class DeviceTransfers:
         lanes = self._lanes()
         for ring in lanes.rings:
             ring.kernel, ring.batched = self.kernel, False
-            self_check.check(ring, ring is lanes.save.staged, layout, scratch)
+            self_check.check(ring, ring is lanes.save, layout, scratch)
 
     def _check_fast_paths(self, layout: Layout, scratch: torch.Tensor) -> None:
-        lanes, streams = self._lanes(), self._streams
+        lanes = self._lanes()
 
-        def passes(path: Path, saving: bool) -> bool:
-            name = f"{path.name}, {'saving' if saving else 'loading'}"
+        def passes(name: str, path: Path, saving: bool) -> bool:
             return self._passes(name, partial(self_check.check, path, saving, layout, scratch))
 
-        lanes.model.batched = True
-        self._batches_copies = passes(lanes.model, saving=False)
-        for lane in (lanes.save, lanes.load):
-            dma = lane.block_dma or BlockDma(streams)
-            lane.block_dma = dma if passes(dma, lane.saving) else None
-            kernel = lane.host_kernel or HostKernel(self.kernel, streams)
-            usable = isinstance(self.kernel, TritonKernel) and passes(kernel, lane.saving)
-            lane.host_kernel = kernel if usable else None
+        lanes.save.batched = lanes.model.batched = True
+        self._batches_saves = passes("batched copies out", lanes.save, saving=True)
+        self._batches_loads = passes("batched copies in", lanes.model, saving=False)
+        kernel = self._host_kernel or HostKernel(self.kernel, self._streams)
+        usable = isinstance(self.kernel, TritonKernel) and passes(kernel.name, kernel, saving=False)
+        self._host_kernel = kernel if usable else None
 
     def _passes(self, name: str, check: Callable[[], None]) -> bool:
         """What has failed for one layout is not used for any."""

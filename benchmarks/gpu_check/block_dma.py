@@ -1,5 +1,5 @@
 """One batch of DMA copies between the registered pool and the blocks themselves. It uses no SM,
-but pays for each copy, so it suits large pages."""
+but pays for each copy. It is only raced: on an H100 it loses even with pages of 72 KiB."""
 
 from functools import partial
 
