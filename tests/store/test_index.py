@@ -9,6 +9,7 @@ import pytest
 from tests.store.simulated import SLOT
 from ucm.store.protocol import Tier
 from ucm.store.tiers.disk import index as indexes
+from ucm.store.tiers.disk import scanner
 from ucm.store.tiers.disk.files import Record
 from ucm.store.tiers.disk.index import Index
 
@@ -96,3 +97,17 @@ def test_a_smaller_quota_deletes_the_oldest_while_saves_go_on(store):
     assert both.cache.lower[Tier.DISK].quota.used == 120 * SLOT
     assert (both.tiers_of("a", 100), both.tiers_of("c", 100)) == ("-" * 100, "d" * 100)
     assert both.tiers_of("b", 100) == "d" * 15 + "-" * 85
+
+
+def test_a_scan_does_not_count_again_what_another_stores_note_has_told(store, monkeypatch):
+    monkeypatch.setattr(scanner, "BATCH", 2)
+    one = store(pool=8, disk=100)
+    with one.world.on("other"):
+        other = one.beside(one)
+    one.world.run_for(3)
+    quota, used = one.cache.lower[Tier.DISK].quota, set()
+    other.request("a", 20)  # Too little to bring on a scan.
+    one.world.run_for(3)
+    one.world.run_for(2 * scanner.RESCAN_SECONDS, lambda: used.add(quota.used))
+    assert all(map(one.cache.lower[Tier.DISK].keeps, one.chain("a", 20)))
+    assert used == {20 * SLOT}

@@ -106,17 +106,21 @@ class Scanner:
     def _take_batch(self, records: Iterator[Record], result: Future[list[Record]]) -> None:
         error = result.exception()
         batch = [] if error else result.result()
+        before = self._index.total
         self.on_surplus(self._index.end_batch(batch))
+        is_last = not error and len(batch) < BATCH and self._index.sweep(BATCH)
+        if self.indexed:  # The others' notes have counted these files, and twice would evict.
+            self._quota.note_found(self._index.total - before)
         if error:
             self._ended = runtime.now() + RETRY_SECONDS
             self._scan_at = self._ended
             if not isinstance(error, Stalled):
                 message = f"cannot list its chunks: {error}"
                 self._monitor.note("scan_errors", message, error="disk read")
-        elif len(batch) == BATCH or not self._index.sweep(BATCH):
-            self._read_batch(records)
-        else:
+        elif is_last:
             self._end_scan()
+        else:
+            self._read_batch(records)
 
     def _end_scan(self) -> None:
         self._ended = runtime.now()
