@@ -189,3 +189,13 @@ def test_memory_hits_and_misses_do_not_wait_for_a_disk_that_is_held(shared, how)
     reader.poll()
     assert not any(call.done for call in reads) and both.world.time < both.world.mount_hangs_until
     assert read(reader, reader.wait(reads[0], 10)) == b"a" * 12
+
+
+@pytest.mark.parametrize("seconds, hangs", [(10, 0), (25, 1)])
+def test_a_slow_note_leaves_the_disk_in_until_it_is_plainly_hung(store, seconds, hangs):
+    both = store(pool=4, disk=10, disk_writes_per_day=1 << 40)
+    both.request("a", 2)
+    both.world.run_for(3)
+    both.world.mount_hangs_until = both.world.time + seconds
+    both.world.run_for(seconds + 5)
+    assert both.world.server.service.stats().get("disk_hangs", 0) == hangs

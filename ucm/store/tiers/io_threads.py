@@ -13,6 +13,9 @@ from ucm.monitor import Monitor
 T = TypeVar("T")
 
 STALL_SECONDS = 3.0  # A tier hangs once it has moved nothing for this long.
+# More, for a job that rewrites a file of bookkeeping. While MooseFS lacks a copy of such a file, as
+# after a restart, it holds that up for seconds, and still serves chunks.
+REWRITE_GRACE_SECONDS = 15.0
 SLOWEST_RATE = 30e6  # Bytes per second that a tier is allowed, so that a large chunk is no hang.
 MAX_STALLED = 64  # Threads that may hang in one tier. With more, it gets no health check.
 
@@ -47,6 +50,7 @@ class Job(Generic[T]):
     release: Callable[[], None] = lambda: None
     size: int = 0  # Bytes to read or write.
     urgent: bool = False
+    grace: float = 0.0  # Seconds that it may take on top of the usual, before it counts as hanging.
     progress: Progress = field(default_factory=Progress)
     started: float = 0.0
     outcome: Future[T] = field(init=False)  # Set when the job starts.
@@ -108,7 +112,8 @@ class IoThreads:
         watched = [job for job in self._running if job.kind not in ("scan", "health")]
         if not watched:
             return False
-        since = max(self._moved_at, min(max(job.started, job.progress.at) for job in watched))
+        quiet_from = min(max(job.started, job.progress.at) + job.grace for job in watched)
+        since = max(self._moved_at, quiet_from)
         return runtime.now() - since > STALL_SECONDS + sum(j.size for j in watched) / SLOWEST_RATE
 
     def give_up(self, spare: str = "") -> None:

@@ -10,7 +10,7 @@ from functools import partial
 
 from ucm import runtime
 from ucm.store.eviction.budget import Budget
-from ucm.store.tiers.io_threads import IoThreads, Job
+from ucm.store.tiers.io_threads import REWRITE_GRACE_SECONDS, IoThreads, Job
 
 FILE = "writes"
 SETTLE_SECONDS = 1.0  # Between two looks at the file.
@@ -38,8 +38,8 @@ class Ledger:
         hurries = self._unsettled > budget.burst * SETTLE_SHARE and not self._failed
         if (hurries or now >= self._settle_at) and not self._jobs.count("ledger"):
             self._settle_at, spent, self._unsettled = now + SETTLE_SECONDS, self._unsettled, 0
-            work = partial(self._settle, spent)
-            self._jobs.submit(Job("ledger", work, partial(self._settled, spent)))
+            work, done = partial(self._settle, spent), partial(self._settled, spent)
+            self._jobs.submit(Job("ledger", work, done, grace=REWRITE_GRACE_SECONDS))
 
     def close(self) -> None:
         """Blocks."""

@@ -8,7 +8,7 @@ from ucm import runtime
 from ucm.settings import format_size
 from ucm.store.tiers.disk.index import Index
 from ucm.store.tiers.disk.peers import News, Peers
-from ucm.store.tiers.io_threads import IoThreads, Job
+from ucm.store.tiers.io_threads import REWRITE_GRACE_SECONDS, IoThreads, Job
 
 log = logging.getLogger("vllm.ucm")
 
@@ -71,7 +71,8 @@ class Quota:
         told_little = self.shared and self._untold > self.size * NEWS_SHARE
         if (runtime.now() >= self._news_at or told_little) and not self._jobs.count("news"):
             self._news_at, self._untold = runtime.now() + NEWS_SECONDS, 0
-            self._jobs.submit(Job("news", partial(self.peers.exchange, self._total), self._heard))
+            work = partial(self.peers.exchange, self._total)
+            self._jobs.submit(Job("news", work, self._heard, grace=REWRITE_GRACE_SECONDS))
 
     def close(self) -> None:
         """Blocks."""
