@@ -1,6 +1,7 @@
 """Engines on different hosts, with a remote tier or a folder between them."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.test_lifecycle import faults, seconds_to_answer
 from tests.sim.versions import KINDS
+from ucm.connector.metadata import Save
 from ucm.store.protocol import Tier
 
 
@@ -77,6 +79,19 @@ def test_chunks_are_published_as_prefill_proceeds(sim):
     pair = Pair(sim, Shape(batch_tokens=32))
     pair.prefill(sim.text(384))
     assert len(sim.world.remote.values) >= 8
+
+
+@pytest.mark.parametrize("role, step", [("kv_producer", 2), ("kv_both", 3)])
+def test_only_a_prefiller_waits_for_slots_and_so_copies_a_step_sooner(sim, role, step):
+    sim.start(Shape(role=role, batch_tokens=64))
+    sim.settle()
+    sim.world.delay = lambda: 0.0005  # So the store's reply comes after the next step is planned.
+    name, side = sim.submit(sim.text(390)), sim.engine.connectors[0]._scheduler
+    with patch.object(side.jobs, "add", wraps=side.jobs.add) as add:
+        while not any(isinstance(call.args[0], Save) for call in add.call_args_list):
+            sim.step()
+    assert side.states[name].request.num_computed_tokens == step * 64
+    sim.settle()
 
 
 @pytest.mark.parametrize("through", ["remote", "folder"])

@@ -27,7 +27,7 @@ class Call(Generic[T]):
 
 
 class Caller(ABC):
-    """For one thread. No method but `wait` blocks. `messages.py` says what each call does."""
+    """For one thread. Only `wait` and `poll_until` block. `messages.py` says what each call does."""
 
     pool_size: int  # Bytes of chunks that memory holds.
 
@@ -96,6 +96,12 @@ class Caller(ABC):
 
     def pin(self, chain: list[bytes], seconds: float) -> None:
         self.tell(messages.Pin(chain, seconds))
+
+    def poll_until(self, call: Call[T], deadline: float) -> None:
+        """Take in replies until this call has its own. It stays open if that comes too late."""
+        # A poll waits whole milliseconds.
+        while not call.done and (left := deadline - runtime.now()) > 0.0005:
+            self.poll(left)
 
     def wait(self, call: Call[T], timeout: float) -> T:
         """The call's result. Raises StoreError if it fails, or takes over `timeout` seconds."""

@@ -176,6 +176,7 @@ class Scheduler:
         if saving := self.saves.busy():
             self.saves.crowded = self._unplaced or self.manager.block_pool.get_usage() > CROWDED
             self.saves.advance()
+            self.saves.hurry()
         self._unplaced = False
         transfers = saving or self.jobs.busy() or self.loads.loading
         if not (ready or self.readiness.declined or transfers):

@@ -72,8 +72,6 @@ class IdleLeases:
     def _ask(self, lookup: Lookup, calls: list[int]) -> Call[bool]:
         use = lookup.connection.ask(messages.Use(calls))
         until = runtime.now() + self._seconds
-        # A poll waits whole milliseconds.
-        while not use.done and (left := until - runtime.now()) > 0.0005:
-            lookup.connection.poll(left)
+        lookup.connection.poll_until(use, until)
         self._seconds = until - runtime.now()
         return use

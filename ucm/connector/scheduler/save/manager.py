@@ -27,6 +27,7 @@ MAX_SAVES = 1024  # Queued and under way.
 MAX_PIECES = 2048  # Chunks in one reservation.
 PATIENCE_SECONDS = 2.0  # A save waits this long for room in the pool, if vLLM has blocks to spare.
 RETRY_SECONDS = 0.005  # Between two tries for that room.
+HURRY_SECONDS = 0.005  # A prefiller's step waits this long after asking for slots.
 
 
 class SaveOptions(NamedTuple):
@@ -80,6 +81,7 @@ class SaveManager:
         self._queue: list[QueuedSave] = []
         self._filling: dict[Filling, None] = {}
         self._finishing: list[RequestState] = []
+        self._reserved_at = 0.0  # When slots were last asked for.
 
     def add(self, state: RequestState, pieces: Pieces) -> None:
         """Takes over the references on the pieces' blocks."""
@@ -132,6 +134,17 @@ class SaveManager:
                 if state not in waiting:
                     self._retire(state, connection)
 
+    def hurry(self) -> None:
+        """Call after `advance`, before a step leaves. A prefiller waits a moment for its slots, or
+        what one step has computed would be copied only after the next."""
+        if not (self._urgent and (connection := self._link.ready)):
+            return
+        asked = filter(None, (save.reservation for save in self._queue))
+        if awaited := [call for call in asked if not call.relayed]:
+            for call in awaited:
+                connection.poll_until(call, self._reserved_at + HURRY_SECONDS)
+            self.advance()
+
     def drain(self, seconds: float) -> None:
         """End all transfers without steps, which gives vLLM the saves' blocks back. Saves that have
         no slots within `seconds` are dropped."""
@@ -168,6 +181,7 @@ class SaveManager:
             if now < save.retry_at:
                 return False
             save.reservation = connection.reserve(save.chain, save.new[:MAX_PIECES], self._urgent)
+            self._reserved_at = now
         reservation = save.reservation
         if not reservation.done:
             return False
