@@ -10,12 +10,10 @@ from ucm.kernels.paths.path import Path, Queued, Transfer, cut_at_pieces, draine
 from ucm.kernels.streams import Streams
 
 
-def smallest_copy(layout: Layout) -> int:
-    """Bytes in the smallest copy for a whole block. 0 if a block's rows lie apart, which this path
-    cannot move."""
-    widths = layout.table[:, WIDTH]
-    dense = layout.block_rows == 1 or (layout.table[:, ROW_STRIDE] == widths).all()
-    return int(widths.min()) * layout.block_rows if dense else 0
+def has_adjacent_rows(layout: Layout) -> bool:
+    """Whether a block's rows lie side by side. This path can move no others."""
+    table = layout.table
+    return layout.block_rows == 1 or bool((table[:, ROW_STRIDE] == table[:, WIDTH]).all())
 
 
 class BlockDma(Path):
@@ -27,7 +25,7 @@ class BlockDma(Path):
 
     def queue(self, transfer: Transfer) -> Queued:
         layout, runs, pool, after, saving = transfer
-        if not smallest_copy(layout):
+        if not has_adjacent_rows(layout):
             raise ValueError("DMA into blocks needs rows that lie side by side")
         # Planes vary along one axis and runs along the other.
         address, block_stride, row_stride, width, column = layout.table.T[:, :, np.newaxis]

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from benchmarks.gpu_check.block_dma import BlockDma, smallest_copy
+from benchmarks.gpu_check.block_dma import BlockDma, has_adjacent_rows
 from ucm.bench.kernels import CASES, Case, Workload
 from ucm.kernels.device import BACKGROUND_SLOT_BYTES, MODEL_SLOT_BYTES
 from ucm.kernels.kernel import Kernel, best_kernel
@@ -99,5 +99,5 @@ class Rig:
             sizes = (BACKGROUND_SLOT_BYTES, MODEL_SLOT_BYTES)
             batched = [Staged(kernel, streams, size, batched=True) for size in sizes]
             paths += [HostKernel(kernel, streams, programs) for programs in (8, 16, 32, 64)]
-            paths += [BlockDma(streams)] if smallest_copy(workload.layout) else []
+            paths += [BlockDma(streams)] if has_adjacent_rows(workload.layout) else []
         return {p.name: p for p in paths} | {f"{p.name}, batched": p for p in batched}

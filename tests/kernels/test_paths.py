@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu_check.block_dma import BlockDma, smallest_copy
+from benchmarks.gpu_check.block_dma import BlockDma, has_adjacent_rows
 from tests.kernels.caches import noise, random_cache, slots_of
 from tests.kernels.fakes import FakeStreams
 from ucm.kernels import host_memory
@@ -91,7 +91,7 @@ def test_a_share_crosses_whole_whatever_the_slots_and_pieces(name, saving, monke
     for seed in range(40):
         random = Random(seed)
         cache = random_cache(random)
-        while name == "block DMA" and not smallest_copy(cache.layout(cache.memory)):
+        while name == "block DMA" and not has_adjacent_rows(cache.layout(cache.memory)):
             cache = random_cache(random)
         memory = cache.memory.clone()
         layout, width = cache.layout(memory), cache.shape[-1]
