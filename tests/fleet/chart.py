@@ -14,13 +14,12 @@ from tests import systems
 DEPLOYMENT = Path(__file__).parents[2] / "examples/deployment"
 
 
+def helm_program():
+    return systems.conda("helm", "kubernetes-helm") / "helm"
+
+
 def helm(verb, values, *flags):
-    command = [
-        systems.conda("helm", "kubernetes-helm") / "helm",
-        verb,
-        DEPLOYMENT / "chart",
-        *flags,
-    ]
+    command = [helm_program(), verb, DEPLOYMENT / "chart", *flags]
     text = json.dumps(values)
     return subprocess.run([*command, "-f", "-"], input=text, capture_output=True, text=True)
 
@@ -35,17 +34,16 @@ def as_process(workload, folder, secrets=None):
     """The command and the variables of its container, with each volume's path under `folder`."""
     (container,) = workload["spec"]["template"]["spec"]["containers"]
     mounts = {each["mountPath"]: folder / each["name"] for each in container["volumeMounts"]}
+    for place in mounts.values():
+        place.mkdir(exist_ok=True)
     variables = {}
     for each in container.get("envFrom", ()):
         variables |= secrets[each["secretRef"]["name"]]
     for each in container["env"]:
-        value = each.get(
-            "value", "127.0.0.1"
-        )  # The pod's address is the one field that it asks for.
-        for path, place in mounts.items():
-            place.mkdir(exist_ok=True)
-            value = f"{place}{value.removeprefix(path)}" if value.startswith(path) else value
-        variables[each["name"]] = value
+        # The pod's address is the one field that it asks for.
+        value = each.get("value", "127.0.0.1")
+        places = (f"{mounts[p]}{value.removeprefix(p)}" for p in mounts if value.startswith(p))
+        variables[each["name"]] = next(places, value)
     words = [*container["command"], *container.get("args", ())]
     command = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], word) for word in words]
     programs = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -31,6 +31,8 @@ spec:
             - -ec
             - for f in /run/ucm /cache; do [ "`stat -c %u $f`" = $0 ] || chown -R $0:$0 $f; done
             - "{{ int .Values.user }}"
+          # A ResourceQuota refuses a container without any. These add nothing to the pod's.
+          resources: {{ toJson $store.resources }}
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
@@ -51,6 +53,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - {name: UCM_SERVER, value: /run/ucm/ucm.sock}
             - {name: UCM_DISK_PATH, value: /cache}
+            # For `ucm doctor`, which imports vLLM.
+            - {name: HOME, value: /tmp}
+            - {name: USER, value: ucm}
             {{- range $key, $value := $store.settings }}
             - {name: {{ printf "UCM_%s" (upper $key) | quote }}, value: {{ quote $value }}}
             {{- end }}
@@ -84,6 +89,7 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /run/ucm}
             - {name: cache, mountPath: /cache}
+            - {name: tmp, mountPath: /tmp}
             {{- if $store.keySecret }}
             - {name: keys, mountPath: /etc/ucm, readOnly: true}
             {{- end }}
@@ -92,6 +98,7 @@ spec:
           hostPath: {path: {{ quote $store.socketFolder }}, type: DirectoryOrCreate}
         - name: cache
           hostPath: {path: {{ quote $store.diskFolder }}, type: DirectoryOrCreate}
+        - {name: tmp, emptyDir: {}}
         {{- with $store.keySecret }}
         - name: keys
           secret: {secretName: {{ quote . }}, defaultMode: 288} # 0440
