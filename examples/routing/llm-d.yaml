@@ -3,7 +3,7 @@
 - type: precise-prefix-cache-producer
   parameters:
     tokenProcessorConfig:
-      blockSize: 16 # vLLM's --block-size.
+      blockSizeTokens: 16 # vLLM's --block-size.
     indexerConfig:
       kvCacheBackendConfigs:
         - {name: gpu, weight: 1.0}
