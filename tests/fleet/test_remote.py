@@ -1,7 +1,9 @@
 """One suite for every remote tier, against its real server."""
 
 import secrets
+import select
 import signal
+import socket
 import textwrap
 import threading
 import time
@@ -300,3 +302,16 @@ def test_a_third_party_adds_a_tier_by_an_entry_point(host, tmp_path, monkeypatch
     with host(f"shelf://{tmp_path}") as other:
         assert other.find(["a"]) == ["remote"] and other.get("a") == value(1)
         assert "remote_errors" not in other.stats()
+
+
+def test_s3_does_not_ask_for_the_hosts_role_when_that_is_switched_off(monkeypatch, tmp_path, capfd):
+    with socket.create_server(("127.0.0.1", 0)) as listener:  # In place of both S3 and the service.
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        monkeypatch.setattr("ucm.cli.doctor._engine", list)
+        monkeypatch.setenv("AWS_METADATA_ENDPOINT", address)
+        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+        for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "PROFILE"):
+            monkeypatch.delenv(f"AWS_{name}", raising=False)
+        assert cli.main(["doctor", "--remote-url", f"s3://bucket?endpoint={address}"]) == 1
+        assert "AWS_EC2_METADATA_DISABLED" in capfd.readouterr().out
+        assert not select.select([listener], [], [], 0)[0]

@@ -22,6 +22,14 @@ BACKOFF: "BackoffConfig" = {
     "init_backoff": timedelta(milliseconds=25),
     "max_backoff": timedelta(milliseconds=200),
 }
+# The variables of each other way to get credentials, or to do without.
+CREDENTIALS = [
+    ["ACCESS_KEY_ID"],
+    ["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
+    ["CONTAINER_CREDENTIALS_RELATIVE_URI"],
+    ["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
+    ["SKIP_SIGNATURE"],
+]
 
 
 @contextmanager
@@ -47,11 +55,13 @@ class Tier:
         if bundle := os.environ.get("AWS_CA_BUNDLE"):
             with open(bundle) as file:
                 client["root_certificate"] = file.read()
+        if not (profile := _profile()):
+            _respect_disabled_metadata()
         self._store = S3Store.from_url(
             public(url),
             client_options=client,
             retry_config={"max_retries": RETRIES, "backoff": BACKOFF, "retry_timeout": wait},
-            credential_provider=_profile(),
+            credential_provider=profile,
             **config,
         )
 
@@ -94,6 +104,16 @@ class Tier:
         """S3 dates each object, in whole seconds."""
         self._store.put("clock", b"", use_multipart=False)
         return self._store.head("clock")["last_modified"].timestamp() + 0.5
+
+
+def _respect_disabled_metadata() -> None:
+    """obstore asks EC2's metadata service when it has nothing else, whatever AWS's switch says."""
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true":
+        return
+    if not any(all(f"AWS_{name}" in os.environ for name in names) for names in CREDENTIALS):
+        raise ValueError(
+            "S3 has no credentials, and AWS_EC2_METADATA_DISABLED rules out the host's"
+        )
 
 
 def _profile() -> "S3CredentialProvider | None":
