@@ -9,8 +9,7 @@ from tests.sim.run import Simulation
 from tests.sim.test_lifecycle import faults
 from ucm.connector.scheduler.misses import explainer, inquiry
 from ucm.monitor import labelled
-from ucm.store import messages
-from ucm.store.history import history
+from ucm.store import kept_file, messages
 
 KINDS = ["full", "window", "only window", "mamba"]
 
@@ -204,7 +203,7 @@ def test_the_history_outlasts_a_killed_store_on_its_disk_unless_chunks_must_age(
     with Simulation(max_age=max_age) as sim:
         sim.start(Shape())
         sim.ask(prompt := sim.text(200))
-        sim.world.run_for(history.WRITE_SECONDS + 1)
+        sim.world.run_for(kept_file.WRITE_SECONDS + 1)
         sim.start(Shape())
         sim.world.run_for(1)
         assert why(sim, prompt[:100] + sim.text(100)) == cause

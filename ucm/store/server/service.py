@@ -24,7 +24,7 @@ from ucm.store.history.history import History, is_erased_by
 from ucm.store.key_file import open_codec
 from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier, TierStatuses
 from ucm.store.server.absence import Absences
-from ucm.store.server.learned import Learned
+from ucm.store.server.learned import keep_learned
 from ucm.store.server.resize import refusal, resized
 from ucm.store.server.status import Status
 from ucm.store.tenants import Tenants
@@ -114,7 +114,8 @@ class Service:
         self._generations = Register(tiers.disk_path, wake)
         self.status = Status(name, tiers, self.cache, self._pinned, _curve(tiers), self.monitor)
         self._disk = disk = cast(Disk | None, self.cache.lower.get(Tier.DISK))
-        self._learned = disk and Learned(disk.folder, memory.policy, disk.worths)
+        self._learned = disk and keep_learned(disk.folder, memory.policy, disk.worths)
+        self._files = [file for file in (self.history.file, self._learned) if file]
         self._resizer = Resizer(memory, wake)
         self._apply(tiers)
         self.sessions: dict[bytes, Session] = {}
@@ -152,7 +153,7 @@ class Service:
 
     def closers(self) -> list[Callable[[], None]]:
         """What is left to do when the server ends. Each blocks."""
-        last = [self.history.write, *([self._learned.write] if self._learned else [])]
+        last = (file.write for file in self._files)
         return [*(lower.close for lower in self.cache.lower.values()), *last]
 
     def resize(self, call: messages.Resize) -> str:
@@ -189,14 +190,13 @@ class Service:
 
     def tick(self) -> None:
         self._resizer.tick()
-        if self._learned:
-            self._learned.tick()
+        for file in self._files:
+            file.tick()
         self._expiry.tick()
         self._pinned.tick()
         self._absences.tick(self.sessions.values())
         self.cache.tick()
         self.status.tick()
-        self.history.tick()
         self._generations.tick()
         for session in self.sessions.values():
             if session.flushing and self.cache.flushed():
