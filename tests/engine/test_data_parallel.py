@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.engine.forking import ForkingEngine
 from tests.engine.models import tokens
 from tests.engine.test_serve import ask
 from tests.waiting import settles_at, until
-from ucm.bench.engine import ONE_CORE, Engine
 
 pytestmark = pytest.mark.engine
 
@@ -15,7 +15,7 @@ PROMPT = tokens(700)
 def test_what_one_rank_computed_the_other_loads(llama, disk, tmp_path):
     arguments = ["--data-parallel-size", "2", "--api-server-count", "1", "--max-model-len", "2048"]
     settings = disk | {"cpu_size": "64MiB"}
-    with Engine(str(llama), settings, tmp_path / "log", arguments, ONE_CORE) as engine:
+    with ForkingEngine(str(llama), settings, tmp_path / "log", arguments) as engine:
         engine.headers["X-data-parallel-rank"] = "0"
         cold, own = engine.complete(PROMPT, 4), engine.complete(PROMPT, 4)
         assert (cold.cached_tokens, own.cached_tokens) == (0, 640)

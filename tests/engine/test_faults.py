@@ -14,11 +14,11 @@ from itertools import count
 import pytest
 import torch
 
+from tests.engine.forking import ForkingEngine
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_serve import ask
 from tests.hanging import hang
 from tests.waiting import until
-from ucm.bench.engine import ONE_CORE, Engine
 from ucm.bench.ttft import find_store, store_of
 from ucm.store import chunk, messages
 
@@ -47,7 +47,7 @@ def engine(folder):
     arguments = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "16"]
     arguments += ["--num-gpu-blocks-override", str(DEVICE_BLOCKS)]
     arguments += ["--max-num-batched-tokens", "512"]
-    with Engine(str(model), settings, folder.parent / "log", arguments, ONE_CORE) as engine:
+    with ForkingEngine(str(model), settings, folder.parent / "log", arguments) as engine:
         yield engine
         assert "unexpected error" not in engine.log.read_text()
 

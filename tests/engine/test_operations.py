@@ -14,6 +14,7 @@ import yaml
 import zmq
 from vllm.distributed.kv_events import KVEventBatch
 
+from tests.engine.forking import ForkingEngine
 from tests.engine.models import tokens
 from tests.engine.test_faults import flush
 from tests.engine.test_serve import ask
@@ -21,7 +22,6 @@ from tests.fleet.servers import Prometheus
 from tests.test_commands import ucm
 from tests.versions.test_telling import Router
 from tests.waiting import settles_at, until
-from ucm.bench.engine import Engine
 from ucm.metrics import METRICS
 from ucm.store.catalog import salt_label
 
@@ -62,7 +62,8 @@ def engine(llama, tmp_path_factory):
     arguments += ["--dtype", "float32", "--served-model-name", 'my "model"']
     arguments += ["--chat-template", "{% for m in messages %}{{ m['content'] }} {% endfor %}"]
     arguments += ["--chat-template-content-format", "string"]
-    with Engine(str(llama), None, folder / "log", arguments, {"UCM_PIN_SIZE": "8MiB"}) as engine:
+    environment = {"UCM_PIN_SIZE": "8MiB"}
+    with ForkingEngine(str(llama), None, folder / "log", arguments, environment) as engine:
         engine.folder, engine.disk = folder, ["--disk-path", folder / "kv"]
         yield engine
     assert theirs.read_text() == "their block" and "unexpected" not in engine.log.read_text()

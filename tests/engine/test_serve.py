@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 
+from tests.engine.forking import ForkingEngine
 from tests.engine.models import tokens
 from ucm.bench.engine import Engine, EngineError
 from ucm.bench.models import DEFAULT_MODEL
@@ -76,4 +77,4 @@ def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tm
 def test_a_bad_setting_stops_start_up_with_its_name_and_the_cause(llama, tmp_path):
     arguments = ["--skip-tokenizer-init", "--max-model-len", "512"]
     with pytest.raises(EngineError, match="UCM setting cpu_size: 8 would be bytes; add a unit"):
-        Engine(str(llama), {"cpu_size": 8}, tmp_path / "log", arguments)
+        ForkingEngine(str(llama), {"cpu_size": 8}, tmp_path / "log", arguments)

@@ -20,11 +20,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.engine.forking import ForkingEngine
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.engine.test_faults import close
 from tests.fleet.servers import Valkey
 from tests.waiting import settles_at, until
-from ucm.bench.engine import ONE_CORE, Engine, Router
+from ucm.bench.engine import Router
 from ucm.store import Client
 
 pytestmark = pytest.mark.engine
@@ -50,7 +51,9 @@ class Fleet:
             settings = {"server": str(folder / f"{role}.sock"), "load_timeout": 3}
             arguments = [*ARGUMENTS, "--tensor-parallel-size", str(ranks)]
             log = folder / f"{next(_seeds)}.log"
-            return stack.enter_context(Engine(str(model), settings, log, arguments, ONE_CORE, role))
+            return stack.enter_context(
+                ForkingEngine(str(model), settings, log, arguments, role=role)
+            )
 
         with ThreadPoolExecutor(2) as threads:  # A start keeps only one core busy.
             engines = list(threads.map(start, ["kv_producer", "kv_consumer"] * 2, [1, 1, 2, 1]))

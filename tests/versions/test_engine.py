@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.engine.forking import ForkingEngine
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.sim.versions import MINOR, PATCH
 from tests.waiting import until
@@ -74,7 +75,7 @@ def restarted(tmp_path_factory):
     settings = {"cpu_size": "64MiB", "disk_path": str(folder / "kv")}
     arguments = ARGUMENTS + ["--enable-prompt-embeds"] * EMBEDDINGS
     own, files, known = {}, {}, set()
-    with Engine(str(model), settings, folder / "log", arguments, ENVIRONMENT) as engine:
+    with ForkingEngine(str(model), settings, folder / "log", arguments, ENVIRONMENT) as engine:
         for name, prompt in PROMPTS.items():
             for count, length in enumerate((257, 513, 769), len(known) + 1):
                 assert ask(engine, prompt[:length])[0] == length - 257

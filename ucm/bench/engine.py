@@ -165,6 +165,8 @@ class Endpoint:
 class Engine(Endpoint):
     """`settings` are UCM's; None runs vLLM without it."""
 
+    LAUNCHER: Sequence[str] = ("-m", "vllm.entrypoints.cli.main")
+
     def __init__(
         self,
         model: str,
@@ -174,7 +176,7 @@ class Engine(Endpoint):
         environment: Mapping[str, str] | None = None,
         role: str = "kv_both",
     ) -> None:
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+        command = [sys.executable, *self.LAUNCHER, "serve", model]
         command += ["--enforce-eager", "--enable-prompt-tokens-details", *arguments]
         if settings is not None:
             command += ["--kv-transfer-config", json.dumps(transfer_config(settings, role))]
