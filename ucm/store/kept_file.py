@@ -9,7 +9,6 @@ from typing import Generic, TypeVar
 from ucm import runtime
 
 WRITE_SECONDS = 300.0  # Between two writes.
-MAX_BYTES = 32 << 20
 
 Content = TypeVar("Content")
 
@@ -20,13 +19,15 @@ class KeptFile(Generic[Content]):
     def __init__(
         self,
         path: str,
+        max_bytes: int,
         pack: Callable[[], bytes],
         unpack: Callable[[bytes], Content],
         adopt: Callable[[Content], None],
     ) -> None:
         """`unpack` raises if the file is torn. Only `adopt` runs in the loop."""
         self.changed = False  # Since the file was written.
-        self._path, self._pack, self._unpack, self._adopt = path, pack, unpack, adopt
+        self._path, self._max_bytes = path, max_bytes
+        self._pack, self._unpack, self._adopt = pack, unpack, adopt
         self._erasures = 0
         self._reading: Future[Content] | None = runtime.spawn(self._read)
         self._writing: Future[None] | None = None
@@ -58,7 +59,7 @@ class KeptFile(Generic[Content]):
 
     def _read(self) -> Content:
         with open(self._path, "rb", opener=_open_private) as file:
-            return self._unpack(file.read(MAX_BYTES))
+            return self._unpack(file.read(self._max_bytes))
 
 
 def _open_private(path: str, flags: int) -> int:

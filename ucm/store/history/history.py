@@ -19,6 +19,7 @@ from ucm.store.kept_file import KeptFile
 from ucm.store.protocol import Fate, Recalled
 
 FILE = "v1/history"  # In the disk tier's first folder.
+MAX_FILE_BYTES = 32 << 20
 
 _WANTED, _STORED = 1, 2  # The marks of a chunk's key.
 
@@ -37,7 +38,9 @@ class History:
         # With `key_file`, nothing of it may lie there unencrypted.
         if tiers.disk_path and not tiers.max_age and not tiers.key_file:
             path = os.path.join(tiers.disk_path[0], FILE)
-            self.file = KeptFile(path, lambda: self._table.pack(), DigestTable.unpack, self._adopt)
+            self.file = KeptFile(
+                path, MAX_FILE_BYTES, lambda: self._table.pack(), DigestTable.unpack, self._adopt
+            )
 
     def stored(self, keys: Iterable[bytes]) -> None:
         self._table.mark(map(xxh3_64_digest, keys), repeat(_STORED))

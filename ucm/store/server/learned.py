@@ -10,6 +10,7 @@ from ucm.store.eviction.reuse_model import Knowledge
 from ucm.store.kept_file import KeptFile
 
 FILE = "policy"
+MAX_FILE_BYTES = 16 << 20
 
 Learned = tuple[Knowledge, Knowledge]  # By memory, and by the disk.
 
@@ -22,4 +23,5 @@ def keep_learned(folder: str, policy: Policy[bytes], worths: Worths[bytes]) -> K
         policy.adopt(learned[0])
         worths.adopt(learned[1])
 
-    return KeptFile(os.path.join(folder, FILE), pack, msgpack.Decoder(Learned).decode, adopt)
+    path = os.path.join(folder, FILE)
+    return KeptFile(path, MAX_FILE_BYTES, pack, msgpack.Decoder(Learned).decode, adopt)
