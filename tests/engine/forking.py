@@ -1,7 +1,7 @@
 """A real `vllm serve` that forks its processes, and so imports vLLM once instead of once in each.
 
-That halves a start. vLLM's own way is to spawn them, which test_serve.py, the examples and
-tests/versions/ keep to.
+That halves a start. vLLM's own way is to spawn them, so test_serve.py and tests/versions/ each
+keep a plain `Engine` too.
 """
 
 from ucm.bench.engine import ONE_CORE, Engine

@@ -15,11 +15,11 @@ from pathlib import Path
 import pytest
 
 from tests import systems
-from tests.interop import image
+from tests.interop import cgroups, image
+from tests.interop.cgroups import CGROUPS
 from tests.waiting import until
 
 NODE, ADDRESS, TOKEN = "node", "10.77.0.1", "made-up"
-CGROUPS = Path("/sys/fs/cgroup")
 CONTROLLERS = ("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids")
 # The kubelet would set these for the whole machine. It is shown files that have its values.
 SYSCTLS = {"vm/overcommit_memory": 1, "vm/panic_on_oom": 0, "kernel/panic": 10}
@@ -157,25 +157,18 @@ def _own_network():
 @contextmanager
 def _own_cgroups():
     """One for each controller, within this process's own. Yields their lists of processes."""
-    lines = [line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    own = {controller: path for _, controller, path in lines}
-    if not own.keys() >= set(CONTROLLERS):
+    places = cgroups.places()
+    if not places.keys() >= set(CONTROLLERS):
         pytest.skip("the node needs cgroups of version 1, with a mount for each controller")
     with ExitStack() as stack:
-        groups = [Path(f"{CGROUPS}/{c}{own[c]}", f"ucm-test-{os.getpid()}") for c in CONTROLLERS]
+        groups = [places[controller] for controller in CONTROLLERS]
         for group in groups:
             group.mkdir()
-            stack.callback(until, lambda group=group: _remove(group))
+            stack.callback(cgroups.remove, group)
             for name in ("cpuset.cpus", "cpuset.mems"):
                 with suppress(FileNotFoundError):
                     (group / name).write_text((group.parent / name).read_text())
         yield [group / "cgroup.procs" for group in groups]
-
-
-def _remove(group):
-    for folder, _, _ in os.walk(group, topdown=False):
-        os.rmdir(folder)
-    return True
 
 
 @contextmanager

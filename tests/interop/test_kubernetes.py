@@ -68,8 +68,7 @@ def roll(cluster, **store):
 @pytest.fixture(scope="module")
 def cluster(model):
     variables = {"PATH": f"{Path(sys.executable).parent}:/usr/bin", "HF_HUB_OFFLINE": "1"}
-    variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
-    variables |= engines._ENVIRONMENT | engines.ONE_CORE
+    variables |= engines._DEFAULTS | engines._ENVIRONMENT | engines.ONE_CORE
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for file in shutil.copytree(model, folder / "model").iterdir():

@@ -16,6 +16,7 @@ from tests import systems
 from tests.engine.models import tokens
 from tests.engine.test_serve import ask
 from tests.fleet.chart import as_process, render
+from tests.interop import cgroups
 from tests.interop.conftest import ARGUMENTS
 from tests.store.test_server import server_of
 from tests.waiting import until
@@ -50,8 +51,7 @@ class ChartsEngine(Engine):
         arguments = [*ARGUMENTS, "--enforce-eager", "--enable-prompt-tokens-details"]
         values = {"engine": {"enabled": True, "model": model, "arguments": arguments}}
         command, variables = as_process(render(values)["Deployment"], folder)
-        variables |= engines._ENVIRONMENT | ONE_CORE
-        variables |= {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
+        variables |= engines._DEFAULTS | engines._ENVIRONMENT | ONE_CORE
         Endpoint.__init__(self, command, variables, folder / "chart.log")
 
 
@@ -137,10 +137,9 @@ def test_an_engine_serves_through_an_upgrade_and_then_hits_the_old_pool(engine, 
 @pytest.fixture
 def cgroup():
     """A memory cgroup of 600 MiB, within this process's own."""
-    lines = [line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    own = {controllers: path for _, controllers, path in lines}
-    root, limit = ("memory", "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
-    group = Path(f"/sys/fs/cgroup/{root}{own[root]}", f"ucm-test-{os.getpid()}")
+    places = cgroups.places()
+    root, limit = ("memory", "memory.limit_in_bytes") if "memory" in places else ("", "memory.max")
+    group = places[root]
     try:
         group.mkdir()
         (group / limit).write_text(str(600 << 20))
@@ -149,7 +148,7 @@ def cgroup():
             group.rmdir()
         pytest.skip(f"this machine allows no cgroup: {error}")
     yield group
-    until(lambda: not group.rmdir())
+    cgroups.remove(group)
 
 
 def test_a_store_that_restarts_stays_within_its_cgroup(engine, folder, cgroup):

@@ -21,6 +21,10 @@ from ucm.bench.results import BenchmarkError
 START_SECONDS = 900.0
 REQUEST_SECONDS = 600.0
 
+_DEFAULTS = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # Or the first log-probability waits for g++.
+}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -182,8 +186,7 @@ class Engine(Endpoint):
             command += ["--kv-transfer-config", json.dumps(transfer_config(settings, role))]
         # On the CPU, any connector changes vLLM's choice of cores, so all engines get the same.
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-        defaults = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": cores}
-        defaults["TORCH_COMPILE_DISABLE"] = "1"  # Or the first log-probability waits for g++.
+        defaults = _DEFAULTS | {"VLLM_CPU_OMP_THREADS_BIND": cores}
         super().__init__(
             command, {**defaults, **os.environ, **_ENVIRONMENT, **(environment or {})}, log
         )
