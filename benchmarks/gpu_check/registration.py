@@ -1,6 +1,5 @@
 """Times the host registration of one pool by one process and by several, beside the model."""
 
-import os
 import subprocess
 import sys
 import time
@@ -22,8 +21,7 @@ def time_registration(rig: Rig, results: Results) -> None:
     seconds = results.group(title, "s")
     stalls = results.group(f"{title}, the model's longest step", "ms")
     stalls.add("no registration", 1000 * max(model.step_seconds(partial(time.sleep, 0.5))))
-    with open(os.memfd_create("ucm-gpu-check"), "rb") as file:
-        os.ftruncate(file.fileno(), rig.registration_bytes)
+    with open(paging.create_file("ucm-gpu-check", rig.registration_bytes), "rb") as file:
 
         def together(name: str, own: Registration, others: list[subprocess.Popen[str]]) -> None:
             for other in others:

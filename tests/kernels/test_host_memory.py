@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -58,3 +59,9 @@ def test_on_the_cpu_nothing_is_registered_or_refused(pool):
     registration = Registration(pool, torch.device("cpu"))
     assert registration.first() and registration.rest() and (pool == 7).all()
     registration.close()
+
+
+def test_a_scratch_pool_needs_no_memfd_from_python(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As on conda-forge's Python.
+    with host_memory.scratch_pool(8192, torch.device("cpu")) as registration:
+        assert len(registration.pool) == 8192

@@ -83,8 +83,7 @@ class Registration:
 def scratch_pool(size: int, device: torch.device) -> Iterator[Registration]:
     """Memory of the pool's kind, on the device's NUMA node, registered as far as the driver
     agrees."""
-    with open(os.memfd_create("ucm-scratch"), "rb") as file:
-        os.ftruncate(file.fileno(), size)
+    with open(paging.create_file("ucm-scratch", size), "rb") as file:
         pool = torch.frombuffer(paging.map_shared(file.fileno()), dtype=torch.uint8)
     with closing(Registration(pool, device)) as registration:
         runtime.spawn(lambda: registration.first() and registration.rest()).result()
