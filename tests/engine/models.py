@@ -62,6 +62,7 @@ ARCHITECTURES = {
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
     },
+    "mixtral": {"head_dim": 64, "num_local_experts": 4},
     "qwen2": {"hidden_size": 256},
 }
 

@@ -21,6 +21,15 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
 }
+ARGUMENTS = {
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "max_model_len": 2048,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 128 << 20,
+    "gpu_memory_utilization": 0.1,
+    "disable_log_stats": False,
+}
 _PRELOAD = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "ucm.connector.connector"]
 
 
@@ -43,13 +52,7 @@ class Forked:
         context.set_forkserver_preload(_PRELOAD)
         arguments = {
             "model": str(model),
-            "skip_tokenizer_init": True,
-            "enforce_eager": True,
-            "max_model_len": 2048,
-            "max_num_seqs": 8,
-            "kv_cache_memory_bytes": 128 << 20,
-            "gpu_memory_utilization": 0.1,
-            "disable_log_stats": False,
+            **ARGUMENTS,
             "kv_transfer_config": transfer_config({"cpu_size": "64MiB"} | settings),
             **arguments,
         }
@@ -63,6 +66,12 @@ class Forked:
             os.environ.clear()
             os.environ.update(before)
         theirs.close()
+
+    def result(self):
+        """What the process has sent, once it has ended by itself."""
+        self._process.join(300)
+        assert self._process.exitcode == 0
+        return self._pipe.recv()
 
     def kill(self):
         with suppress(ProcessLookupError):
@@ -97,7 +106,7 @@ class Offline(Forked):
 
     def ask(self, prompt, max_tokens=6, lora=None, **sampling):
         """With whatever vLLM's own prefix cache holds."""
-        return self.call(_generate, prompt, max_tokens, lora, sampling)
+        return self.call(generate, prompt, max_tokens, lora, sampling)
 
     def ask_afresh(self, prompt, *args, **kwargs):
         """With vLLM's own prefix cache emptied first, so that any hit is UCM's."""
@@ -169,7 +178,7 @@ def _loaded(llm):
     return {tiers[metric.labels["source"]]: metric.value for metric in metrics}
 
 
-def _generate(llm, prompt, max_tokens, lora, sampling):
+def generate(llm, prompt, max_tokens, lora, sampling):
     from vllm import SamplingParams
 
     prompt = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt

@@ -88,6 +88,29 @@ def test_no_hit_crosses_an_update_of_the_weights(llama, disk):
         assert not engine.ask(other).cached
 
 
+def route_at_random():
+    from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
+        RoutingSimulator,
+    )
+
+    os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
+    # vLLM's CPU kernel takes the experts' numbers only in 32 bits.
+    simulate = RoutingSimulator.simulate_routing
+    RoutingSimulator.simulate_routing = lambda **given: simulate(
+        **given | {"indices_type": torch.int32}
+    )
+
+
+def test_an_ordinary_engine_misses_what_a_random_router_has_computed(tmp_path, disk):
+    model = save_model(tmp_path / "model", "mixtral")
+    with Offline(model, disk, enter=route_at_random) as engine:
+        random = engine.ask(PROMPT)
+        assert engine.ask_afresh(PROMPT).loaded == {"memory": 256}
+    with Offline(model, disk) as engine:
+        miss = engine.ask(PROMPT)
+        assert not miss.cached and miss.output != random.output
+
+
 def test_deepseek_on_one_rank_reads_the_chunks_of_two_and_those_under_its_former_keys(
     tmp_path, disk
 ):

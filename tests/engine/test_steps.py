@@ -40,7 +40,8 @@ def test_a_synchronous_load_that_fails_ends_its_request_and_no_other(llama):
     def break_one_load(llm):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-        transfers = get_kv_transfer_group()._worker._transfers
+        executor = llm.llm_engine.engine_core.engine_core.model_executor
+        (transfers,) = executor.collective_rpc(lambda _: get_kv_transfer_group()._worker._transfers)
 
         def fail(*_):
             del transfers.load_for_model

@@ -137,6 +137,17 @@ def test_the_decoder_computes_no_whole_block(fleet, storage, length):
         assert close(answer, fleet.alone(prompt))
 
 
+def test_a_decoder_reports_the_prefillers_cached_tokens(fleet, storage):
+    prompt = tokens(600, next(_seeds))
+    for cached in (0, 512):
+        params = prefill(fleet.prefillers[0], prompt)
+        fleet.decoders[0].forget()
+        loaded = sum(fleet.decoders[0].hits().values())
+        answer = fleet.decoders[0].complete(prompt, 6, kv_transfer_params=params)
+        assert sum(fleet.decoders[0].hits().values()) - loaded == 512
+        assert answer.cached_tokens == cached
+
+
 def test_concurrent_requests(fleet, storage):
     prompts = [tokens(140 + 97 * n, next(_seeds)) for n in range(12)]
     whole_blocks = sum(len(prompt) // BLOCK * BLOCK for prompt in prompts)

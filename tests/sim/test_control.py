@@ -56,9 +56,17 @@ def test_max_offload_tokens(sim, shape, kept):
 @pytest.mark.parametrize("junk", [-1, True, "many", [1], {}, float("nan"), "9" * 5000], ids=type)
 def test_a_wish_that_is_no_number_is_ignored_and_logged(sim, junk):
     sim.start(Shape())
-    wishes = dict.fromkeys(["max_load_tokens", "max_offload_tokens", "pin_seconds"], junk)
+    wishes = dict.fromkeys(["max_load_tokens", "pin_seconds"], junk)
     sim.ask(prompt := sim.text(100), wishes=wishes)
-    assert sim.ask(prompt, wishes=wishes)[0] == {"host": 99} and faults(sim)["bad_params"] == 6
+    assert sim.ask(prompt, wishes=wishes)[0] == {"host": 99} and faults(sim)["bad_params"] == 4
+
+
+@pytest.mark.parametrize("junk", [False, True, -1, "none", [0], float("nan")], ids=str)
+def test_a_limit_on_saves_that_cannot_be_read_stores_nothing(sim, junk):
+    sim.start(Shape())
+    sim.ask(prompt := sim.text(100), wishes={"max_offload_tokens": junk})
+    assert not sim.world.server.service.cache.memory.chunks and faults(sim)["bad_params"] == 1
+    assert sim.ask(prompt)[0] == {}
 
 
 @contextmanager

@@ -175,6 +175,33 @@ def test_no_hit_crosses_a_change_of_weights(sim, told):
     assert sim.ask(prompt)[0] == {"disk": 99}
 
 
+def test_a_write_to_shared_weights_is_noticed_without_a_prefix_cache_to_reset(sim):
+    sim.start(Shape(prefix_caching=False))
+    sim.engine.core.collective_rpc("get_model")  # As when a trainer takes handles on the weights.
+    prompt = sim.text(100)
+    for version, loaded in [(0, 0), (1, 0), (1, 99), (0, 99)]:
+        sim.engine.workers[0].reload_weights(version)
+        before = sim.counts["host"]
+        sim.submit(prompt)
+        sim.settle()
+        assert sim.counts["host"] - before == loaded
+
+
+def test_a_variable_that_changes_the_model_keeps_engines_apart(sim, monkeypatch):
+    def loaded(**variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            sim.start(Shape())
+        return sim.ask(prompt)[0]
+
+    prompt = sim.text(100)
+    assert loaded(VLLM_MOE_ROUTING_SIMULATION_STRATEGY="uniform_random") == {}
+    assert loaded() == {}
+    assert loaded(VLLM_MOE_ROUTING_SIMULATION_STRATEGY="normal_routing") == {}
+    assert loaded(VLLM_MOE_ROUTING_SIMULATION_STRATEGY="", VLLM_PORT="1") == {"disk": 99}
+
+
 def test_shutdown_flushes_the_saves_that_are_under_way(sim):
     sim.start(Shape(asynchronous=True))
     sim.settle()

@@ -1,4 +1,5 @@
-"""Fails when the installed vLLM has a kind of cache, or a hook, that nobody has looked at."""
+"""Fails when the installed vLLM has a kind of cache, a hook or an environment variable that nobody
+has looked at."""
 
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import vllm
 
 from tests.versions.test_interface import BASES, OURS
 from ucm.connector import support
+from ucm.connector.keys import variables
 
 # Nothing is ever of just these kinds.
 ABSTRACT = {"KVCacheSpec", "SingleTypeKVCacheManager", "UniformTypeKVCacheSpecs"}
@@ -101,3 +103,16 @@ def test_a_new_subclass_anywhere_would_be_noticed(tmp_path):
 def test_every_hook_is_implemented_or_left_for_a_reason(base):
     left = {name for names in DEFAULTS.values() for name in names}
     assert {name for name in vars(base) if not name.startswith("_")} - OURS - left == set()
+
+
+def test_every_environment_variable_is_keyed_or_harmless():
+    names = vllm.envs.environment_variables.keys()
+    assert "VLLM_HOST_IP" in names and not variables.KEYED & variables.HARMLESS
+    assert names - variables.KEYED - variables.HARMLESS == set()
+
+
+def test_a_variable_that_nobody_has_classified_is_keyed_while_it_is_set(monkeypatch):
+    monkeypatch.setitem(vllm.envs.environment_variables, "VLLM_NEW", str)
+    assert variables.keyed_variables() == {}
+    monkeypatch.setenv("VLLM_NEW", "1")
+    assert variables.keyed_variables() == {"VLLM_NEW": "1"}

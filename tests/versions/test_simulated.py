@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from vllm.lora.request import LoRARequest
 
 from tests.sim.device import Speeds
 from tests.sim.engine import Shape
@@ -109,3 +110,24 @@ def test_a_hit_that_is_loading_when_the_weights_change_is_not_saved_under_the_ne
         sim.settle()
         sim.engine.lenient = False
         assert sim.ask(prompt)[0] == {}
+
+
+@pytest.mark.parametrize("same", ["name", "name and path"])
+def test_what_vllm_keeps_of_a_replaced_adapter_is_not_saved_for_the_new_one(sim, same):
+    def adapter(number):
+        folder = sim.folder / ("adapter" if same == "name and path" else f"adapter {number}")
+        folder.mkdir(exist_ok=True)
+        (folder / "adapter_config.json").write_text("version" * number)
+        return LoRARequest("policy", number, str(folder))
+
+    def own_hit(lora):
+        before = sim.counts["skipped"] - sim.counts["host"]
+        sim.submit(prompt, lora=lora)
+        sim.settle()
+        return sim.counts["skipped"] - sim.counts["host"] - before
+
+    sim.start(Shape())
+    prompt = sim.text(97)
+    assert not own_hit(adapter(1))
+    is_stale = own_hit(second := adapter(2))  # Some versions of vLLM tell the two apart.
+    assert sim.ask(prompt, lora=second)[0] == ({} if is_stale else {"host": 96})

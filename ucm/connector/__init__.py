@@ -12,7 +12,9 @@ __all__ = ["UCMConnector"]
 def __getattr__(name: str) -> Any:
     if name == "UCMConnector":
         from ucm.connector import compat, connector
+        from ucm.connector.patches.media import keep_mm_embeds_as_set
 
+        keep_mm_embeds_as_set()  # For a vLLM that loads no plugins.
         if compat.IS_LEGACY:
             compat.require_v1_engine()
             from ucm.connector.patches import legacy
@@ -27,6 +29,10 @@ def register() -> None:
     from contextlib import suppress
     from importlib.util import find_spec
 
+    with suppress(ImportError):  # Too old for UCM.
+        from ucm.connector.patches.media import keep_mm_embeds_as_set
+
+        keep_mm_embeds_as_set()
     if find_spec("vllm_ascend"):  # It registers this name for another project, and would raise.
         return
     with suppress(ImportError, ValueError):  # Too old for UCM, or registered already.

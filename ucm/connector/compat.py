@@ -128,6 +128,12 @@ def calling(kind: type) -> Any:
     return next((each for each in selves if isinstance(each, kind)), None)
 
 
+def calling_instance() -> str | None:
+    """The id of the engine whose model runner is calling."""
+    configs = (getattr(variables.get("self"), "vllm_config", None) for variables in callers())
+    return next((str(config.instance_id) for config in configs if config), None)
+
+
 def find_cache_config() -> Any:
     for variables in callers():
         if hasattr(found := variables.get("kv_cache_config"), "kv_cache_groups"):
@@ -354,6 +360,12 @@ def _data(feature: Any) -> dict[str, Any] | None:
     if feature.data is None or getattr(feature, "is_metadata_only", False):
         return None
     return {key: value.data for key, value in feature.data.items()}
+
+
+def adapter_name(request: Any) -> str:
+    """What vLLM's prefix cache knows the request's adapter by: its id, its name, or its name and
+    its path, depending on the version."""
+    return repr(kv_cache_utils._gen_lora_extra_hash_keys(request))
 
 
 def has_media(request: Any) -> bool:

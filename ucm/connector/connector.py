@@ -9,6 +9,7 @@ from ucm import migration
 from ucm.connector import compat, metrics, register, support
 from ucm.connector.layout.groups import RankLayout, Unsupported
 from ucm.connector.metadata import ConnectorMetadata, SyncLoad, WorkerMetadata
+from ucm.connector.patches import in_process
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import after, before
 from ucm.connector.scheduler.scheduler import Scheduler
@@ -81,6 +82,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         settings = self._settings = read_settings(translated)
         self.monitor = Monitor(log)
         self._vllm_config, self._given_cache_config = vllm_config, kv_cache_config
+        self.instance_id = vllm_config.instance_id  # Of the engine that it belongs to.
         self._active = False
         self._startup: Startup | None = None
         self._declined: str | None = None  # Why this worker cannot serve its KV cache.
@@ -93,6 +95,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         if any(secret in str(given) for secret in backends.secrets_in(settings.remote_url)):
             log.warning("vLLM logs its arguments: put a password in UCM_REMOTE_URL or config_file")
         reason, engine = self._check(), Engine.find(self)
+        if engine:
+            engine.keep_apart_from_other_engines()
         if reason or not engine:
             reason = reason or "its scheduler is not within vLLM's engine core"
             log.warning("UCM caches nothing: %s", reason)
@@ -110,6 +114,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         engine.after_encoder_resets(self._after_encoder_reset)
         engine.watch_pauses()
         engine.patches.append("cache resets")
+        if engine.is_in_users_process:
+            in_process.after_user_code(engine.scheduler, self._after_user_code)
+            in_process.keep_stepping_while(self._owes_saves)
+            engine.patches.append("user's process")
 
     def _check(self) -> str | None:
         """Why UCM caches nothing, if so."""
@@ -256,7 +264,15 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded()
     def _before_worker_calls(self) -> None:
-        self._scheduler.keys.weights.doubt(called=True)
+        self._scheduler.before_worker_calls()
+
+    @guarded()
+    def _after_user_code(self) -> None:
+        self._scheduler.keys.weights.doubt()
+
+    @guarded(bool)
+    def _owes_saves(self) -> bool:
+        return self._scheduler.saves.owes_store()
 
     @guarded()
     def _settle(self) -> None:
@@ -293,6 +309,11 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     def register_kv_caches(self, kv_caches: "dict[str, torch.Tensor]") -> None:
         """vllm-gaudi calls this again after each sleep, with new tensors."""
+        if compat.calling_instance() not in (self.instance_id, None):
+            # An engine has failed to start in this process, and has left its connector behind.
+            self._active = False
+            self._declined = "an earlier engine has left its connector in this process"
+            return
         self._tensors = kv_caches
         if self._active:
             self._worker.attach(self._read_caches())

@@ -8,6 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import ResolvedRevision
+from vllm import ModelRegistry
 from vllm.config import CacheConfig, LoadConfig, ModelConfig, VllmConfig
 
 from tests.engine.models import save_model
@@ -121,6 +123,74 @@ def test_weights_edited_after_the_engine_read_them_have_no_name(copy):
     flip_a_bit(copy / "model.safetensors")
     with pytest.raises(Unkeyable, match="newer than the engine's start"):
         digest_weights(config)
+
+
+def point_a_link_elsewhere(path, other):
+    (path.parent / "new").symlink_to(other)
+    (path.parent / "new").replace(path)
+
+
+def swap_folders(path, other):
+    path.rename(path.parent / "old")
+    other.rename(path)
+
+
+@pytest.mark.parametrize(
+    "swap, what",
+    [
+        (point_a_link_elsewhere, "current"),
+        (point_a_link_elsewhere, "one/model/model.safetensors"),
+        (swap_folders, "one/model"),
+        (swap_folders, "one"),
+    ],
+)
+def test_weights_whose_path_leads_elsewhere_since_the_start_have_no_name(
+    model, tmp_path, swap, what
+):
+    for name in ("one", "other"):
+        shutil.copytree(model, tmp_path / name / "model")
+    (tmp_path / "current").symlink_to(f"../{tmp_path.name}/one")
+    time.sleep(0.02)  # A tick of the file system's clock.
+    config = config_of(tmp_path / "current/model")
+    time.sleep(0.02)
+    for folder in (tmp_path, tmp_path / "one", tmp_path / "one/model"):
+        (folder / "notes").touch()
+    assert digest_weights(config) == digest_weights(config_of(model))
+    time.sleep(0.02)
+    swap(tmp_path / what, tmp_path / what.replace("one", "other").replace("current", "other"))
+    with pytest.raises(Unkeyable, match="was replaced after the engine's start"):
+        digest_weights(config)
+
+
+def test_a_hub_model_is_named_by_the_revision_that_was_loaded(model, tmp_path):
+    repository, loaded, later = tmp_path / "models--some--model", "a" * 40, "b" * 40
+    for commit in (loaded, later):
+        shutil.copytree(model, repository / "snapshots" / commit)
+    flip_a_bit(repository / "snapshots" / later / "model.safetensors")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(loaded)
+    time.sleep(0.02)
+    config, name = config_of(model), digest_weights(config_of(model))
+    config.model_config.model, config.load_config.download_dir = "some/model", str(tmp_path)
+    assert digest_weights(config) == name
+    time.sleep(0.02)
+    (repository / "refs/main").write_text(later)  # Another process has downloaded it.
+    for commit in (None, loaded):
+        config.model_config.hf_config._commit_hash = commit
+        with pytest.raises(Unkeyable, match="another revision"):
+            digest_weights(config)
+    config.model_config.revision = ResolvedRevision(loaded)
+    assert digest_weights(config) == name
+
+
+def test_a_plugin_that_replaces_one_of_vllms_models_changes_the_description(model, monkeypatch):
+    config = config_of(model)
+    before = describe(config)
+    monkeypatch.setattr(ModelRegistry, "models", ModelRegistry.models.copy())
+    ModelRegistry.register_model("AnotherForCausalLM", "plugin.models:Another")
+    assert describe(config) == before
+    ModelRegistry.register_model("LlamaForCausalLM", "plugin.models:Llama")
+    assert describe(config) != before
 
 
 @pytest.mark.parametrize("loader", ["dummy", "sharded_state", "tensorizer", "a plugin's"])

@@ -16,6 +16,7 @@ from tests.sim import engine as simulated
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation, quiet
 from ucm.connector.keys.weights import Weights
+from ucm.connector.scheduler.save import recent
 from ucm.settings import Settings
 
 SLOTS = 3  # Experts that one rank holds.
@@ -81,7 +82,10 @@ def changed(weights, called=False):
     return weights.changed()
 
 
-def test_no_hit_crosses_an_update_of_another_data_parallel_ranks_experts(monkeypatch):
+@pytest.fixture
+def sim(monkeypatch):
+    """One of two data-parallel ranks of a mixture of experts."""
+
     def make_config(*arguments, make=simulated.make_config):
         config = make(*arguments)
         config.parallel_config.data_parallel_size = 2
@@ -94,11 +98,37 @@ def test_no_hit_crosses_an_update_of_another_data_parallel_ranks_experts(monkeyp
     monkeypatch.setattr(simulated, "make_config", make_config)
     with quiet(), Simulation() as sim:
         sim.start(Shape())
-        sim.ask(prompt := sim.text(100))
-        assert sim.ask(prompt)[0] == {"host": 99}
-        sim.engine.core.collective_rpc("reload_weights", args=(1,))
-        assert sim.ask(prompt)[0] == {}
-        assert sim.ask(prompt)[0] == {"host": 99}
+        yield sim
+
+
+def test_no_hit_crosses_an_update_of_another_data_parallel_ranks_experts(sim):
+    sim.ask(prompt := sim.text(100))
+    assert sim.ask(prompt)[0] == {"host": 99}
+    sim.engine.core.collective_rpc("reload_weights", args=(1,))
+    assert sim.ask(prompt)[0] == {}
+    assert sim.ask(prompt)[0] == {"host": 99}
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 50])
+def test_what_a_rank_saved_after_another_got_new_experts_is_taken_back(sim, steps):
+    sim.ask(old := sim.text(100))
+    sim.world.run_for(recent.SKEW_SECONDS + 1)
+    sim.engine.workers[0].reload_weights(1)  # The other rank's update, which comes first.
+    sim.submit(prompt := sim.text(100), 2)
+    for _ in range(steps):
+        sim.step()
+    sim.engine.core.collective_rpc("reload_weights", args=(1,))
+    sim.start(Shape())
+    assert sim.ask(prompt)[0] == {}
+    assert sim.ask(old)[0] == {"disk": 99}
+
+
+def test_vllms_own_question_about_an_update_is_no_update(sim):
+    sim.ask(prompt := sim.text(100))
+    sim.engine.core.collective_rpc("has_incomplete_weight_update")  # For `is_inference_ready`.
+    sim.start(Shape())
+    sim.engine.core.collective_rpc("has_incomplete_weight_update")
+    assert sim.ask(prompt)[0] == {"disk": 99}
 
 
 @pytest.mark.parametrize("parallel", [{"data_parallel_size": 2}, {"enable_elastic_ep": True}])

@@ -140,14 +140,14 @@ def test_each_part_of_a_prompt_has_its_own_cause():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("how", ["not wanted", "paused", "no room"])
+@pytest.mark.parametrize("how", ["paused", "no room"])
 def test_not_saved(sim, kind, how):
     sim.start(Shape(kind))
     sim.settle()
     cache, prompt = sim.world.server.service.cache, sim.text(200)
     cache.paused = {"loads", "saves"} if how == "paused" else set()
     held = cache.memory.add(b"all", cache.memory.pool.size, bool) if how == "no room" else None
-    sim.submit(prompt, wishes={"max_offload_tokens": 0} if how == "not wanted" else None)
+    sim.submit(prompt)
     sim.drain()
     cache.paused = set()
     if held:
@@ -166,11 +166,37 @@ def test_a_prompt_that_is_still_being_computed_is_not_saved_yet(sim):
     assert [sim.promises[name]["ucm"]["miss"] for name in names] == ["new", "not_saved"]
 
 
+def ask_while_saves_are_paused(sim, prompt, **options):
+    cache = sim.world.server.service.cache
+    cache.paused = {"saves"}
+    sim.ask(prompt, **options)
+    cache.paused = set()
+    return prompt
+
+
+@pytest.mark.parametrize("kind", ["full", "only window"])
+@pytest.mark.parametrize("allowed", [0, False, -1, 64])
+def test_tokens_that_may_not_be_saved_leave_nothing_behind(kind, allowed):
+    def told_after(text):
+        """What others are told, after a prompt that has `text` behind the tokens that it allows."""
+        with Simulation() as sim:
+            sim.start(Shape(kind))
+            head, secret, other = sim.text(max(allowed, 0)), sim.text(200), sim.text(200)
+            ending = sim.text(100)
+            sim.ask(head + {"secret": secret, "other": other}[text], wishes=wishes)
+            guesses = [head + secret[:100] + ending, [7, 7, 7, *secret], head + secret]
+            replies = [explain(sim, guess, max_offload_tokens=0) for guess in guesses]
+            return [reply | {"waited_seconds": 0} for reply in replies]
+
+    wishes = {"max_offload_tokens": allowed}
+    assert told_after("secret") == told_after("other")
+
+
 def test_nothing_is_told_of_another_salts_prompts():
     with Simulation(pool_slots=40, disk_slots=0) as sim:
         sim.start(Shape())
         sim.ask(evicted := sim.text(200), salt="a")
-        sim.ask(unsaved := sim.text(200), salt="a", wishes={"max_offload_tokens": 0})
+        unsaved = ask_while_saves_are_paused(sim, sim.text(200), salt="a")
         flood(sim)
         sim.ask(kept := sim.text(200), salt="a")
         cases = [evicted, unsaved, kept[:100] + sim.text(100), sim.text(4) + kept]
@@ -215,7 +241,8 @@ def test_a_long_prompt_is_told_in_parts_over_several_steps(sim, monkeypatch):
     monkeypatch.setattr(inquiry, "PART_TOKENS", 48)
     monkeypatch.setattr(explainer, "STEP_SECONDS", 0)
     sim.start(Shape())
-    sim.ask(prompt := sim.text(384), wishes={"max_offload_tokens": 64})
+    sim.ask((prompt := sim.text(384))[:64])
+    ask_while_saves_are_paused(sim, prompt)
     assert explain(sim, prompt)["missed_tokens"] == {"not_saved": 319}
     assert why(sim, prompt[:250] + sim.text(130)) == ("changed_prefix", 240)
 

@@ -70,8 +70,13 @@ class ExtraKeysReader:
         content = ExtraKeys(request.num_prompt_tokens if extras.resumable else UNLIMITED)
         if request.cache_salt:
             content.marks.append((0, hashing.field("salt", request.cache_salt)))
-        if request.lora_request or extras.media or extras.embeddings is not None:
-            return self._lane.submit(self._complete, content, request.lora_request, extras)
+        lora = request.lora_request
+        if lora:
+            content.adapter_name = f"adapter {compat.adapter_name(request)}"
+            if lora.lora_int_id not in self._adapters:  # The workers load it in its first step.
+                self.before_adapter_loads(lora)
+        if lora or extras.media or extras.embeddings is not None:
+            return self._lane.submit(self._complete, content, lora, extras)
         ready: Future[ExtraKeys] = Future()
         ready.set_result(content)
         return ready
@@ -137,13 +142,13 @@ class ExtraKeysReader:
         return content
 
     def _add_adapter(self, content: ExtraKeys, lora: "LoRARequest") -> None:
-        name = content.adapter_name = f"adapter {canonical([lora.lora_name, lora.lora_path])}"
+        assert content.adapter_name
         digest = None
         try:
             files = self._adapter_files(lora)
             digest = digest_files(files)
         finally:
-            self._note_name(name, digest)
+            self._note_name(content.adapter_name, digest)
         applied = pick(self._config.lora_config, _LORA_SETTINGS) | pick(lora, ["is_3d_lora_weight"])
         content.marks.append((0, hashing.field("lora", canonical([digest, applied]))))
 

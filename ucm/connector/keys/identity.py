@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 import psutil
 import vllm
 from huggingface_hub import try_to_load_from_cache
+from vllm.model_executor.models import registry
 
 from ucm.connector import compat
-from ucm.connector.keys.file_digests import Unkeyable, digest_files, stamp
+from ucm.connector.keys.file_digests import Stamp, Unkeyable, digest_files, stamp
 from ucm.connector.keys.memos import MemoFolder
+from ucm.connector.keys.paths import find_redirection
 from ucm.connector.layout.groups import Group
 
 if TYPE_CHECKING:
@@ -69,10 +71,17 @@ _WHEREABOUTS = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_v
 
 
 def describe_engine(
-    config: "VllmConfig", groups: Sequence[Group], chunk: int, namespace: str
+    config: "VllmConfig",
+    groups: Sequence[Group],
+    chunk: int,
+    namespace: str,
+    variables: Mapping[str, str] | None = None,
 ) -> str:
-    """All that may decide KV bytes but the weights, as JSON. It names no path, rank or process."""
+    """All that may decide KV bytes but the weights, as JSON. It names no path, rank or process.
+    `variables` are those of the workers' environment that decide KV bytes."""
     speculative, drafts = config.speculative_config, compat.drafts(config)
+    # Most engines have neither, and their description must stay that of format 1.
+    unusual = {"variables": variables, "replaced_models": _replaced_models(config)}
     return canonical(
         {
             # A release may reorder a model's K, or repack a page, and say nothing.
@@ -85,6 +94,7 @@ def describe_engine(
             "groups": [group.identity() for group in groups],
             "chunk_tokens": chunk,
             "namespace": namespace,
+            **{name: value for name, value in unusual.items() if value},
         }
     )
 
@@ -102,12 +112,10 @@ def digest_weights(config: "VllmConfig", shared: MemoFolder | None = None) -> st
         if getattr(model, "model_weights", None):
             raise Unkeyable("the weights come from remote storage")
         local = os.path.isdir(model.model)
-        folder = Path(model.model) if local else _snapshot(model, load.download_dir)
+        folder = Path(model.model) if local else _snapshot(model, config)
         stamps = [stamp(file) for file in _weight_files(folder, compat.load_format(load))]
-        # vLLM has read the files by now, so one that changed since its start may differ from what
-        # it read. The hub's cache is exempt: it is filled during start-up, but never edited.
-        if local and any(file.changed_ns > _started_ns(config) for file in stamps):
-            raise Unkeyable(f"files in {folder} are newer than the engine's start")
+        if local:  # The hub's cache is filled during start-up, but never edited.
+            _check_unchanged(folder, stamps, _started_ns(config))
         digests.append(digest_files(stamps, shared))
         loader_name = _choice_of_files(folder, compat.load_format(load)) or loader_name
     return canonical([loader_name, _IGNORE_PATTERNS, digests])
@@ -170,16 +178,61 @@ def _describe_model(model: "ModelConfig") -> dict[str, object]:
     }
 
 
-def _snapshot(model: "ModelConfig", download_dir: str | None) -> Path:
+def _replaced_models(config: "VllmConfig") -> dict[str, str]:
+    """Those of vLLM's own architectures that a plugin has given a class of its own, each with that
+    class's module. A vendor's plugin is left out: its caches have encodings of their own."""
+    if compat.is_plugin():
+        return {}
+    replaced = {}
+    for model in models_of(config):
+        for name in registry._VLLM_MODELS.keys() & set(model.architectures or ()):
+            entry = registry.ModelRegistry.models.get(name)
+            loaded_class = getattr(entry, "model_cls", None)
+            module = loaded_class.__module__ if loaded_class else getattr(entry, "module_name", "")
+            if not module.startswith("vllm."):
+                replaced[name] = module
+    return replaced
+
+
+def _check_unchanged(folder: Path, files: Sequence[Stamp], started_ns: int) -> None:
+    """vLLM has read the files by now. Whatever has changed since its start may differ from what it
+    read. Call this after taking the stamps, which reveal any later change."""
+    if any(file.changed_ns > started_ns for file in files):
+        raise Unkeyable(f"files in {folder} are newer than the engine's start")
+    for file in files:
+        if moved := find_redirection(Path(file.path), started_ns):
+            raise Unkeyable(f"{moved} was replaced after the engine's start")
+    # vLLM prefers safetensors, so it may have read some that have been deleted since.
+    has_safetensors = any(file.path.endswith(".safetensors") for file in files)
+    if not has_safetensors and folder.stat().st_mtime_ns > started_ns:
+        raise Unkeyable(f"{folder} has changed since the engine's start")
+
+
+def _snapshot(model: "ModelConfig", config: "VllmConfig") -> Path:
     """The hub's folder for the revision that was loaded."""
-    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
+    if commit := getattr(model.revision, "resolved", None):  # Newer versions load by commit.
+        return _cached_folder(model.model, config.load_config.download_dir, commit)
+    # Older versions load by the name of a branch, which any other download may have moved since.
+    folder = _cached_folder(model.model, config.load_config.download_dir, model.revision)
+    if commit := getattr(model.hf_config, "_commit_hash", None):
+        has_moved = commit != folder.name
+    else:
+        branch = folder.parent.parent / "refs" / (model.revision or "main")
+        was_written = branch.exists() and branch.stat().st_ctime_ns > _started_ns(config)
+        has_moved = was_written and len(os.listdir(folder.parent)) > 1
+    if has_moved:
+        raise Unkeyable(f"{model.model} got another revision while the engine started")
+    return folder
+
+
+def _cached_folder(repository: str, download_dir: str | None, revision: str | None) -> Path:
     names = ("model.safetensors", "model.safetensors.index.json", "config.json", "params.json")
     with suppress(ValueError):  # Not the name of a repository.
         for name in () if vllm.envs.VLLM_USE_MODELSCOPE else names:
-            found = try_to_load_from_cache(model.model, name, download_dir, revision)
+            found = try_to_load_from_cache(repository, name, download_dir, revision)
             if isinstance(found, str):
                 return Path(found).parent
-    raise Unkeyable(f"UCM cannot find the weight files of {model.model}")
+    raise Unkeyable(f"UCM cannot find the weight files of {repository}")
 
 
 def _weight_files(folder: Path, loader: str) -> list[Path]:

@@ -67,7 +67,9 @@ class KeyManager:
         if not (weights := self.weights.name()):
             return
         config, layout = self._config, self._layout
-        described = describe_engine(config, layout.groups, layout.chunk, self._namespace)
+        described = describe_engine(
+            config, layout.groups, layout.chunk, self._namespace, self.weights.variables
+        )
         engine = (described, config, bool(layout.states))
         root = hashing.root_of(canonical(essential := essence(*engine)), weights)
         others = dict.fromkeys(
@@ -81,6 +83,13 @@ class KeyManager:
             model = label(str(config.model_config.served_model_name))
             fields = list_fields(essential, weights, layout.groups)
             self.generation = Generation(roots, model, fields)
+
+    def resume_after_idling(self) -> None:
+        """A request has arrived at an engine without any. A trainer may have written to the weights
+        meanwhile, through shared memory. It has to reset a prefix cache, which UCM would see, but
+        without one it need not tell vLLM anything."""
+        if self.weights.are_exposed and not self._config.cache_config.enable_prefix_caching:
+            self.weights.doubt()
 
     def start_afresh(self) -> None:
         """Take keys that no chunk has. Other engines keep theirs, so nothing is deleted."""

@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from ucm.connector import compat
+from ucm.connector.keys.variables import keyed_variables
 
 if TYPE_CHECKING:
     from vllm.distributed.eplb.eplb_state import EplbModelState
@@ -24,11 +25,18 @@ class Survey(TypedDict):
     experts: list[tuple[str, str]]
     hidden: bool  # Whether some of its weights cannot be read back.
     elsewhere: bool  # Whether the model loads weights from outside the top of its folder.
+    variables: dict[str, str]  # Those of its environment that decide KV bytes.
 
 
 def unknown_weights() -> Survey:
     """A survey that equals no other."""
-    return Survey(digest=secrets.token_hex(16), experts=[], hidden=False, elsewhere=False)
+    return Survey(
+        digest=secrets.token_hex(16),
+        experts=[],
+        hidden=False,
+        elsewhere=False,
+        variables=keyed_variables(),
+    )
 
 
 def survey_weights(worker: "WorkerBase") -> Survey:
@@ -56,6 +64,7 @@ def survey_weights(worker: "WorkerBase") -> Survey:
                 or any("/" in p for p in getattr(model, "allow_patterns_overrides", None) or ())
                 for model in models
             ),
+            variables=keyed_variables(),
         )
     except Exception:  # noqa: BLE001 - An exception here would end the engine.
         return unknown_weights()

@@ -26,10 +26,13 @@ class Weights:
 
     def __init__(self, config: "VllmConfig", settings: Settings, engine: Engine) -> None:
         self._engine = engine
-        self._shares_experts = _shares_experts(config)
-        self._misses_calls = self._shares_experts and _ranks_are_called_apart(config)
+        self.shares_experts = _shares_experts(config)
+        self._misses_calls = self.shares_experts and _ranks_are_called_apart(config)
         self._first = self._live = self._survey()
         self._doubted = self._called = False
+        self.variables = self._first.variables
+        # Whether code of the engine's user has run in the workers, and may have kept the weights.
+        self.are_exposed = bool(getattr(config.parallel_config, "worker_extension_cls", ""))
         # A rank that joins a running engine gets the others' weights, which may have been updated.
         joins = getattr(vllm.envs, "VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", False)
         self._epoch = secrets.token_hex(16) if joins else ""
@@ -53,6 +56,7 @@ class Weights:
         `called`, the workers ran code that the engine's user chose."""
         self._doubted = True
         self._called |= called
+        self.are_exposed |= called
 
     def begin_epoch(self) -> None:
         self._epoch = secrets.token_hex(16)
@@ -63,7 +67,7 @@ class Weights:
             return False
         before, self._live = self._live, self._survey()
         seen = self._live.differs_from(before)
-        if self._shares_experts:
+        if self.shares_experts:
             # The ranks doubt at different times, so they cannot compare their checksums.
             unseen = seen or self._called or self._misses_calls
         else:
@@ -90,6 +94,7 @@ class _LiveWeights:
     def __init__(self, surveys: list[Survey]) -> None:
         self.hidden = any(survey["hidden"] for survey in surveys)
         self.elsewhere = any(survey["elsewhere"] for survey in surveys)
+        self.variables = _merge_variables([survey["variables"] for survey in surveys])
         self._by_worker = [survey["digest"] for survey in surveys]
         self._experts: dict[str, set[str]] = {}  # One digest each, unless its replicas differ.
         for survey in surveys:
@@ -108,6 +113,13 @@ class _LiveWeights:
             return self._by_worker
         experts = sorted((name, sorted(digests)) for name, digests in self._experts.items())
         return [*self._by_worker, xxhash.xxh3_128_hexdigest(repr(experts).encode())]
+
+
+def _merge_variables(by_worker: list[dict[str, str]]) -> dict[str, str]:
+    """Hosts may differ in a variable. It then gets all their values, with "" for unset."""
+    names = {name for variables in by_worker for name in variables}
+    values = {name: {variables.get(name, "") for variables in by_worker} for name in names}
+    return {name: " | ".join(sorted(each)) for name, each in values.items()}
 
 
 def _shares_experts(config: "VllmConfig") -> bool:

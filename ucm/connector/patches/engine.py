@@ -8,13 +8,24 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.core_client import InprocClient
 
 from ucm.connector import compat
+from ucm.connector.patches import in_process
 from ucm.connector.patches.wrapping import after, around, before
 
 T = TypeVar("T")
 
 RPC_SECONDS = 300.0  # What vLLM allows a step.
+# vLLM calls these methods of its workers by the same way as a weight update. They change no weight.
+READ_ONLY_CALLS = (
+    "compute_weight_checksums",
+    "flush_aux_output",
+    "get_model_inspection",
+    "has_incomplete_weight_update",
+    "release_late_interaction_query_cache",
+    "synchronize_device",
+)
 
 
 class Engine:
@@ -25,6 +36,7 @@ class Engine:
         self.logs_stats: bool = getattr(core, "collect_stats", getattr(core, "log_stats", True))
         self.patches: list[str] = []  # For the start-up line.
         self.is_pausing = False
+        self.is_in_users_process = compat.calling(InprocClient) is not None
 
     @classmethod
     def find(cls, connector: Any) -> "Engine | None":
@@ -68,8 +80,26 @@ class Engine:
 
     def before_worker_calls(self, callback: Callable[[], None]) -> None:
         """Every version: weight updates, `reload_weights` and `apply_model` all go this way."""
-        before(self._core, "collective_rpc", ("method",), lambda _: callback())
+
+        def unless_read_only(method: object) -> None:
+            if method not in READ_ONLY_CALLS:
+                callback()
+
+        before(self._core, "collective_rpc", ("method",), unless_read_only)
         self.patches.append("weight updates")
+
+    def keep_apart_from_other_engines(self) -> None:
+        """For a worker that shares the process of the engine's user."""
+        executor = self._core.model_executor
+        if not (self.is_in_users_process and hasattr(executor, "driver_worker")):
+            return
+        if not has_kv_transfer_group():  # Another connector of this engine has seen to it.
+            return
+        instance = self._core.vllm_config.instance_id
+        # The worker's connector may belong to an earlier engine, with a connector other than UCM.
+        members = _family(get_kv_transfer_group())
+        if any(getattr(member, "instance_id", None) == instance for member in members):
+            in_process.keep_worker_connector_apart(executor)
 
     def around_sleep(self, settle: Callable[[], None], restore: Callable[[], None]) -> None:
         """Up to 0.32: sleep unmaps the KV cache, and at level 2 discards the weights."""
@@ -119,4 +149,6 @@ def _family(connector: Any) -> list[Any]:
 def _call_connector(_: object, index: int, method: str, args: tuple[object, ...]) -> Any:
     if not has_kv_transfer_group():
         return None
-    return getattr(_family(get_kv_transfer_group())[index], method)(*args)
+    members = _family(get_kv_transfer_group())
+    call = getattr(members[index], method, None) if index < len(members) else None
+    return call(*args) if call else None  # None is for an earlier engine's connector.

@@ -1,4 +1,4 @@
-"""Wraps a method of one object, never of a class, so that no other engine is touched."""
+"""Wraps a method of one object, and not of its class, so that no other engine is touched."""
 
 import functools
 import inspect

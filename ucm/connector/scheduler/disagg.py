@@ -12,6 +12,7 @@ from ucm.monitor import Monitor
 
 _NAME = re.compile(r"ucm_[0-9a-f]{8}")
 _PROMISE = re.compile(r"([0-9a-f]{8}):([0-9]{1,9})")  # The start of the keys' root, and the tokens.
+_UCM_ALONE = "ucm_alone"  # Says that the prefiller has no other connector.
 MAX_ENTRIES = 64  # Of a request's kv_transfer_params, that are searched for promises.
 
 
@@ -24,18 +25,22 @@ class Handover:
         self._monitor = monitor
         self._name = f"ucm_{secrets.token_hex(4)}"  # MultiConnector dies of two equal names.
 
-    def promise(self, root: bytes, tokens: int) -> dict[str, str] | None:
+    def promise(self, root: bytes, tokens: int) -> dict[str, object] | None:
         """For a prefiller's reply. As text, because some routers turn numbers into floats."""
         if not (self.publishes and self.possible):
             return None
-        return {self._name: f"{root[:4].hex()}:{tokens}"}
+        params: dict[str, object] = {self._name: f"{root[:4].hex()}:{tokens}"}
+        if not self._has_others:  # Another may give this key too, and MultiConnector would raise.
+            # With this, vLLM adds the prefiller's cached tokens, and the decoder reports those.
+            params |= {"do_remote_prefill": True, _UCM_ALONE: True}
+        return params
 
     def is_pulled(self, params: object) -> bool:
         """Whether another connector, such as NIXL's, is about to fetch the prompt's KV. A lookup
         would hold that up."""
-        return (
-            self._has_others and isinstance(params, dict) and bool(params.get("do_remote_prefill"))
-        )
+        if not (self._has_others and isinstance(params, dict)):
+            return False
+        return bool(params.get("do_remote_prefill")) and not params.get(_UCM_ALONE)
 
     def promised(self, root: bytes, params: object) -> int:
         """The tokens that a prefiller is publishing for this request."""

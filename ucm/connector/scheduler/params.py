@@ -27,6 +27,11 @@ def read_params(given: object, monitor: Monitor) -> RequestParams:
         # Some routers turn whole numbers into floats.
         if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0:
             params[name] = int(min(value, UNLIMITED))
+        elif value is not None and name == "max_offload_tokens":
+            params[name] = 0  # Whoever sets it wants less stored, and may have meant nothing.
+            monitor.note(
+                "bad_params", f"stores nothing of a request: its {name} is no number from 0 up"
+            )
         elif value is not None:
             kind = "neither true nor false" if name == "explain" else "no number from 0 up"
             monitor.note("bad_params", f"ignores a request's {name}: it is {kind}")

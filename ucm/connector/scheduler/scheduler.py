@@ -80,6 +80,8 @@ class Scheduler:
     def arrive(self, request: "Request") -> RequestState:
         self._quiet_until = 0.0
         if not (state := self.states.get(request.request_id)):
+            if not self.states:
+                self.keys.resume_after_idling()
             params = read_params(request.kv_transfer_params, self.monitor)
             state = RequestState(request, params, self.keys.extra_keys.read(request), self.census)
             self.states[request.request_id] = state
@@ -228,6 +230,13 @@ class Scheduler:
 
     # Events between steps.
 
+    def before_worker_calls(self) -> None:
+        """The workers are about to run code that the engine's user chose."""
+        self.keys.weights.doubt(called=True)
+        if self.keys.weights.shares_experts:
+            # Any such call counts as a change, and wrong chunks must not wait for the next step.
+            self._forget_keys()
+
     def settle(self) -> None:
         """End the transfers without steps, and give vLLM all its blocks back."""
         self.keys.weights.doubt()
@@ -332,10 +341,13 @@ class Scheduler:
             self.timers.set(state, max(steps, 0))
 
     def _check_weights(self) -> None:
-        if not self.keys.changed():
-            return
+        if self.keys.changed():
+            self._forget_keys()
+
+    def _forget_keys(self) -> None:
         if self.auditor:
             self.auditor.abandon()
+        self.saves.weights_changed()
         for state in self.states.values():
             self.loads.release(state)
             self.planner.drop(state)

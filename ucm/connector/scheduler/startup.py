@@ -28,6 +28,7 @@ from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.save.block_refs import BlockRefs
 from ucm.connector.scheduler.save.manager import SaveManager, SaveOptions
 from ucm.connector.scheduler.save.planner import SavePlanner
+from ucm.connector.scheduler.save.recent import RecentSaves
 from ucm.connector.scheduler.save.timers import SaveTimers
 from ucm.connector.scheduler.scheduler import Scheduler
 from ucm.connector.scheduler.sizing.recorder import Recorder, TraceFile
@@ -119,7 +120,7 @@ class Startup:
 
     def _lay_out(self, ranks: list[RankLayout], manager: "KVCacheManager") -> ChunkLayout:
         if len(ranks) != self._ranks:
-            reason = "this model runner does not hand its KV cache to a connector"
+            reason = "this model runner does not hand its KV cache to UCM"
             raise Unsupported(next(iter(self._engine.on_connectors("why_declined")), reason))
         groups, rules = merge(ranks), []
         singles = manager.coordinator.single_type_managers
@@ -178,7 +179,10 @@ class Startup:
         load_options = LoadOptions(settings.load_timeout, streams, drafts, donors, auditor)
         loads = LoadManager(layout, keys, link, jobs, speeds, chooser, tally, load_options, monitor)
 
-        save_options = SaveOptions(labels, handover.publishes, events.add if events else None)
+        recent = RecentSaves() if self._weights.shares_experts else None
+        save_options = SaveOptions(
+            labels, handover.publishes, events.add if events else None, recent
+        )
         saves = SaveManager(layout, link, jobs, refs, keys.extra_keys, save_options, monitor)
 
         on_computed = auditor.computed if auditor else None

@@ -124,7 +124,8 @@ class LoadManager:
                 looking.expire()
             return None
         request = state.request
-        shared = self._shared_prefixes.find(request.request_id, lookup.question.chain, lookup.ends)
+        ends = [end for end in lookup.ends if end <= state.params.max_offload_tokens]
+        shared = self._shared_prefixes.find(request.request_id, lookup.question.chain, ends)
         if shared > lookup.hit.end:
             compat.extend_shared_prefix(request, shared)
         return self._answer(state, lookup, computed)

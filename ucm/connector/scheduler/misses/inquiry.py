@@ -32,6 +32,7 @@ class Miss(NamedTuple):
     tokens: Sequence[int]
     num_tokens: int  # Of the prompt.
     keyable: int  # Those of them that have keys.
+    storable: int  # Those of them that the store may remember. The others it only looks up.
     hit_end: int
     lacking: Iterator[Span]  # The chunks that its lookup did not find, for the first part.
 
@@ -72,24 +73,31 @@ class Inquiry:
         return any(part.call.relayed for part in self._parts)
 
     def send(self, connection: Caller) -> None:
-        chain, tokens, _, end, hit_end, not_found = self._miss
+        chain, tokens, _, end, storable, hit_end, not_found = self._miss
         start, stop = self._next, min(self._next + PART_TOKENS, end + 1)
         lacking = [span for span in not_found if span.stop > hit_end][:MAX_RECALLED]
         wanted = self._wanted(max(start - 1, hit_end), stop - 1)[:MAX_RECALLED]
         ends = list(range(start or STRIDE, stop, STRIDE))
-        marks = [SEEN | (WENT_ON if at + STRIDE <= end else ENDED) for at in ends]
+        marks = [_mark(at, storable) for at in ends]
         digests = [link[:DIGEST_BYTES] for link in chain.links(ends)]
         if stop > end:  # The whole prompt has a digest of its own, from the link's other end.
             digests += [link[-DIGEST_BYTES:] for link in chain.links([end])]
+            marks.append(SEEN if end <= storable else 0)
         text = tokens[start : min(stop + passages.PASSAGE - 1, end)]
         sampled = passages.sample(text, start, chain.seed)
         sampled = {digest: at for digest, at in sampled.items() if digest not in self._sampled}
         self._sampled.update(sampled)
         digests += sampled
-        marks += [SEEN] * (len(digests) - len(marks))
-        keys = [list(map(chain.key, spans)) for spans in (lacking, wanted)]
-        call = connection.ask(messages.Recall(keys[0], keys[1], b"".join(digests), bytes(marks)))
-        self._parts.append(_Part(call, lacking, wanted, ends, list(sampled.values())))
+        marks += [SEEN if at + passages.PASSAGE <= storable else 0 for at in sampled.values()]
+        private = [span for span in wanted if span.stop > storable]
+        wanted = [span for span in wanted if span.stop <= storable]
+        looked_up = list(map(chain.key, (lacking + private)[:MAX_RECALLED]))
+        private = private[: len(looked_up) - len(lacking)]
+        remembered = list(map(chain.key, wanted))
+        call = connection.ask(
+            messages.Recall(looked_up, remembered, b"".join(digests), bytes(marks))
+        )
+        self._parts.append(_Part(call, lacking, private + wanted, ends, list(sampled.values())))
         self._next = end + 1 if call.error else stop
 
     def conclude(self) -> Verdict | None:
@@ -120,3 +128,10 @@ class Inquiry:
         if after < reach <= until:
             return layout.spans(reach, after=after)
         return layout.spans(min(until, reach) // layout.chunk * layout.chunk, layout.full, after)
+
+
+def _mark(end: int, storable: int) -> int:
+    """What the store is to remember of the prefix that ends there. 0 is nothing."""
+    if end > storable:
+        return 0
+    return SEEN | (WENT_ON if end + STRIDE <= storable else ENDED)

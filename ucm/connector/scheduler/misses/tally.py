@@ -149,16 +149,19 @@ class Tally:
         if keyable <= hit_end:
             return
         lacking = lookup.lacking() if lookup and needs_cause else iter(())
-        miss = Miss(chain, request.all_token_ids, request.num_tokens, keyable, hit_end, lacking)
+        storable = min(keyable, state.params.max_offload_tokens)
+        tokens = request.all_token_ids
+        miss = Miss(chain, tokens, request.num_tokens, keyable, storable, hit_end, lacking)
         inquiry = Inquiry(self._layout, miss)
-        self.explainer.add(inquiry, partial(self._hear, told) if needs_cause else None)
+        self.explainer.add(inquiry, partial(self._hear, told, storable) if needs_cause else None)
         if told and needs_cause:
             self._inquiries[state] = inquiry
 
-    def _hear(self, told: Explanation | None, verdict: Verdict) -> None:
+    def _hear(self, told: Explanation | None, storable: int, verdict: Verdict) -> None:
         for cause, tokens in verdict.tokens.items():
             self._monitor.count(f"absent_tokens {cause.value}", tokens)
-        if verdict.diverged_at is not None and (connection := self._link.ready):
+        connection = self._link.ready
+        if connection and verdict.diverged_at is not None and verdict.diverged_at < storable:
             cost = (verdict.tokens[Cause.CHANGED_PREFIX], verdict.repeated_tokens)
             divergence = Divergence(self._model, verdict.diverged_at, 1, *cost)
             connection.tell(messages.Diverged(divergence))

@@ -13,6 +13,7 @@ from ucm.connector.metadata import Move, Save
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
 from ucm.connector.scheduler.save.pins import Pins
+from ucm.connector.scheduler.save.recent import RecentSaves
 from ucm.connector.scheduler.save.turns import describe_turn
 from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.store_link import StoreLink
@@ -20,7 +21,7 @@ from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
 from ucm.store.catalog import salt_label
 from ucm.store.generations.record import name_of
-from ucm.store.messages import Session
+from ucm.store.messages import Ping, Session
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 
 MAX_SAVES = 1024  # Queued and under way.
@@ -28,12 +29,14 @@ MAX_PIECES = 2048  # Chunks in one reservation.
 PATIENCE_SECONDS = 2.0  # A save waits this long for room in the pool, if vLLM has blocks to spare.
 RETRY_SECONDS = 0.005  # Between two tries for that room.
 HURRY_SECONDS = 0.005  # A prefiller's step waits this long after asking for slots.
+RECEIPT_SECONDS = 0.1  # For the store to show that it has the last commit.
 
 
 class SaveOptions(NamedTuple):
     labels: dict[str, str]  # For each chunk's header.
     urgent: bool  # This engine is a prefiller, so a decoder waits for its saves.
     on_retired: Callable[[RequestState], None] | None  # Told of a request after its last save.
+    recent: RecentSaves | None  # Only where other ranks hold some of the weights.
 
 
 @dataclass(eq=False)
@@ -60,6 +63,8 @@ class Filling:
     pieces: Pieces
     size: int  # Bytes.
     began: float
+    keys: list[bytes]
+    is_doubted: bool = False  # The weights that computed it may not be those of its keys.
 
 
 class SaveManager:
@@ -75,13 +80,14 @@ class SaveManager:
     ) -> None:
         self._layout, self._link, self._jobs = layout, link, jobs
         self._block_refs, self._extra_keys, self._monitor = block_refs, extra_keys, monitor
-        self._labels, self._urgent, self._on_retired = options
+        self._labels, self._urgent, self._on_retired, self._recent = options
         self.pins = Pins(layout)
         self.crowded = False  # vLLM needs its blocks, so no save may wait for room.
         self._queue: list[QueuedSave] = []
         self._filling: dict[Filling, None] = {}
         self._finishing: list[RequestState] = []
         self._reserved_at = 0.0  # When slots were last asked for.
+        self._has_committed = False  # Since the store last showed that it has every commit.
 
     def add(self, state: RequestState, pieces: Pieces) -> None:
         """Takes over the references on the pieces' blocks."""
@@ -116,8 +122,30 @@ class SaveManager:
     def busy(self) -> bool:
         return bool(self._queue or self._filling or self._finishing)
 
+    def owes_store(self) -> bool:
+        """Whether a chunk would be lost if the process ended now."""
+        if self.busy():
+            return True
+        if self._has_committed and (connection := self._link.ready):
+            # A thread sends the messages. They arrive in order, so an answer vouches for them all.
+            connection.poll_until(connection.ask(Ping()), runtime.now() + RECEIPT_SECONDS)
+        self._has_committed = False
+        return False
+
+    def weights_changed(self) -> None:
+        """Other ranks may have had the new weights for a while, so recent saves may be wrong."""
+        if not self._recent:
+            return
+        self._abandon(None)
+        for filling in self._filling:
+            filling.is_doubted = True
+        self._recent.take_back()
+        self.advance()
+
     def advance(self) -> None:
         """Go on as far as the store's replies allow."""
+        if self._recent and self._recent.has_unsent and self._link.ready:
+            self._recent.send(self._link.ready)
         if not (self._queue or self._finishing):
             return
         waiting: set[RequestState] = set()
@@ -214,12 +242,14 @@ class SaveManager:
     ) -> None:
         """Have the workers copy those of the save's first chunks that the store lacks."""
         moves = []
+        keys = []
         stored: Pieces = {}
         copied: Pieces = {}
-        for span, offset in zip(list(save.pieces), offsets, strict=False):
+        for span, new, offset in zip(list(save.pieces), save.new, offsets, strict=False):
             blocks = save.pieces.pop(span)
             (stored if offset == STORED else copied)[span] = blocks
             if offset != STORED:
+                keys.append(new.key)
                 rows = self._layout.rows(span)
                 moves.append(Move(span.group, offset, rows, 0, rows, [b.block_id for b in blocks]))
         del save.new[: len(offsets)]
@@ -228,7 +258,7 @@ class SaveManager:
         if not moves:
             return connection.release(reservation)
         size = sum(map(self._layout.length, copied))
-        filling = Filling(save.state, connection, reservation, copied, size, runtime.now())
+        filling = Filling(save.state, connection, reservation, copied, size, runtime.now(), keys)
         self._filling[filling] = None
         self._jobs.add(Save(moves), partial(self._filled, filling))
 
@@ -236,8 +266,13 @@ class SaveManager:
         """A chunk counts only when every rank has written its share."""
         del self._filling[filling]
         self._block_refs.remove(filling.pieces)
-        if job.good:
+        if filling.is_doubted:
+            filling.connection.release(filling.reservation)
+        elif job.good:
             filling.connection.commit(filling.reservation)
+            self._has_committed = True
+            if self._recent:
+                self._recent.add(filling.keys)
             self._monitor.moved("memory", "write", filling.size, runtime.now() - filling.began)
         else:
             filling.connection.release(filling.reservation)
@@ -260,7 +295,7 @@ class SaveManager:
         if self._on_retired:
             self._on_retired(state)
 
-    def _abandon(self, reason: str) -> None:
+    def _abandon(self, reason: str | None) -> None:
         """Drop all that the workers have not been given."""
         for save in list(self._queue):
             if self._link.connection and save.reservation:

@@ -103,7 +103,7 @@ class Recorder:
 
     def _id(self, state: RequestState, stop: int) -> int:
         """Of the prefix that ends there. 53 bits, which any reader of JSON keeps exactly."""
-        keyable = min(state.request.num_tokens, state.extra_keys.result().limit)
+        keyable = min(state.request.num_tokens, state.save_limit(self._layout.lookahead))
         if not state.chain or stop + self._layout.lookahead > keyable:
             return secrets.randbits(53)
         key = state.chain.key(Span(0, stop, stop))

@@ -12,6 +12,7 @@ log = logging.getLogger("vllm.ucm")
 # Where one of these fields differs, no comparison can show that two generations have the same KV: a
 # light fine-tune could pass for rounding, and the others keep chunks apart on purpose or by shape.
 FIXED = {"weights", "quantization", "namespace", "chunk_tokens", "lookahead", "cache_shapes"}
+FIXED_GROUPS = ("variables.", "replaced_models.")  # The same holds for all fields under these.
 # An upgrade changes these, and adds or drops other fields. If any other has a new value, its effect
 # could pass for rounding too, so then chunks must be equal to the bit.
 UPGRADED = {"vllm", "cache_encoding", "layer_names"}
@@ -49,7 +50,10 @@ class EarlierGeneration:
         if not named:
             return self._refuse("its store has no record of it for this model; see `ucm ls`")
         differences = set(own.differences(named))
-        if fixed := sorted(differences & FIXED):
+        fixed = sorted(
+            name for name in differences if name in FIXED or name.startswith(FIXED_GROUPS)
+        )
+        if fixed:
             return self._refuse(f"it differs in {', '.join(fixed)}")
         self.may_round = differences & own.fields.keys() & named.fields.keys() <= UPGRADED
         roots = [root for root in named.roots if root not in own.roots]

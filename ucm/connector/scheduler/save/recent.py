@@ -1,0 +1,42 @@
+"""What a data-parallel rank has saved lately, so that it can take that back.
+
+Such a rank computes with experts that other ranks hold. An update of the weights may reach those
+ranks first, and until it has reached this one, what it saves does not belong under its keys.
+"""
+
+from collections import deque
+
+from ucm import runtime
+from ucm.store import messages
+from ucm.store.calls import Caller
+from ucm.store.protocol import MAX_KEYS
+
+SKEW_SECONDS = 600.0  # The longest time that an update is taken to need from rank to rank.
+
+
+class RecentSaves:
+    def __init__(self) -> None:
+        self._saved: deque[tuple[float, list[bytes]]] = deque()  # Oldest first.
+        self._wrong: list[bytes] = []  # Keys that the store has not been told of.
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._wrong)
+
+    def add(self, keys: list[bytes]) -> None:
+        self._forget_old()
+        self._saved.append((runtime.now(), keys))
+
+    def take_back(self) -> None:
+        self._forget_old()
+        while self._saved:
+            self._wrong += self._saved.pop()[1]
+
+    def send(self, connection: Caller) -> None:
+        while self._wrong and not connection.silent:
+            connection.ask(messages.Condemn(self._wrong[-MAX_KEYS:]))
+            del self._wrong[-MAX_KEYS:]
+
+    def _forget_old(self) -> None:
+        while self._saved and runtime.now() - self._saved[0][0] > SKEW_SECONDS:
+            self._saved.popleft()
