@@ -16,31 +16,6 @@ constexpr int64_t kBytesPerPiece = 1 << 20;
 // So many runs go through one plane before the next, as their bytes lie in a chunk.
 constexpr int64_t kRunsPerTile = 16;
 
-// Returns the number of bytes that the batch moves.
-int64_t check(const Batch& batch) {
-  using Wide = __int128;  // No product of two fields can overflow it.
-  Wide row_end = 0, row_bytes = 0, bytes = 0;
-  for (int64_t p = 0; p < batch.num_planes; ++p) {
-    const Plane& plane = batch.planes[p];
-    if (plane.width < 1 || plane.column < 0) throw std::out_of_range("a plane has no extent");
-    row_end = std::max(row_end, Wide{plane.column} + plane.width);
-    row_bytes += plane.width;
-  }
-  for (int64_t r = 0; r < batch.num_runs; ++r) {
-    const Run& run = batch.runs[r];
-    if (run.block < 0 || run.block >= batch.blocks || run.row < 0 || run.count < 1 ||
-        Wide{run.row} + run.count > batch.block_rows) {
-      throw std::out_of_range("a run lies outside the cache");
-    }
-    if (run.offset < 0 || run.position < 0 || Wide{run.position} + run.count > run.chunk_rows ||
-        run.offset + row_end * run.chunk_rows > batch.buffer_size) {
-      throw std::out_of_range("a run lies outside the buffer");
-    }
-    bytes += row_bytes * run.count;
-  }
-  return static_cast<int64_t>(bytes);
-}
-
 // Holds each copy back by one, so that it knows what to prefetch.
 class Copier {
  public:
@@ -119,6 +94,30 @@ void move_some(const Batch& batch, const std::vector<Bundle>& bundles, Copier& c
 }
 
 }  // namespace
+
+int64_t check(const Batch& batch) {
+  using Wide = __int128;  // No product of two fields can overflow it.
+  Wide row_end = 0, row_bytes = 0, bytes = 0;
+  for (int64_t p = 0; p < batch.num_planes; ++p) {
+    const Plane& plane = batch.planes[p];
+    if (plane.width < 1 || plane.column < 0) throw std::out_of_range("a plane has no extent");
+    row_end = std::max(row_end, Wide{plane.column} + plane.width);
+    row_bytes += plane.width;
+  }
+  for (int64_t r = 0; r < batch.num_runs; ++r) {
+    const Run& run = batch.runs[r];
+    if (run.block < 0 || run.block >= batch.blocks || run.row < 0 || run.count < 1 ||
+        Wide{run.row} + run.count > batch.block_rows) {
+      throw std::out_of_range("a run lies outside the cache");
+    }
+    if (run.offset < 0 || run.position < 0 || Wide{run.position} + run.count > run.chunk_rows ||
+        run.offset + row_end * run.chunk_rows > batch.buffer_size) {
+      throw std::out_of_range("a run lies outside the buffer");
+    }
+    bytes += row_bytes * run.count;
+  }
+  return static_cast<int64_t>(bytes);
+}
 
 void move(const Batch& batch, bool to_cache, Copy copy, int threads) {
   const int64_t bytes = check(batch);

@@ -1,19 +1,12 @@
-// Gather and scatter on the CPU. ucm/kernels/layout.py defines planes and runs.
+// Gather and scatter on the CPU.
 #pragma once
 
 #include <cstdint>
 
 #include "copy.h"
+#include "layout.h"
 
 namespace ucm {
-
-struct Plane {
-  int64_t address, block_stride, row_stride, width, column;
-};
-
-struct Run {
-  int64_t block, row, count, offset, chunk_rows, position;
-};
 
 struct Batch {
   const Plane* planes;
@@ -24,6 +17,10 @@ struct Batch {
   char* buffer;
   int64_t buffer_size;
 };
+
+// Returns the number of bytes that the batch moves. Throws std::out_of_range if a run leaves the
+// cache or the buffer.
+int64_t check(const Batch& batch);
 
 // Throws std::out_of_range, before any byte is written, if a run leaves the cache or the buffer.
 void move(const Batch& batch, bool to_cache, Copy copy, int threads);

@@ -38,3 +38,10 @@ def unbind() -> None:
     """Let this thread run on any core. vLLM's CPU engine binds the one that started it to one."""
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
+
+
+def finished(result: T) -> Future[T]:
+    """For work that needed no thread."""
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future

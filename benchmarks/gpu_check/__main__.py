@@ -1,11 +1,11 @@
-"""Checks and races every path. The JSON is written anew after each part, so that a run which is cut
-short leaves what it has found."""
+"""Checks and races every way to move bytes. The JSON is written anew after each part, so that a run
+which is cut short leaves what it has found."""
 
 import argparse
 import json
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +18,8 @@ from benchmarks.gpu_check.rig import Rig
 from ucm.bench.kernels import Case, Workload
 from ucm.bench.results import Results, say
 from ucm.kernels import host_memory
-from ucm.kernels.device import DeviceTransfers
-from ucm.kernels.layout import OFFSET
-from ucm.kernels.paths.path import Transfer
+from ucm.kernels.layout import OFFSET, Share
+from ucm.kernels.transfer import Job, Transfers
 
 DEFAULT = "UCM's choice"
 SYNCHRONOUS_SHARE = 4  # A quarter of a GiB is what PCIe 5 moves in the default 5 ms.
@@ -38,7 +37,7 @@ class Report:
         try:
             work()
             self.checks[name] = "ok"
-        except Exception as error:  # noqa: BLE001 - It is the finding, and other paths may work.
+        except Exception as error:  # noqa: BLE001 - It is the finding, and other ways may work.
             self.checks[name] = repr(error)
             traceback.print_exc()
         self._write()
@@ -55,40 +54,39 @@ def run_case(rig: Rig, report: Report, case: Case) -> None:
         if rig.is_card and registration.registered < len(registration.pool):
             raise RuntimeError("the driver refused to register the pool")
         workload = Workload(case, registration.pool, rig.device)
-        transfers = DeviceTransfers(rig.kernel, rig.streams)
-        transfers.use(registration)
-        transfers.warm_up(workload.layout, workload.pool)
-        report.checks |= {f"At start-up: {name}": why for name, why in transfers.refused.items()}
-        link = transfers.measure_link(workload.pool) / 1e9
-        report.results.notes.append(f"{case.title}: the trial at start-up finds {link:.3g} GB/s")
-        _check_and_race(rig, report, workload, transfers)
+        default = rig.default()
+        ways = {DEFAULT: default} | rig.candidates()
+        for transfers in ways.values():
+            transfers.start([workload.layout], registration)
+        report.checks |= {f"At start-up: {name}": why for name, why in default.refused.items()}
+        link = default.measure_link(workload.pool) / 1e9
+        report.results.notes.append(
+            f"{case.title}: {DEFAULT} is {default.name}, and its trial finds {link:.3g} GB/s"
+        )
+        _race(rig, report.results, workload, _right_ways(rig, report, workload, ways))
 
 
-def _check_and_race(
-    rig: Rig, report: Report, workload: Workload, transfers: DeviceTransfers
-) -> None:
-    layout, runs, pool, title = workload.layout, workload.runs, workload.pool, workload.case.title
-    paths, streams = rig.paths(workload), rig.streams
-    idle_stream, copy_stream = streams.create(), streams.create()
-
-    def move(name: str, saving: bool, follows_model: bool) -> None:
-        after = rig.mark() if follows_model else streams.record(idle_stream)
-        if name == DEFAULT:
-            (transfers.save if saving else transfers.load)(layout, runs, pool, after)
-        else:
-            paths[name].run(Transfer(layout, runs, pool, after, saving))
-
-    right = []
-    for name in [DEFAULT, *paths]:
-        save, load = (partial(move, name, saving, True) for saving in (True, False))
+def _right_ways(
+    rig: Rig, report: Report, workload: Workload, ways: Mapping[str, Transfers]
+) -> dict[str, Transfers]:
+    title = workload.case.title
+    check = partial(correctness.check_loads_before_a_graph, rig, workload, ways[DEFAULT])
+    report.attempt(f"{title}: loads before a replayed graph", check)
+    right = {}
+    for name, transfers in ways.items():
+        save = partial(_finish, transfers.save, workload)
+        load = partial(_finish, transfers.load, workload)
         check = partial(correctness.check_round_trip, rig, workload, save, load)
         if report.attempt(f"{title}: bytes by {name}", check):
-            right.append(name)
-    check = partial(correctness.check_loads_before_a_graph, rig, workload, transfers)
-    report.attempt(f"{title}: loads before a replayed graph", check)
+            right[name] = transfers
+    return right
 
-    host = host_memory.pinned_near(len(pool), rig.device)
-    device = streams.allocate(copy_stream, len(pool))
+
+def _race(rig: Rig, results: Results, workload: Workload, ways: Mapping[str, Transfers]) -> None:
+    streams, size, title = rig.streams, len(workload.pool), workload.case.title
+    idle_stream, copy_stream = streams.create(), streams.create()
+    host = host_memory.pinned_near(size, rig.device)
+    device = streams.allocate(copy_stream, size)
 
     def one_copy(saving: bool) -> None:
         streams.copy(copy_stream, *((host, device) if saving else (device, host)))
@@ -96,16 +94,25 @@ def _check_and_race(
 
     for saving, kind in ((False, "loads"), (True, "saves")):
         moves = {"one large copy": partial(one_copy, saving)}
-        moves |= {name: partial(move, name, saving, False) for name in right}
-        race(rig, report.results, f"{title}, {kind}", moves, len(pool))
-    few = runs[runs[:, OFFSET] < len(pool) // SYNCHRONOUS_SHARE]
-    time_stall(rig, report.results, title, partial(transfers.load_for_model, layout, few, pool))
+        for name, transfers in ways.items():
+            move = partial(_finish, transfers.save if saving else transfers.load, workload)
+            # Like the large copy, these do not wait for the model's queued steps.
+            moves[name] = partial(streams.call, idle_stream, move)
+        race(rig, results, f"{title}, {kind}", moves, size)
+    if DEFAULT in ways:
+        few = workload.runs[workload.runs[:, OFFSET] < size // SYNCHRONOUS_SHARE]
+        load = partial(ways[DEFAULT].load_for_model, [Share(workload.layout, few)], workload.pool)
+        time_stall(rig, results, title, load)
+
+
+def _finish(move: Callable[[Sequence[Share], torch.Tensor], Job], workload: Workload) -> None:
+    move(workload.shares, workload.pool).result()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path)
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny sizes")
+    parser.add_argument("--rehearse", action="store_true", help="with tiny sizes, also on a CPU")
     parser.add_argument("--quick", action="store_true", help="smaller sizes, and fewer samples")
     arguments = parser.parse_args()
     rig = Rig.rehearsal() if arguments.rehearse else Rig.card(arguments.quick)

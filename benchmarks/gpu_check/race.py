@@ -8,9 +8,10 @@ from functools import partial
 from benchmarks.gpu_check.neighbours import Model, hold_the_interpreter, repeating
 from benchmarks.gpu_check.rig import Rig
 from ucm.bench.results import Group, Results
+from ucm.kernels.transfer import Job
 
 TURNS_BESIDE_MODEL = 3  # In a row, so that they span many of the model's steps.
-ROUNDS_PER_PYTHON = 3  # Beside a busy Python thread, a path of many calls takes seconds.
+ROUNDS_PER_PYTHON = 3  # Beside a busy Python thread, a way of many calls takes seconds.
 
 
 def race(
@@ -21,6 +22,7 @@ def race(
     idle = results.group(f"{title}, idle", "GB/s")
     busy = results.group(f"{title}, beside products", "GB/s")
     steps = results.group(f"{title}, the model's step", "ms")
+    lost = results.group(f"{title}, model time lost for each GiB", "ms")
     python = results.group(f"{title}, beside Python", "GB/s")
 
     def turn(group: Group, name: str, times: int = 1) -> None:
@@ -29,28 +31,30 @@ def race(
             moves[name]()
         group.add(name, times * size / (time.perf_counter() - began) / 1e9)
 
-    def beside_model(name: str, work: Callable[[], object]) -> None:
-        steps.add(name, 1000 * statistics.mean(model.step_seconds(work)))
+    def beside_model(name: str, work: Callable[[], object]) -> list[float]:
+        seconds = model.step_seconds(work)
+        steps.add(name, 1000 * statistics.mean(seconds))
+        return seconds
 
     for move in moves.values():
         move()
     for number in range(rig.rounds):
         for name in moves:
             turn(idle, name)
-        beside_model("no transfer", partial(time.sleep, 0.1))
+        alone = statistics.mean(beside_model("no transfer", partial(time.sleep, 0.1)))
         for name in moves:
-            beside_model(name, partial(turn, busy, name, TURNS_BESIDE_MODEL))
+            seconds = beside_model(name, partial(turn, busy, name, TURNS_BESIDE_MODEL))
+            extra = sum(seconds) - alone * len(seconds)
+            lost.add(name, 1000 * extra / (TURNS_BESIDE_MODEL * size / (1 << 30)))
         if number % ROUNDS_PER_PYTHON == 0:
             with repeating(hold_the_interpreter):
                 for name in moves:
                     turn(python, name)
 
 
-def time_stall(
-    rig: Rig, results: Results, title: str, load: Callable[[], Callable[[], float]]
-) -> None:
+def time_stall(rig: Rig, results: Results, title: str, load: Callable[[], Job]) -> None:
     """What a synchronous load costs the model's thread and its stream, behind a queued step."""
-    model, streams = Model(rig), rig.streams
+    model = Model(rig)
     group = results.group(f"{title}, a synchronous load", "ms")
     for _ in range(rig.rounds):
         for _ in range(8):  # It lets the card's clocks rise.
@@ -58,9 +62,12 @@ def time_stall(
         for _ in range(8):  # About as long as a decode step.
             model.queue_step()
         before, began = rig.mark(), time.perf_counter()
-        end = load()
-        queued, after = time.perf_counter(), rig.mark()
-        group.add("the copy", 1000 * end())
-        streams.synchronize(after)
-        group.add("the model's stream waits", 1000 * streams.seconds(before, after))
-        group.add("the model's thread queues it", 1000 * (queued - began))
+        job = load()
+        group.add("the model's thread queues it", 1000 * (time.perf_counter() - began))
+        after = rig.mark()
+        rig.streams.synchronize(before)
+        began = time.perf_counter()
+        rig.streams.synchronize(after)
+        group.add("the model's stream waits", 1000 * (time.perf_counter() - began))
+        if seconds := job.result():
+            group.add("the copy", 1000 * seconds)

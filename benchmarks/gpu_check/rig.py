@@ -1,22 +1,18 @@
 """The device under test, or the CPU in its place for a rehearsal."""
 
-import ctypes
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
-from benchmarks.gpu_check.block_dma import BlockDma, has_adjacent_rows
-from ucm.bench.kernels import CASES, Case, Workload
-from ucm.kernels.device import BACKGROUND_SLOT_BYTES, MODEL_SLOT_BYTES
-from ucm.kernels.kernel import Kernel, best_kernel
-from ucm.kernels.layout import Table
-from ucm.kernels.paths.host_kernel import HostKernel
-from ucm.kernels.paths.path import Path
-from ucm.kernels.paths.staged import Staged
+from ucm.bench.kernels import CASES, Case
+from ucm.kernels import host_memory
+from ucm.kernels.device import MIB, MOST_SLOT_BYTES, DeviceTransfers, device_transfers
+from ucm.kernels.kernel import best_kernel, has_native_module
+from ucm.kernels.staging import StagedTransfers
 from ucm.kernels.streams import Event, Stream, Streams
+from ucm.kernels.transfer import Transfers
 
 T = TypeVar("T")
 
@@ -33,15 +29,8 @@ class RehearsalStreams(Streams):
     def call(self, stream: Stream, work: Callable[[], T]) -> T:
         return work()
 
-    def copy_batch(self, stream: Stream, targets: Table, sources: Table, sizes: Table) -> None:
-        for copy in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
-            ctypes.memmove(*copy)
-
-    def reaches(self, stream: Stream, host_address: int) -> bool:
+    def record(self, stream: Stream) -> bool:
         return True
-
-    def record(self, stream: Stream) -> float:
-        return time.perf_counter()
 
     def wait(self, stream: Stream, event: Event) -> None:
         pass
@@ -49,14 +38,10 @@ class RehearsalStreams(Streams):
     def synchronize(self, event: Event) -> None:
         pass
 
-    def seconds(self, earlier: Event, later: Event) -> float:
-        return float(later - earlier)
-
 
 @dataclass
 class Rig:
     streams: Streams
-    kernel: Kernel
     cases: list[Case]
     transfer_bytes: int
     registration_bytes: int
@@ -66,14 +51,17 @@ class Rig:
 
     @classmethod
     def card(cls, quick: bool) -> "Rig":
-        device = torch.device("cuda", 0)
         sizes = (512 << 20, 2 << 30, 4, 3) if quick else (1 << 30, 8 << 30, 4, 7)
-        return cls(Streams(device), best_kernel(device), CASES[3:], *sizes, 4096)
+        return cls(Streams(torch.device("cuda", 0)), CASES[3:], *sizes, 4096)
 
     @classmethod
     def rehearsal(cls) -> "Rig":
-        device, cases = torch.device("cpu"), [case._replace(layers=1) for case in CASES[4::2]]
-        return cls(RehearsalStreams(device), best_kernel(device), cases, 2 << 20, 8 << 20, 2, 1, 32)
+        """Tiny sizes, on a card if there is one. The tests' fake card counts as one."""
+        streams: Streams = RehearsalStreams(torch.device("cpu"))
+        if torch.cuda.is_available():
+            streams = Streams(torch.device("cuda", 0))
+        cases = [case._replace(layers=1) for case in CASES[4::2]]
+        return cls(streams, cases, 2 << 20, 8 << 20, 2, 1, 32)
 
     @property
     def device(self) -> torch.device:
@@ -90,14 +78,25 @@ class Rig:
     def mark(self) -> Event:
         return self.streams.record(self.streams.current())
 
-    def paths(self, workload: Workload) -> dict[str, Path]:
-        """Every candidate that could move this workload here."""
-        kernel, streams = self.kernel, self.streams
-        paths: list[Path] = [Staged(kernel, streams, BACKGROUND_SLOT_BYTES)]
-        batched: list[Path] = []
-        if streams.is_nvidia or not self.is_card:
-            sizes = (BACKGROUND_SLOT_BYTES, MODEL_SLOT_BYTES)
-            batched = [Staged(kernel, streams, size, batched=True) for size in sizes]
-            paths += [HostKernel(kernel, streams, programs) for programs in (8, 16, 32, 64)]
-            paths += [BlockDma(streams)] if has_adjacent_rows(workload.layout) else []
-        return {p.name: p for p in paths} | {f"{p.name}, batched": p for p in batched}
+    def default(self) -> DeviceTransfers:
+        return device_transfers(self.device) if self.is_card else DeviceTransfers(self.streams, {})
+
+    def candidates(self) -> dict[str, Transfers]:
+        """Other ways and settings than the default's, by name."""
+        staged = StagedTransfers(best_kernel(self.device), self.streams, MOST_SLOT_BYTES)
+        found: dict[str, Transfers] = {f"Python, with the {staged.name} kernel": staged}
+        if not (host_memory.is_nvidia(self.device) and has_native_module()):
+            return found
+        from ucm.kernels.native import EngineOptions, NativeTransfers
+
+        options = {
+            f"native, loads of {blocks} thread blocks": EngineOptions(16 * MIB, 2, blocks)
+            for blocks in (4, 8, 16, 64)
+        }
+        options |= {
+            f"native, staged in {size} MiB": EngineOptions(size * MIB, 2, load_blocks=0)
+            for size in (1, 4, 16)
+        }
+        for name, each in options.items():
+            found[name] = NativeTransfers(0, lambda: self.streams.current().cuda_stream, each)
+        return found

@@ -44,10 +44,13 @@ def test_a_synchronous_load_that_fails_ends_its_request_and_no_other(llama):
         (transfers,) = executor.collective_rpc(lambda _: get_kv_transfer_group()._worker._transfers)
 
         def fail(*_):
-            del transfers.load_for_model
             raise OSError("the link is down")
 
-        transfers.load_for_model = fail
+        def fail_and_recover(*_):
+            del transfers.load_for_model, transfers.load_plainly
+            fail()
+
+        transfers.load_for_model, transfers.load_plainly = fail, fail_and_recover
 
     prompt = tokens(641)
     settings = {"disk_size": 0, "sync_load_budget": "1s"}

@@ -17,7 +17,7 @@ if __name__ == "__main__":
     for to_cache, width in ((False, 512), (True, 512), (False, TILE_BYTES), (True, TILE_BYTES)):
         constants = {"TO_CACHE": to_cache, "WORD": 16, "TILE_ROWS": TILE_BYTES // width}
         constants["TILE_WIDTH"] = width
-        types = {"tables": "*i64", "start": "i32", "num_planes": "i32", "num_pairs": "i32"}
+        types = {"tables": "*i64", "start": "i32", "num_planes": "i32"}
         types |= dict.fromkeys(constants, "constexpr")
         source = triton.compiler.ASTSource(move, types, constants)
         assembly = triton.compile(source, target=TARGETS[sys.argv[1]]).asm

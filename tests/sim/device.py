@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.sim import world as simulated
+from ucm import runtime
 from ucm.kernels.layout import COUNT, OFFSET
+from ucm.kernels.transfer import Transfers
 from ucm.store.chunk import HEADER_BYTES
 
 _deferred = []  # What the running job of a lane has left to be done, each with its time.
@@ -63,70 +65,64 @@ class FakeDevice:
             self.world.run_for(time - self.world.time)
 
 
-class FakeLink:
+class FakeLink(Transfers):
     """One rank's transfers."""
 
     def __init__(self, device, transfers):
-        self.kernel = transfers.kernel
-        self.faults = 0  # So many of the next loads fail.
-        self._device, self._transfers = device, transfers
-        self._free_at = {"save": 0.0, "load": 0.0, "sync": 0.0}
-
-    def mark(self):
-        return self._device.busy_until
+        self.name = transfers.name
+        self.faults = 0  # So many of the next tries to load fail.
+        self._device, self._kernel = device, transfers.kernel
+        self._lanes = {kind: runtime.lane(kind) for kind in ("save", "load", "sync")}
+        self._free_at = dict.fromkeys(self._lanes, 0.0)
 
     def measure_link(self, pool):
         return self._device.speeds.link_rate
 
-    def save(self, layout, runs, pool, after):
-        return self._move("save", layout, runs, pool, after)
+    def save(self, shares, pool):
+        return self._lanes["save"].submit(self._move, "save", shares, pool, self._device.busy_until)
 
-    def load(self, layout, runs, pool, after):
-        self._fail_if_asked()
-        return self._move("load", layout, runs, pool, after)
+    def load(self, shares, pool):
+        return self._lanes["load"].submit(self._move, "load", shares, pool, self._device.busy_until)
 
-    def load_for_model(self, layout, runs, pool):
+    def load_for_model(self, shares, pool):
         """The stand-in model runs when it is launched, so these bytes must move at once."""
         self._fail_if_asked()
-        device, headers = self._device, _headers(runs, pool)
+        device, headers = self._device, _headers(shares, pool)
         device.touched_asleep |= device.asleep
-        self._transfers.load(layout, runs, pool, None)
+        for share in shares:
+            self._kernel.scatter(*share, pool)
         shares_link = self._free_at["load"] > device.world.time
-        seconds = self._seconds(layout, runs) * (2 if shares_link else 1)
+        seconds = self._seconds(shares) * (2 if shares_link else 1)
         end = self._free_at["sync"] = max(self._free_at["sync"], device.free_at) + seconds
         device.stall_until(end)
 
         def check():
-            assert _headers(runs, pool) == headers, "a lease ended before its synchronous load"
+            assert _headers(shares, pool) == headers, "a lease ended before its synchronous load"
 
         def wait():
             _deferred.append((end, check))
             return seconds
 
-        return wait
+        return self._lanes["sync"].submit(wait)
 
-    def forget(self):
-        self._transfers.forget()
-
-    def use(self, registration):
-        pass
-
-    def warm_up(self, layout, pool):
-        self._device.touched_asleep |= self._device.asleep
-
-    def _move(self, kind, layout, runs, pool, after):
-        device, seconds = self._device, self._seconds(layout, runs)
+    def _move(self, kind, shares, pool, after):
+        if kind == "load" and shares:
+            self._fail_if_asked()
+        device, seconds = self._device, self._seconds(shares)
         end = self._free_at[kind] = max(self._free_at[kind], after, device.world.time) + seconds
 
         def move():
             device.touched_asleep |= device.asleep
-            getattr(self._transfers, kind)(layout, runs, pool, None)
+            for share in shares:
+                (self._kernel.gather if kind == "save" else self._kernel.scatter)(*share, pool)
 
-        _deferred.append((end, move))
+        if shares:
+            _deferred.append((end, move))
         return seconds
 
-    def _seconds(self, layout, runs):
-        return int(runs[:, COUNT].sum()) * layout.row_bytes / self._device.speeds.link_rate
+    def _seconds(self, shares):
+        size = sum(int(runs[:, COUNT].sum()) * layout.row_bytes for layout, runs in shares)
+        return size / self._device.speeds.link_rate
 
     def _fail_if_asked(self):
         if self.faults:
@@ -134,9 +130,9 @@ class FakeLink:
             raise InjectedFault
 
 
-def _headers(runs, pool):
+def _headers(shares, pool):
     """Each chunk's key, from the header before its payload."""
-    starts = np.unique(runs[:, OFFSET]) - HEADER_BYTES
+    starts = [at - HEADER_BYTES for _, runs in shares for at in np.unique(runs[:, OFFSET])]
     return [pool[start + 40 : start + 72].tolist() for start in starts]
 
 

@@ -24,7 +24,7 @@ from tests.sim.slot_mapping import dcp_rows
 from tests.sim.versions import MINOR, OLDER
 from ucm.connector.layout.groups import Rank
 from ucm.connector.scheduler.load.manager import LoadManager
-from ucm.kernels.transfer import transfers_for
+from ucm.kernels.device import transfers_for
 from ucm.store.protocol import Tier
 
 MAX_TOKENS = 400

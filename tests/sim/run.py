@@ -312,10 +312,10 @@ class Simulation:
         self.engine.lenient = False
 
     def fail_load(self):
-        """The next load on one rank."""
+        """The next load on one rank, and half of the time the try after that one too."""
         worker = self.random.choice(self.engine.workers)
         if worker.links:
-            self.random.choice(worker.links).faults = 1
+            self.random.choice(worker.links).faults = self.random.choice([1, 2])
             self.engine.has_failed_loads = True
 
     def sleep(self):

@@ -23,7 +23,7 @@ def failed_load_beside_another_connector():
         sim.start(Shape(connectors=("first", "second"), recomputes=True))
         sim.ask(prompt := sim.text(200))
         assert sim.engine.reset()
-        sim.engine.workers[0].links[0].faults, sim.engine.has_failed_loads = 1, True
+        sim.engine.workers[0].links[0].faults, sim.engine.has_failed_loads = 2, True
         sim.submit(prompt)
         sim.stop()
         return sim.counts

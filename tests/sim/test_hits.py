@@ -18,7 +18,7 @@ ROW = 8  # Bytes of one token in one head of one layer.
 @pytest.fixture
 def moved(monkeypatch):
     """Bytes by rank, for loads (False) and saves (True)."""
-    counts, tables = {False: {}, True: {}}, Worker._tables
+    counts, shares = {False: {}, True: {}}, Worker._shares
 
     def counted(worker, moves, saving):
         for each in moves:
@@ -26,9 +26,9 @@ def moved(monkeypatch):
             if layout := planes and (planes.save if saving else planes.load):
                 before = counts[saving].get(worker, 0)
                 counts[saving][worker] = before + each.count_rows * layout.row_bytes
-        return tables(worker, moves, saving)
+        return shares(worker, moves, saving)
 
-    monkeypatch.setattr(Worker, "_tables", counted)
+    monkeypatch.setattr(Worker, "_shares", counted)
     return counts
 
 

@@ -192,7 +192,7 @@ def test_the_rate_of_prefill_leaves_out_the_wait_behind_the_step_in_flight(async
 
 def break_next_load(sim, rank=-1):
     sim.engine.has_failed_loads = True
-    sim.engine.workers[rank].links[0].faults = 1
+    sim.engine.workers[rank].links[0].faults = 2  # The plain copies fail too.
 
 
 @scheduling

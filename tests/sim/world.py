@@ -99,7 +99,7 @@ class World:
         def wait(jobs, timeout):
             if not all(job.done() for job in jobs):
                 self.run_for(timeout, lambda: all(job.done() for job in jobs))
-            return SimpleNamespace(not_done=[job for job in jobs if not job.done()])
+            return all(job.done() for job in jobs)
 
         transfer = ChunkFiles._transfer
 

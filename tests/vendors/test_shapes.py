@@ -11,7 +11,7 @@ from tests.sim import versions
 from tests.sim.engine import Shape, attention_layer
 from tests.sim.versions import OLDER
 from ucm.connector import compat
-from ucm.kernels import transfer
+from ucm.kernels import device
 from ucm.kernels.kernel import TorchKernel
 
 
@@ -64,7 +64,7 @@ class Gaudi(Plugin):
 
 @pytest.fixture
 def hpu(monkeypatch, _out_of_tree):
-    monkeypatch.setattr(transfer, "best_kernel", lambda _: TorchKernel())
+    monkeypatch.setattr(device, "best_kernel", lambda _: TorchKernel())
     monkeypatch.setattr(compat.current_platform, "device_name", "hpu")
 
 

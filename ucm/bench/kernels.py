@@ -10,9 +10,9 @@ import torch
 from ucm.bench.results import BenchmarkError, Results, race, say
 from ucm.connector.diagnostics.baseline_copy import block_copy
 from ucm.kernels import host_memory
+from ucm.kernels.device import transfers_for
 from ucm.kernels.kernel import Kernel, NativeKernel, best_kernel
-from ucm.kernels.layout import Layout, Place
-from ucm.kernels.transfer import transfers_for
+from ucm.kernels.layout import Layout, Place, Share
 
 CHUNK_TOKENS = 256
 
@@ -67,6 +67,7 @@ class Workload:
                 for n, part in enumerate(np.split(self.blocks, chunks))
             ]
         )
+        self.shares = [Share(self.layout, self.runs)]
 
 
 def upload(pool: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -139,14 +140,13 @@ def _measure(
         if registration.registered < size:
             raise BenchmarkError("the pool could not be pinned")
         transfers = transfers_for(device)
-        transfers.use(registration)
-        transfers.warm_up(layout, pool)
+        transfers.start([layout], registration)
         pinned = host_memory.pinned_near(size, device)
         contestants |= {
             "one DMA out": lambda: pinned.copy_(buffer, non_blocking=True),
             "one DMA in": lambda: buffer.copy_(pinned, non_blocking=True),
-            "save": lambda: transfers.save(layout, runs, pool, transfers.mark()),
-            "load": lambda: transfers.load(layout, runs, pool, transfers.mark()),
+            "save": lambda: transfers.save(workload.shares, pool).result(),
+            "load": lambda: transfers.load(workload.shares, pool).result(),
         }
         trips.append(("save", "load"))
 

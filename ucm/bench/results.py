@@ -35,11 +35,13 @@ class Group:
         """`p99` is on the slow side, and `spread` is the range of the middle half."""
         values = sorted(self.samples[name], reverse=self.unit.endswith("/s"))
         median, count = self.median(name), len(values)
+        middle_half = abs(values[(3 * count) // 4] - values[count // 4])
+        yardstick = self.median(next(iter(self.samples)))
         return {
             "median": median,
             "p99": values[math.ceil(0.99 * count) - 1],
-            "spread": abs(values[(3 * count) // 4] - values[count // 4]) / median,
-            "ratio": median / self.median(next(iter(self.samples))),
+            "spread": middle_half / abs(median) if median else 0.0,
+            "ratio": median / yardstick if yardstick else 0.0,
         }
 
 

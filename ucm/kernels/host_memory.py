@@ -1,5 +1,6 @@
 """Prepares the pool for DMA: faults it in near the device, and registers it with the driver."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Iterator
@@ -16,7 +17,9 @@ from ucm import paging, runtime
 # run in between.
 PIECE = 256 << 20
 CLOSE_SECONDS = 1.0
+NVIDIA_DRIVER = "libcuda.so.1"
 
+_CAPTURE_MODE_RELAXED = 2
 _PORTABLE_AND_MAPPED = 1 | 2  # Flags of cudaHostRegister: for every context, and for kernels too.
 
 
@@ -26,6 +29,19 @@ def pieces(start: int, stop: int) -> Iterator[tuple[int, int]]:
         border = min(stop, (start // PIECE + 1) * PIECE)
         yield start, border
         start = border
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.cuda is not None  # ROCm calls itself cuda too.
+
+
+def allow_calls_during_captures(device: torch.device) -> None:
+    """Let the calling thread register, allocate and wait while the model's thread captures a CUDA
+    graph, as on a rank that joins a running engine. By default any such call ends that capture."""
+    if is_nvidia(device):
+        with suppress(OSError):  # Another vendor's build of torch may claim CUDA.
+            mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+            ctypes.CDLL(NVIDIA_DRIVER).cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 class Registration:
@@ -124,6 +140,7 @@ def _host_register(piece: torch.Tensor, device: torch.device) -> bool:
 
 def _cudart(device: torch.device) -> Any:
     torch.cuda.set_device(device)  # A new thread starts on device 0.
+    allow_calls_during_captures(device)
     return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 

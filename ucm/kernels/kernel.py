@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from ucm.kernels.layout import COUNT, Batch, Layout, Table
+from ucm.kernels.layout import COUNT, Batch, Layout, Share, Table
 
 MAX_THREADS = 4  # More add little: a few cores fill the memory bus.
 
@@ -25,11 +25,8 @@ class Kernel(ABC):
     def scatter(self, layout: Layout, runs: Table, buffer: torch.Tensor) -> None:
         self._launch(layout, runs, buffer, to_cache=True)
 
-    def prepare(
-        self, batches: Sequence[Batch], to_cache: bool, programs: int | None = None
-    ) -> list[Callable[[], None]]:
-        """A launch for each batch, to be called on the stream that is current now. A kernel that
-        runs as a grid starts at most `programs` programs."""
+    def prepare(self, batches: Sequence[Batch], to_cache: bool) -> list[Callable[[], None]]:
+        """A launch for each batch, to be called on the stream that is current now."""
         return [partial(self._launch, *batch, to_cache) for batch in batches]
 
     def _launch(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
@@ -80,10 +77,7 @@ class NativeKernel(Kernel):
 
     def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
         self._native.move(
-            layout.table,
-            layout.blocks,
-            layout.block_rows,
-            runs,
+            Share(layout, runs).as_native(),
             buffer.numpy(),
             to_cache,
             self._instruction_set,
@@ -92,27 +86,29 @@ class NativeKernel(Kernel):
 
 
 class TritonKernel(Kernel):
-    """One launch on the current stream."""
+    """One launch on the current stream. It serves GPUs that the native engine does not."""
 
     name = "triton"
 
-    def prepare(
-        self, batches: Sequence[Batch], to_cache: bool, programs: int | None = None
-    ) -> list[Callable[[], None]]:
-        """Uploads one table for all batches. A buffer may also be host memory that the device
-        reaches at the host's address."""
+    def prepare(self, batches: Sequence[Batch], to_cache: bool) -> list[Callable[[], None]]:
+        """Uploads one table for all batches."""
         from ucm.kernels.triton_move import prepare
 
         for layout, runs, buffer in batches:
             layout.check(runs, len(buffer))
-        return prepare(batches, to_cache, programs)
+        return prepare(batches, to_cache)
 
     def _move(self, layout: Layout, runs: Table, buffer: torch.Tensor, to_cache: bool) -> None:
         self.prepare([Batch(layout, runs, buffer)], to_cache)[0]()
 
 
+def has_native_module() -> bool:
+    """False where UCM was installed without a compiler."""
+    return find_spec("ucm.kernels._native") is not None
+
+
 def best_kernel(device: torch.device) -> Kernel:
-    if device.type == "cpu" and find_spec("ucm.kernels._native"):
+    if device.type == "cpu" and has_native_module():
         return NativeKernel()
     if device.type == "cuda" and find_spec("triton"):  # ROCm calls itself cuda too.
         return TritonKernel()

@@ -18,9 +18,10 @@ from numpy.typing import ArrayLike, NDArray
 
 Table = NDArray[np.int64]
 
-# The columns of the two tables, in the order of the structs in csrc/move.h.
+# The columns of the two tables, in the order of the structs in csrc/layout.h.
 ADDRESS, BLOCK_STRIDE, ROW_STRIDE, WIDTH, COLUMN = range(5)
-BLOCK, ROW, COUNT, OFFSET, CHUNK_ROWS, POSITION = range(6)
+RUN_COLUMNS = 6
+BLOCK, ROW, COUNT, OFFSET, CHUNK_ROWS, POSITION = range(RUN_COLUMNS)
 
 WIDEST_WORD = 16  # Bytes in a GPU thread's widest load.
 
@@ -104,10 +105,16 @@ class Layout:
         """The widest power of two, in bytes, that divides every address and length of a batch."""
         return _word(self.word | int(np.bitwise_or.reduce(runs[:, OFFSET])) | buffer.data_ptr())
 
-    def chunk_ends(self, runs: Table) -> Table:
-        """For each run, the offset in the buffer after the last of these planes in its chunk."""
-        row_end = int((self.table[:, COLUMN] + self.table[:, WIDTH]).max())
-        return runs[:, OFFSET] + runs[:, CHUNK_ROWS] * row_end
+
+class Share(NamedTuple):
+    """What a transfer moves of one layout. The runs of a chunk are adjacent, and share their OFFSET
+    in the pool. In a save they cover all of the chunk's rows."""
+
+    layout: Layout
+    runs: Table
+
+    def as_native(self) -> tuple[Table, int, int, Table]:
+        return self.layout.table, self.layout.blocks, self.layout.block_rows, self.runs
 
 
 class Batch(NamedTuple):
@@ -124,7 +131,7 @@ def _word(bits: int) -> int:
 
 
 def _runs(block: Table, row: ArrayLike, count: ArrayLike, place: Place, after: ArrayLike) -> Table:
-    runs = np.empty((len(block), 6), dtype=np.int64)
+    runs = np.empty((len(block), RUN_COLUMNS), dtype=np.int64)
     runs[:] = (0, 0, 0, *place)
     runs[:, BLOCK], runs[:, ROW], runs[:, COUNT] = block, row, count
     runs[:, POSITION] += np.asarray(after)

@@ -1,34 +1,50 @@
-"""Tries a path on known bytes, in a small cache and a small pool of its own."""
+"""Tries a way of moving bytes on known ones, in a small cache and a small pool of its own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
-from ucm.kernels.layout import WIDEST_WORD, Layout, Place
-from ucm.kernels.paths.path import Path, Transfer
+from ucm.kernels.layout import Layout, Place, Share
+from ucm.kernels.streams import Streams
+from ucm.kernels.transfer import Job, Transfers
 
 POOL_BYTES = 2 << 20
-PLANES, BLOCKS = 2, 3
+PLANES = 2
+BLOCKS = 3
 _USED_BLOCKS = [2, 0]
 
 
-def check(path: Path, saving: bool, like: Layout, pool: torch.Tensor) -> None:
-    """Raises unless `path` moves the right bytes and no others. It runs, and so compiles, the
-    kernel that `like` needs. `pool` is overwritten."""
-    streams, rows = path.streams, like.block_rows
+def check(transfers: Transfers, streams: Streams, like: Layout, pool: torch.Tensor) -> None:
+    """Raises unless each operation moves the right bytes and no others. That runs, and so compiles,
+    the kernel that `like` needs. `pool` is overwritten."""
+    for move in (transfers.save, transfers.load, transfers.load_for_model):
+        _check_move(move, move == transfers.save, streams, like, pool)
+
+
+def _check_move(
+    move: Callable[[Sequence[Share], torch.Tensor], Job],
+    saving: bool,
+    streams: Streams,
+    like: Layout,
+    pool: torch.Tensor,
+) -> None:
+    rows = like.block_rows
     most_width = min(like.widest, len(pool) // (PLANES * BLOCKS * rows))
-    width = max(most_width // WIDEST_WORD, 1) * WIDEST_WORD
+    width = max(most_width // like.word, 1) * like.word
     random = np.random.default_rng()  # No bytes that an earlier check left behind can pass.
     known_cache = random.integers(256, size=(PLANES, BLOCKS, rows, width), dtype=np.uint8)
     known_pool = random.integers(256, size=known_cache.size, dtype=np.uint8)
     pool = pool[: known_pool.size]
     pool.numpy()[:] = known_pool
-    stream = streams.create()
+    stream = streams.create()  # It takes the place of the model's.
     cache = streams.allocate(stream, known_cache.size).view(known_cache.shape)
     streams.copy(stream, cache, torch.from_numpy(known_cache.copy()))
     layout = like.sibling(list(cache))
     runs = layout.by_block_table(_USED_BLOCKS, Place(0, len(_USED_BLOCKS) * rows))
 
-    path.run(Transfer(layout, runs, pool, streams.record(stream), saving))
+    streams.call(stream, partial(move, [Share(layout, runs)], pool)).result()
 
     found = torch.empty(known_cache.shape, dtype=torch.uint8)
     streams.copy(stream, found, cache)

@@ -1,12 +1,9 @@
-"""The few things that a transfer asks of a device's runtime."""
+"""The few things that UCM asks of a device through torch, whoever has made that device."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-
-from ucm.kernels import cuda_driver
-from ucm.kernels.layout import Table
 
 Stream = Any  # Each device type has classes of its own.
 Event = Any
@@ -18,8 +15,6 @@ class Streams:
         self.device = device
         self._api = torch.get_device_module(device.type)
         self._is_cuda = device.type == "cuda"  # ROCm and MetaX call themselves cuda too.
-        # Whether `copy_batch` and `reaches` are worth a try.
-        self.is_nvidia = self._is_cuda and torch.version.cuda is not None
 
     def current(self) -> Stream:
         return self._api.current_stream(self.device)
@@ -50,20 +45,9 @@ class Streams:
         """Host memory may be pageable, in which case this may block until the copy has run."""
         self.call(stream, lambda: target.copy_(source, non_blocking=True))
 
-    def copy_batch(self, stream: Stream, targets: Table, sources: Table, sizes: Table) -> None:
-        """Many copies in one call, by address. Host memory must be registered."""
-        handle = stream.cuda_stream
-        self.call(stream, lambda: cuda_driver.copy_batch(targets, sources, sizes, handle))
-
-    def reaches(self, stream: Stream, host_address: int) -> bool:
-        """Whether a kernel finds this byte of registered memory at the host's own address."""
-        self._api.set_device(self.device)
-        stream.query()  # The driver needs a context on this thread, and a runtime call binds one.
-        return cuda_driver.device_address(host_address) == host_address
-
     def record(self, stream: Stream) -> Event:
         # Unless it is blocking, a thread that waits for an event spins on a core.
-        event = self._api.Event(enable_timing=True, **({"blocking": True} if self._is_cuda else {}))
+        event = self._api.Event(**({"blocking": True} if self._is_cuda else {}))
         event.record(stream)
         return event
 
@@ -74,7 +58,3 @@ class Streams:
     def synchronize(self, event: Event) -> None:
         self._api.set_device(self.device)
         event.synchronize()
-
-    def seconds(self, earlier: Event, later: Event) -> float:
-        """The device must have passed both."""
-        return float(earlier.elapsed_time(later)) / 1000

@@ -1,4 +1,4 @@
-"""The Triton kernel. Its programs share out the pairs of a run and a plane."""
+"""The Triton kernel. Each of its programs moves one run of one plane."""
 
 # Triton's decorator and its tensors have no types that mypy can read.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
@@ -6,6 +6,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +18,11 @@ from ucm.kernels.layout import OFFSET, Batch, Layout, Table
 TILE_BYTES = 8192  # Four 16-byte loads in flight for each of a program's 128 threads.
 
 
-@triton.jit(do_not_specialize=["start", "num_planes", "num_pairs"])
+@triton.jit(do_not_specialize=["start", "num_planes"])
 def move(
     tables,
     start,
     num_planes,
-    num_pairs,
     TO_CACHE: tl.constexpr,
     WORD: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -30,36 +30,34 @@ def move(
 ):
     tables += start
     pair = tl.program_id(0)
-    while pair < num_pairs:
-        # Neighbouring pairs take neighbouring planes, which are neighbours in many caches too.
-        plane = tables + (pair % num_planes) * 5
-        run = tables + num_planes * 5 + (pair // num_planes) * 6
+    # Neighbouring pairs take neighbouring planes, which are neighbours in many caches too.
+    plane = tables + (pair % num_planes) * 5
+    run = tables + num_planes * 5 + (pair // num_planes) * 6
 
-        address, block_stride, column = tl.load(plane), tl.load(plane + 1), tl.load(plane + 4)
-        row_stride = tl.multiple_of(tl.load(plane + 2), WORD)
-        width = tl.multiple_of(tl.load(plane + 3), WORD)
-        block, row, count = tl.load(run), tl.load(run + 1), tl.load(run + 2)
-        chunk, chunk_rows, position = tl.load(run + 3), tl.load(run + 4), tl.load(run + 5)
+    address, block_stride, column = tl.load(plane), tl.load(plane + 1), tl.load(plane + 4)
+    row_stride = tl.multiple_of(tl.load(plane + 2), WORD)
+    width = tl.multiple_of(tl.load(plane + 3), WORD)
+    block, row, count = tl.load(run), tl.load(run + 1), tl.load(run + 2)
+    chunk, chunk_rows, position = tl.load(run + 3), tl.load(run + 4), tl.load(run + 5)
 
-        cache = (address + block * block_stride + row * row_stride).to(tl.pointer_type(tl.uint8))
-        buffer = (chunk + column * chunk_rows + position * width).to(tl.pointer_type(tl.uint8))
-        cache, buffer = tl.multiple_of(cache, WORD), tl.multiple_of(buffer, WORD)
+    cache = (address + block * block_stride + row * row_stride).to(tl.pointer_type(tl.uint8))
+    buffer = (chunk + column * chunk_rows + position * width).to(tl.pointer_type(tl.uint8))
+    cache, buffer = tl.multiple_of(cache, WORD), tl.multiple_of(buffer, WORD)
 
-        tiles_across = tl.cdiv(width, TILE_WIDTH)
-        tiles = tl.cdiv(count, TILE_ROWS) * tiles_across
-        tile = tl.zeros_like(tiles)
-        while tile < tiles:
-            rows = (tile // tiles_across * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-            across = (tile % tiles_across * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
-            inside = (rows < count) & (across < width)
-            in_cache = cache + rows * row_stride + across
-            in_buffer = buffer + rows * width + across
-            if TO_CACHE:
-                tl.store(in_cache, tl.load(in_buffer, mask=inside), mask=inside)
-            else:
-                tl.store(in_buffer, tl.load(in_cache, mask=inside), mask=inside)
-            tile += 1
-        pair += tl.num_programs(0)
+    tiles_across = tl.cdiv(width, TILE_WIDTH)
+    tiles = tl.cdiv(count, TILE_ROWS) * tiles_across
+    tile = tl.zeros_like(tiles)
+    while tile < tiles:
+        rows = (tile // tiles_across * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+        across = (tile % tiles_across * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
+        inside = (rows < count) & (across < width)
+        in_cache = cache + rows * row_stride + across
+        in_buffer = buffer + rows * width + across
+        if TO_CACHE:
+            tl.store(in_cache, tl.load(in_buffer, mask=inside), mask=inside)
+        else:
+            tl.store(in_buffer, tl.load(in_cache, mask=inside), mask=inside)
+        tile += 1
 
 
 def tile_shape(layout: Layout) -> tuple[int, int]:
@@ -68,9 +66,8 @@ def tile_shape(layout: Layout) -> tuple[int, int]:
     return min(TILE_BYTES // width, triton.next_power_of_2(layout.block_rows)), width
 
 
-def prepare(
-    batches: Sequence[Batch], to_cache: bool, programs: int | None
-) -> list[Callable[[], None]]:
+def prepare(batches: Sequence[Batch], to_cache: bool) -> list[Callable[[], None]]:
+    _compile_unreported()
     parts = []
     for layout, runs, buffer in batches:
         runs = runs.copy()
@@ -83,9 +80,7 @@ def prepare(
     def launch(batch: Batch, start: int) -> None:
         layout, runs, buffer = batch
         planes, word = len(layout.planes), layout.word_size(runs, buffer)
-        pairs = len(runs) * planes
-        grid = (min(pairs, programs or pairs),)
-        move[grid](tables, start, planes, pairs, to_cache, word, *tile_shape(layout))
+        move[(len(runs) * planes,)](tables, start, planes, to_cache, word, *tile_shape(layout))
 
     starts = accumulate(map(len, parts), initial=0)
     return [partial(launch, batch, start) for batch, start in zip(batches, starts, strict=False)]
@@ -95,3 +90,16 @@ def upload(table: Table, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":  # Triton's interpreter runs on host memory.
         return torch.from_numpy(table)
     return torch.from_numpy(table).pin_memory().to(device, non_blocking=True)
+
+
+def _compile_unreported() -> None:
+    """vLLM warns of any kernel that Triton compiles after the model's warm-up, or raises. UCM
+    starts only then, so it takes this kernel out of what Triton reports."""
+    settings = getattr(getattr(triton, "knobs", None), "runtime", None)
+    report = getattr(settings, "jit_post_compile_hook", None)
+    if settings and report and getattr(report, "func", None) is not _report_others:
+        settings.jit_post_compile_hook = partial(_report_others, report)
+
+
+def _report_others(report: Callable[..., object], **compiled: Any) -> object:
+    return None if compiled["fn"].module == __name__ else report(**compiled)

@@ -29,7 +29,8 @@ from ucm.connector.layout.groups import Unsupported
 from ucm.connector.layout.parts import Part
 from ucm.connector.metadata import Move
 from ucm.connector.worker.kv_caches import PLAIN_BACKENDS, KVCaches, Rank
-from ucm.kernels.transfer import transfers_for
+from ucm.kernels.device import transfers_for
+from ucm.kernels.layout import Share
 
 BLOCK, BLOCKS = 128, 6
 LAYERS = ["layers.0.attn", "layers.1.attn"]
@@ -121,8 +122,9 @@ def round_trip(config, cache_config, tensors):
         torch.empty(rows * group.row_bytes, dtype=torch.uint8),
         transfers_for(whole.device),
     )
-    transfers.save(planes.save, planes.runs([Move(0, 0, rows, 0, rows, [4, 1])]), pool, None)
-    transfers.load(planes.load, planes.runs([Move(0, 0, rows, 0, rows, [2, 5])]), pool, None)
+    sources, targets = (planes.runs([Move(0, 0, rows, 0, rows, ids)]) for ids in ([4, 1], [2, 5]))
+    transfers.save([Share(planes.save, sources)], pool).result()
+    transfers.load([Share(planes.load, targets)], pool).result()
     assert torch.equal(whole, expected) and not torch.equal(whole, before)
     return group
 

@@ -22,7 +22,8 @@ from ucm.store.connection import Connection
 def chat(sim, requests=120):
     """Twelve chats in turn, on a device that holds one of them. Returns the share that hit."""
     chats = [sim.text(40) for _ in range(12)]
-    for _ in range(requests):
+    for turn in range(requests):
+        sim.random.seed(turn)  # Every engine gets the same chats, whatever its world has drawn.
         number = sim.random.randrange(len(chats))
         prompt = (chats[number] if len(chats[number]) < 280 else []) + sim.text(45)
         name = sim.submit(prompt, 9)
@@ -94,7 +95,7 @@ def test_the_store_estimates_what_an_engine_with_another_size_hits():
         with Simulation(0, pool, 0, chunk_tokens=16) as sim:
             sim.world.jitter = False
             sim.start(Shape(blocks=28, backend="OTHER"))
-            rate = chat(sim)
+            rate = chat(sim, 240)
             gauges = {k.split()[2]: v for k, v in sim.engine.gauges.items() if "estimated" in k}
             return rate, gauges
 

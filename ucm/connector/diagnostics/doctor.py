@@ -2,13 +2,15 @@
 prints each as JSON, so that a broken install cannot end the command."""
 
 import json
-import mmap
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from ucm import runtime
+if TYPE_CHECKING:
+    import torch
 
 MARK = "ucm checkup "
+REBUILD = "Install a C++ compiler, then UCM again with --force-reinstall --no-cache-dir"
 
 Finding = tuple[str, str, str, str]  # Topic, verdict, what was found, and the fix.
 
@@ -47,34 +49,56 @@ def check_patches() -> Iterator[Finding]:
 def check_device() -> Iterator[Finding]:
     import torch
 
-    from ucm.kernels import host_memory
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    yield from _check_cpu_kernel() if device.type == "cpu" else _check_transfers(device)
+
+
+def _check_cpu_kernel() -> Iterator[Finding]:
+    import torch
+
     from ucm.kernels.kernel import best_kernel
     from ucm.kernels.layout import Layout, Place
 
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    kernel = best_kernel(device)
-    cache = torch.arange(256, device=device).to(torch.uint8).view(4, 4, 16)
+    kernel = best_kernel(torch.device("cpu"))
+    cache = torch.arange(256).to(torch.uint8).view(4, 4, 16)
     layout, buffer = Layout.dense([cache]), torch.zeros_like(cache).view(-1)
     kernel.gather(layout, layout.by_block_table([3, 2, 1, 0], Place(0, 16)), buffer)
-    found = f"{kernel.name} on {device.type}"
+    found = f"{kernel.name} on cpu"
     if not torch.equal(buffer, cache.flip(0).view(-1)):
         yield "kernels", "problem", f"{found} moved the wrong bytes", "Do not use UCM; report this"
     elif kernel.name != "torch":
         yield "kernels", "ok", found, ""
-    elif device.type == "cpu":
-        fix = "Install a C++ compiler, then UCM again with --force-reinstall --no-cache-dir"
-        found = "the slower torch fallback: the native kernel was not built, for want of a compiler"
-        yield "kernels", "warning", found, fix
     else:
+        found = "the slower torch fallback: the native kernel was not built, for want of a compiler"
+        yield "kernels", "warning", found, REBUILD
+    yield "pinned memory", "ok", "not used without a CUDA or ROCm device", ""
+
+
+def _check_transfers(device: "torch.device") -> Iterator[Finding]:
+    """Runs the check that an engine runs at its start, which raises if no way moves bytes."""
+    from ucm.kernels import host_memory
+    from ucm.kernels.device import device_transfers
+    from ucm.kernels.kernel import has_native_module
+
+    transfers = device_transfers(device)
+    with host_memory.scratch_pool(64 << 20, device) as registration:
+        transfers.start([], registration)
+        is_pinned = registration.registered > 0
+    found = f"{transfers.name} on {device.type}"
+    if transfers.refused:
+        yield (
+            "kernels",
+            "warning",
+            f"{found}, as faster ways fail: {transfers.refused}",
+            "Report this",
+        )
+    elif host_memory.is_nvidia(device) and not has_native_module():
+        yield "kernels", "warning", f"{found}: the faster native engine was not built", REBUILD
+    elif transfers.name == "torch":
         yield "kernels", "warning", "the slower torch fallback", "Install triton"
-    if device.type == "cpu":
-        yield "pinned memory", "ok", "not used without a CUDA or ROCm device", ""
-        return
-    pool = torch.frombuffer(mmap.mmap(-1, 64 << 20), dtype=torch.uint8)
-    registration = host_memory.Registration(pool, device)
-    accepted = runtime.spawn(registration.first).result()
-    registration.close()
-    if accepted:
+    else:
+        yield "kernels", "ok", found, ""
+    if is_pinned:
         yield "pinned memory", "ok", "the driver pins shared memory", ""
     else:
         fix = "Raise `ulimit -l`; for Docker, add --ulimit memlock=-1"

@@ -77,9 +77,7 @@ class ExtraKeysReader:
                 self.before_adapter_loads(lora)
         if lora or extras.media or extras.embeddings is not None:
             return self._lane.submit(self._complete, content, lora, extras)
-        ready: Future[ExtraKeys] = Future()
-        ready.set_result(content)
-        return ready
+        return runtime.finished(content)
 
     def confirm(self, content: ExtraKeys) -> Future[bool] | None:
         """Whether the request's adapter is unchanged. None if it has no adapter."""

@@ -27,7 +27,7 @@ class Field(NamedTuple):
     dtype: torch.dtype | None  # None if only the backend knows what they mean.
 
 
-class Share(NamedTuple):
+class ChunkShare(NamedTuple):
     """What a rank holds of one chunk, or of one part of it."""
 
     layout: Layout
@@ -35,9 +35,9 @@ class Share(NamedTuple):
     layers: Mapping[int, Layer]  # Of the layout's planes, by their addresses.
 
 
-def compare(chunks: Sequence[Sequence[Share]], pool: torch.Tensor) -> list[Difference]:
+def compare(chunks: Sequence[Sequence[ChunkShare]], pool: torch.Tensor) -> list[Difference]:
     """One for each chunk. Blocks."""
-    by_layout: dict[Layout, dict[int, Share]] = {}
+    by_layout: dict[Layout, dict[int, ChunkShare]] = {}
     for number, shares in enumerate(chunks):
         for share in shares:
             by_layout.setdefault(share.layout, {})[number] = share
@@ -55,7 +55,7 @@ def compare(chunks: Sequence[Sequence[Share]], pool: torch.Tensor) -> list[Diffe
     return found
 
 
-def _compare(shares: list[Share], pool: torch.Tensor) -> list[Difference]:
+def _compare(shares: list[ChunkShare], pool: torch.Tensor) -> list[Difference]:
     """They have one layout."""
     (layout, _, layers), tables = shares[0], [share.runs for share in shares]
     runs = np.concatenate(tables)

@@ -4,9 +4,10 @@ import hashlib
 import os
 import platform
 import re
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, product
+from itertools import chain, product, repeat
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -18,7 +19,7 @@ from ucm.connector.keys.identity import canonical
 from ucm.connector.layout.groups import Group, Layer, Rank, Unsupported
 from ucm.connector.metadata import Move
 from ucm.connector.worker.pages import read_pages
-from ucm.kernels.layout import CHUNK_ROWS, OFFSET, POSITION, Layout, Place, Plane, Table
+from ucm.kernels.layout import RUN_COLUMNS, Layout, Plane, Table
 from ucm.store import host
 
 if TYPE_CHECKING:
@@ -61,38 +62,23 @@ class Planes:
     split: int  # Kernel blocks per block of vLLM's manager.
 
     def runs(self, moves: Sequence[Move]) -> Table:
-        """One table for all of them. It is built without a numpy call for each chunk, because a
-        synchronous load builds it on the model's thread."""
+        """One table for all of them, with a run for each block. The model's thread builds it, so it
+        does without numpy's arithmetic, which gives up the interpreter lock."""
         split, block_rows = self.split, self.load.block_rows
-        tables: list[Table] = []
-        blocks: list[int] = []  # Of the kernel: the whole ones that no table has yet.
-        places: list[tuple[int, int, int, int]] = []  # Their chunks' places, and their counts.
-        for move in moves:
-            own, offset = move.blocks, cast(int, move.offset)  # The worker has chosen its part.
+        table = array("q")
+        for _, offset, chunk_rows, position, count_rows, blocks in moves:
             if split > 1:
-                own = [block * split + part for block in own for part in range(split)]
-            whole, tail = divmod(move.count_rows, block_rows)
-            blocks += own[:whole]
-            places.append((offset, move.chunk_rows, move.position, whole))
-            if tail:
-                place = Place(offset, move.chunk_rows, move.position + whole * block_rows)
-                slots = own[whole] * block_rows + np.arange(tail)
-                tables += [
-                    self._whole_blocks(blocks, places),
-                    self.load.by_slot_mapping(slots, place),
-                ]
-                blocks, places = [], []
-        return np.concatenate([*tables, self._whole_blocks(blocks, places)])
-
-    def _whole_blocks(self, blocks: list[int], places: list[tuple[int, int, int, int]]) -> Table:
-        runs = self.load.by_block_table(blocks, Place(0, 0))
-        if places:
-            offsets, chunk_rows, positions, counts = np.array(places).T
-            # Each chunk's rows are counted from its own first block.
-            positions -= (np.cumsum(counts) - counts) * self.load.block_rows
-            runs[:, OFFSET], runs[:, CHUNK_ROWS] = offsets.repeat(counts), chunk_rows.repeat(counts)
-            runs[:, POSITION] += positions.repeat(counts)
-        return runs
+                blocks = [block * split + part for block in blocks for part in range(split)]
+            whole, tail = divmod(count_rows, block_rows)
+            counts = [block_rows] * whole + [tail] * bool(tail)
+            positions = range(position, position + count_rows, block_rows)
+            # The worker has chosen this host's part of the chunk, so the offset is a number.
+            place = (repeat(cast(int, offset)), repeat(chunk_rows), positions)
+            runs = zip(blocks, repeat(0), counts, *place, strict=False)
+            table.extend(chain.from_iterable(runs))
+            if len(blocks) < len(counts):
+                raise IndexError("a move has fewer blocks than its rows need")
+        return np.frombuffer(table, dtype=np.int64).reshape(-1, RUN_COLUMNS)
 
 
 def find_rank(config: "VllmConfig") -> Rank:

@@ -1,9 +1,11 @@
-"""Runs one rank's jobs. Loads and saves each have a thread, and synchronous loads the model's."""
+"""Starts one rank's jobs, and collects their results. All of it runs on the model's thread, but for
+what goes to the one thread that joins a pool and compares chunks."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Sequence
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeout
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -30,13 +32,13 @@ from ucm.connector.metadata import (
     Work,
     WorkerMetadata,
 )
-from ucm.connector.worker.compare import Share, compare
+from ucm.connector.worker.compare import ChunkShare, compare
 from ucm.connector.worker.kv_caches import KVCaches, Planes
 from ucm.connector.worker.relay import Relay
+from ucm.kernels.device import transfers_for
 from ucm.kernels.host_memory import Registration
-from ucm.kernels.layout import Layout, Table
-from ucm.kernels.streams import Event
-from ucm.kernels.transfer import transfers_for
+from ucm.kernels.layout import Layout, Share
+from ucm.kernels.transfer import Job
 from ucm.monitor import Monitor
 from ucm.store import handshake
 from ucm.store.protocol import StoreError
@@ -63,7 +65,7 @@ _FAULTS: dict[type, tuple[str, str]] = {
 
 class Started(NamedTuple):
     work: Work
-    outcome: Future[Any]  # Its result's seconds, a relay's reply, or None if it was to fail.
+    outcome: Job  # Its result's seconds, a relay's reply, or None if it was to fail.
 
 
 class Worker:
@@ -71,14 +73,10 @@ class Worker:
         self._caches: KVCaches | None = caches  # None while the engine sleeps.
         self._device, self._relay, self._monitor = caches.device, relay, monitor
         self._transfers = transfers_for(caches.device)
-        self.layout = RankLayout(
-            self._transfers.kernel.name, caches.shapes, caches.rank, caches.heads
-        )
-        # The third lane only waits for the end of synchronous loads, which a device runs by itself.
-        self._lanes = [runtime.lane(name) for name in ("load", "save", "sync")]
-        self._load_lane, self._save_lane, self._sync_lane = self._lanes
-        for lane in self._lanes if caches.device.type == "cpu" else ():
-            lane.submit(runtime.unbind)
+        self.layout = RankLayout(self._transfers.name, caches.shapes, caches.rank, caches.heads)
+        self._lane = runtime.lane("worker")
+        if caches.device.type == "cpu":
+            self._lane.submit(runtime.unbind)
         self._started: dict[int, Started] = {}  # By job id.
         self._results: list[JobResult] = []  # For the scheduler side.
         self._ended_loads: dict[str, bool] = {}  # For vLLM: whether each request's load was good.
@@ -94,20 +92,19 @@ class Worker:
     def start(self, metadata: ConnectorMetadata) -> set[int]:
         """Call just before the step's forward pass is launched. Returns the ids of the synchronous
         loads whose bytes that pass will see."""
-        after = self._transfers.mark()  # Before this step, so that no transfer waits for it.
         delivered = set()
-        # Synchronous loads go first, so that they have the link to themselves.
+        # Synchronous loads go first, so that they have the link to themselves. No job waits for
+        # this step's forward pass, which is queued after them all.
         jobs = sorted(metadata.jobs.items(), key=lambda job: not isinstance(job[1], SyncLoad))
         for job_id, work in jobs:
             if isinstance(work, RelayJob) and work.relay != self.layout.rank:
                 continue
-            outcome: Future[Any] = Future()
             try:
-                outcome = self._submit(work, after, metadata.idle)
+                outcome = self._submit(work, metadata.idle)
                 if isinstance(work, SyncLoad):
                     delivered.add(job_id)
             except Exception as error:  # noqa: BLE001 - It is this job's result.
-                outcome.set_exception(error)
+                outcome = _failed(error)
             self._started[job_id] = Started(work, outcome)
         if metadata.idle:  # Or vLLM would poll with empty steps, which take the cores.
             loads = [job.outcome for job in self._started.values() if type(job.work) is AsyncLoad]
@@ -130,43 +127,44 @@ class Worker:
         """Use these caches from now on. None lets go of them, before their memory is unmapped."""
         self.drain()
         self._caches, self._planes = caches, {}
-        self._transfers.forget()
+        self._transfers.forget_caches()
         self._own_layouts()
 
     def drain(self, timeout: float = DRAIN_SECONDS) -> bool:
         """Whether all that touches the cache has ended."""
         started = [job for job in self._started.values() if not isinstance(job.work, BACKGROUND)]
-        return not wait([job.outcome for job in started], timeout).not_done
+        return wait([job.outcome for job in started], timeout)
 
     def close(self) -> None:
         # The session must outlast any copy, or the server would reuse slots that are being written.
         if self.drain(SHUTDOWN_SECONDS):
             self._leave()
         self._relay.shutdown()
-        for lane in self._lanes:
-            lane.shutdown(wait=False)
+        self._lane.shutdown(wait=False)
 
-    def _submit(self, work: Work, after: Event, idle: bool) -> Future[Any]:
+    def _submit(self, work: Work, idle: bool) -> Job:
         match work:
             case Save(moves):
-                return self._save_lane.submit(self._move, moves, after, saving=True)
+                return self._transfers.save(self._shares(moves, saving=True), self._pool)
             case AsyncLoad(moves):
-                return self._load_lane.submit(self._move, moves, after, saving=False)
+                if moves is None:
+                    return runtime.finished(None)
+                return self._transfers.load(self._shares(moves, saving=False), self._pool)
             case SyncLoad(moves):
-                return self._sync_lane.submit(self._load_for_model(moves))
+                return self._load_for_model(moves)
             case Compare(moves):
-                return self._save_lane.submit(self._compare, moves)
+                return self._lane.submit(self._compare, moves)
             case JoinPool():
-                return self._load_lane.submit(self._join, work)
+                return self._lane.submit(self._join, work)
             case RegisterPool():
                 return self._register_rest()
             case LeavePool():
-                return self._load_lane.submit(self._leave)
+                return self._lane.submit(self._leave)
             case OpenStore():
                 return runtime.spawn(partial(self._relay.open, work))
             case CallStore():
                 self._relay.forward(work, IDLE_WAIT_SECONDS if idle else RELAY_WAIT_SECONDS)
-                return _done()
+                return runtime.finished(0.0)
             case NameWeights():
                 return runtime.spawn(self._relay.name_weights)
 
@@ -185,7 +183,7 @@ class Worker:
             if isinstance(work, AsyncLoad) and work.request_id is not None:
                 self._ended_loads[work.request_id] = seconds is not None
 
-    def _tables(self, moves: list[Move], saving: bool) -> Iterator[tuple[Layout, Table]]:
+    def _shares(self, moves: list[Move], saving: bool) -> list[Share]:
         """This rank's share of the moves: one table of runs for each cache group and part."""
         if not (self._caches and self._member):
             raise RuntimeError("the KV cache is not mapped")
@@ -197,32 +195,30 @@ class Worker:
             if not isinstance(move.offset, int):
                 for part, offset in move.offset.get(self.layout.rank.host, ()):
                     by_part.setdefault((move.group, part), []).append(move._replace(offset=offset))
+        shares = []
         for (index, part), own in by_part.items():
             planes = self._planes_of(self._caches, index, part)
             if planes and (layout := planes.save if saving else planes.load):
-                yield layout, planes.runs(own)
+                shares.append(Share(layout, planes.runs(own)))
+        return shares
 
-    def _move(self, moves: list[Move] | None, after: Event, saving: bool) -> float | None:
+    def _load_for_model(self, moves: list[Move] | None) -> Job:
+        """Queues the load before the model's next pass. Its bytes are verified and leased, so only
+        the copy can fail."""
         if moves is None:
-            return None
-        transfer = self._transfers.save if saving else self._transfers.load
-        with torch.inference_mode():  # vLLM may have made the cache in this mode.
-            return sum(transfer(*table, self._pool, after) for table in self._tables(moves, saving))
-
-    def _load_for_model(self, moves: list[Move] | None) -> Callable[[], float | None]:
-        """Queues the load before the model's next pass. Returns what waits for its end."""
-        if not moves:
             raise RuntimeError("the scheduler side could not plan it")
-        with torch.inference_mode():
-            tables = list(self._tables(moves, saving=False))
-            ends = [self._transfers.load_for_model(*table, self._pool) for table in tables]
-        return lambda: sum(await_end() for await_end in ends)
+        shares = self._shares(moves, saving=False)
+        try:
+            return self._transfers.load_for_model(shares, self._pool)
+        except Exception as error:  # noqa: BLE001 - Whatever it is, plain copies may still work.
+            self._monitor.note("repeated_loads", f"repeats a load with plain copies: {error!r}")
+            return self._transfers.load_plainly(shares, self._pool)
 
     def _compare(self, moves: list[Move]) -> list[Difference]:
         assert self._caches
         layers = {g: self._caches.layers_by_address(g) for g in {move.group for move in moves}}
         shares = [
-            [Share(*table, layers[move.group]) for table in self._tables([move], saving=False)]
+            [ChunkShare(*share, layers[move.group]) for share in self._shares([move], saving=False)]
             for move in moves
         ]
         return compare(shares, self._pool)
@@ -241,20 +237,18 @@ class Worker:
         self._parts = [Part.held_by(group, near) for group in join.groups]
         self._registration = registration = Registration(pool, self._device)
         self._registered_first = runtime.spawn(registration.first).result()
-        self._transfers.use(registration)
-        if not (layouts := self._own_layouts()):
+        layouts = self._own_layouts()
+        self._transfers.start(layouts, registration)  # Now, while a failure costs no request.
+        if not layouts:
             return 0.0
-        with torch.inference_mode():
-            for layout in layouts:  # Now, while a failure costs no request.
-                self._transfers.warm_up(layout, pool)
-            link_rate = self._transfers.measure_link(pool)
+        link_rate = self._transfers.measure_link(pool)
         own_bytes = sum(layout.row_bytes for layout in layouts)
         return (1 << 30) * own_bytes / sum(group.row_bytes for group in join.groups) / link_rate
 
-    def _register_rest(self) -> Future[float | None]:
+    def _register_rest(self) -> Job:
         outcome = runtime.spawn(partial(_register, self._registration, self._registered_first))
         # A CPU's pages are only faulted in, and nothing waits for that.
-        return _done() if self._device.type == "cpu" else outcome
+        return runtime.finished(0.0) if self._device.type == "cpu" else outcome
 
     def _own_layouts(self) -> list[Layout]:
         """For this host's parts. They are kept, so that no load has to wait for them."""
@@ -270,7 +264,7 @@ class Worker:
         return self._planes[index, part]
 
     def _leave(self) -> None:
-        self._transfers.use(None)
+        self._transfers.forget_pool()
         if self._registration:
             self._registration.close()
         if self._member:
@@ -278,9 +272,20 @@ class Worker:
         self._member, self._registration, self._pool = None, None, self._pool.new_empty(0)
 
 
-def _done() -> Future[float | None]:
-    outcome: Future[float | None] = Future()
-    outcome.set_result(0.0)
+def wait(jobs: Sequence[Job], timeout: float) -> bool:
+    """Whether all of them have ended within so many seconds."""
+    deadline = runtime.now() + timeout
+    try:
+        for job in jobs:
+            job.exception(max(deadline - runtime.now(), 0.0))
+    except FutureTimeout:
+        return False
+    return True
+
+
+def _failed(error: Exception) -> Job:
+    outcome: Future[None] = Future()
+    outcome.set_exception(error)
     return outcome
 
 
