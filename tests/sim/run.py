@@ -22,6 +22,7 @@ from vllm.v1.request import RequestStatus
 from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
+from tests.sim.store.condemned import condemn_chunks
 from tests.sim.store.freezes import freeze_engine
 from tests.sim.store.succession import replace_server
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
@@ -65,6 +66,7 @@ class Simulation:
         pool, quota = self._slots
         folders, max_age = (str(self.disk),) if quota else (), self.settings.get("max_age", 0)
         self.tiers = Tiers(pool, folders, quota, self._remote_url, max_age)
+        self.tiers = replace(self.tiers, verdict_folders=(str(self.folder / "condemned"),))
         self._stack.enter_context(self.world.patches())
         self._stack.enter_context(Engine.patches(lambda: self.engine))
         for patcher in (
@@ -357,6 +359,7 @@ class Simulation:
         resize_store,
         rotate_keys,
         replace_server,
+        condemn_chunks,
         pass_time,
         update_weights,
         sleep,

@@ -59,6 +59,11 @@ class SimulatedRemote:
         self._check(max(self.down_until, self.full_until))
         self.values[name] = bytes(value)
 
+    def delete(self, names):
+        self._check(self.down_until)
+        for name in names:
+            self.values.pop(name, None)
+
     def _check(self, until):
         if self._world.time < until:
             raise ConnectionError

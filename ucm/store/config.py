@@ -46,6 +46,7 @@ class Tiers:
     key_file: str = ""
     tenant_share: float = 0.0
     disk_writes_per_day: int = 0
+    verdict_folders: tuple[str, ...] = ()  # Outside the disk tier; see cache/condemned.py.
 
     def __str__(self) -> str:
         disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
@@ -90,6 +91,7 @@ def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> T
         key_file=settings.key_file,
         tenant_share=settings.tenant_share,
         disk_writes_per_day=settings.disk_writes_per_day,
+        verdict_folders=_verdict_folders(settings),
     )
 
 
@@ -98,6 +100,15 @@ def check_shared(settings: Settings) -> None:
     for name in ("max_age", "key_file"):
         if getattr(settings, name):
             raise SettingError(f"UCM setting {name}: with `server`, give it to `ucm serve`")
+
+
+def _verdict_folders(settings: Settings) -> tuple[str, ...]:
+    """Places that the next store will probably have too. The home folder outlasts a reboot, but it
+    may lie on the very disk that takes no writes."""
+    if settings.server:
+        return (f"{settings.server}.condemned",)
+    temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+    return (str(cache_home() / "condemned"), f"{temporary}/ucm-{os.geteuid()}-condemned")
 
 
 def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:

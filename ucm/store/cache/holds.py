@@ -31,6 +31,8 @@ class Lease:
     def use(self, memory: Memory, allowance: int) -> bool:
         """Whether its answer is still right. If so, it stays right until the next idle time. An
         expired lease takes its chunks again, if all are where they were and within `allowance`."""
+        if any(chunk.dropped for chunk in (self.chunks or {}).values()):
+            return False
         if expired := self._expired:
             if any(chunk.dropped or chunk.offset != offset for chunk, offset in expired.items()):
                 return False

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import islice, takewhile
 
 from ucm import runtime
+from ucm.store.cache.condemned import Condemned
 from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.catalog import Choice
 from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
@@ -40,14 +41,20 @@ class Search:
 
 
 class Cache:
-    def __init__(self, memory: Memory, lower: Sequence[LowerTier], max_age: float) -> None:
+    def __init__(
+        self, memory: Memory, lower: Sequence[LowerTier], max_age: float, condemned: Condemned
+    ) -> None:
         self.memory = memory
+        self.condemned = condemned
         self.lower = {each.tier: each for each in lower}  # From the fastest.
         self.paused: set[str] = set()  # "loads" and "saves".
         self._max_age_ns = int(max_age * 1e9)
         self._unanswered: list[Lease] = []  # In order of arrival.
         self._searches: list[Search] = []
         self._reading: dict[Chunk, Tier] = {}  # Each with the tier that it comes from.
+        # What has been erased since each read began. Only a chunk's header tells whose it is.
+        self._erased_during: dict[Chunk, list[Choice]] = {}
+        self._reserved: set[Chunk] = set()  # Also those of silent clients, which memory hides.
         self._lease_wants_room = False
         self._urgent_until = 0.0  # Until this time, room is kept for an urgent save.
 
@@ -126,7 +133,8 @@ class Cache:
         for key, length, description in new:
             size = slot_size(length)
             chunk = self.memory.chunks.get(key)
-            if chunk or any(tier.keeps(key) and tier.size_of(key) == size for tier in trusted):
+            keepers = () if key in self.condemned else trusted  # Theirs may be the wrong copy.
+            if chunk or any(tier.keeps(key) and tier.size_of(key) == size for tier in keepers):
                 offsets.append(STORED)
                 if urgent and chunk and chunk.length is not None:
                     for tier in lower:
@@ -142,19 +150,24 @@ class Cache:
                 if urgent and soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
                 return reservation, Reserved(offsets, soon)
-            chunk.created_ns = self._now_ns()
+            chunk.created_ns = self.condemned.date_new_copy(key, self._now_ns())
             write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
             reservation.lengths[chunk] = length
+            self._reserved.add(chunk)
             offsets.append(chunk.offset + HEADER_BYTES)
         return reservation, Reserved(offsets, False)
 
     def commit(self, reservation: Reservation) -> None:
+        self._reserved.difference_update(reservation.lengths)
         for chunk, length in reservation.lengths.items():
             chunk.length = length
+            if self.condemned.covers(chunk.key, chunk.created_ns):
+                self.memory.drop(chunk)
             if not self.memory.restore(chunk):  # Another has saved it, while this client was away.
                 self.memory.drop(chunk)
         saved = [chunk for chunk in reservation.lengths if not chunk.dropped]
         for lower in self.lower.values():
+            lower.condemn(chunk.key for chunk in saved if chunk.key in self.condemned)
             lower.add(saved, reservation.urgent)
         self._use(reservation.chain, reservation.urgent)
         for chunk in reservation.lengths:
@@ -162,6 +175,7 @@ class Cache:
 
     def release(self, hold: Lease | Reservation) -> None:
         if isinstance(hold, Reservation):
+            self._reserved.difference_update(hold.lengths)
             for chunk in hold.lengths:
                 self.memory.drop(chunk)
                 self.memory.release(chunk)
@@ -183,12 +197,19 @@ class Cache:
         self.memory.retire(k for k in (*chain, *ends) if not any(t.is_dirty(k) for t in lower))
 
     def erase(self, choice: Choice, pretend: bool) -> list[Chunk]:
-        """Drop chunks from memory. One that is being filled stays: a running request owns it."""
+        """Drop chunks from memory. Those that are being saved, read or written go too."""
         memory = self.memory
-        filled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
-        chosen = [chunk for chunk in filled if choice.takes(header_or_none(memory.slot(chunk)))]
-        for chunk in () if pretend else chosen:
+        labelled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
+        labelled += [chunk for chunk in self._reserved if not chunk.dropped]
+        chosen = [chunk for chunk in labelled if choice.takes(header_or_none(memory.slot(chunk)))]
+        if pretend:
+            return chosen
+        for chunk in chosen:
             memory.drop(chunk)
+        for chunk in self._reading:
+            self._erased_during.setdefault(chunk, []).append(choice)
+        for tier in self.lower.values():
+            tier.condemn([chunk.key for chunk in chosen if tier.is_writing(chunk.key)])
         return chosen
 
     def discard(self, keys: list[bytes]) -> None:
@@ -200,12 +221,13 @@ class Cache:
             tier.discard(keys)
 
     def condemn(self, keys: list[bytes]) -> None:
-        """Take away chunks that hold wrong bytes, also those that are held."""
-        for chunk in filter(None, map(self.memory.chunks.get, keys)):
-            if not chunk.filling:
-                self.memory.drop(chunk)
-        for tier in self.lower.values():
-            tier.condemn(keys)
+        """Take away chunks that hold wrong bytes, also those that are held or being read."""
+        now = self._now_ns()
+        for key in keys:
+            chunk = self.memory.chunks.get(key)
+            # The host that saved it may have had a clock that is ahead.
+            self.condemned.add(key, max(now, chunk.created_ns if chunk else 0))
+        self._remove_everywhere(keys)
 
     def forget(self, keys: list[bytes]) -> None:
         """The lower tiers have lost these."""
@@ -228,6 +250,7 @@ class Cache:
 
     def tick(self) -> None:
         """Call after every event, and a few times a second."""
+        self._follow_verdicts()
         for lower in self.lower.values():
             lower.tick()
         for search in [s for s in self._searches if not s.parts_left or runtime.now() > s.deadline]:
@@ -254,6 +277,19 @@ class Cache:
     def chunks_lost(self) -> int:
         """How many chunks the lower tiers should have got, and never will."""
         return sum(lower.chunks_lost for lower in self.lower.values())
+
+    def _follow_verdicts(self) -> None:
+        """Take away what other stores have condemned. A copy below memory is judged when read."""
+        keys = self.condemned.tick(listens=any(tier.shared for tier in self.lower.values()))
+        for chunk in filter(None, map(self.memory.chunks.get, keys)):
+            if not chunk.filling and self.condemned.covers(chunk.key, chunk.created_ns):
+                self._remove_everywhere([chunk.key])
+
+    def _remove_everywhere(self, keys: list[bytes]) -> None:
+        for chunk in filter(None, map(self.memory.chunks.get, keys)):
+            self.memory.drop(chunk)
+        for tier in self.lower.values():
+            tier.condemn(keys)
 
     def _now_ns(self) -> int:
         """By the clock of the tier that reaches furthest, on which all of its hosts agree."""
@@ -369,12 +405,19 @@ class Cache:
     def _read(self, chunk: Chunk, tier: Tier) -> None:
         def done(header: Header | None) -> None:
             del self._reading[chunk]
-            if header and (not self._max_age_ns or header.created_ns in self.fresh_times()):
-                chunk.length, chunk.created_ns = header.length, header.created_ns
-                return self.memory.relabel(chunk)
-            self.memory.drop(chunk)
-            if header:
+            erased = self._erased_during.pop(chunk, ())
+            if not header or chunk.dropped or any(choice.takes(header) for choice in erased):
+                self.memory.drop(chunk)
+            elif self.condemned.covers(chunk.key, header.created_ns):
+                self.memory.drop(chunk)
+                self.lower[tier].condemn([chunk.key])
+            elif self._max_age_ns and header.created_ns not in self.fresh_times():
+                self.memory.drop(chunk)
                 self.lower[tier].forget([chunk.key])
+            else:
+                chunk.length = header.length
+                chunk.created_ns = header.created_ns
+                self.memory.relabel(chunk)
 
         self._reading[chunk] = tier
         self.lower[tier].read(
@@ -388,7 +431,7 @@ class Cache:
 
     def _slot(self, lease: Lease, key: bytes) -> Slot | None:
         chunk = (lease.chunks or {}).get(key)
-        if chunk is None or chunk.length is None:
+        if chunk is None or chunk.length is None or chunk.dropped:
             return None
         return Slot(chunk.offset + HEADER_BYTES, chunk.length, lease.sources.get(key, Tier.MEMORY))
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import messages, protocol
+from ucm.store.cache.condemned import Condemned
 from ucm.store.cache.expiry import Expiry
 from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.cache.manager import Cache
@@ -103,9 +104,9 @@ class Service:
     ) -> None:
         self.monitor = Monitor(log)
         memory = Memory(Pool(tiers.cpu_size, pool_fd), self.monitor)
-        self.cache = Cache(
-            memory, list(_open_tiers(tiers, memory, wake, self.monitor)), tiers.max_age
-        )
+        lower = list(_open_tiers(tiers, memory, wake, self.monitor))
+        condemned = Condemned(tiers.disk_path, tiers.verdict_folders if lower else ())
+        self.cache = Cache(memory, lower, tiers.max_age, condemned)
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)
         self._absences = Absences(memory, self.monitor)
@@ -153,7 +154,7 @@ class Service:
 
     def closers(self) -> list[Callable[[], None]]:
         """What is left to do when the server ends. Each blocks."""
-        last = (file.write for file in self._files)
+        last = [*self.cache.condemned.closers(), *(file.write for file in self._files)]
         return [*(lower.close for lower in self.cache.lower.values()), *last]
 
     def resize(self, call: messages.Resize) -> str:

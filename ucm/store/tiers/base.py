@@ -126,9 +126,14 @@ class LowerTier(ABC):
     def discard(self, keys: Iterable[bytes]) -> None:
         """Nobody is expected to want these again: delete them, if the tier deletes at all."""
 
+    @abstractmethod
     def condemn(self, keys: Iterable[bytes]) -> None:
-        """These hold wrong bytes. Read them no more, until they have been written again."""
-        self.discard(keys)
+        """The tier's copies of these must not be served. They count as absent from now on, and
+        are deleted as soon as that can be done, or else replaced by the next save."""
+
+    @abstractmethod
+    def is_writing(self, key: bytes) -> bool:
+        """Whether a write of this key is queued or under way."""
 
     @abstractmethod
     def tick(self) -> None:

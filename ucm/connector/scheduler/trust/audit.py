@@ -19,7 +19,6 @@ from ucm.connector.scheduler.store_link import StoreLink
 from ucm.connector.scheduler.trust.comparisons import Comparisons
 from ucm.connector.scheduler.trust.earlier import EarlierGeneration
 from ucm.monitor import Monitor
-from ucm.store import messages
 
 # Rounding stays below these; docs/guarantees.md has the measurements.
 TOLERANCE = Difference(plane=0.25, row=0.5, opaque=0.9)
@@ -159,8 +158,7 @@ class Auditor:
         self._suspects |= dict.fromkeys(chain.key(span) for chain in keyring.chains)
         while len(self._suspects) > MAX_SUSPECTS:
             del self._suspects[next(iter(self._suspects))]
-        if connection := self._link.ready:
-            connection.ask(messages.Condemn([key]))
+        self._link.condemn(key)
         self._monitor.note(
             "wrong_chunks",
             f"deletes chunk {key.hex()}, of tokens {span.start} to {span.stop}: it differs from a "

@@ -104,15 +104,19 @@ class ChunkFiles:
                 self._transfer(file.fileno(), slot, writing=False)
         return self._codec.decode(slot, key)
 
-    def write(self, key: bytes, slot: memoryview) -> None:
+    def write(
+        self, key: bytes, slot: memoryview, is_cancelled: Callable[[], bool] = lambda: False
+    ) -> None:
         """There is no fsync: a file that a power cut tears fails its checksum."""
+        if is_cancelled():
+            return
         with self._codec.encode(slot) as data:
             try:
-                self._write(self.path(key), data)
+                self._write(self.path(key), data, is_cancelled)
             except FileNotFoundError:  # Where locks do not reach other hosts, a scan may take it.
-                self._write(self.path(key), data)
+                self._write(self.path(key), data, is_cancelled)
 
-    def _write(self, path: str, slot: memoryview) -> None:
+    def _write(self, path: str, slot: memoryview, is_cancelled: Callable[[], bool]) -> None:
         shard = os.path.dirname(path)
         if not os.path.isdir(shard):
             version = os.path.dirname(shard)
@@ -127,7 +131,10 @@ class ChunkFiles:
             with _turn(self._writes):
                 self._transfer(fd, slot, writing=True)
             os.close(os.dup(fd))  # NFS sends the bytes on any close, and the lock stays.
-            os.rename(temporary, path)
+            if is_cancelled():
+                os.unlink(temporary)
+            else:
+                os.rename(temporary, path)
         except OSError:
             with suppress(OSError):
                 os.unlink(temporary)

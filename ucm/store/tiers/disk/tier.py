@@ -25,12 +25,13 @@ from ucm.store.tiers.disk.scanner import RETRY_SECONDS, Scanner
 from ucm.store.tiers.disk.shares import DiskShares
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
+from ucm.store.tiers.purge import Purge
 
 PROBES = 32  # Files that one lookup may ask a shared folder about.
 TRIM_FILES = 64  # Deleted at a time, from a folder that is over its quota.
 AGE_NS = 50_000_000  # The unit in which the policy counts ages. It tells them apart for nine days.
 THREADS = dict.fromkeys(["stamp", "scan", "check", "health", "news", "label", "ledger"], 1)
-THREADS |= {"look": 32}
+THREADS |= {"look": 32, "purge": 1}
 
 
 class Disk(LowerTier):
@@ -58,6 +59,7 @@ class Disk(LowerTier):
         self._writing, self._deleting = self.scanner.writing, self.scanner.deleting
         self._dirty: dict[bytes, Chunk] = {}  # Chunks to write once the disk takes writes.
         self._unwanted: set[bytes] = set()  # To delete, once they are no longer being written.
+        self._purge = Purge(self.jobs, self._delete_file, self.forget, self._note_purge_error)
         self._stamps: dict[bytes, int] = {}  # Ranks that the files do not show yet.
         # With a budget, only these are written again if their files have gone: a decoder waits.
         self._awaited: set[bytes] = set()
@@ -124,10 +126,14 @@ class Disk(LowerTier):
         return [*self._index.levels(chain), UNGRADED].index(UNGRADED)
 
     def size_of(self, key: bytes) -> int | None:
-        return None if self.down or key in self._writing else self._index.size(key)
+        if self.down or key in self._writing or key in self._purge.pending:
+            return None
+        return self._index.size(key)
 
     def readable(self, keys: Sequence[bytes]) -> set[bytes]:
-        return set() if self.down else set(self._index.present(keys)) - self._writing
+        if self.down:
+            return set()
+        return (set(self._index.present(keys)) - self._writing).difference(self._purge.pending)
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
         # On a network mount each file is a round trip, so several threads share them.
@@ -138,7 +144,7 @@ class Disk(LowerTier):
 
         def looked(result: Future[dict[bytes, int]]) -> None:
             for key, size in () if result.exception() else result.result().items():
-                if not self.keeps(key) and self._index.add(key, size, self._now_ns()):
+                if key not in self._index and self._index.add(key, size, self._now_ns()):
                     self.quota.note_found(size)
             done()
 
@@ -183,7 +189,7 @@ class Disk(LowerTier):
         )
 
     def keeps(self, key: bytes) -> bool:
-        return key in self._index
+        return key in self._index and key not in self._purge.pending
 
     def forget(self, keys: Iterable[bytes]) -> None:
         for key in keys:
@@ -195,6 +201,15 @@ class Disk(LowerTier):
             self._dirty.pop(key, None)
             if self.keeps(key) and not self.down:
                 self._unwanted.add(key)
+
+    def condemn(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._dirty.pop(key, None)
+            self._unwanted.discard(key)
+            self._purge.add(key)
+
+    def is_writing(self, key: bytes) -> bool:
+        return key in self._writing
 
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
         """With a budget, other chunks than `urgent` ones wait for their grade."""
@@ -232,12 +247,15 @@ class Disk(LowerTier):
         for chunk in filter(None, map(self._memory.chunks.get, chain)):
             if chunk.length is None:
                 continue
-            if self._index.size(chunk.key) != chunk.size:
+            if not self._has(chunk):
                 if not self._takes_urgent:
                     break
                 if self.admission and urgent:
                     self._want(chunk)
                 elif self.admission and chunk.key not in self._dirty:
+                    continue
+                if chunk.key in self._writing or chunk.key in self._purge.deleting:
+                    self._want(chunk)  # It waits until the job on an earlier copy has ended.
                     continue
                 room = room and self._write(chunk, keep, urgent)
                 if not room and chunk.key in self._dirty:
@@ -252,7 +270,7 @@ class Disk(LowerTier):
 
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
-        waits = busy or self._unwanted or self._trimming or self._has_offers
+        waits = busy or self._unwanted or self._trimming or self._has_offers or self._purge.busy
         return self.down or (not waits and (self._is_current or self.is_clean()))
 
     def status(self) -> TierStatus:
@@ -287,6 +305,7 @@ class Disk(LowerTier):
             return
         if self._unwanted:
             self._delete_unwanted()
+        self._purge.tick(self._writing)
         if self.shares:
             self.shares.tick(self.indexed)
         if self.admission:
@@ -310,9 +329,13 @@ class Disk(LowerTier):
             self.admission.ledger.close()
         self.quota.close()
 
+    def _has(self, chunk: Chunk) -> bool:
+        """Whether the disk has a sound file of the chunk, or is writing one."""
+        return self._index.size(chunk.key) == chunk.size and chunk.key not in self._purge.pending
+
     def _want(self, chunk: Chunk) -> None:
         if self.admission and chunk.key not in self._dirty:
-            if self._index.size(chunk.key) == chunk.size:
+            if self._has(chunk):
                 return self._awaited.add(chunk.key)
             self.admission.ledger.spend(chunk.size)
         self._dirty[chunk.key] = chunk
@@ -324,7 +347,7 @@ class Disk(LowerTier):
             self.admission.ledger.spend(-chunk.size)
 
     def _lacks(self, key: bytes) -> bool:
-        return key not in self._index and key not in self._dirty
+        return not self.keeps(key) and key not in self._dirty
 
     def _take_offers(self) -> None:
         admission = self.admission
@@ -342,6 +365,7 @@ class Disk(LowerTier):
     def _write(self, chunk: Chunk, keep: Container[bytes], urgent: bool) -> bool:
         """Start a write, unless the quota has no room short of evicting from `keep`."""
         key, slot = chunk.key, self._memory.slot(chunk)
+        self.forget([key])  # The write replaces any file of that name.
         excess = self.quota.used + len(slot) - self.quota.size
         rows = self.shares.victims(chunk.tenant, len(slot)) if self.shares else None
         victims = self._evict(min(excess, len(slot)) if self._trimming else excess, keep, rows)
@@ -352,23 +376,31 @@ class Disk(LowerTier):
             self.shares.assign(key, chunk.tenant)
         self._stamps[key] = rank
         self._writing.add(key)
+        was_condemned = key in self._purge.pending
+        self._purge.replaced(key)
         self.quota.note_own(len(slot))
 
         def work() -> int:
             missing = self._delete(victims)
-            self._files.write(key, slot)
+            self._files.write(key, slot, lambda: chunk.dropped)
             return missing
 
         def finished(result: Future[int]) -> None:
             self._writing.discard(key)
-            self.refuses = bool(error := result.exception())
             self._deleted(victims, result)
+            error = result.exception()
+            if chunk.dropped or (error and was_condemned):
+                self._purge.add(key)
             if not error:
-                self.chunks_written += 1
+                if not chunk.dropped:
+                    self.refuses = False
+                    self.chunks_written += 1
                 return
+            self.refuses = True
             self.quota.note_own(-len(slot))
             self._forget(key)
-            self._dirty.setdefault(key, chunk)
+            if not chunk.dropped:
+                self._dirty.setdefault(key, chunk)
             self._retry_at = runtime.now() + RETRY_SECONDS
             if victims:  # They may still be there.
                 self.scanner.scan_within(RETRY_SECONDS)
@@ -450,12 +482,21 @@ class Disk(LowerTier):
 
     def _delete(self, victims: Iterable[Victim]) -> int:
         """Blocks. Returns the bytes of the files that were gone already."""
-        return sum(size for key, size in victims if not self._files.delete(key))
+        return sum(size for key, size in victims if not self._delete_file(key))
+
+    def _delete_file(self, key: bytes) -> bool:
+        """Blocks."""
+        return self._files.delete(key)
 
     def _deleted(self, victims: list[Victim], result: Future[int]) -> None:
         self._deleting.difference_update(key for key, _ in victims)
         if not result.exception():
             self.quota.note_gone(result.result())
+
+    def _note_purge_error(self, error: BaseException) -> None:
+        if not isinstance(error, Stalled):
+            message = f"cannot delete a chunk for now, but serves it no more: {error}"
+            self._monitor.note("write_errors", message, error="disk write")
 
     def _lose(self, key: bytes) -> None:
         self.quota.note_found(-self._forget(key))

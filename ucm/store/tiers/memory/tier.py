@@ -73,7 +73,10 @@ class Memory:
         return chunk
 
     def drop(self, chunk: Chunk) -> None:
-        """Forget a chunk now, and free its slot when the last hold goes."""
+        """Forget a chunk now, and free its slot when the last hold goes. Its bytes are given to
+        nobody else, and its writes to the lower tiers are cancelled."""
+        if chunk.dropped:
+            return
         self.withdraw(chunk)
         self._compactor.remove(chunk)
         chunk.dropped = True
@@ -90,7 +93,9 @@ class Memory:
                 self.shares.remove(chunk)
 
     def restore(self, chunk: Chunk) -> bool:
-        """Undo `withdraw`, if there was one. False if another chunk has the key."""
+        """Undo `withdraw`, if there was one. False if it was dropped, or another has its key."""
+        if chunk.dropped:
+            return False
         chunk.overdue = False
         if chunk.key not in self.chunks:
             self.chunks[chunk.key] = chunk

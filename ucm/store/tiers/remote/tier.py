@@ -18,10 +18,11 @@ from ucm.store.protocol import Tier, TierStatus
 from ucm.store.tiers.base import LowerTier
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
+from ucm.store.tiers.purge import Purge
 from ucm.store.tiers.remote import backends
 from ucm.store.tiers.remote.clock import RemoteClock
 
-THREADS = {"read": 8, "write": 8, "look": 16, "check": 2, "health": 1, "clock": 1}
+THREADS = {"read": 8, "write": 8, "look": 16, "check": 2, "health": 1, "clock": 1, "purge": 1}
 TIMEOUT = 2 * STALL_SECONDS  # The library's own limit. The store gives up sooner, without its help.
 SLOW_LOOK_SECONDS = 1.0  # A lookup that takes longer counts as a failed call.
 MAX_STRIKES = 3  # Failed calls in a row, before the tier is left out.
@@ -65,9 +66,9 @@ class Remote(LowerTier):
         self._doubted: dict[bytes, int | None] = {}  # Chunks in memory that the tier may lack.
         # Chunks in memory that it lacks. One whose write failed has `chunks_written` of that time.
         self.dirty: dict[bytes, int | None] = {}
-        self._sending: set[bytes] = set()
+        self._sending: dict[bytes, Chunk] = {}
         self._urgent: dict[bytes, Chunk] = {}  # Chunks held until the tier has them, or fails.
-        self._condemned: dict[bytes, None] = {}  # It has these with wrong bytes.
+        self._purge = Purge(self.jobs, self._delete, self.forget, self._note_purge_error)
         self._strikes = 0
         self._retry_at = self._write_at = self._opened_at = 0.0
         self._pause = RETRY_SECONDS[0]
@@ -88,7 +89,8 @@ class Remote(LowerTier):
 
     def flushed(self) -> bool:
         waiting = self._doubted or self.dirty or self.jobs.count("check")
-        return not self._sending and not (waiting and self.writable)
+        purges = self._purge.busy and not self.down
+        return not self._sending and not purges and not (waiting and self.writable)
 
     def is_dirty(self, key: bytes) -> bool:
         return key in self.dirty
@@ -155,15 +157,15 @@ class Remote(LowerTier):
                 self.dirty.pop(key, None)
 
     def condemn(self, keys: Iterable[bytes]) -> None:
-        """They count as absent, so the next request saves them anew, and that replaces them."""
         for key in keys:
-            self._condemned[key] = None
+            self._purge.add(key)
             self._known.pop(key, None)
             self.dirty.pop(key, None)
             self._doubted.pop(key, None)
             self._settle(key)
-        while len(self._condemned) > MAX_KNOWN:
-            del self._condemned[next(iter(self._condemned))]
+
+    def is_writing(self, key: bytes) -> bool:
+        return key in self._sending
 
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
         self._publish(chunks, new=True, urgent=urgent)
@@ -190,7 +192,7 @@ class Remote(LowerTier):
         """See that the tier has these chunks. A new one is sent unasked, to mend any damage."""
         for each in chunks:
             key = each.key
-            if key in self._sending or (not new and not urgent and self.size_of(key)):
+            if self._sending.get(key) is each or (not new and not urgent and self.size_of(key)):
                 continue
             if urgent and self.writable and key not in self._urgent:
                 self._memory.hold(each)
@@ -215,6 +217,8 @@ class Remote(LowerTier):
             self._asked.popleft().done()
         while self._asked and jobs.count("look") < THREADS["look"]:
             self._look()
+        if not self.down:
+            self._purge.tick(self._sending)
         if self.writable:
             self._check()
             self._send()
@@ -266,7 +270,10 @@ class Remote(LowerTier):
 
     def _send(self) -> None:
         while self.dirty and (room := self.jobs.threads["write"] - self.jobs.count("write")) > 0:
-            for key, failed_at in self._take(self.dirty, room).items():
+            taken = self._take(self.dirty, room)
+            if not taken:
+                return
+            for key, failed_at in taken.items():
                 each = self._memory.chunks.get(key)
                 if not each or each.length is None:
                     self._settle(key)
@@ -279,11 +286,17 @@ class Remote(LowerTier):
         key, slot = each.key, self._memory.slot(each)
 
         def work() -> None:
+            if each.dropped:
+                return
             with self._codec.encode(slot) as data:
                 self._open().write(self._name(key), data)
+            if each.dropped:  # On this thread, because the store may have given the job up.
+                self._delete(key)
 
         def finished(result: Future[None]) -> None:
-            self._sending.remove(key)
+            del self._sending[key]
+            if each.dropped:
+                return self._end_cancelled(each)
             self._settle(key)
             if isinstance(error := result.exception(), backends.Throttled):
                 self._went_well(result)
@@ -292,8 +305,7 @@ class Remote(LowerTier):
             self.refuses = bool(error)
             if not error:
                 self.chunks_written += 1
-                if not each.dropped:
-                    self._condemned.pop(key, None)
+                self._purge.replaced(key)
                 return self._learn([key], [each.size])
             # One that fails again, while others have got through, is too large or the like.
             if failed_at in (None, sent := self.chunks_written):
@@ -305,15 +317,28 @@ class Remote(LowerTier):
                 message = self._about("cannot save to", error)
                 self._monitor.note("remote_write_errors", message, error="remote write")
 
-        self._sending.add(key)
+        self._sending[key] = each
         self._memory.hold(each)
         self.jobs.submit(
             Job("write", work, finished, partial(self._memory.release, each), each.size)
         )
 
+    def _end_cancelled(self, each: Chunk) -> None:
+        self._purge.add(each.key)
+        self._known.pop(each.key, None)
+        if self._urgent.get(each.key) is each:
+            self._settle(each.key)
+
     def _take(self, waiting: dict[bytes, int | None], count: int) -> dict[bytes, int | None]:
-        keys = list(islice((key for key in self._urgent if key in waiting), count))
-        return {key: waiting.pop(key) for key in keys or list(islice(waiting, count))}
+        urgent = (key for key in self._urgent if key in waiting)
+        keys = list(islice(filter(self._is_free, urgent), count))
+        keys = keys or list(islice(filter(self._is_free, waiting), count))
+        return {key: waiting.pop(key) for key in keys}
+
+    def _is_free(self, key: bytes) -> bool:
+        """False while a job on an earlier copy of the chunk has not ended."""
+        sent = self._sending.get(key)
+        return not (sent and sent.dropped) and key not in self._purge.deleting
 
     def _settle(self, key: bytes) -> None:
         if each := self._urgent.pop(key, None):
@@ -322,7 +347,7 @@ class Remote(LowerTier):
     def _learn(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
         for key, size in zip(keys, sizes, strict=True):
             self._known.pop(key, None)
-            if size and key not in self._condemned:
+            if size and key not in self._purge.pending:
                 self._known[key] = (size, runtime.now())
         while len(self._known) > MAX_KNOWN:
             self._known.popitem(last=False)
@@ -374,6 +399,11 @@ class Remote(LowerTier):
         if not isinstance(error, Stalled):
             self._monitor.note("clock_errors", self._about("cannot read the clock of", error))
 
+    def _note_purge_error(self, error: BaseException) -> None:
+        if not isinstance(error, Stalled):
+            message = self._about("cannot delete a chunk from", error)
+            self._monitor.note("remote_write_errors", message, error="remote write")
+
     def _about(self, what: str, cause: object) -> str:
         line = " ".join(str(cause).split()) or repr(cause)
         return (
@@ -401,6 +431,9 @@ class Remote(LowerTier):
         if size and size != len(slot):
             raise chunk.Damaged("its size has changed")
         return self._codec.decode(slot, key) if size else None
+
+    def _delete(self, key: bytes) -> None:
+        self._open().delete([self._name(key)])
 
     def _time(self) -> float | None:
         backend = self._open()
