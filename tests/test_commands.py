@@ -16,6 +16,7 @@ import pytest
 from tests.store.test_server import DAMAGE, chunk_files, server_of, value
 from tests.waiting import until
 from ucm import cli
+from ucm.bench.ttft import await_exit
 from ucm.settings import read_settings
 from ucm.store import Client
 from ucm.store.config import size_tiers
@@ -100,16 +101,17 @@ def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder, monkey
 @pytest.mark.parametrize("call", ["status", "erase", "forget"])
 def test_a_store_that_ends_meanwhile_does_not_stop_clear(folder, monkeypatch, call):
     def ask(found, request, ask=Store.ask):
-        if type(request).__name__.lower() == call and server.is_running():
+        if type(request).__name__.lower() == call and not killed:
             server.kill()
-            until(lambda: not server.is_running())
+            await_exit(server)
+            killed.append(server)
         return ask(found, request)
 
     with Client(cpu_size="8MiB", disk_path=folder) as store:
-        server = server_of(store)
+        server, killed = server_of(store), []
         monkeypatch.setattr(Store, "ask", ask)
         assert cli.main(["clear", "--yes", "--disk-path", str(folder)]) == 0
-        assert not server.is_running() and not ours(folder)
+        assert killed and not ours(folder)
 
 
 def test_clear_reaches_the_memory_of_a_live_store_and_spares_a_reader(folder, tmp_path):

@@ -23,6 +23,7 @@ SECONDS_PER_BYTE = 2.0 / (1 << 30)
 
 _POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MAP_FIXED, _MADV_REMOVE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 9, 23, 25
+_MADV_DONTDUMP = 16
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
@@ -46,7 +47,9 @@ def create_file(name: str, size: int) -> int:
 
 
 def map_shared(fd: int) -> memoryview:
-    """The whole file, at the start of a huge page. It is unmapped with its last view."""
+    """The whole file, at the start of a huge page. It is unmapped with its last view.
+
+    It is left out of core dumps, because prompts can be recovered from their KV."""
     size = os.fstat(fd).st_size
     room = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
     start = room + -room % HUGE_PAGE
@@ -54,6 +57,7 @@ def map_shared(fd: int) -> memoryview:
     # Not at exit, when a thread may still be copying.
     weakref.finalize(memory, _libc.munmap, room, size + HUGE_PAGE).atexit = False
     _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    _libc.madvise(start, size, _MADV_DONTDUMP)
     return memoryview(memory).cast("B")
 
 
@@ -63,6 +67,13 @@ def allocate(size: int) -> memoryview:
         memory = map_shared(file.fileno())
     populate(address_of(memory), size)
     return memory
+
+
+def keep_process_out_of_dumps() -> None:
+    """A core dump of this process, or of one that it starts, will hold none of its memory. That is
+    for secrets in memory that Python or a library manages, which cannot be left out singly."""
+    with suppress(OSError):  # A kernel without core dumps has no such file.
+        Path("/proc/self/coredump_filter").write_text("0")
 
 
 def address_of(memory: memoryview) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ucm import typed_paths
+from ucm.terminal import printable
 
 MIB = 1 << 20
 MAX_FILE_BYTES = 64 << 10
@@ -30,6 +31,13 @@ _TIME_UNITS: dict[str, Fraction | int] = {
 
 class SettingError(ValueError):
     """A setting cannot be used. The message names it and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))  # It may repeat what it was given.
+
+
+class NoDefaultFolder(OSError):
+    """The environment names no folder that UCM could use by default."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,18 @@ def format_size(size: int) -> str:
 
 
 def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ucm")
+    """UCM's default folder. Its path gets the checks of a `disk_path` that somebody has typed."""
+    variable = "XDG_CACHE_HOME" if os.environ.get("XDG_CACHE_HOME") else "HOME"
+    text = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    if text.startswith("~"):
+        raise NoDefaultFolder("the home folder is unknown")
+    if typed_paths.holds_chunks(os.path.join(text, "ucm")):
+        return Path(os.path.abspath(text), "ucm")
+    try:
+        (folder,) = _paths(text)
+    except ValueError:
+        raise NoDefaultFolder(f"{variable} does not name one folder: {text!r:.80}") from None
+    return Path(folder, "ucm")
 
 
 def _parse(raw: Mapping[str, object], source: str) -> dict[str, Any]:

@@ -24,13 +24,17 @@ def _unquoted(text: str) -> str:
     return match[2].strip() if match else text
 
 
+def holds_chunks(folder: str) -> bool:
+    return any(Path(os.path.expanduser(folder)).glob("v1*/*/*.ucm"))
+
+
 def folders(text: str) -> list[str]:
     """The folders that `text` names. One that holds chunks is taken at its word."""
     try:
         named, refusal = _folders(_unquoted(text)), None
     except ValueError as error:
         named, refusal = [], error
-    if named != [text] and any(Path(os.path.expanduser(text)).glob("v1*/*/*.ucm")):
+    if named != [text] and holds_chunks(text):
         return [text]
     if refusal:
         raise refusal

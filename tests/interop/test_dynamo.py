@@ -22,7 +22,6 @@ def start(number, model, folder):
     """The device holds 18 blocks, memory 15 chunks of two blocks, and the disk 47."""
     settings = {"cpu_size": "16MiB", "disk_path": str(folder / f"kv{number}"), "disk_size": "48MiB"}
     flags = [*ARGUMENTS, "--num-gpu-blocks-override", "18", *publishing(f"ipc://{folder}/{number}")]
-    flags += ["--shutdown-timeout", "20"]  # Or vLLM kills the store before its last writes.
     return Engine(model, settings, folder / f"{number}.log", flags, ONE_CORE)
 
 

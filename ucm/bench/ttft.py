@@ -246,9 +246,19 @@ def store_of(engine: Engine) -> Store:
 
 
 def find_store(engine: Engine) -> psutil.Process:
-    children = psutil.Process(engine.process.pid).children(recursive=True)
-    alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-    return next(child for child in alive if "ucm.store.server" in child.cmdline())
+    """A private store is not the engine's child, but its last argument names who started it."""
+    root = psutil.Process(engine.process.pid)
+    starters = {str(process.pid) for process in (root, *root.children(recursive=True))}
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, ProcessLookupError):
+                command = process.cmdline()
+                is_launcher = os.getsid(process.pid) == process.pid  # It is about to fork.
+                if "ucm.store.server" in command and command[-1] in starters and not is_launcher:
+                    return process
+        time.sleep(0.05)
+    raise BenchmarkError("the engine has no private store")
 
 
 def await_exit(process: psutil.Process, timeout: float = 30) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from ucm import typed_paths
 from ucm.bench.results import BenchmarkError, say
 from ucm.settings import PARSERS, Settings, read_settings
+from ucm.terminal import printable
 
 T = TypeVar("T")
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -87,10 +88,6 @@ def show(arguments: argparse.Namespace, data: object, lines: Iterable[str]) -> N
     text = json.dumps(data) if arguments.json else "\n".join(map(printable, lines))
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -170,9 +170,9 @@ def _disk(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]
     if settings.disk_size == 0:
         suggested["disk_size"] = 0
         return
-    folders = settings.disk_path or (str(cache_home()),)
-    given = replace(settings, disk_path=folders, cpu_size=MIB, pin_size=0, remote_url="")
     try:
+        folders = settings.disk_path or (str(cache_home()),)
+        given = replace(settings, disk_path=folders, cpu_size=MIB, pin_size=0, remote_url="")
         tiers = config.size_tiers(given)
         direct = [runtime.spawn(partial(_has_o_direct, f)).result(STORAGE_SECONDS) for f in folders]
     except (SettingError, OSError, FutureTimeout) as error:

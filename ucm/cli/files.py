@@ -11,18 +11,19 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from ucm import paging
 from ucm.cli import listing
 from ucm.cli.common import (
     PROBLEM,
     Commands,
     add_command,
     add_settings,
-    printable,
     progress,
     show,
 )
 from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.settings import (
+    NoDefaultFolder,
     SettingError,
     cache_home,
     format_size,
@@ -39,6 +40,7 @@ from ucm.store.key_file import open_codec
 from ucm.store.protocol import MAX_KEYS, StoreStatus
 from ucm.store.running import StoreEnded
 from ucm.store.tiers.remote import backends
+from ucm.terminal import printable
 
 T = TypeVar("T")
 Amounts = dict[str, dict[str, int]]  # The "chunks" and "bytes" of each tier.
@@ -91,7 +93,10 @@ class Target:
             (store,) = find_stores(arguments.store)
             self.stores = {store: store.ask(messages.Status())}
         if not folders or (arguments.store and not arguments.disk_path):
-            folders = [str(cache_home())] * (not arguments.store)
+            folders = []
+            if not arguments.store:
+                with suppress(NoDefaultFolder):  # Then no store has used one.
+                    folders.append(str(cache_home()))
             folders += [folder for status in self.stores.values() for folder in status.folders]
         self.folders = list(dict.fromkeys(map(os.path.realpath, folders)))
         for store, status in running.items():
@@ -155,6 +160,7 @@ def _verify(arguments: argparse.Namespace) -> int:
             without_key.append(entry.key)
             return None
 
+    paging.keep_process_out_of_dumps()  # Its buffers hold KV.
     target, without_key = Target(arguments), list[bytes]()
     codec = open_codec(target.settings.key_file)
     entries, damaged, count, size = target.entries(tidy=arguments.repair), [], 0, 0

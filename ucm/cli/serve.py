@@ -1,12 +1,12 @@
 """`ucm serve`."""
 
 import argparse
-import logging
 import os
 import sys
 
 from ucm.cli.common import Commands, add_command, add_settings, settings_from
 from ucm.settings import SettingError
+from ucm.terminal import log_to_stderr
 
 # As a container's first process, it would ignore a signal for which it has no handler.
 _IDLE = "import signal as s; s.signal(s.SIGTERM, lambda *_: None); s.pause()"
@@ -42,7 +42,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     if not (settings := settings_from(arguments)).server:
         raise SettingError("name the socket with --server PATH, or with UCM_SERVER")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_to_stderr("%(asctime)s %(levelname)s %(message)s")
     replaced = shared.serve(settings, arguments.group, arguments.metrics, arguments.take_over)
     if replaced and arguments.linger:  # A new program has none of this one's threads and files.
         os.execv(sys.executable, [sys.executable, "-I", "-c", _IDLE])

@@ -10,6 +10,7 @@ from ucm.settings import Settings
 from ucm.store import handshake
 from ucm.store.config import DeviceCache, check_shared, size_tiers
 from ucm.store.connection import Channel, Wire
+from ucm.terminal import printable
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -33,7 +34,7 @@ class LocalStore:
             device_cache = DeviceCache(*compat.device_cache(config, cache_config))
             self._tiers = size_tiers(settings, device_cache)
         self._address = settings.server or _private_address(engine_id, settings)
-        self.description = str(self._tiers or f"the store at {settings.server}")
+        self.description = printable(str(self._tiers or f"the store at {settings.server}"))
 
     def connect(self) -> Channel:
         """Starts the store first, if it is private. This blocks, so it belongs on a thread."""

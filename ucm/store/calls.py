@@ -29,7 +29,7 @@ class Call(Generic[T]):
 class Caller(ABC):
     """For one thread. Only `wait` and `poll_until` block. `messages.py` describes each call."""
 
-    pool_size: int  # Bytes of chunks that memory holds.
+    pool_size: int  # Bytes of chunks that memory holds. It follows `ucm resize`.
 
     @property
     @abstractmethod

@@ -4,15 +4,17 @@ import logging
 import os
 import shutil
 from concurrent.futures import TimeoutError as FutureTimeout
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ucm import runtime
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import chunk, host
-from ucm.store.key_file import open_codec
-from ucm.store.tiers.disk.files import ChunkFiles, walk
+from ucm.store.key_file import check_apart
+from ucm.store.tiers.disk.files import estimate_size, walk
 from ucm.store.tiers.remote import backends
+from ucm.terminal import printable
 
 log = logging.getLogger("vllm.ucm")
 
@@ -52,7 +54,7 @@ class Tiers:
         disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
         local = f"memory {format_size(self.cpu_size)}, disk {disk if self.disk_path else 'off'}"
         remote = f", remote {backends.public(self.remote_url)}" if self.remote_url else ""
-        return local + remote + ", encrypted" * bool(self.key_file)
+        return printable(local + remote) + (", encrypted" if self.key_file else "")
 
 
 def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> Tiers:
@@ -85,13 +87,15 @@ def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> T
             format_size(device_cache.size),
         )
     lifetimes = (settings.max_age, settings.pin_size, settings.max_pin_time)
-    folders, quota = _size_disk(settings, open_codec(settings.key_file))
+    if settings.key_file:
+        check_apart(settings.key_file)
+    folders, quota = _size_disk(settings)
     return Tiers(
         *(cpu_size, folders, quota, url, *lifetimes),
         key_file=settings.key_file,
         tenant_share=settings.tenant_share,
         disk_writes_per_day=settings.disk_writes_per_day,
-        verdict_folders=_verdict_folders(settings),
+        verdict_folders=_verdict_folders(settings) if folders or url else (),
     )
 
 
@@ -108,7 +112,10 @@ def _verdict_folders(settings: Settings) -> tuple[str, ...]:
     if settings.server:
         return (f"{settings.server}.condemned",)
     temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
-    return (str(cache_home() / "condemned"), f"{temporary}/ucm-{os.geteuid()}-condemned")
+    folders = [f"{temporary}/ucm-{os.geteuid()}-condemned"]
+    with suppress(OSError, FutureTimeout):
+        folders.append(str(runtime.spawn(cache_home).result(FOLDER_TIMEOUT) / "condemned"))
+    return tuple(folders)
 
 
 def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
@@ -123,14 +130,19 @@ def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
     return size // MIB * MIB
 
 
-def _size_disk(settings: Settings, codec: chunk.Codec) -> tuple[tuple[str, ...], int]:
+def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
     if settings.disk_size == 0:
         return (), 0
-    folders = settings.disk_path or (str(cache_home()),)
+
+    def open_folders() -> tuple[tuple[str, ...], int]:
+        folders = settings.disk_path or (str(cache_home()),)
+        return folders, _open_folders(folders, bool(settings.key_file))
+
     try:
-        quota = runtime.spawn(lambda: _open_folders(folders, codec)).result(FOLDER_TIMEOUT)
+        folders, quota = runtime.spawn(open_folders).result(FOLDER_TIMEOUT)
     except (OSError, FutureTimeout) as error:
-        cause = str(error) or f"{', '.join(folders)} did not answer in {FOLDER_TIMEOUT:g} s"
+        named = ", ".join(settings.disk_path or ["the default folder"])
+        cause = printable(str(error) or f"{named} did not answer in {FOLDER_TIMEOUT:g} s")
         if settings.disk_path or settings.disk_size:
             raise SettingError(f"UCM setting disk_path: {cause}") from None
         log.warning("UCM has no disk tier: %s. Set disk_path to turn it on.", cause)
@@ -138,24 +150,28 @@ def _size_disk(settings: Settings, codec: chunk.Codec) -> tuple[tuple[str, ...],
     return folders, settings.disk_size or quota
 
 
-def _open_folders(folders: tuple[str, ...], codec: chunk.Codec) -> int:
+def _open_folders(folders: tuple[str, ...], is_encrypted: bool) -> int:
     """Create the folders, and return the default quota."""
     if len(set(map(os.path.realpath, folders))) < len(folders):
         raise OSError("two of the paths lead to one folder")
     shares: dict[int, int] = {}
+    kind = chunk.FOLDERS[chunk.ENCRYPTED_MAGIC if is_encrypted else chunk.MAGIC]
     for folder in folders:
         if os.path.exists(folder) and not os.path.isdir(folder):
             raise NotADirectoryError(f"{folder} is not a folder")
         os.makedirs(folder, 0o700, exist_ok=True)
         if host.is_on_overlay(folder):
-            log.warning("UCM's disk tier, %s, %s. Put disk_path on a volume.", folder, ON_OVERLAY)
+            message = "UCM's disk tier, %s, %s. Put disk_path on a volume."
+            log.warning(message, printable(folder), ON_OVERLAY)
         plain = os.path.join(folder, chunk.PLAIN.folder)
-        if codec is not chunk.PLAIN and any(walk([plain], tidy=False)):
-            log.warning("UCM neither reads nor deletes the unencrypted chunks in %s", plain)
+        if is_encrypted and any(walk([plain], tidy=False)):
+            log.warning(
+                "UCM neither reads nor deletes the unencrypted chunks in %s", printable(plain)
+            )
         usage = shutil.disk_usage(folder)
         share = usage.total // 10
         if usage.free // 2 < share:  # UCM's own files count as free, or each start would shrink it.
-            own = ChunkFiles([folder], codec=codec).estimate_size()
+            own = estimate_size(os.path.join(folder, kind))
             share = min(share, (usage.free + own) // 2)
         shares[os.stat(folder).st_dev] = share
     return max(MIB, min(min(shares.values()) * len(shares), MAX_DEFAULT_QUOTA))

@@ -159,6 +159,8 @@ class Connection(Caller):
             self._quiet_since, timeout = self.wire.now(), 0.0
             if self._ping and number == self._ping[0]:
                 self._ping, self.silent = None, False
+            elif number == protocol.RESIZED:
+                self.pool_size = msgspec.msgpack.decode(result, type=int)
             elif call := self._calls.pop(number, None):
                 self._hear(call, error, result)
         self._watch()

@@ -101,15 +101,15 @@ def start_server(address: str, tiers: Tiers) -> None:
         # vLLM preloads an allocator and OpenMP, which the server has no use for.
         environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
         environment[TIERS_VARIABLE] = json.dumps(asdict(tiers))
-        server = subprocess.Popen(
-            [*host.python_command("ucm.store.server"), str(listener.fileno())],
+        launcher = subprocess.Popen(
+            [*host.python_command("ucm.store.server"), str(listener.fileno()), str(os.getpid())],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
             start_new_session=True,  # A signal to the engine's group still leaves time to flush.
         )
-    runtime.spawn(server.wait)
+    runtime.spawn(launcher.wait)  # It ends as soon as it has forked the server.
 
 
 def new_token() -> bytes:
@@ -129,11 +129,15 @@ def join(address: str, token: bytes, timeout: float = TIMEOUT) -> Membership:
         if not greeting:
             raise StoreError("the store ended before it answered")
         version, *rest = protocol.decode(greeting)
-        if version != protocol.VERSION or not fds:
+        if version != protocol.VERSION:
             raise StoreError(
                 f"it speaks protocol {version}, and this UCM {protocol.VERSION}; "
                 "install the same release of UCM for both"
             )
+        if len(rest) == 1:
+            raise StoreError(str(rest[0]))  # It has refused, and says why.
+        if not fds:
+            raise StoreError("this process has reached its limit of open files; see ulimit -n")
         endpoint, pid = msgspec.convert(rest, tuple[str, int])
         pool = paging.map_shared(fds[0])
         if len(fds) > 1:  # A lock, by which the next server knows that this pool is still mapped.

@@ -4,12 +4,16 @@ import json
 import os
 import re
 import stat
+import subprocess
+import sys
 from importlib.util import find_spec
 
+from ucm import paging
 from ucm.settings import MAX_FILE_BYTES, SettingError, format_size
-from ucm.store import chunk
+from ucm.store import chunk, host
 
 MAX_KEYS = 64
+CHECK_SECONDS = 60.0
 ADVICE = "Make a key with: openssl rand -hex 32"
 
 
@@ -23,8 +27,24 @@ def open_codec(path: str) -> chunk.Codec:
     return Encrypted(keys)
 
 
+def check_apart(path: str) -> None:
+    """Raises as `read_keys` does. Another process reads the file, so that no key is left in the
+    memory of an engine, whose core dumps are not UCM's to empty."""
+    command = [*host.python_command(__name__), path]
+    try:
+        check = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=CHECK_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise SettingError(f"UCM setting key_file: {path} did not answer in time") from None
+    if check.returncode:
+        failure = f"UCM setting key_file: the check of {path} ended with code {check.returncode}"
+        raise SettingError(check.stdout.decode(errors="replace") or failure)
+
+
 def read_keys(path: str) -> list[bytes]:
     """The 256-bit keys, in the file's order."""
+    paging.keep_process_out_of_dumps()
     try:
         if not find_spec("cryptography"):
             raise ValueError("it needs: pip install 'unified-cache-manager[encryption]'")
@@ -83,3 +103,11 @@ def _parse(text: str) -> list[bytes]:
     if len(keys) > MAX_KEYS:
         raise ValueError(f"it holds more than {MAX_KEYS} keys")
     return keys
+
+
+if __name__ == "__main__":
+    try:
+        read_keys(sys.argv[1])
+    except SettingError as refusal:
+        sys.stdout.buffer.write(str(refusal).encode())
+        sys.exit(1)

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from ucm.monitor import Readings
 from ucm.store.chunk import KEY_BYTES, MAX_DESCRIPTION_BYTES
+from ucm.terminal import printable
 
 VERSION = 1
 
@@ -26,6 +27,7 @@ MAX_COUNT = 1 << 62
 LEASE_SHARE = 0.75  # The part of the pool that leases may hold. The rest keeps saves moving.
 
 STORED = -1  # In place of an offset: the store has this chunk already.
+RESIZED = -1  # In place of a call's id: the result is the pool's new size, which nobody asked for.
 UNKNOWN_CALL = "unknown call"  # A server's error for a message that is newer than itself.
 
 Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
@@ -50,6 +52,10 @@ class Tier(IntEnum):
 
 class StoreError(Exception):
     """The store did not answer, or refused a call."""
+
+    def __init__(self, *causes: object) -> None:
+        # A cause may repeat a path, or another process's words.
+        super().__init__(*(printable(str(cause)) for cause in causes))
 
 
 class Slot(NamedTuple):
@@ -155,6 +161,7 @@ class StoreStatus(msgspec.Struct):
     estimated_hit_rates: dict[str, dict[str, float]] = {}
     tenant_share: float = 0.0
     tenants: dict[str, dict[str, int]] = {}  # By tier and label: the bytes of the largest.
+    server_id: str = ""  # Its notes in the disk tier's folders are named after this.
 
     @property
     def folders(self) -> list[str]:

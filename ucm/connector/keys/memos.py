@@ -74,9 +74,19 @@ class _BesideSocket(MemoFolder):
         return super().attempt(if_ours)
 
 
+class _Nowhere(MemoFolder):
+    """Keeps nothing."""
+
+    def attempt(self, operation: Callable[[], T]) -> T | None:
+        return None
+
+
 def home_folder() -> MemoFolder:
     """Beside the default disk tier."""
-    return MemoFolder(cache_home() / "digests")
+    try:
+        return MemoFolder(cache_home() / "digests")
+    except OSError:
+        return _Nowhere(Path(os.devnull))
 
 
 def shared_folder(settings: Settings) -> MemoFolder | None:

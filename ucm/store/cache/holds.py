@@ -47,5 +47,5 @@ class Lease:
 @dataclass(eq=False)
 class Reservation:
     chain: list[bytes]
-    urgent: bool
+    urgent: bool  # Another engine waits for these chunks.
     lengths: dict[Chunk, int] = field(default_factory=dict)

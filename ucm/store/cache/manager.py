@@ -11,11 +11,13 @@ from functools import partial
 from itertools import islice, takewhile
 
 from ucm import runtime
+from ucm.monitor import Monitor
 from ucm.store.cache.condemned import Condemned
 from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.catalog import Choice
 from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
 from ucm.store.eviction.policy import Origin
+from ucm.store.guard import attempt
 from ucm.store.protocol import LEASE_SHARE, STORED, Found, NewChunk, Reserved, Slot, Tier
 from ucm.store.tenants import UNKNOWN
 from ucm.store.tiers.base import LowerTier
@@ -42,10 +44,16 @@ class Search:
 
 class Cache:
     def __init__(
-        self, memory: Memory, lower: Sequence[LowerTier], max_age: float, condemned: Condemned
+        self,
+        memory: Memory,
+        lower: Sequence[LowerTier],
+        max_age: float,
+        condemned: Condemned,
+        monitor: Monitor,
     ) -> None:
         self.memory = memory
         self.condemned = condemned
+        self._monitor = monitor
         self.lower = {each.tier: each for each in lower}  # From the fastest.
         self.paused: set[str] = set()  # "loads" and "saves".
         self._max_age_ns = int(max_age * 1e9)
@@ -56,6 +64,7 @@ class Cache:
         self._erased_during: dict[Chunk, list[Choice]] = {}
         self._reserved: set[Chunk] = set()  # Also those of silent clients, which memory hides.
         self._lease_wants_room = False
+        self._lease_waits = False  # In this tick, an earlier lease has not been admitted.
         self._urgent_until = 0.0  # Until this time, room is kept for an urgent save.
 
     def find(self, keys: list[bytes], answer: Callable[[Found], None]) -> None:
@@ -113,13 +122,13 @@ class Cache:
         """End a lease's idle time. False if it has expired for good."""
         return lease.use(self.memory, self._allowance(in_memory=True))
 
-    def reserve(
-        self, chain: list[bytes], new: list[NewChunk], urgent: bool = False
-    ) -> tuple[Reservation, Reserved]:
-        """Slots for the new chunks of a chain. Another engine waits for an `urgent` save."""
-        reservation, offsets = Reservation(chain, urgent), []
+    def reserve(self, reservation: Reservation, new: list[NewChunk]) -> Reserved:
+        """Give an empty reservation slots for the new chunks of its chain."""
+        chain = reservation.chain
+        urgent = reservation.urgent
+        offsets: list[int] = []
         if "saves" in self.paused:
-            return reservation, Reserved(None, False)
+            return Reserved(None, False)
         keep, shares = set(chain), self.memory.shares
         self._use(chain)
         # A tier that others share may have lost a chunk, and can get it again only from memory.
@@ -149,13 +158,13 @@ class Cache:
                 soon = yields or self._holding()
                 if urgent and soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
-                return reservation, Reserved(offsets, soon)
-            chunk.created_ns = self.condemned.date_new_copy(key, self._now_ns())
-            write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
+                return Reserved(offsets, soon)
             reservation.lengths[chunk] = length
             self._reserved.add(chunk)
+            chunk.created_ns = self.condemned.date_new_copy(key, self._now_ns())
+            write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
             offsets.append(chunk.offset + HEADER_BYTES)
-        return reservation, Reserved(offsets, False)
+        return Reserved(offsets, False)
 
     def commit(self, reservation: Reservation) -> None:
         self._reserved.difference_update(reservation.lengths)
@@ -166,12 +175,14 @@ class Cache:
             if not self.memory.restore(chunk):  # Another has saved it, while this client was away.
                 self.memory.drop(chunk)
         saved = [chunk for chunk in reservation.lengths if not chunk.dropped]
-        for lower in self.lower.values():
-            lower.condemn(chunk.key for chunk in saved if chunk.key in self.condemned)
-            lower.add(saved, reservation.urgent)
-        self._use(reservation.chain, reservation.urgent)
-        for chunk in reservation.lengths:
-            self.memory.release(chunk)
+        try:
+            for lower in self.lower.values():
+                lower.condemn(chunk.key for chunk in saved if chunk.key in self.condemned)
+                lower.add(saved, reservation.urgent)
+            self._use(reservation.chain, reservation.urgent)
+        finally:
+            for chunk in reservation.lengths:
+                self.memory.release(chunk)
 
     def release(self, hold: Lease | Reservation) -> None:
         if isinstance(hold, Reservation):
@@ -250,21 +261,17 @@ class Cache:
 
     def tick(self) -> None:
         """Call after every event, and a few times a second."""
-        self._follow_verdicts()
+        attempt(self._monitor, self._follow_verdicts)
         for lower in self.lower.values():
-            lower.tick()
+            attempt(self._monitor, lower.tick)
         for search in [s for s in self._searches if not s.parts_left or runtime.now() > s.deadline]:
             self._searches.remove(search)
-            self._answer(search)
+            attempt(self._monitor, self._answer, search)
         self._lease_wants_room = False
-        overtaken = False
+        self._lease_waits = False
         for lease in list(self._unanswered):
-            if lease.chunks is None and not lease.away and not self._admit(lease, overtaken):
-                overtaken = True
-            elif not self._incomplete(lease) or runtime.now() >= lease.deadline:
-                self._unanswered.remove(lease)
-                lease.answered = True
-                lease.answer([self._slot(lease, key) for key in lease.keys])
+            if not attempt(self._monitor, self._advance, lease) and not lease.answered:
+                attempt(self._monitor, self._answer_lease, lease)  # With what it has so far.
 
     def flushed(self) -> bool:
         """Whether the lower tiers have all that they can take for now."""
@@ -348,6 +355,17 @@ class Cache:
         reading = sum(lease.size for lease in self._unanswered) if in_memory else 0
         return self._lease_room() + self.memory.stranded_bytes + reading - self.memory.leased_bytes
 
+    def _advance(self, lease: Lease) -> None:
+        if lease.chunks is None and not lease.away and not self._admit(lease, self._lease_waits):
+            self._lease_waits = True
+        elif not self._incomplete(lease) or runtime.now() >= lease.deadline:
+            self._answer_lease(lease)
+
+    def _answer_lease(self, lease: Lease) -> None:
+        self._unanswered.remove(lease)
+        lease.answered = True
+        lease.answer([self._slot(lease, key) for key in lease.keys])
+
     def _admit(self, lease: Lease, overtaking: bool) -> bool:
         """Take all of a lease's room at once, because partial leases could starve each other."""
         memory = self.memory
@@ -420,9 +438,10 @@ class Cache:
                 self.memory.relabel(chunk)
 
         self._reading[chunk] = tier
-        self.lower[tier].read(
-            chunk.key, self.memory.slot(chunk), done, partial(self.memory.release, chunk)
-        )
+        release = partial(self.memory.release, chunk)
+        slot = self.memory.slot(chunk)
+        if not attempt(self._monitor, self.lower[tier].read, chunk.key, slot, done, release):
+            done(None)  # Its slot stays held, because a thread may have begun to fill it.
 
     def _incomplete(self, lease: Lease) -> bool:
         if lease.chunks is None:

@@ -1,7 +1,10 @@
-"""A private store's process, which `handshake.start_server` starts."""
+"""A private store's process, which `handshake.start_server` starts.
+
+Its arguments are the descriptor of its socket, and the id of the process that started it, by which
+people and benchmarks tell whose store it is.
+"""
 
 import json
-import logging
 import os
 import signal
 import socket
@@ -11,12 +14,15 @@ from ucm import runtime
 from ucm.store import handshake
 from ucm.store.config import Tiers
 from ucm.store.server.loop import Server
+from ucm.terminal import log_to_stderr
 
 
 def main() -> None:
-    logging.basicConfig(
-        level=logging.INFO, format="(store pid=%(process)d) %(levelname)s %(message)s"
-    )
+    # vLLM kills every descendant of its engine when it stops. An orphan is none, and so has the
+    # time to write its last chunks. It ends by itself once its last client has gone.
+    if os.fork():
+        os._exit(0)
+    log_to_stderr("(store pid=%(process)d) %(levelname)s %(message)s")
     runtime.unbind()
     tiers = Tiers(**json.loads(os.environ.pop(handshake.TIERS_VARIABLE)))
     server = Server(socket.socket(fileno=int(sys.argv[1])), tiers)

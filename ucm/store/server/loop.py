@@ -3,19 +3,21 @@
 import logging
 import math
 import os
-import resource
 import secrets
 import socket
+import struct
 from collections.abc import Callable, Container
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import zmq
 
-from ucm import runtime
+from ucm import paging, runtime
 from ucm.store import handshake, protocol
 from ucm.store.config import Tiers
+from ucm.store.guard import attempt
+from ucm.store.server.capacity import Capacity
 from ucm.store.server.service import Service
 from ucm.store.server.succession import Holder, Inheritance
 
@@ -24,16 +26,17 @@ log = logging.getLogger("vllm.ucm")
 FIRST_CLIENT_SECONDS = 5.0  # A private server ends if nobody has joined it by then.
 FLUSH_SECONDS = 10.0  # The longest that a server writes on for, once it is to end.
 TICK_MS = 100  # The longest sleep of the loop.
-MAX_MEMBERS = 512  # Processes that may be joined at once.
+CLOSE_SECONDS = 3.0  # After that, for the files that keep its history and its policy.
+MAX_UNHEARD = 8  # Processes that a full server accepts all the same, to tell them why it refuses.
 
 
 class Server:
     def __init__(self, listener: socket.socket, tiers: Tiers, pool_fd: int | None = None) -> None:
         address = os.fsdecode(listener.getsockname())
         self._private = handshake.is_private(address)
-        with suppress(OSError, ValueError):  # S3 takes a connection for each question.
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._capacity = Capacity(has_remote=bool(tiers.remote_url))
+        if tiers.remote_url:  # Its library copies KV into buffers of its own.
+            paging.keep_process_out_of_dumps()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
         wake = partial(os.eventfd_write, self._wakeup, 1)
         self.service = Service(tiers, wake, handshake.name_of(address), pool_fd)
@@ -49,6 +52,10 @@ class Server:
         self._calls = zmq.Context().socket(zmq.ROUTER)
         self._calls.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE_BYTES)
         self._calls.setsockopt(zmq.SNDHWM, 4 * protocol.MAX_HOLDS)
+        if self._private:
+            # Any user can connect to an abstract socket, and ZeroMQ would buffer all that it sends.
+            (user,) = struct.unpack("i", struct.pack("I", os.geteuid()))  # pyzmq takes a C int.
+            self._calls.setsockopt(zmq.IPC_FILTER_UID, user)
         self._calls.bind(handshake.calls_address(address, self._endpoint))
         self._poller = zmq.Poller()
         for source in (self._calls, self._wakeup, listener.fileno()):
@@ -76,7 +83,7 @@ class Server:
         while not self.stopping and (self._members or runtime.now() < patience):
             ready = self._step()
             if self._succession and self._succession[0].fileno() in ready:
-                self._hand_over(*self._succession)
+                attempt(self.service.monitor, self._hand_over, *self._succession)
                 if self.heir:
                     return
             patience = 0 if self._members and self._private else patience
@@ -90,10 +97,13 @@ class Server:
     def _hand_over(self, door: socket.socket, bequeath: Callable[[socket.socket], None]) -> None:
         try:
             heir, _ = door.accept()
-            if not handshake.same_user(heir):
-                return heir.close()
-            self._flush()
-            bequeath(heir)
+            with ExitStack() as unless_handed_over:
+                unless_handed_over.enter_context(heir)
+                if not handshake.same_user(heir):
+                    return
+                self._flush()
+                bequeath(heir)
+                unless_handed_over.pop_all()
         except OSError as error:
             return self.service.monitor.note("failed_successions", f"serves on itself: {error}")
         self.heir = heir
@@ -106,13 +116,14 @@ class Server:
         deadline = runtime.now() + FLUSH_SECONDS
         while not self.service.cache.flushed() and runtime.now() < deadline:
             self._step()
-        wait(list(map(runtime.spawn, self.service.closers())), 1.0)
+        wait(list(map(runtime.spawn, self.service.closers())), CLOSE_SECONDS)
 
     def _step(self) -> Container[object]:
         """Returns the descriptors that were ready."""
         self.stepped_at = runtime.now()
+        monitor = self.service.monitor
         if self.inheritance and self.inheritance.holders:
-            self.inheritance.tick()
+            attempt(monitor, self.inheritance.tick)
         self.service.tick()
         ready = dict(self._poller.poll(TICK_MS))
         # Calls come before departures, so that a client's last commit counts.
@@ -121,15 +132,15 @@ class Server:
                 token, *frames = self._calls.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
                 break
-            # Any local user can reach the endpoint, but only one that has joined has a token.
+            # Only a process that has joined has a token.
             if session := self.service.sessions.get(token):
                 self.service.handle(session, frames[-1])
         if self._wakeup in ready:
             os.eventfd_read(self._wakeup)
         for fd in ready.keys() & self._members.keys():
-            self._hear(fd)
+            attempt(monitor, self._hear, fd)
         if self._listener.fileno() in ready:
-            self._accept()
+            attempt(monitor, self._accept)
         return ready
 
     def _accept(self) -> None:
@@ -138,7 +149,8 @@ class Server:
         except OSError as error:  # Such as no descriptor to spare. The caller goes on waiting.
             self.service.monitor.note("failed_accepts", f"cannot let a process in for now: {error}")
             return runtime.sleep(0.001)
-        if (handshake.same_user(member) or not self._private) and len(self._members) < MAX_MEMBERS:
+        is_allowed = handshake.same_user(member) or not self._private
+        if is_allowed and len(self._members) < self._capacity.members + MAX_UNHEARD:
             self._members[member.fileno()] = (member, b"")
             self._poller.register(member.fileno(), zmq.POLLIN)
         else:
@@ -148,18 +160,29 @@ class Server:
         """A member speaks once, to give its token. Anything else means that it has gone."""
         member, token = self._members[fd]
         with suppress(OSError):
-            if not token and len(sent := member.recv(256)) == handshake.TOKEN_BYTES:
-                greeting = protocol.encode(protocol.VERSION, self._endpoint, os.getpid())
-                fds = [self.service.cache.memory.pool.fd, self.pool_lock]
-                socket.send_fds(member, [greeting], [fd for fd in fds if fd is not None])
-                self._members[fd] = (member, sent)
-                self.service.open_session(sent, partial(self._send, sent))
+            if not token and self._greet(member, member.recv(256)):
                 return
         self._poller.unregister(fd)
         del self._members[fd]
         member.close()
         if token and all(token != other for _, other in self._members.values()):
             self.service.close_session(token)
+
+    def _greet(self, member: socket.socket, token: bytes) -> bool:
+        """Returns whether the process has joined."""
+        if len(token) != handshake.TOKEN_BYTES:
+            return False
+        joined = sum(1 for _, its_token in self._members.values() if its_token)
+        if refusal := self._capacity.refusal(joined, member.fileno()):
+            self.service.monitor.note("refused_clients", f"refused a process: {refusal}")
+            member.send(protocol.encode(protocol.VERSION, refusal))
+            return False
+        greeting = protocol.encode(protocol.VERSION, self._endpoint, os.getpid())
+        fds = [self.service.cache.memory.pool.fd, self.pool_lock]
+        socket.send_fds(member, [greeting], [fd for fd in fds if fd is not None])
+        self._members[member.fileno()] = (member, token)
+        self.service.open_session(token, partial(self._send, token))
+        return True
 
     def _send(self, token: bytes, message: bytes) -> None:
         self._calls.send_multipart([token, message])

@@ -21,6 +21,7 @@ from ucm.store.cache.turns import Turns
 from ucm.store.config import Tiers
 from ucm.store.eviction.curve import Curve
 from ucm.store.generations.register import Register
+from ucm.store.guard import attempt
 from ucm.store.history.history import History, is_erased_by
 from ucm.store.key_file import open_codec
 from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier, TierStatuses
@@ -67,6 +68,9 @@ class Session:
     finding: int = 0  # Finds and probes that are not answered yet.
     flushing: list[int] = field(default_factory=list)  # The ids of the flushes that wait.
     lost: int = 0  # The cache's `chunks_lost` at this session's start, or at its last flush.
+    pool_size: int | None = (
+        None  # As its client was last told. Until then, it assumes the mapping's.
+    )
 
     def lease(self, call: int) -> Lease | None:
         return hold if isinstance(hold := self.holds.get(call), Lease) else None
@@ -106,7 +110,7 @@ class Service:
         memory = Memory(Pool(tiers.cpu_size, pool_fd), self.monitor)
         lower = list(_open_tiers(tiers, memory, wake, self.monitor))
         condemned = Condemned(tiers.disk_path, tiers.verdict_folders if lower else ())
-        self.cache = Cache(memory, lower, tiers.max_age, condemned)
+        self.cache = Cache(memory, lower, tiers.max_age, condemned, self.monitor)
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)
         self._absences = Absences(memory, self.monitor)
@@ -132,21 +136,28 @@ class Service:
         self._absences.end(session := self.sessions.pop(token))
         holds = session.holds
         for hold in holds.values():
-            self.cache.release(hold)
+            attempt(self.monitor, self.cache.release, hold)
         holds.clear()
 
     def handle(self, session: Session, message: bytes) -> None:
         call = 0
-        self._absences.hear(session)
-        try:
-            match protocol.decode(message):
-                case [int(call), name, *arguments]:
-                    self._call(session, call, messages.parse(name, arguments))
-                case _:
-                    raise StoreError("a call is [id, name, arguments...]")
-        except StoreError as error:
-            self.monitor.note("refused_calls", f"refused a call: {error}")
-            session.reply(call, None, str(error))
+
+        def answer() -> None:
+            nonlocal call
+            self._absences.hear(session)
+            self._tell_of_resize(session)
+            try:
+                match protocol.decode(message):
+                    case [int(call), name, *arguments]:
+                        self._call(session, call, messages.parse(name, arguments))
+                    case _:
+                        raise StoreError("a call is [id, name, arguments...]")
+            except StoreError as error:
+                self.monitor.note("refused_calls", f"refused a call: {error}")
+                session.reply(call, None, str(error))
+
+        if not attempt(self.monitor, answer):
+            attempt(self.monitor, self._fail, session, call)
 
     def populate(self) -> Future[None]:
         self._populated = self._populated or runtime.spawn(self.cache.memory.pool.populate)
@@ -190,15 +201,17 @@ class Service:
                 disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
 
     def tick(self) -> None:
-        self._resizer.tick()
-        for file in self._files:
-            file.tick()
-        self._expiry.tick()
-        self._pinned.tick()
-        self._absences.tick(self.sessions.values())
-        self.cache.tick()
-        self.status.tick()
-        self._generations.tick()
+        """A part that fails does not keep the others from their turn."""
+        monitor = self.monitor
+        for part in (self._resizer, *self._files, self._expiry, self._pinned):
+            attempt(monitor, part.tick)
+        attempt(monitor, self._absences.tick, self.sessions.values())
+        attempt(monitor, self.cache.tick)
+        attempt(monitor, self.status.tick)
+        attempt(monitor, self._generations.tick)
+        attempt(monitor, self._answer_flushes)
+
+    def _answer_flushes(self) -> None:
         for session in self.sessions.values():
             if session.flushing and self.cache.flushed():
                 lost_before, session.lost = session.lost, self.cache.chunks_lost()
@@ -228,6 +241,18 @@ class Service:
             **self.monitor.faults,
         }
 
+    def _tell_of_resize(self, session: Session) -> None:
+        pool = self.cache.memory.pool
+        if pool.size != (session.pool_size or pool.mapped):
+            session.pool_size = pool.size
+            session.reply(protocol.RESIZED, pool.size)
+
+    def _fail(self, session: Session, call: int) -> None:
+        """A client releases nothing for a call that has failed."""
+        session.reply(call, None, "the store met an unexpected error; see its log")
+        if call in session.holds:
+            self.cache.release(session.holds.pop(call))
+
     def _call(self, session: Session, call: int, message: messages.Message) -> None:
         cache, reply = self.cache, partial(session.reply, call)
         if isinstance(message, _STAY_OPEN):
@@ -248,11 +273,11 @@ class Service:
             case messages.Release(held) if held in session.flushing:
                 session.flushing.remove(held)
             case messages.Find(keys):
-                session.finding += 1
                 cache.find(keys, found)
-            case messages.Probe(keys, timeout):
                 session.finding += 1
+            case messages.Probe(keys, timeout):
                 cache.probe(keys, timeout, found)
+                session.finding += 1
             case messages.Lease(chain, timeout):
                 session.holds[call] = cache.lease(chain, timeout, reply)
             case messages.Fetch():
@@ -267,8 +292,8 @@ class Service:
                 self._turns.add(prompt, passed, ends)
                 reply(None)
             case messages.Reserve(chain, new, urgent):
-                session.holds[call], reserved = cache.reserve(chain, new, urgent)
-                reply(reserved)
+                session.holds[call] = reservation = Reservation(chain, urgent)
+                reply(cache.reserve(reservation, new))
             case messages.Commit(held) if isinstance(hold := session.holds.get(held), Reservation):
                 del session.holds[held]
                 cache.commit(hold)
@@ -355,8 +380,8 @@ class Service:
                 del session.holds[call]
 
         session.holds[call] = lease = Lease()
-        session.finding += 1
         self.cache.find(claim.keys, found)
+        session.finding += 1
 
     def _fetch(self, session: Session, call: int, fetch: messages.Fetch) -> None:
         deadline, reply = runtime.now() + fetch.timeout, partial(session.reply, call)

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from ucm import runtime
 from ucm.monitor import Monitor
+from ucm.store.guard import attempt
 
 T = TypeVar("T")
 
@@ -100,7 +101,7 @@ class IoThreads:
                 self._moved_at = now = runtime.now()
                 if not result.exception() and (job.kind == "write" or result.result()):
                     self._monitor.moved(self._tier, job.kind, job.size, now - job.started)
-            job.done(result)
+            attempt(self._monitor, job.done, result)
             job.release()
         for job in [job for job in self._stalled if job.outcome.done()]:
             self._stalled.remove(job)
@@ -125,7 +126,7 @@ class IoThreads:
         for queue in self._queues.values():
             queue.clear()
         for job in (*running, *queued):
-            job.done(_failure())
+            attempt(self._monitor, job.done, _failure())
         for job in queued:
             job.release()
 

@@ -64,6 +64,17 @@ def walk(
                         _remove_if_abandoned(entry.path)
 
 
+def estimate_size(folder: str) -> int:
+    """The bytes of the chunk files in a folder such as `v1`, judged by a sixteenth of them."""
+    total = 0
+    for shard in range(16):
+        for entry in _list(f"{folder}/{shard:02x}"):
+            if key_of(entry.name):
+                with suppress(OSError):
+                    total += entry.stat().st_size
+    return 16 * total
+
+
 def read_start(path: str) -> bytes:
     """As much of a file as its header takes."""
     with open(path, "rb", buffering=0) as file:
@@ -193,12 +204,6 @@ class ChunkFiles:
             level = UNGRADED if rest else level  # Then `stamp_of` has not made this time.
             yield Record(key, stat.st_size, rank - level * _TICK_NS, level)
         self._strays = strays
-
-    def estimate_size(self) -> int:
-        """The bytes of all chunk files, judged by a sixteenth of them."""
-        shards = [f"{folder}/{n:02x}" for folder in self._folders for n in range(16)]
-        names = [entry.name for shard in shards for entry in _list(shard)]
-        return 16 * sum(self.sizes(filter(None, map(key_of, names))).values())
 
     def check_health(self) -> None:
         """Returns once every folder answers."""

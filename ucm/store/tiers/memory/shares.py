@@ -1,10 +1,9 @@
 """Which chunks of the pool are whose, while `tenant_share` is set."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
 from typing import Protocol
 
 from ucm.store.tenants import Tenants, Usage
+from ucm.store.tiers.memory.use_order import UseOrder
 
 
 class Owned(Protocol):
@@ -16,21 +15,21 @@ class Owned(Protocol):
 class MemoryShares:
     def __init__(self, tenants: Tenants) -> None:
         self.usage = Usage(tenants)
-        self._keys: dict[int, OrderedDict[bytes, None]] = {}  # By tenant.
+        self._orders: dict[int, UseOrder] = {}  # By tenant.
 
-    def keys(self, tenant: int) -> Iterable[bytes]:
-        """Least recently used first."""
-        return self._keys.get(tenant, ())
+    def order(self, tenant: int) -> UseOrder:
+        return self._orders.get(tenant) or UseOrder()
 
     def add(self, chunk: Owned) -> None:
-        self._keys.setdefault(chunk.tenant, OrderedDict())[chunk.key] = None
+        self._orders[chunk.tenant] = self.order(chunk.tenant)
+        self.touch(chunk)
         self.usage.add(chunk.tenant, chunk.size)
 
     def remove(self, chunk: Owned) -> None:
-        del (keys := self._keys[chunk.tenant])[chunk.key]
-        if not keys:
-            del self._keys[chunk.tenant]
+        self._orders[chunk.tenant].remove(chunk.key)
+        if not self._orders[chunk.tenant]:
+            del self._orders[chunk.tenant]
         self.usage.add(chunk.tenant, -chunk.size)
 
     def touch(self, chunk: Owned) -> None:
-        self._keys[chunk.tenant].move_to_end(chunk.key)
+        self._orders[chunk.tenant].use(chunk.key)

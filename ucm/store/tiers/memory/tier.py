@@ -11,6 +11,7 @@ from ucm.store.tenants import UNKNOWN, Tenants
 from ucm.store.tiers.memory.compaction import Compactor
 from ucm.store.tiers.memory.pool import Pool
 from ucm.store.tiers.memory.shares import MemoryShares
+from ucm.store.tiers.memory.use_order import UseOrder
 
 SLACK_SHARE = 0.04  # The part of the pool that may lie in small holes before chunks are moved.
 
@@ -45,9 +46,9 @@ class Memory:
         self._compactor = Compactor(pool)
         self.policy: Policy[bytes] = Policy()
         self.shares: MemoryShares | None = None
-        # The chunks of requests that have not ended, which the policy knows nothing of yet. Least
-        # recently used first, each with the value of `_added` at that use.
-        self._active: OrderedDict[bytes, int] = OrderedDict()
+        # The chunks of requests that have not ended, which the policy knows nothing of yet. The
+        # time of a use is the value that `_added` then had.
+        self._active = UseOrder()
         self._added = 0
 
     def slot(self, chunk: Chunk) -> memoryview:
@@ -68,7 +69,8 @@ class Memory:
         if self.shares:
             self.shares.add(chunk)
         self._compactor.add(chunk)
-        self._active[key] = self._added = self._added + 1
+        self._added += 1
+        self._active.use(key, self._added)
         self.hold(chunk)
         return chunk
 
@@ -88,7 +90,7 @@ class Memory:
         chunk.overdue = overdue
         if self.chunks.get(chunk.key) is chunk:
             del self.chunks[chunk.key]
-            self._active.pop(chunk.key, None)
+            self._active.remove(chunk.key)
             if self.shares:
                 self.shares.remove(chunk)
 
@@ -104,7 +106,8 @@ class Memory:
                 self.shares.add(chunk)
         if self.chunks[chunk.key] is not chunk:
             return False
-        self._active.setdefault(chunk.key, self._added)
+        if chunk.key not in self._active:
+            self._active.use(chunk.key, self._added)
         return True
 
     def share(self, tenants: Tenants | None) -> None:
@@ -148,8 +151,7 @@ class Memory:
         for key in reversed(chain):
             if key in self.chunks:
                 self.chunks.move_to_end(key)
-                self._active[key] = self._added
-                self._active.move_to_end(key)
+                self._active.use(key, self._added)
                 if self.shares:
                     self.shares.touch(self.chunks[key])
 
@@ -167,7 +169,7 @@ class Memory:
     def retire(self, keys: Iterable[bytes]) -> None:
         """From now on these go by their grade."""
         for key in keys:
-            self._active.pop(key, None)
+            self._active.remove(key)
 
     def hold(self, chunk: Chunk) -> None:
         self.held_bytes += 0 if chunk.ref_count else chunk.size
@@ -179,6 +181,10 @@ class Memory:
             self.held_bytes -= chunk.size
             if chunk.dropped:
                 self.pool.free(chunk.offset, chunk.size)
+                return
+            self._active.unpark(chunk.key)
+            if self.shares:
+                self.shares.order(chunk.tenant).unpark(chunk.key)
 
     def lease(self, chunks: Iterable[Chunk]) -> None:
         leased = held = 0
@@ -222,37 +228,32 @@ class Memory:
                 if self._compactor.make_hole(size):
                     continue
                 compact_at = free + size / 4
-            if not (
-                victim := self._victim(lambda c: not c.ref_count and not spare(c), tenant, size)
-            ):
+            if not (victim := self._victim(spare, tenant, size)):
                 return pool.allocate(size) if self._compactor.make_hole(size) else None
             self._monitor.count("evictions memory")
             self.drop(victim)
         return offset
 
-    def _victim(self, may_go: Callable[[Chunk], bool], asker: int, size: int) -> Chunk | None:
+    def _victim(self, spare: Callable[[Chunk], bool], asker: int, size: int) -> Chunk | None:
         """A tenant that is over its share gets no room from one that is not."""
         over = self.shares.usage.over(self.pool.size, asker, size) if self.shares else []
         for tenant in over:
             assert self.shares
-            if victim := self._choose(may_go, self.shares.keys(tenant), tenant):
+            if victim := self._choose(spare, self.shares.order(tenant), tenant):
                 return victim
-        return None if asker in over else self._choose(may_go, self._active, UNKNOWN)
+        return None if asker in over else self._choose(spare, self._active, UNKNOWN)
 
-    def _choose(
-        self, may_go: Callable[[Chunk], bool], keys: Iterable[bytes], tenant: int
-    ) -> Chunk | None:
-        """Among a tenant's chunks, or all. The oldest of `keys` goes if the policy names none."""
-        if oldest := next(filter(may_go, map(self.chunks.__getitem__, keys)), None):
-            if (used := self._active.get(oldest.key)) is None:
+    def _choose(self, spare: Callable[[Chunk], bool], order: UseOrder, tenant: int) -> Chunk | None:
+        """Among a tenant's chunks, or all. The oldest in `order` goes if the policy names none."""
+        if oldest := order.oldest(self.chunks, spare):
+            if (used := self._active.time_of(oldest.key)) is None:
                 if not self.policy.ranks(oldest.key, tenant):
                     return oldest
             elif self._added - used >= len(self.chunks):
                 return oldest  # Not used while all of memory could have been replaced.
         while key := self.policy.evict(tenant):
             if (chunk := self.chunks.get(key)) and key not in self._active:
-                if may_go(chunk):
+                if not chunk.ref_count and not spare(chunk):
                     return chunk
-                self._active[key] = -len(self.chunks)  # It goes first, once it may.
-                self._active.move_to_end(key, last=False)
+                self._active.add_oldest(key, -len(self.chunks))  # It goes first, once it may.
         return oldest
