@@ -15,7 +15,7 @@ from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client
 from ucm.store.messages import Find
-from ucm.store.tiers.disk import peers
+from ucm.store.tiers.disk import notes, peers
 from ucm.store.tiers.disk.files import ChunkFiles
 
 
@@ -102,11 +102,11 @@ def test_a_killed_server_is_no_peer_and_its_note_is_removed(tmp_path):
 
 @pytest.mark.parametrize("hours", [-5, 5])
 def test_a_host_with_a_wrong_clock_goes_by_the_file_systems(tmp_path, monkeypatch, hours):
-    right, wrong = peers.Peers(str(tmp_path), MIB), peers.Peers(str(tmp_path), MIB)
+    right, wrong = peers.Peers([str(tmp_path)], MIB), peers.Peers([str(tmp_path)], MIB)
     right.exchange(0)
     with monkeypatch.context() as patch:
         clock = SimpleNamespace(time_ns=lambda: time.time_ns() + hours * 3600 * 10**9)
-        patch.setattr(peers, "time", clock)
+        patch.setattr(notes, "time", clock)
         news = wrong.exchange(7)
     assert news.present and news.skew_ns / 3.6e12 == pytest.approx(-hours, abs=0.01)
     assert right.exchange(0)[:3] == (0, True, True)

@@ -15,7 +15,7 @@ from tests.fleet.test_serve import command, serving
 from tests.store.test_encryption import OLD, write_keys
 from tests.store.test_server import MIB, server_of, value
 from tests.waiting import until
-from ucm.store import Client, StoreError
+from ucm.store import Client
 from ucm.store.protocol import NewChunk
 from ucm.store.server import probes, succession
 
@@ -62,8 +62,8 @@ def test_the_pool_passes_through_two_upgrades_and_old_sessions_keep_their_slots(
             assert view == value(0, SIZE) and store.stats()["memory_held"] == 2 * MIB
             kept = {n: store.get(f"flood {n}") for n in range(25, 80)}
             assert kept == {n: bytes([n + 1]) * SIZE for n in kept}
-            with pytest.raises(StoreError):
-                old.get("0")
+            assert old.get("flood 79") == kept[79]  # It has joined the new store.
+            assert view == value(0, SIZE) and store.stats()["memory_held"] == 2 * MIB
             link.close()
             until(lambda: store.stats()["memory_held"] == 0)
         first.terminate()

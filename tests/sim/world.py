@@ -127,8 +127,8 @@ class World:
             patch("ucm.store.tiers.disk.tier.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.cache.manager.time", SimpleNamespace(time_ns=self.time_ns)),
             patch("ucm.store.tiers.remote.clock.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.tiers.disk.peers.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.tiers.disk.peers._file_time_ns", lambda fd: self.time_ns()),
+            patch("ucm.store.tiers.disk.notes.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.tiers.disk.notes._file_time_ns", lambda fd: self.time_ns()),
             patch(
                 "ucm.store.tiers.remote.backends.find_tier",
                 lambda url: SimpleNamespace(load=self.remote.load),
@@ -190,6 +190,7 @@ class World:
         if cache.memory.held_bytes > pinned.size or pinned.reads:
             # A job that was given up may sit out the longest stop.
             self.run_for(20, lambda: cache.memory.held_bytes == pinned.size and not pinned.reads)
+        assert not server.service.monitor.faults["unexpected_errors"]
         assert not any(s.holds for s in server.service.sessions.values()), "a lease leaked"
         assert cache.memory.held_bytes == pinned.size and not cache.memory.leased_bytes, (
             "a hold leaked"
@@ -306,8 +307,7 @@ class Server:
             self.watchers.pop()()
         if disk := self.service.cache.lower.get(Tier.DISK):
             disk.scanner.close()
-            if note := disk.quota.peers._note:
-                note.close()
+            disk.quota.peers.close()
 
     def wake(self):
         if not self._awake:

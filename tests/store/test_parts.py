@@ -189,7 +189,7 @@ def test_no_message_breaks_the_server_or_leaks(sent):
         service.tick()
     assert [99, None, None] in map(protocol.decode, replies)
     service.close_session(b"token")
-    assert service.stats()["memory_held"] == 0
+    assert service.stats()["memory_held"] == 0 and "unexpected_errors" not in service.stats()
 
 
 def test_a_session_has_a_limit_of_open_calls_and_a_message_of_keys():

@@ -1,15 +1,13 @@
 """`ucm ls`, `verify` and `clear`: the chunks that are stored, in a live cache or a stopped one."""
 
 import argparse
-import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 from ucm import paging
 from ucm.cli import listing
@@ -21,15 +19,13 @@ from ucm.cli.common import (
     progress,
     show,
 )
-from ucm.cli.stores import add_store_flag, find_stores, statuses
+from ucm.cli.stores import add_store_flag
+from ucm.cli.target import Target
 from ucm.settings import (
-    NoDefaultFolder,
     SettingError,
-    cache_home,
     format_size,
     parse_generation,
     parse_time,
-    read_settings,
 )
 from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import Choice, Entry
@@ -37,12 +33,8 @@ from ucm.store.chunk import UnknownKey
 from ucm.store.generations import files as generations
 from ucm.store.history import history
 from ucm.store.key_file import open_codec
-from ucm.store.protocol import MAX_KEYS, StoreStatus
-from ucm.store.running import StoreEnded
-from ucm.store.tiers.remote import backends
 from ucm.terminal import printable
 
-T = TypeVar("T")
 Amounts = dict[str, dict[str, int]]  # The "chunks" and "bytes" of each tier.
 
 VERIFY_THREADS = 4
@@ -72,59 +64,6 @@ def add_to(commands: Commands) -> None:
         parser.add_argument("--salt", "--cache-salt", help="a tenant's cache_salt")
         parser.add_argument("--generation", help="as `ucm ls` names it; '' for those without one")
         parser.add_argument("--older-than", metavar="TIME", help="since it was saved, such as 7d")
-
-
-class Target:
-    """The folders that the flags name, and the running stores that use them. Without such flags,
-    the default folder, and every running store with its own."""
-
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        given = ("disk_path", "config_file", "remote_url", "key_file")
-        self.settings = read_settings({name: getattr(arguments, name, None) for name in given})
-        folders, url = list(self.settings.disk_path or ()), self.settings.remote_url
-        for folder in folders:
-            if not os.path.isdir(folder):
-                raise SettingError(f"there is no folder {folder}")
-        found = statuses(None)
-        running = {s: status for s, status in found.items() if isinstance(status, StoreStatus)}
-        self.warnings = [f"{s.name}: {error}" for s, error in found.items() if s not in running]
-        self.stores = {} if folders else dict(running)
-        if arguments.store:
-            (store,) = find_stores(arguments.store)
-            self.stores = {store: store.ask(messages.Status())}
-        if not folders or (arguments.store and not arguments.disk_path):
-            folders = []
-            if not arguments.store:
-                with suppress(NoDefaultFolder):  # Then no store has used one.
-                    folders.append(str(cache_home()))
-            folders += [folder for status in self.stores.values() for folder in status.folders]
-        self.folders = list(dict.fromkeys(map(os.path.realpath, folders)))
-        for store, status in running.items():
-            apart = [f for f in status.folders if os.path.realpath(f) not in self.folders]
-            remote = status.tiers.get("remote")
-            same_remote = url and remote and remote.url == backends.public(url)
-            if store not in self.stores and (same_remote or len(apart) < len(status.folders)):
-                self.stores[store] = status
-                self.warnings += [f"{store.name} also keeps chunks in {folder}" for folder in apart]
-
-    def __str__(self) -> str:
-        return ", ".join(self.folders) or "a store without a disk tier"
-
-    def ask(self, request: messages.Request[T]) -> list[T]:
-        """The answer of each store that has not ended meanwhile."""
-        answers = []
-        for store in self.stores:
-            with suppress(StoreEnded):
-                answers.append(store.ask(request))
-        return answers
-
-    def entries(self, tidy: bool = False) -> Iterator[Entry]:
-        return progress(catalog.entries(self.folders, tidy), "chunks")
-
-    def forget(self, keys: list[bytes]) -> None:
-        """So that a store does not take the missing files for a fault."""
-        for start in range(0, len(keys), MAX_KEYS):
-            self.ask(messages.Forget(keys[start : start + MAX_KEYS]))
 
 
 def _choice(arguments: argparse.Namespace) -> Choice:
@@ -206,10 +145,12 @@ def _clear(arguments: argparse.Namespace) -> int:
 
 
 def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[Amounts, list[str]]:
-    """Returns the amounts by tier, and what was left out. Memory goes first, or it would fill the
-    lower tiers again. And last, for what was read from them meanwhile."""
+    """Returns the amounts by tier, and what was left out. Memory goes first, which cancels its
+    writes to the lower tiers. And it goes last, for what was read from them meanwhile."""
     tiers = {name: {"chunks": 0, "bytes": 0} for name in ("memory", "disk", "remote")}
     keys, unreadable, warnings = [], 0, list(target.warnings)
+    for owner in target.out_of_reach():
+        warnings.append(f"{owner} cannot be reached from here, and keeps its copies in memory")
 
     def count(tier: str, chunks: int, size: int) -> None:
         tiers[tier]["chunks"] += chunks

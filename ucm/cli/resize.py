@@ -5,7 +5,7 @@ import argparse
 from ucm.cli.common import PROBLEM, Commands, add_command, show
 from ucm.cli.status import NO_STORE
 from ucm.cli.stores import add_store_flag, find_stores
-from ucm.settings import SettingError, read_settings
+from ucm.settings import SettingError, format_size, read_settings
 from ucm.store import StoreError, messages
 from ucm.store.protocol import UNKNOWN_CALL
 
@@ -42,8 +42,23 @@ def _run(arguments: argparse.Namespace) -> int:
         if str(error) != UNKNOWN_CALL:
             raise
         refusal = "it runs an older release of UCM"
-    done = ", ".join(f"{name} is now {text}" for name, text in given.items())
-    result = {"store": stores[0].name, "changed": {} if refusal else changes, "refusal": refusal}
-    outcome = f"nothing has changed: {refusal}" if refusal else done
+    changed = {} if refusal else changes
+    in_effect = dict(changed)
+    done = {name: f"{name} is now {text}" for name, text in given.items()}
+    if "disk_size" in changed:
+        quota = stores[0].ask(messages.Status()).tiers["disk"].capacity or 0
+        if quota > changed["disk_size"]:
+            in_effect["disk_size"] = quota
+            done["disk_size"] = (
+                f"the quota stays {format_size(quota)}, which another store on its folder keeps; "
+                f"{given['disk_size']} holds once that one has been resized too, or has ended"
+            )
+    result = {
+        "store": stores[0].name,
+        "changed": changed,
+        "in_effect": in_effect,
+        "refusal": refusal,
+    }
+    outcome = f"nothing has changed: {refusal}" if refusal else ", ".join(done.values())
     show(arguments, result, [f"{stores[0].name}: {outcome}"])
     return PROBLEM if refusal else 0

@@ -4,14 +4,15 @@ import logging
 import os
 import shutil
 from concurrent.futures import TimeoutError as FutureTimeout
-from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from ucm import runtime
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import chunk, host
 from ucm.store.key_file import check_apart
+from ucm.store.tiers.disk import client_folders
 from ucm.store.tiers.disk.files import estimate_size, walk
 from ucm.store.tiers.remote import backends
 from ucm.terminal import printable
@@ -48,6 +49,7 @@ class Tiers:
     key_file: str = ""
     tenant_share: float = 0.0
     disk_writes_per_day: int = 0
+    borrows_in: str = ""  # For a `Client` in the default folder; see disk/client_folders.py.
     verdict_folders: tuple[str, ...] = ()  # Outside the disk tier; see cache/condemned.py.
 
     def __str__(self) -> str:
@@ -57,7 +59,9 @@ class Tiers:
         return printable(local + remote) + (", encrypted" if self.key_file else "")
 
 
-def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> Tiers:
+def size_tiers(
+    settings: Settings, device_cache: DeviceCache | None = None, for_client: bool = False
+) -> Tiers:
     allowed, url = host.memory_limit(), settings.remote_url
     try:
         if url:
@@ -89,13 +93,16 @@ def size_tiers(settings: Settings, device_cache: DeviceCache | None = None) -> T
     lifetimes = (settings.max_age, settings.pin_size, settings.max_pin_time)
     if settings.key_file:
         check_apart(settings.key_file)
-    folders, quota = _size_disk(settings)
+    home = _find_home()
+    folders, quota = _size_disk(settings, home, for_client)
+    is_in_home = isinstance(home, Path) and any(Path(each).is_relative_to(home) for each in folders)
     return Tiers(
         *(cpu_size, folders, quota, url, *lifetimes),
         key_file=settings.key_file,
         tenant_share=settings.tenant_share,
         disk_writes_per_day=settings.disk_writes_per_day,
-        verdict_folders=_verdict_folders(settings) if folders or url else (),
+        borrows_in=str(home) if for_client and is_in_home else "",
+        verdict_folders=_verdict_folders(settings, home) if folders or url else (),
     )
 
 
@@ -106,15 +113,25 @@ def check_shared(settings: Settings) -> None:
             raise SettingError(f"UCM setting {name}: with `server`, give it to `ucm serve`")
 
 
-def _verdict_folders(settings: Settings) -> tuple[str, ...]:
+def _find_home() -> Path | OSError:
+    """The default folder, or why there is none."""
+    try:
+        return runtime.spawn(cache_home).result(FOLDER_TIMEOUT)
+    except FutureTimeout:
+        return OSError(f"the default folder did not answer in {FOLDER_TIMEOUT:g} s")
+    except OSError as error:
+        return error
+
+
+def _verdict_folders(settings: Settings, home: Path | OSError) -> tuple[str, ...]:
     """Places that the next store will probably have too. The home folder outlasts a reboot, but it
     may lie on the very disk that takes no writes."""
     if settings.server:
         return (f"{settings.server}.condemned",)
     temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     folders = [f"{temporary}/ucm-{os.geteuid()}-condemned"]
-    with suppress(OSError, FutureTimeout):
-        folders.append(str(runtime.spawn(cache_home).result(FOLDER_TIMEOUT) / "condemned"))
+    if isinstance(home, Path):
+        folders.append(str(home / "condemned"))
     return tuple(folders)
 
 
@@ -130,12 +147,14 @@ def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
     return size // MIB * MIB
 
 
-def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
+def _size_disk(
+    settings: Settings, home: Path | OSError, for_client: bool
+) -> tuple[tuple[str, ...], int]:
     if settings.disk_size == 0:
         return (), 0
 
     def open_folders() -> tuple[tuple[str, ...], int]:
-        folders = settings.disk_path or (str(cache_home()),)
+        folders = settings.disk_path or (_default_folder(settings, home, for_client),)
         return folders, _open_folders(folders, bool(settings.key_file))
 
     try:
@@ -148,6 +167,19 @@ def _size_disk(settings: Settings) -> tuple[tuple[str, ...], int]:
         log.warning("UCM has no disk tier: %s. Set disk_path to turn it on.", cause)
         return (), 0
     return folders, settings.disk_size or quota
+
+
+def _default_folder(settings: Settings, home: Path | OSError, for_client: bool) -> str:
+    if isinstance(home, OSError):
+        raise home
+    if not for_client:
+        return str(home)
+    home.mkdir(0o700, parents=True, exist_ok=True)
+    own = home / client_folders.name_for(settings.disk_size, settings.max_age)
+    if not own.is_dir() and not os.access(home, os.W_OK):
+        return str(home)  # It can still be read, and nothing in it can be deleted.
+    own.parent.mkdir(0o700, exist_ok=True)
+    return str(own)
 
 
 def _open_folders(folders: tuple[str, ...], is_encrypted: bool) -> int:

@@ -22,7 +22,7 @@ def replace_server(sim, crowds=None):
     one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with one:
         succession.bequeath(
-            one, Descriptors(*[memory.pool.fd] * 4), memory, holders + inherited, False
+            one, Descriptors(*[memory.pool.fd] * 4), old.service.cache, holders + inherited, False
         )
         estate = succession.receive(other)
     for holder in holders:
@@ -34,7 +34,7 @@ def replace_server(sim, crowds=None):
     (host,) = [host for host, server in world.hosts.items() if server is old]
     with world.on(host):
         new = world.hosts[host] = Server(world, old.tiers, estate.descriptors.pool)
-    new.inheritance = Inheritance(new.service.cache.memory, estate)
+    new.inheritance = Inheritance(new.service.cache, estate)
     new.inheritance.tick()
     if crowds is None:
         crowds = sim.random.random() < 0.5

@@ -53,7 +53,9 @@ class Expiry:
         """Blocks."""
         gone, failure = [], None
         for entry in catalog.entries(self._tiers.disk_path):
-            if entry.saved_ns not in self._cache.fresh_times():
+            # Chunks of the other kind are another program's: this store never reads them.
+            is_own_kind = entry.is_encrypted == bool(self._tiers.key_file)
+            if is_own_kind and entry.saved_ns not in self._cache.fresh_times():
                 try:
                     Path(entry.path).unlink(missing_ok=True)
                     gone.append(entry.key)

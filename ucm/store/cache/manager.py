@@ -5,7 +5,7 @@ without those before it.
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
@@ -240,6 +240,18 @@ class Cache:
             self.condemned.add(key, max(now, chunk.created_ns if chunk else 0))
         self._remove_everywhere(keys)
 
+    def unwritten(self) -> dict[str, list[bytes]]:
+        """By the tier's label."""
+        return {tier.label: lower.unwritten() for tier, lower in self.lower.items()}
+
+    def resume(self, unwritten: Mapping[str, list[bytes]]) -> None:
+        """Write what the server from which this one has taken over could not."""
+        for tier, lower in self.lower.items():
+            keys = unwritten.get(tier.label, ())
+            chunks = list(filter(None, map(self.memory.chunks.get, keys)))
+            lower.condemn(chunk.key for chunk in chunks if chunk.key in self.condemned)
+            lower.resume(chunks)
+
     def forget(self, keys: list[bytes]) -> None:
         """The lower tiers have lost these."""
         for tier in self.lower.values():
@@ -315,7 +327,7 @@ class Cache:
     def _answer(self, search: Search) -> None:
         tiers, lower = self._tiers(search.keys), self.lower
         rates = [lower[tier].speed.rate if tier in lower else 0.0 for tier in Tier]
-        limits = [each.probes for each in lower.values() if each.shared and not each.down]
+        limits = [each.probes for each in lower.values() if each.may_have_more and not each.down]
         readable, writable = True, "saves" not in self.paused
         if lower:  # Engines hand chunks over through the slowest tier, which reaches furthest.
             last = lower[max(lower)]

@@ -84,13 +84,13 @@ class Session:
 
 
 def _open_tiers(
-    tiers: Tiers, memory: Memory, wake: Callable[[], object], monitor: Monitor
+    tiers: Tiers, name: str, memory: Memory, wake: Callable[[], object], monitor: Monitor
 ) -> Iterator[LowerTier]:
     """The lower tiers that the settings ask for, from the fastest."""
     codec = open_codec(tiers.key_file)
     if tiers.disk_path:
-        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH, codec)
-        yield Disk(files, tiers.disk_size, memory, wake, monitor)
+        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH, codec, tiers.borrows_in)
+        yield Disk(files, tiers.disk_size, memory, wake, monitor, name)
     if tiers.remote_url:
         remote = Remote(tiers.remote_url, codec, memory, wake, monitor)
         if tiers.threads:
@@ -108,7 +108,7 @@ class Service:
     ) -> None:
         self.monitor = Monitor(log)
         memory = Memory(Pool(tiers.cpu_size, pool_fd), self.monitor)
-        lower = list(_open_tiers(tiers, memory, wake, self.monitor))
+        lower = list(_open_tiers(tiers, name, memory, wake, self.monitor))
         condemned = Condemned(tiers.disk_path, tiers.verdict_folders if lower else ())
         self.cache = Cache(memory, lower, tiers.max_age, condemned, self.monitor)
         self._pinned = Pinned(self.cache, tiers, self.monitor)
@@ -353,6 +353,8 @@ class Service:
                 shares = {"memory": cache.memory.shares, "disk": self._disk and self._disk.shares}
                 tenants = {tier: each.usage.largest() for tier, each in shares.items() if each}
                 status, share = self.status.describe(engines), self._tiers.tenant_share
+                if self._disk:
+                    status.server_id = self._disk.quota.peers.id
                 reply(replace(status, hosts=hosts, tenants=tenants, tenant_share=share))
             case messages.Pause(what, paused):
                 (cache.paused.add if paused else cache.paused.discard)(what)

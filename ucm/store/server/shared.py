@@ -80,7 +80,7 @@ def _open(path: str, listener: socket.socket, tiers: Tiers, estate: Estate | Non
     if estate and not (cause := _why_not_kept(estate, tiers)):
         server = Server(listener, tiers, estate.descriptors.pool)
         server.pool_lock = estate.descriptors.pool_lock
-        server.inheritance = Inheritance(server.service.cache.memory, estate)
+        server.inheritance = Inheritance(server.service.cache, estate)
         server.service.populate()
         log.info("UCM has taken over %d chunks", len(server.service.cache.memory.chunks))
         return server
@@ -109,8 +109,7 @@ def _why_not_kept(estate: Estate, tiers: Tiers) -> str:
 
 
 def _bequeath(server: Server, own: Descriptors, tiers: Tiers, heir: socket.socket) -> None:
-    memory = server.service.cache.memory
-    succession.bequeath(heir, own, memory, server.holders(), bool(tiers.key_file))
+    succession.bequeath(heir, own, server.service.cache, server.holders(), bool(tiers.key_file))
 
 
 def _await_room(path: str, size: int) -> int:

@@ -17,7 +17,8 @@ import msgspec
 
 from ucm import paging
 from ucm.store import chunk, handshake
-from ucm.store.tiers.memory.tier import Chunk, Memory
+from ucm.store.cache.manager import Cache
+from ucm.store.tiers.memory.tier import Chunk
 
 VERSION = 1
 WAIT_SECONDS = 30.0  # For the old server, which first writes what it can to the lower tiers.
@@ -38,6 +39,7 @@ class Snapshot(msgspec.Struct):
     holders: list[
         tuple[int, list[int]]
     ]  # How many sockets each has, and the offsets that it holds.
+    unwritten: dict[str, list[bytes]] = {}  # The keys that each lower tier lacks, by its label.
 
 
 class Holder(NamedTuple):
@@ -69,11 +71,12 @@ def address_of(path: str) -> str:
 def bequeath(
     heir: socket.socket,
     descriptors: Descriptors,
-    memory: Memory,
+    cache: Cache,
     holders: Sequence[Holder],
     is_encrypted: bool,
 ) -> None:
     """Unless this raises OSError, the server must answer nothing more, and end."""
+    memory = cache.memory
     chunks = dict.fromkeys(
         [*(c for holder in holders for c in holder.chunks), *memory.chunks.values()]
     )
@@ -84,7 +87,8 @@ def bequeath(
     held = [(len(each.sockets), [c.offset for c in each.chunks]) for each in holders]
     held.append((0, [c.offset for c in chunks if c.ref_count]))  # By this process's own threads.
     holes = memory.pool.largest_holes(memory.pool.size)
-    data = msgspec.msgpack.encode(Snapshot(VERSION, is_encrypted, slots, holes, held))
+    snapshot = Snapshot(VERSION, is_encrypted, slots, holes, held, cache.unwritten())
+    data = msgspec.msgpack.encode(snapshot)
     with open(paging.create_file("ucm-snapshot", len(data)), "r+b") as file:
         file.write(data)
         file.flush()
@@ -136,9 +140,10 @@ def receive(link: socket.socket) -> Estate | None:
 class Inheritance:
     """Fills a new server's memory tier, whose pool is the old one's."""
 
-    def __init__(self, memory: Memory, estate: Estate) -> None:
+    def __init__(self, cache: Cache, estate: Estate) -> None:
         assert estate.snapshot
-        self._memory, snapshot = memory, estate.snapshot
+        snapshot = estate.snapshot
+        self._memory = memory = cache.memory
         memory.pool.allocate(memory.pool.size)
         for start, stop in snapshot.holes:
             memory.pool.free(start, stop - start)
@@ -159,6 +164,7 @@ class Inheritance:
                 memory.hold(each)
         for each in (*chunks.values(), *unknown):
             memory.release(each)
+        cache.resume(snapshot.unwritten)
 
     def tick(self) -> None:
         for holder in self.holders:

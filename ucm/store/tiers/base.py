@@ -32,6 +32,11 @@ class LowerTier(ABC):
         return True
 
     @property
+    def may_have_more(self) -> bool:
+        """Whether `discover` could find chunks that are not known yet."""
+        return self.shared
+
+    @property
     def indexed(self) -> bool:
         """Whether its start-up is over: it has learnt what it held before this server began."""
         return True
@@ -100,6 +105,14 @@ class LowerTier(ABC):
 
     def finish(self, runs: list[Run[bytes]]) -> None:  # noqa: B027 - Most tiers take every chunk.
         """A request has ended, and the policy has graded its chunks."""
+
+    @abstractmethod
+    def unwritten(self) -> list[bytes]:
+        """The keys that the tier should still get, for a server that takes over the pool."""
+
+    def resume(self, chunks: Iterable[Chunk]) -> None:
+        """These were `unwritten` in the server from which this one has taken over."""
+        self.add(chunks, urgent=False)
 
     @abstractmethod
     def is_dirty(self, key: bytes) -> bool: ...

@@ -8,11 +8,13 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from threading import BoundedSemaphore
 from typing import NamedTuple
 
 from ucm.store import chunk
 from ucm.store.eviction.levels import LEVELS, UNGRADED
+from ucm.store.tiers.disk import client_folders
 
 log = logging.getLogger("vllm.ucm")
 
@@ -84,11 +86,17 @@ def read_start(path: str) -> bytes:
 
 class ChunkFiles:
     def __init__(
-        self, folders: Sequence[str], depth: int = DEPTH, codec: chunk.Codec = chunk.PLAIN
+        self,
+        folders: Sequence[str],
+        depth: int = DEPTH,
+        codec: chunk.Codec = chunk.PLAIN,
+        borrows_in: str = "",
     ) -> None:
-        self._folders = [os.path.join(folder, codec.folder) for folder in folders]
+        """`borrows_in` is the default folder, for a store that may borrow from others there."""
+        self.borrows_in = borrows_in
+        self.folders = [os.path.join(folder, codec.folder) for folder in folders]
         self._codec = codec
-        self.first_folder = self._folders[0]
+        self.first_folder = self.folders[0]
         self.depth = depth
         self._direct = os.O_DIRECT
         self._reads, self._writes = BoundedSemaphore(depth), BoundedSemaphore(depth)
@@ -128,12 +136,7 @@ class ChunkFiles:
                 self._write(self.path(key), data, is_cancelled)
 
     def _write(self, path: str, slot: memoryview, is_cancelled: Callable[[], bool]) -> None:
-        shard = os.path.dirname(path)
-        if not os.path.isdir(shard):
-            version = os.path.dirname(shard)
-            for folder in (os.path.dirname(version), version, shard):
-                os.makedirs(folder, 0o700, exist_ok=True)
-            self.on_shard(shard)
+        self._make_shard(os.path.dirname(path))
         temporary = f"{path}.{secrets.token_hex(8)}.tmp"
         fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -165,7 +168,9 @@ class ChunkFiles:
         return True
 
     def look(self, keys: Iterable[bytes]) -> dict[bytes, int]:
-        """As `sizes`, with what other hosts have just written."""
+        """As `sizes`, with what other hosts have just written, and what can be borrowed."""
+        if self.borrows_in:
+            keys = map(partial(self._borrow, client_folders.lenders(self.borrows_in)), keys)
         return self.sizes(filter(self._refresh, keys))
 
     def sizes(self, keys: Iterable[bytes]) -> dict[bytes, int]:
@@ -189,7 +194,7 @@ class ChunkFiles:
     def scan(self) -> Iterator[Record]:
         """Every chunk. Removes what dead writers left, and second copies in other folders."""
         strays: dict[bytes, str] = {}
-        for folder, key, entry in walk(self._folders, tidy=True, on_shard=self.on_shard):
+        for folder, key, entry in walk(self.folders, tidy=True, on_shard=self.on_shard):
             try:
                 stat = entry.stat(follow_symlinks=False)
                 if folder != (home := self._home(key)):
@@ -207,10 +212,28 @@ class ChunkFiles:
 
     def check_health(self) -> None:
         """Returns once every folder answers."""
-        for folder in self._folders:
+        for folder in self.folders:
             with suppress(OSError):
                 os.statvfs(folder)
                 os.listdir(folder)
+
+    def _make_shard(self, shard: str) -> None:
+        if not os.path.isdir(shard):
+            version = os.path.dirname(shard)
+            for folder in (os.path.dirname(version), version, shard):
+                os.makedirs(folder, 0o700, exist_ok=True)
+            self.on_shard(shard)
+
+    def _borrow(self, lenders: Iterable[str], key: bytes) -> bytes:
+        """Link the key's file into this store's folder, if a lender has one. Returns the key."""
+        for lender in lenders:
+            theirs = _path(os.path.join(lender, self._codec.folder), key)
+            if os.path.isfile(theirs):
+                with suppress(OSError):  # Such as when this store has one already.
+                    self._make_shard(os.path.dirname(self.path(key)))
+                    os.link(theirs, self.path(key))
+                break
+        return key
 
     def _refresh(self, key: bytes) -> bool:
         """NFS remembers "no such file" until it sees the folder change. An open makes it look.
@@ -219,7 +242,7 @@ class ChunkFiles:
         return _opens(shard) or (_opens(os.path.dirname(shard)) and _opens(shard))
 
     def _home(self, key: bytes) -> str:
-        return self._folders[int.from_bytes(key[1:3], "big") % len(self._folders)]
+        return self.folders[int.from_bytes(key[1:3], "big") % len(self.folders)]
 
     def _transfer(self, fd: int, slot: memoryview, writing: bool) -> None:
         direct = self._direct

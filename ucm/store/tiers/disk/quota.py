@@ -8,6 +8,7 @@ from ucm import runtime
 from ucm.settings import format_size
 from ucm.store.tiers.disk.index import Index
 from ucm.store.tiers.disk.peers import News, Peers
+from ucm.store.tiers.disk.volume import Volume
 from ucm.store.tiers.io_threads import REWRITE_GRACE_SECONDS, IoThreads, Job
 
 log = logging.getLogger("vllm.ucm")
@@ -19,13 +20,14 @@ NEWS_SHARE = 0.01  # Having written this part of the quota, a server looks at th
 class Quota:
     """All sizes are in bytes."""
 
-    def __init__(self, folder: str, size: int, index: Index, jobs: IoThreads) -> None:
-        self.size = size  # The largest among the live servers on the folder.
+    def __init__(self, peers: Peers, index: Index, jobs: IoThreads) -> None:
+        self.size = peers.quota  # The largest among the live servers on the folder.
         self.shared = False
         self.news: News | None = None
-        self.peers = Peers(folder, size)
+        self.peers = peers
+        self.volume = Volume()
         self._index, self._jobs = index, jobs
-        self._logged = frozenset([size])
+        self._logged = frozenset([peers.quota])
         self._news_at = 0.0
         self._uncounted = False  # Since the last scan began, a server has turned up with files.
         self._total = 0  # What this server has added, less what it has removed.
@@ -36,6 +38,11 @@ class Quota:
     @property
     def used(self) -> int:
         return self._index.total + self._unindexed
+
+    @property
+    def room(self) -> int:
+        """The quota, or less while the volume is known to hold no more."""
+        return int(min(self.size, self.volume.capacity))
 
     @property
     def needs_scan(self) -> bool:

@@ -57,7 +57,7 @@ class DiskShares:
 
     def victims(self, asker: int, wanted: int) -> Iterator[int]:
         """Rows to evict. The caller takes each out of the order before it asks for the next."""
-        over = self.usage.over(self._quota.size, asker, wanted)
+        over = self.usage.over(self._quota.room, asker, wanted)
         for tenant in over:
             order = self._watch(tenant)
             left = self.usage.excess(tenant) if tenant != asker else math.inf
@@ -80,7 +80,7 @@ class DiskShares:
             self._owners[row] = UNKNOWN
 
     def tick(self, indexed: bool) -> None:
-        near = self.usage.near(self._quota.size)
+        near = self.usage.near(self._quota.room)
         for tenant in self._orders.keys() - near:
             del self._orders[tenant]
             self._taken_in.pop(tenant, None)

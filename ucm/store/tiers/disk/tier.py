@@ -20,9 +20,11 @@ from ucm.store.tiers.disk.admission import Admission
 from ucm.store.tiers.disk.files import RANK_STEP_NS, ChunkFiles, stamp_of
 from ucm.store.tiers.disk.index import Index, Victim
 from ucm.store.tiers.disk.ledger import Ledger
+from ucm.store.tiers.disk.peers import Peers
 from ucm.store.tiers.disk.quota import Quota
 from ucm.store.tiers.disk.scanner import RETRY_SECONDS, Scanner
 from ucm.store.tiers.disk.shares import DiskShares
+from ucm.store.tiers.disk.volume import is_out_of_space
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
 from ucm.store.tiers.purge import Purge
@@ -44,6 +46,7 @@ class Disk(LowerTier):
         memory: Memory,
         wake: Callable[[], object],
         monitor: Monitor,
+        store_name: str = "",
     ) -> None:
         # Half of the threads wait for their turn, so that the disk never waits for a checksum.
         movers = dict.fromkeys(("read", "write"), 2 * files.depth)
@@ -53,7 +56,7 @@ class Disk(LowerTier):
         self.shares: DiskShares | None = None
         self.admission: Admission | None = None
         self._index = Index(self._level_to_evict)
-        self.quota = Quota(files.first_folder, quota, self._index, self.jobs)
+        self.quota = Quota(Peers(files.folders, quota, store_name), self._index, self.jobs)
         self.scanner = Scanner(files, self._index, self.quota, self.jobs, monitor)
         self.scanner.on_scan_end, self.scanner.on_surplus = self.trim, self._delete_soon
         self._writing, self._deleting = self.scanner.writing, self.scanner.deleting
@@ -70,6 +73,10 @@ class Disk(LowerTier):
     @property
     def shared(self) -> bool:
         return self.quota.shared
+
+    @property
+    def may_have_more(self) -> bool:
+        return self.shared or bool(self._files.borrows_in)
 
     @property
     def indexed(self) -> bool:
@@ -92,6 +99,8 @@ class Disk(LowerTier):
         """A hand-over does not wait until it is known whose each file is."""
         # Unless the index is current, nobody knows how much of the quota is left.
         if not self.scanner.current or self.down or runtime.now() < self._retry_at:
+            return False
+        if self.quota.volume.is_full:
             return False
         # After a failure, one write at a time finds out whether the disk takes them again.
         return not (self.refuses and self._writing)
@@ -262,6 +271,13 @@ class Disk(LowerTier):
                     self._give_up(chunk.key)
             self._dirty.pop(chunk.key, None)
 
+    def unwritten(self) -> list[bytes]:
+        return [*self._dirty, *self._writing]
+
+    def resume(self, chunks: Iterable[Chunk]) -> None:
+        """A budget has admitted them already, and they are paid for."""
+        self._dirty.update((chunk.key, chunk) for chunk in chunks)
+
     def is_dirty(self, key: bytes) -> bool:
         return key in self._dirty
 
@@ -271,6 +287,7 @@ class Disk(LowerTier):
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
         waits = busy or self._unwanted or self._trimming or self._has_offers or self._purge.busy
+        waits = waits or self.quota.volume.is_full
         return self.down or (not waits and (self._is_current or self.is_clean()))
 
     def status(self) -> TierStatus:
@@ -298,6 +315,8 @@ class Disk(LowerTier):
             jobs.give_up()
         if self.indexed and self.quota.size != self._trimmed_to:  # Here, or by another server.
             self.trim()
+        if self.quota.volume.is_full and not self.down and not jobs.count("write"):
+            self._free_volume()
         self._write_dirty()
         if self.down:
             if now >= self._retry_at and not jobs.count("health") and not jobs.exhausted():
@@ -395,23 +414,30 @@ class Disk(LowerTier):
                 if not chunk.dropped:
                     self.refuses = False
                     self.chunks_written += 1
+                    self.quota.volume.note_success()
                 return
-            self.refuses = True
             self.quota.note_own(-len(slot))
             self._forget(key)
             if not chunk.dropped:
                 self._dirty.setdefault(key, chunk)
-            self._retry_at = runtime.now() + RETRY_SECONDS
             if victims:  # They may still be there.
                 self.scanner.scan_within(RETRY_SECONDS)
-            if not isinstance(error, Stalled):
-                message = f"cannot save to disk for now: {error}"
-                self._monitor.note("write_errors", message, error="disk write")
+            self._note_write_error(error, len(slot))
 
         self._memory.hold(chunk)
         release = partial(self._memory.release, chunk)
         self.jobs.submit(Job("write", work, finished, release, len(slot), urgent))
         return True
+
+    def _note_write_error(self, error: BaseException, size: int) -> None:
+        if is_out_of_space(error) and self.quota.volume.note_full(size, self._index.total):
+            message = f"evicts before disk_size is reached, because the volume is full: {error}"
+            return self._monitor.note("full_volumes", message)
+        self.refuses = True
+        self._retry_at = runtime.now() + RETRY_SECONDS
+        if not isinstance(error, Stalled):
+            message = f"cannot save to disk for now: {error}"
+            self._monitor.note("write_errors", message, error="disk write")
 
     def _write_dirty(self) -> None:
         """Catch up on what was saved while the disk took no writes."""
@@ -461,11 +487,23 @@ class Disk(LowerTier):
         return victims
 
     def _trim_some(self) -> None:
+        freed = self._evict_some(self.quota.used - self.quota.size)
+        self._trimming = bool(freed) and self.quota.used > self.quota.size
+
+    def _free_volume(self) -> None:
+        volume = self.quota.volume
+        if freed := self._evict_some(volume.debt):
+            volume.debt -= freed
+        else:
+            volume.begin_round()
+
+    def _evict_some(self, excess: int) -> int:
+        """Begin to delete up to about `TRIM_FILES` files. Returns their bytes."""
         some = TRIM_FILES * self._index.total // max(len(self._index), 1)
-        excess = min(self.quota.used - self.quota.size, some, self._index.total)
-        victims = self._evict(excess, (), self.shares.victims(UNKNOWN, 0) if self.shares else None)
-        self._delete_soon(victims or [])
-        self._trimming = bool(victims) and self.quota.used > self.quota.size
+        rows = self.shares.victims(UNKNOWN, 0) if self.shares else None
+        victims = self._evict(min(excess, some, self._index.total), (), rows) or []
+        self._delete_soon(victims)
+        return sum(size for _, size in victims)
 
     def _delete_unwanted(self) -> None:
         keys, self._unwanted = self._unwanted - self._writing, self._unwanted & self._writing

@@ -92,6 +92,9 @@ class Remote(LowerTier):
         purges = self._purge.busy and not self.down
         return not self._sending and not purges and not (waiting and self.writable)
 
+    def unwritten(self) -> list[bytes]:
+        return [*self.dirty, *self._sending, *self._doubted]
+
     def is_dirty(self, key: bytes) -> bool:
         return key in self.dirty
 
