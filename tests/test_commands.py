@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.metadata import PathDistribution
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.store.test_server import DAMAGE, chunk_files, server_of, value
@@ -139,6 +141,61 @@ def test_without_a_folder_it_takes_those_of_all_running_stores(folder):
 def test_clear_says_what_it_has_left_out(folder, tmp_path):
     with Client(cpu_size="8MiB", disk_path=[folder, tmp_path / "second"]):
         assert "second" in ucm("clear", "--yes", "--disk-path", folder, exits=1).stdout
+
+
+IN_A_CONTAINER = """
+import sys
+from ucm.store import Client
+with Client(cpu_size="8MiB", disk_path=sys.argv[1:]) as store:
+    assert store.put("a", b"x") and store.flush()
+    print(store._connection.wire._member.server_pid, flush=True)
+    input()
+"""
+
+
+def test_clear_names_a_store_that_it_cannot_reach(tmp_path, monkeypatch, capsys):
+    def clear(folder):
+        return cli.main(["clear", "--yes", "--disk-path", str(folder)])
+
+    monkeypatch.setattr("ucm.cli.target.ENDING_SECONDS", 0)
+    folders = [tmp_path / "first", tmp_path / "second"]
+    apart = ["unshare", "--net", *["--map-root-user"] * bool(os.geteuid())]
+    command = [*apart, sys.executable, "-c", IN_A_CONTAINER, *folders]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        server = psutil.Process(int(program.stdout.readline()))
+        for folder in folders:
+            assert clear(folder) == 1 and f"(pid {server.pid}, user" in capsys.readouterr().out
+        server.kill()
+        await_exit(server)
+        program.communicate(b"\n")
+    assert [clear(folder) for folder in folders] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["\x1b[2J"],
+        ["status", "--\x1b[2J"],
+        ["status", "--store", "private-\x1b[2J"],
+        ["resize", "--store", "/nowhere/\x1b[2J", "--disk-size", "1GB"],
+        ["ls", "--disk-path", "/nowhere/\x1b[2J"],
+        ["ls", "--config-file", "/nowhere/\x1b[2J"],
+    ],
+)
+def test_no_error_prints_a_terminal_escape(arguments, capsys):
+    with suppress(SystemExit):
+        cli.main(arguments)
+    printed = capsys.readouterr().err
+    assert "\\x1b[2J" in printed and "\x1b" not in printed
+
+
+def test_no_line_of_a_stores_log_has_a_terminal_escape(tmp_path, capfd):
+    with Client(cpu_size="8MiB", disk_path=tmp_path / "\x1b[2J") as store:
+        assert store.put("a", b"x") and store.flush()
+        chunk_files(tmp_path / "\x1b[2J")[0].unlink()
+        until(lambda: store.stats().get("read_errors"))
+    printed = capfd.readouterr().err
+    assert "\\x1b[2J" in printed and "\x1b" not in printed
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ucm.connector.keys import memos
 from ucm.metrics import METRICS, MISS_REASONS
 from ucm.settings import PARSERS, SettingError, Settings, read_settings
 from ucm.store import host
@@ -167,6 +168,27 @@ def test_the_defaults_fit_the_host():
     assert 0 < tiers.cpu_size <= memory_limit() / 10 and tiers.disk_size > 0
     assert tiers.disk_path == (os.path.join(os.environ["XDG_CACHE_HOME"], "ucm"),)
     assert size_tiers(Settings(disk_size=0)).disk_path == ()
+
+
+@pytest.mark.parametrize("cache_home", [None, "~/cache", "$HOME/.cache", "off", "/tmp/a:/tmp/b"])
+def test_without_a_usable_default_folder_there_is_no_disk_tier(
+    cache_home, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", cache_home or "")
+    monkeypatch.setattr(os, "getuid", lambda: 987_654)  # A user without a passwd entry.
+    monkeypatch.setattr(logging.getLogger("vllm.ucm"), "handlers", [caplog.handler])
+    assert size_tiers(Settings()).disk_path == () and "UCM has no disk tier" in caplog.text
+    with pytest.raises(SettingError, match=r"disk_path: (the home folder|XDG_CACHE_HOME)"):
+        size_tiers(Settings(disk_size=1 << 30))
+    assert memos.recall_or_compute([memos.home_folder()], "file", lambda _: "new", True) == "new"
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_error_spells_out_a_terminal_escape():
+    with pytest.raises(SettingError, match=r"setting \\x1b\[2j is unknown"):
+        read(**{"\x1b[2J": 1})
 
 
 @pytest.mark.parametrize(

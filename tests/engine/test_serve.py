@@ -49,7 +49,7 @@ def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tm
         assert not store.net_connections("inet")
         processes = psutil.Process(engine.process.pid).children(recursive=True)
         engine.kill()
-        for process in processes:
+        for process in (*processes, store):
             await_exit(process)
     assert not [name for name in set(os.listdir("/dev/shm")) - shared_memory if "ucm" in name]
     assert {file.suffix for file in (tmp_path / "kv").glob("*/*/*")} == {".ucm"}
@@ -72,6 +72,13 @@ def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tm
         own = engine.complete(second, 4)
         hit, loaded = ask(engine, second)
         assert own.cached_tokens == 128 and loaded == {"memory": 128} and hit.same_as(own)
+
+        # On SIGTERM vLLM kills its whole process tree. The store outlives that, and finishes.
+        store = find_store(engine)
+        policy = tmp_path / "kv/v1/policy"
+        policy.unlink()
+    await_exit(store)
+    assert policy.exists()
 
 
 def test_a_bad_setting_stops_start_up_with_its_name_and_the_cause(llama, tmp_path):

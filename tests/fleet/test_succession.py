@@ -12,10 +12,11 @@ import pytest
 
 from tests.fleet.servers import fetch, free_port
 from tests.fleet.test_serve import command, serving
+from tests.mounts import volume
 from tests.store.test_encryption import OLD, write_keys
-from tests.store.test_server import MIB, server_of, value
+from tests.store.test_server import MIB, chunk_files, server_of, value
 from tests.waiting import until
-from ucm.store import Client
+from ucm.store import Client, StoreError
 from ucm.store.protocol import NewChunk
 from ucm.store.server import probes, succession
 
@@ -82,6 +83,30 @@ def test_a_store_with_another_pool_takes_over_without_it(path, change, tmp_path,
         with successor(path, *flags[change]), Client(server=path) as store:
             assert store.find(["a"]) == [{"size": "disk", "key": None}[change]]
     assert "begins with an empty pool" in capfd.readouterr().err
+
+
+def test_the_new_store_writes_what_a_full_disk_kept_from_the_old_one(path):
+    with volume(path.parent.parent / "kv", "size=4m") as folder:
+        (folder / "filler").write_bytes(bytes(4 * MIB))
+        with serving(path, "--disk-size", "1GB"), Client(server=path) as store:
+            assert all(store.put(str(n), value(n)) for n in range(5)) and not store.flush()
+            with successor(path, "--disk-size", "1GB"):
+                assert not store.flush()
+                (folder / "filler").unlink()
+                until(store.flush)
+                assert len(chunk_files(folder)) == 5
+
+
+def test_a_client_joins_the_next_store_and_tells_of_values_that_the_last_one_lost(path):
+    with serving(path, "--disk-size", "0") as server, Client(server=path) as store:
+        assert store.put("a", value(1))
+        server.kill()
+        server.wait()
+        with pytest.raises(StoreError, match="cannot reach"):
+            store.get("a")
+        with serving(path, "--disk-size", "0"):
+            assert [store.flush(), store.flush()] == [False, True]
+            assert store.put("a", value(1)) and store.get("a") == value(1)
 
 
 def test_an_heir_that_dies_first_leaves_the_store_serving(path):

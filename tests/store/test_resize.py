@@ -108,3 +108,27 @@ def test_a_shared_folder_is_trimmed_when_the_last_of_its_stores_has_been_resized
         each.resize(disk_size=10 * SLOT)
     one.world.run_for(8)
     assert one.status().tiers["disk"].used <= 10 * SLOT
+
+
+def test_clients_learn_the_new_size_of_the_pool(store):
+    memory = store(pool=20, disk=0)
+    assert not memory.resize(cpu_size=8 * SLOT)
+    memory.status()
+    assert memory.connection.pool_size == 8 * SLOT
+    memory.reconnect()
+    memory.status()
+    assert memory.connection.pool_size == 8 * SLOT
+    assert not memory.resize(cpu_size=20 * SLOT)
+    memory.status()
+    assert memory.connection.pool_size == 20 * SLOT
+
+
+def test_the_command_says_that_another_stores_larger_quota_holds(tmp_path):
+    settings = {"cpu_size": "8MiB", "disk_path": tmp_path, "disk_size": "100MiB"}
+    with Client(**settings) as one, Client(**settings):
+        name = ["--store", handshake.name_of(one._connection.wire.ticket.address)]
+        until(lambda: one._ask(messages.Find([])).probes)  # It has noticed the other.
+        text = ucm("resize", *name, "--disk-size", "8MiB").stdout
+        assert "the quota stays 100 MiB" in text and "is now" not in text
+        result = ucm("resize", "--json", *name, "--disk-size", "8MiB").json
+        assert result["in_effect"] == {"disk_size": 100 * MIB}
