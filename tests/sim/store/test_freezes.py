@@ -53,8 +53,8 @@ def test_the_confirmation_costs_no_step(monkeypatch):
     def steps():
         with Simulation() as sim:
             wait_for_blocks(sim)
-            sim.world.server.service.cache.erase(messages.Choice(), pretend=False)
             sim.settle()
+            sim.erase_memory()
             sim.submit(sim.text(10), 40)
             sim.ask(known := sim.text(100))
             sim.erase_memory()
