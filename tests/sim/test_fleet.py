@@ -76,6 +76,7 @@ def test_the_two_may_differ_in_ranks_and_blocks(sim):
 
 
 def test_chunks_are_published_as_prefill_proceeds(sim):
+    sim.world.jitter = False  # One rare long delay would outlast the whole prefill.
     pair = Pair(sim, Shape(batch_tokens=32))
     pair.prefill(sim.text(384))
     assert len(sim.world.remote.values) >= 8
