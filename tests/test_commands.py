@@ -8,14 +8,17 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.metadata import PathDistribution
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.store.test_server import DAMAGE, chunk_files, server_of, value
 from tests.waiting import until
 from ucm import cli
+from ucm.bench.ttft import await_exit
 from ucm.settings import read_settings
 from ucm.store import Client
 from ucm.store.config import size_tiers
@@ -100,16 +103,17 @@ def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder, monkey
 @pytest.mark.parametrize("call", ["status", "erase", "forget"])
 def test_a_store_that_ends_meanwhile_does_not_stop_clear(folder, monkeypatch, call):
     def ask(found, request, ask=Store.ask):
-        if type(request).__name__.lower() == call and server.is_running():
+        if type(request).__name__.lower() == call and not killed:
             server.kill()
-            until(lambda: not server.is_running())
+            await_exit(server)
+            killed.append(server)
         return ask(found, request)
 
     with Client(cpu_size="8MiB", disk_path=folder) as store:
-        server = server_of(store)
+        server, killed = server_of(store), []
         monkeypatch.setattr(Store, "ask", ask)
         assert cli.main(["clear", "--yes", "--disk-path", str(folder)]) == 0
-        assert not server.is_running() and not ours(folder)
+        assert killed and not ours(folder)
 
 
 def test_clear_reaches_the_memory_of_a_live_store_and_spares_a_reader(folder, tmp_path):
@@ -137,6 +141,61 @@ def test_without_a_folder_it_takes_those_of_all_running_stores(folder):
 def test_clear_says_what_it_has_left_out(folder, tmp_path):
     with Client(cpu_size="8MiB", disk_path=[folder, tmp_path / "second"]):
         assert "second" in ucm("clear", "--yes", "--disk-path", folder, exits=1).stdout
+
+
+IN_A_CONTAINER = """
+import sys
+from ucm.store import Client
+with Client(cpu_size="8MiB", disk_path=sys.argv[1:]) as store:
+    assert store.put("a", b"x") and store.flush()
+    print(store._connection.wire._member.server_pid, flush=True)
+    input()
+"""
+
+
+def test_clear_names_a_store_that_it_cannot_reach(tmp_path, monkeypatch, capsys):
+    def clear(folder):
+        return cli.main(["clear", "--yes", "--disk-path", str(folder)])
+
+    monkeypatch.setattr("ucm.cli.target.ENDING_SECONDS", 0)
+    folders = [tmp_path / "first", tmp_path / "second"]
+    apart = ["unshare", "--net", *["--map-root-user"] * bool(os.geteuid())]
+    command = [*apart, sys.executable, "-c", IN_A_CONTAINER, *folders]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        server = psutil.Process(int(program.stdout.readline()))
+        for folder in folders:
+            assert clear(folder) == 1 and f"(pid {server.pid}, user" in capsys.readouterr().out
+        server.kill()
+        await_exit(server)
+        program.communicate(b"\n")
+    assert [clear(folder) for folder in folders] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["\x1b[2J"],
+        ["status", "--\x1b[2J"],
+        ["status", "--store", "private-\x1b[2J"],
+        ["resize", "--store", "/nowhere/\x1b[2J", "--disk-size", "1GB"],
+        ["ls", "--disk-path", "/nowhere/\x1b[2J"],
+        ["ls", "--config-file", "/nowhere/\x1b[2J"],
+    ],
+)
+def test_no_error_prints_a_terminal_escape(arguments, capsys):
+    with suppress(SystemExit):
+        cli.main(arguments)
+    printed = capsys.readouterr().err
+    assert "\\x1b[2J" in printed and "\x1b" not in printed
+
+
+def test_no_line_of_a_stores_log_has_a_terminal_escape(tmp_path, capfd):
+    with Client(cpu_size="8MiB", disk_path=tmp_path / "\x1b[2J") as store:
+        assert store.put("a", b"x") and store.flush()
+        chunk_files(tmp_path / "\x1b[2J")[0].unlink()
+        until(lambda: store.stats().get("read_errors"))
+    printed = capfd.readouterr().err
+    assert "\\x1b[2J" in printed and "\x1b" not in printed
 
 
 @pytest.mark.parametrize(

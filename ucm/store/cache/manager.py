@@ -5,16 +5,19 @@ without those before it.
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
 
 from ucm import runtime
+from ucm.monitor import Monitor
+from ucm.store.cache.condemned import Condemned
 from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.catalog import Choice
 from ucm.store.chunk import HEADER_BYTES, Header, header_or_none, slot_size, write_header
 from ucm.store.eviction.policy import Origin
+from ucm.store.guard import attempt
 from ucm.store.protocol import LEASE_SHARE, STORED, Found, NewChunk, Reserved, Slot, Tier
 from ucm.store.tenants import UNKNOWN
 from ucm.store.tiers.base import LowerTier
@@ -40,15 +43,28 @@ class Search:
 
 
 class Cache:
-    def __init__(self, memory: Memory, lower: Sequence[LowerTier], max_age: float) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        lower: Sequence[LowerTier],
+        max_age: float,
+        condemned: Condemned,
+        monitor: Monitor,
+    ) -> None:
         self.memory = memory
+        self.condemned = condemned
+        self._monitor = monitor
         self.lower = {each.tier: each for each in lower}  # From the fastest.
         self.paused: set[str] = set()  # "loads" and "saves".
         self._max_age_ns = int(max_age * 1e9)
         self._unanswered: list[Lease] = []  # In order of arrival.
         self._searches: list[Search] = []
         self._reading: dict[Chunk, Tier] = {}  # Each with the tier that it comes from.
+        # What has been erased since each read began. Only a chunk's header tells whose it is.
+        self._erased_during: dict[Chunk, list[Choice]] = {}
+        self._reserved: set[Chunk] = set()  # Also those of silent clients, which memory hides.
         self._lease_wants_room = False
+        self._lease_waits = False  # In this tick, an earlier lease has not been admitted.
         self._urgent_until = 0.0  # Until this time, room is kept for an urgent save.
 
     def find(self, keys: list[bytes], answer: Callable[[Found], None]) -> None:
@@ -106,13 +122,13 @@ class Cache:
         """End a lease's idle time. False if it has expired for good."""
         return lease.use(self.memory, self._allowance(in_memory=True))
 
-    def reserve(
-        self, chain: list[bytes], new: list[NewChunk], urgent: bool = False
-    ) -> tuple[Reservation, Reserved]:
-        """Slots for the new chunks of a chain. Another engine waits for an `urgent` save."""
-        reservation, offsets = Reservation(chain, urgent), []
+    def reserve(self, reservation: Reservation, new: list[NewChunk]) -> Reserved:
+        """Give an empty reservation slots for the new chunks of its chain."""
+        chain = reservation.chain
+        urgent = reservation.urgent
+        offsets: list[int] = []
         if "saves" in self.paused:
-            return reservation, Reserved(None, False)
+            return Reserved(None, False)
         keep, shares = set(chain), self.memory.shares
         self._use(chain)
         # A tier that others share may have lost a chunk, and can get it again only from memory.
@@ -126,7 +142,8 @@ class Cache:
         for key, length, description in new:
             size = slot_size(length)
             chunk = self.memory.chunks.get(key)
-            if chunk or any(tier.keeps(key) and tier.size_of(key) == size for tier in trusted):
+            keepers = () if key in self.condemned else trusted  # Theirs may be the wrong copy.
+            if chunk or any(tier.keeps(key) and tier.size_of(key) == size for tier in keepers):
                 offsets.append(STORED)
                 if urgent and chunk and chunk.length is not None:
                     for tier in lower:
@@ -141,27 +158,35 @@ class Cache:
                 soon = yields or self._holding()
                 if urgent and soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
-                return reservation, Reserved(offsets, soon)
-            chunk.created_ns = self._now_ns()
-            write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
+                return Reserved(offsets, soon)
             reservation.lengths[chunk] = length
+            self._reserved.add(chunk)
+            chunk.created_ns = self.condemned.date_new_copy(key, self._now_ns())
+            write_header(self.memory.slot(chunk), key, length, chunk.created_ns, description)
             offsets.append(chunk.offset + HEADER_BYTES)
-        return reservation, Reserved(offsets, False)
+        return Reserved(offsets, False)
 
     def commit(self, reservation: Reservation) -> None:
+        self._reserved.difference_update(reservation.lengths)
         for chunk, length in reservation.lengths.items():
             chunk.length = length
+            if self.condemned.covers(chunk.key, chunk.created_ns):
+                self.memory.drop(chunk)
             if not self.memory.restore(chunk):  # Another has saved it, while this client was away.
                 self.memory.drop(chunk)
         saved = [chunk for chunk in reservation.lengths if not chunk.dropped]
-        for lower in self.lower.values():
-            lower.add(saved, reservation.urgent)
-        self._use(reservation.chain, reservation.urgent)
-        for chunk in reservation.lengths:
-            self.memory.release(chunk)
+        try:
+            for lower in self.lower.values():
+                lower.condemn(chunk.key for chunk in saved if chunk.key in self.condemned)
+                lower.add(saved, reservation.urgent)
+            self._use(reservation.chain, reservation.urgent)
+        finally:
+            for chunk in reservation.lengths:
+                self.memory.release(chunk)
 
     def release(self, hold: Lease | Reservation) -> None:
         if isinstance(hold, Reservation):
+            self._reserved.difference_update(hold.lengths)
             for chunk in hold.lengths:
                 self.memory.drop(chunk)
                 self.memory.release(chunk)
@@ -183,12 +208,19 @@ class Cache:
         self.memory.retire(k for k in (*chain, *ends) if not any(t.is_dirty(k) for t in lower))
 
     def erase(self, choice: Choice, pretend: bool) -> list[Chunk]:
-        """Drop chunks from memory. One that is being filled stays: a running request owns it."""
+        """Drop chunks from memory. Those that are being saved, read or written go too."""
         memory = self.memory
-        filled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
-        chosen = [chunk for chunk in filled if choice.takes(header_or_none(memory.slot(chunk)))]
-        for chunk in () if pretend else chosen:
+        labelled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
+        labelled += [chunk for chunk in self._reserved if not chunk.dropped]
+        chosen = [chunk for chunk in labelled if choice.takes(header_or_none(memory.slot(chunk)))]
+        if pretend:
+            return chosen
+        for chunk in chosen:
             memory.drop(chunk)
+        for chunk in self._reading:
+            self._erased_during.setdefault(chunk, []).append(choice)
+        for tier in self.lower.values():
+            tier.condemn([chunk.key for chunk in chosen if tier.is_writing(chunk.key)])
         return chosen
 
     def discard(self, keys: list[bytes]) -> None:
@@ -200,12 +232,25 @@ class Cache:
             tier.discard(keys)
 
     def condemn(self, keys: list[bytes]) -> None:
-        """Take away chunks that hold wrong bytes, also those that are held."""
-        for chunk in filter(None, map(self.memory.chunks.get, keys)):
-            if not chunk.filling:
-                self.memory.drop(chunk)
-        for tier in self.lower.values():
-            tier.condemn(keys)
+        """Take away chunks that hold wrong bytes, also those that are held or being read."""
+        now = self._now_ns()
+        for key in keys:
+            chunk = self.memory.chunks.get(key)
+            # The host that saved it may have had a clock that is ahead.
+            self.condemned.add(key, max(now, chunk.created_ns if chunk else 0))
+        self._remove_everywhere(keys)
+
+    def unwritten(self) -> dict[str, list[bytes]]:
+        """By the tier's label."""
+        return {tier.label: lower.unwritten() for tier, lower in self.lower.items()}
+
+    def resume(self, unwritten: Mapping[str, list[bytes]]) -> None:
+        """Write what the server from which this one has taken over could not."""
+        for tier, lower in self.lower.items():
+            keys = unwritten.get(tier.label, ())
+            chunks = list(filter(None, map(self.memory.chunks.get, keys)))
+            lower.condemn(chunk.key for chunk in chunks if chunk.key in self.condemned)
+            lower.resume(chunks)
 
     def forget(self, keys: list[bytes]) -> None:
         """The lower tiers have lost these."""
@@ -228,20 +273,17 @@ class Cache:
 
     def tick(self) -> None:
         """Call after every event, and a few times a second."""
+        attempt(self._monitor, self._follow_verdicts)
         for lower in self.lower.values():
-            lower.tick()
+            attempt(self._monitor, lower.tick)
         for search in [s for s in self._searches if not s.parts_left or runtime.now() > s.deadline]:
             self._searches.remove(search)
-            self._answer(search)
+            attempt(self._monitor, self._answer, search)
         self._lease_wants_room = False
-        overtaken = False
+        self._lease_waits = False
         for lease in list(self._unanswered):
-            if lease.chunks is None and not lease.away and not self._admit(lease, overtaken):
-                overtaken = True
-            elif not self._incomplete(lease) or runtime.now() >= lease.deadline:
-                self._unanswered.remove(lease)
-                lease.answered = True
-                lease.answer([self._slot(lease, key) for key in lease.keys])
+            if not attempt(self._monitor, self._advance, lease) and not lease.answered:
+                attempt(self._monitor, self._answer_lease, lease)  # With what it has so far.
 
     def flushed(self) -> bool:
         """Whether the lower tiers have all that they can take for now."""
@@ -254,6 +296,19 @@ class Cache:
     def chunks_lost(self) -> int:
         """How many chunks the lower tiers should have got, and never will."""
         return sum(lower.chunks_lost for lower in self.lower.values())
+
+    def _follow_verdicts(self) -> None:
+        """Take away what other stores have condemned. A copy below memory is judged when read."""
+        keys = self.condemned.tick(listens=any(tier.shared for tier in self.lower.values()))
+        for chunk in filter(None, map(self.memory.chunks.get, keys)):
+            if not chunk.filling and self.condemned.covers(chunk.key, chunk.created_ns):
+                self._remove_everywhere([chunk.key])
+
+    def _remove_everywhere(self, keys: list[bytes]) -> None:
+        for chunk in filter(None, map(self.memory.chunks.get, keys)):
+            self.memory.drop(chunk)
+        for tier in self.lower.values():
+            tier.condemn(keys)
 
     def _now_ns(self) -> int:
         """By the clock of the tier that reaches furthest, on which all of its hosts agree."""
@@ -272,7 +327,7 @@ class Cache:
     def _answer(self, search: Search) -> None:
         tiers, lower = self._tiers(search.keys), self.lower
         rates = [lower[tier].speed.rate if tier in lower else 0.0 for tier in Tier]
-        limits = [each.probes for each in lower.values() if each.shared and not each.down]
+        limits = [each.probes for each in lower.values() if each.may_have_more and not each.down]
         readable, writable = True, "saves" not in self.paused
         if lower:  # Engines hand chunks over through the slowest tier, which reaches furthest.
             last = lower[max(lower)]
@@ -311,6 +366,17 @@ class Cache:
         from a hit that is `in_memory`, which needs no room."""
         reading = sum(lease.size for lease in self._unanswered) if in_memory else 0
         return self._lease_room() + self.memory.stranded_bytes + reading - self.memory.leased_bytes
+
+    def _advance(self, lease: Lease) -> None:
+        if lease.chunks is None and not lease.away and not self._admit(lease, self._lease_waits):
+            self._lease_waits = True
+        elif not self._incomplete(lease) or runtime.now() >= lease.deadline:
+            self._answer_lease(lease)
+
+    def _answer_lease(self, lease: Lease) -> None:
+        self._unanswered.remove(lease)
+        lease.answered = True
+        lease.answer([self._slot(lease, key) for key in lease.keys])
 
     def _admit(self, lease: Lease, overtaking: bool) -> bool:
         """Take all of a lease's room at once, because partial leases could starve each other."""
@@ -369,17 +435,25 @@ class Cache:
     def _read(self, chunk: Chunk, tier: Tier) -> None:
         def done(header: Header | None) -> None:
             del self._reading[chunk]
-            if header and (not self._max_age_ns or header.created_ns in self.fresh_times()):
-                chunk.length, chunk.created_ns = header.length, header.created_ns
-                return self.memory.relabel(chunk)
-            self.memory.drop(chunk)
-            if header:
+            erased = self._erased_during.pop(chunk, ())
+            if not header or chunk.dropped or any(choice.takes(header) for choice in erased):
+                self.memory.drop(chunk)
+            elif self.condemned.covers(chunk.key, header.created_ns):
+                self.memory.drop(chunk)
+                self.lower[tier].condemn([chunk.key])
+            elif self._max_age_ns and header.created_ns not in self.fresh_times():
+                self.memory.drop(chunk)
                 self.lower[tier].forget([chunk.key])
+            else:
+                chunk.length = header.length
+                chunk.created_ns = header.created_ns
+                self.memory.relabel(chunk)
 
         self._reading[chunk] = tier
-        self.lower[tier].read(
-            chunk.key, self.memory.slot(chunk), done, partial(self.memory.release, chunk)
-        )
+        release = partial(self.memory.release, chunk)
+        slot = self.memory.slot(chunk)
+        if not attempt(self._monitor, self.lower[tier].read, chunk.key, slot, done, release):
+            done(None)  # Its slot stays held, because a thread may have begun to fill it.
 
     def _incomplete(self, lease: Lease) -> bool:
         if lease.chunks is None:
@@ -388,7 +462,7 @@ class Cache:
 
     def _slot(self, lease: Lease, key: bytes) -> Slot | None:
         chunk = (lease.chunks or {}).get(key)
-        if chunk is None or chunk.length is None:
+        if chunk is None or chunk.length is None or chunk.dropped:
             return None
         return Slot(chunk.offset + HEADER_BYTES, chunk.length, lease.sources.get(key, Tier.MEMORY))
 

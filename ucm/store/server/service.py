@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import messages, protocol
+from ucm.store.cache.condemned import Condemned
 from ucm.store.cache.expiry import Expiry
 from ucm.store.cache.holds import Lease, Reservation
 from ucm.store.cache.manager import Cache
@@ -20,6 +21,7 @@ from ucm.store.cache.turns import Turns
 from ucm.store.config import Tiers
 from ucm.store.eviction.curve import Curve
 from ucm.store.generations.register import Register
+from ucm.store.guard import attempt
 from ucm.store.history.history import History, is_erased_by
 from ucm.store.key_file import open_codec
 from ucm.store.protocol import Claimed, Erased, Found, Reported, StoreError, Tier, TierStatuses
@@ -66,6 +68,9 @@ class Session:
     finding: int = 0  # Finds and probes that are not answered yet.
     flushing: list[int] = field(default_factory=list)  # The ids of the flushes that wait.
     lost: int = 0  # The cache's `chunks_lost` at this session's start, or at its last flush.
+    pool_size: int | None = (
+        None  # As its client was last told. Until then, it assumes the mapping's.
+    )
 
     def lease(self, call: int) -> Lease | None:
         return hold if isinstance(hold := self.holds.get(call), Lease) else None
@@ -79,13 +84,13 @@ class Session:
 
 
 def _open_tiers(
-    tiers: Tiers, memory: Memory, wake: Callable[[], object], monitor: Monitor
+    tiers: Tiers, name: str, memory: Memory, wake: Callable[[], object], monitor: Monitor
 ) -> Iterator[LowerTier]:
     """The lower tiers that the settings ask for, from the fastest."""
     codec = open_codec(tiers.key_file)
     if tiers.disk_path:
-        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH, codec)
-        yield Disk(files, tiers.disk_size, memory, wake, monitor)
+        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH, codec, tiers.borrows_in)
+        yield Disk(files, tiers.disk_size, memory, wake, monitor, name)
     if tiers.remote_url:
         remote = Remote(tiers.remote_url, codec, memory, wake, monitor)
         if tiers.threads:
@@ -103,9 +108,9 @@ class Service:
     ) -> None:
         self.monitor = Monitor(log)
         memory = Memory(Pool(tiers.cpu_size, pool_fd), self.monitor)
-        self.cache = Cache(
-            memory, list(_open_tiers(tiers, memory, wake, self.monitor)), tiers.max_age
-        )
+        lower = list(_open_tiers(tiers, name, memory, wake, self.monitor))
+        condemned = Condemned(tiers.disk_path, tiers.verdict_folders if lower else ())
+        self.cache = Cache(memory, lower, tiers.max_age, condemned, self.monitor)
         self._pinned = Pinned(self.cache, tiers, self.monitor)
         self._expiry = Expiry(self.cache, tiers, self.monitor)
         self._absences = Absences(memory, self.monitor)
@@ -131,21 +136,28 @@ class Service:
         self._absences.end(session := self.sessions.pop(token))
         holds = session.holds
         for hold in holds.values():
-            self.cache.release(hold)
+            attempt(self.monitor, self.cache.release, hold)
         holds.clear()
 
     def handle(self, session: Session, message: bytes) -> None:
         call = 0
-        self._absences.hear(session)
-        try:
-            match protocol.decode(message):
-                case [int(call), name, *arguments]:
-                    self._call(session, call, messages.parse(name, arguments))
-                case _:
-                    raise StoreError("a call is [id, name, arguments...]")
-        except StoreError as error:
-            self.monitor.note("refused_calls", f"refused a call: {error}")
-            session.reply(call, None, str(error))
+
+        def answer() -> None:
+            nonlocal call
+            self._absences.hear(session)
+            self._tell_of_resize(session)
+            try:
+                match protocol.decode(message):
+                    case [int(call), name, *arguments]:
+                        self._call(session, call, messages.parse(name, arguments))
+                    case _:
+                        raise StoreError("a call is [id, name, arguments...]")
+            except StoreError as error:
+                self.monitor.note("refused_calls", f"refused a call: {error}")
+                session.reply(call, None, str(error))
+
+        if not attempt(self.monitor, answer):
+            attempt(self.monitor, self._fail, session, call)
 
     def populate(self) -> Future[None]:
         self._populated = self._populated or runtime.spawn(self.cache.memory.pool.populate)
@@ -153,7 +165,7 @@ class Service:
 
     def closers(self) -> list[Callable[[], None]]:
         """What is left to do when the server ends. Each blocks."""
-        last = (file.write for file in self._files)
+        last = [*self.cache.condemned.closers(), *(file.write for file in self._files)]
         return [*(lower.close for lower in self.cache.lower.values()), *last]
 
     def resize(self, call: messages.Resize) -> str:
@@ -189,15 +201,17 @@ class Service:
                 disk.jobs.read_bytes = tiers.cpu_size * READ_SHARE
 
     def tick(self) -> None:
-        self._resizer.tick()
-        for file in self._files:
-            file.tick()
-        self._expiry.tick()
-        self._pinned.tick()
-        self._absences.tick(self.sessions.values())
-        self.cache.tick()
-        self.status.tick()
-        self._generations.tick()
+        """A part that fails does not keep the others from their turn."""
+        monitor = self.monitor
+        for part in (self._resizer, *self._files, self._expiry, self._pinned):
+            attempt(monitor, part.tick)
+        attempt(monitor, self._absences.tick, self.sessions.values())
+        attempt(monitor, self.cache.tick)
+        attempt(monitor, self.status.tick)
+        attempt(monitor, self._generations.tick)
+        attempt(monitor, self._answer_flushes)
+
+    def _answer_flushes(self) -> None:
         for session in self.sessions.values():
             if session.flushing and self.cache.flushed():
                 lost_before, session.lost = session.lost, self.cache.chunks_lost()
@@ -227,6 +241,18 @@ class Service:
             **self.monitor.faults,
         }
 
+    def _tell_of_resize(self, session: Session) -> None:
+        pool = self.cache.memory.pool
+        if pool.size != (session.pool_size or pool.mapped):
+            session.pool_size = pool.size
+            session.reply(protocol.RESIZED, pool.size)
+
+    def _fail(self, session: Session, call: int) -> None:
+        """A client releases nothing for a call that has failed."""
+        session.reply(call, None, "the store met an unexpected error; see its log")
+        if call in session.holds:
+            self.cache.release(session.holds.pop(call))
+
     def _call(self, session: Session, call: int, message: messages.Message) -> None:
         cache, reply = self.cache, partial(session.reply, call)
         if isinstance(message, _STAY_OPEN):
@@ -247,11 +273,11 @@ class Service:
             case messages.Release(held) if held in session.flushing:
                 session.flushing.remove(held)
             case messages.Find(keys):
-                session.finding += 1
                 cache.find(keys, found)
-            case messages.Probe(keys, timeout):
                 session.finding += 1
+            case messages.Probe(keys, timeout):
                 cache.probe(keys, timeout, found)
+                session.finding += 1
             case messages.Lease(chain, timeout):
                 session.holds[call] = cache.lease(chain, timeout, reply)
             case messages.Fetch():
@@ -266,8 +292,8 @@ class Service:
                 self._turns.add(prompt, passed, ends)
                 reply(None)
             case messages.Reserve(chain, new, urgent):
-                session.holds[call], reserved = cache.reserve(chain, new, urgent)
-                reply(reserved)
+                session.holds[call] = reservation = Reservation(chain, urgent)
+                reply(cache.reserve(reservation, new))
             case messages.Commit(held) if isinstance(hold := session.holds.get(held), Reservation):
                 del session.holds[held]
                 cache.commit(hold)
@@ -327,6 +353,8 @@ class Service:
                 shares = {"memory": cache.memory.shares, "disk": self._disk and self._disk.shares}
                 tenants = {tier: each.usage.largest() for tier, each in shares.items() if each}
                 status, share = self.status.describe(engines), self._tiers.tenant_share
+                if self._disk:
+                    status.server_id = self._disk.quota.peers.id
                 reply(replace(status, hosts=hosts, tenants=tenants, tenant_share=share))
             case messages.Pause(what, paused):
                 (cache.paused.add if paused else cache.paused.discard)(what)
@@ -354,8 +382,8 @@ class Service:
                 del session.holds[call]
 
         session.holds[call] = lease = Lease()
-        session.finding += 1
         self.cache.find(claim.keys, found)
+        session.finding += 1
 
     def _fetch(self, session: Session, call: int, fetch: messages.Fetch) -> None:
         deadline, reply = runtime.now() + fetch.timeout, partial(session.reply, call)

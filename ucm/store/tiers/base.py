@@ -32,6 +32,11 @@ class LowerTier(ABC):
         return True
 
     @property
+    def may_have_more(self) -> bool:
+        """Whether `discover` could find chunks that are not known yet."""
+        return self.shared
+
+    @property
     def indexed(self) -> bool:
         """Whether its start-up is over: it has learnt what it held before this server began."""
         return True
@@ -102,6 +107,14 @@ class LowerTier(ABC):
         """A request has ended, and the policy has graded its chunks."""
 
     @abstractmethod
+    def unwritten(self) -> list[bytes]:
+        """The keys that the tier should still get, for a server that takes over the pool."""
+
+    def resume(self, chunks: Iterable[Chunk]) -> None:
+        """These were `unwritten` in the server from which this one has taken over."""
+        self.add(chunks, urgent=False)
+
+    @abstractmethod
     def is_dirty(self, key: bytes) -> bool: ...
 
     @abstractmethod
@@ -126,9 +139,14 @@ class LowerTier(ABC):
     def discard(self, keys: Iterable[bytes]) -> None:
         """Nobody is expected to want these again: delete them, if the tier deletes at all."""
 
+    @abstractmethod
     def condemn(self, keys: Iterable[bytes]) -> None:
-        """These hold wrong bytes. Read them no more, until they have been written again."""
-        self.discard(keys)
+        """The tier's copies of these must not be served. They count as absent from now on, and
+        are deleted as soon as that can be done, or else replaced by the next save."""
+
+    @abstractmethod
+    def is_writing(self, key: bytes) -> bool:
+        """Whether a write of this key is queued or under way."""
 
     @abstractmethod
     def tick(self) -> None:

@@ -8,11 +8,13 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from threading import BoundedSemaphore
 from typing import NamedTuple
 
 from ucm.store import chunk
 from ucm.store.eviction.levels import LEVELS, UNGRADED
+from ucm.store.tiers.disk import client_folders
 
 log = logging.getLogger("vllm.ucm")
 
@@ -64,6 +66,17 @@ def walk(
                         _remove_if_abandoned(entry.path)
 
 
+def estimate_size(folder: str) -> int:
+    """The bytes of the chunk files in a folder such as `v1`, judged by a sixteenth of them."""
+    total = 0
+    for shard in range(16):
+        for entry in _list(f"{folder}/{shard:02x}"):
+            if key_of(entry.name):
+                with suppress(OSError):
+                    total += entry.stat().st_size
+    return 16 * total
+
+
 def read_start(path: str) -> bytes:
     """As much of a file as its header takes."""
     with open(path, "rb", buffering=0) as file:
@@ -73,11 +86,17 @@ def read_start(path: str) -> bytes:
 
 class ChunkFiles:
     def __init__(
-        self, folders: Sequence[str], depth: int = DEPTH, codec: chunk.Codec = chunk.PLAIN
+        self,
+        folders: Sequence[str],
+        depth: int = DEPTH,
+        codec: chunk.Codec = chunk.PLAIN,
+        borrows_in: str = "",
     ) -> None:
-        self._folders = [os.path.join(folder, codec.folder) for folder in folders]
+        """`borrows_in` is the default folder, for a store that may borrow from others there."""
+        self.borrows_in = borrows_in
+        self.folders = [os.path.join(folder, codec.folder) for folder in folders]
         self._codec = codec
-        self.first_folder = self._folders[0]
+        self.first_folder = self.folders[0]
         self.depth = depth
         self._direct = os.O_DIRECT
         self._reads, self._writes = BoundedSemaphore(depth), BoundedSemaphore(depth)
@@ -104,21 +123,20 @@ class ChunkFiles:
                 self._transfer(file.fileno(), slot, writing=False)
         return self._codec.decode(slot, key)
 
-    def write(self, key: bytes, slot: memoryview) -> None:
+    def write(
+        self, key: bytes, slot: memoryview, is_cancelled: Callable[[], bool] = lambda: False
+    ) -> None:
         """There is no fsync: a file that a power cut tears fails its checksum."""
+        if is_cancelled():
+            return
         with self._codec.encode(slot) as data:
             try:
-                self._write(self.path(key), data)
+                self._write(self.path(key), data, is_cancelled)
             except FileNotFoundError:  # Where locks do not reach other hosts, a scan may take it.
-                self._write(self.path(key), data)
+                self._write(self.path(key), data, is_cancelled)
 
-    def _write(self, path: str, slot: memoryview) -> None:
-        shard = os.path.dirname(path)
-        if not os.path.isdir(shard):
-            version = os.path.dirname(shard)
-            for folder in (os.path.dirname(version), version, shard):
-                os.makedirs(folder, 0o700, exist_ok=True)
-            self.on_shard(shard)
+    def _write(self, path: str, slot: memoryview, is_cancelled: Callable[[], bool]) -> None:
+        self._make_shard(os.path.dirname(path))
         temporary = f"{path}.{secrets.token_hex(8)}.tmp"
         fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -127,7 +145,10 @@ class ChunkFiles:
             with _turn(self._writes):
                 self._transfer(fd, slot, writing=True)
             os.close(os.dup(fd))  # NFS sends the bytes on any close, and the lock stays.
-            os.rename(temporary, path)
+            if is_cancelled():
+                os.unlink(temporary)
+            else:
+                os.rename(temporary, path)
         except OSError:
             with suppress(OSError):
                 os.unlink(temporary)
@@ -147,7 +168,9 @@ class ChunkFiles:
         return True
 
     def look(self, keys: Iterable[bytes]) -> dict[bytes, int]:
-        """As `sizes`, with what other hosts have just written."""
+        """As `sizes`, with what other hosts have just written, and what can be borrowed."""
+        if self.borrows_in:
+            keys = map(partial(self._borrow, client_folders.lenders(self.borrows_in)), keys)
         return self.sizes(filter(self._refresh, keys))
 
     def sizes(self, keys: Iterable[bytes]) -> dict[bytes, int]:
@@ -171,7 +194,7 @@ class ChunkFiles:
     def scan(self) -> Iterator[Record]:
         """Every chunk. Removes what dead writers left, and second copies in other folders."""
         strays: dict[bytes, str] = {}
-        for folder, key, entry in walk(self._folders, tidy=True, on_shard=self.on_shard):
+        for folder, key, entry in walk(self.folders, tidy=True, on_shard=self.on_shard):
             try:
                 stat = entry.stat(follow_symlinks=False)
                 if folder != (home := self._home(key)):
@@ -187,18 +210,30 @@ class ChunkFiles:
             yield Record(key, stat.st_size, rank - level * _TICK_NS, level)
         self._strays = strays
 
-    def estimate_size(self) -> int:
-        """The bytes of all chunk files, judged by a sixteenth of them."""
-        shards = [f"{folder}/{n:02x}" for folder in self._folders for n in range(16)]
-        names = [entry.name for shard in shards for entry in _list(shard)]
-        return 16 * sum(self.sizes(filter(None, map(key_of, names))).values())
-
     def check_health(self) -> None:
         """Returns once every folder answers."""
-        for folder in self._folders:
+        for folder in self.folders:
             with suppress(OSError):
                 os.statvfs(folder)
                 os.listdir(folder)
+
+    def _make_shard(self, shard: str) -> None:
+        if not os.path.isdir(shard):
+            version = os.path.dirname(shard)
+            for folder in (os.path.dirname(version), version, shard):
+                os.makedirs(folder, 0o700, exist_ok=True)
+            self.on_shard(shard)
+
+    def _borrow(self, lenders: Iterable[str], key: bytes) -> bytes:
+        """Link the key's file into this store's folder, if a lender has one. Returns the key."""
+        for lender in lenders:
+            theirs = _path(os.path.join(lender, self._codec.folder), key)
+            if os.path.isfile(theirs):
+                with suppress(OSError):  # Such as when this store has one already.
+                    self._make_shard(os.path.dirname(self.path(key)))
+                    os.link(theirs, self.path(key))
+                break
+        return key
 
     def _refresh(self, key: bytes) -> bool:
         """NFS remembers "no such file" until it sees the folder change. An open makes it look.
@@ -207,7 +242,7 @@ class ChunkFiles:
         return _opens(shard) or (_opens(os.path.dirname(shard)) and _opens(shard))
 
     def _home(self, key: bytes) -> str:
-        return self._folders[int.from_bytes(key[1:3], "big") % len(self._folders)]
+        return self.folders[int.from_bytes(key[1:3], "big") % len(self.folders)]
 
     def _transfer(self, fd: int, slot: memoryview, writing: bool) -> None:
         direct = self._direct

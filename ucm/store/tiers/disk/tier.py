@@ -20,17 +20,20 @@ from ucm.store.tiers.disk.admission import Admission
 from ucm.store.tiers.disk.files import RANK_STEP_NS, ChunkFiles, stamp_of
 from ucm.store.tiers.disk.index import Index, Victim
 from ucm.store.tiers.disk.ledger import Ledger
+from ucm.store.tiers.disk.peers import Peers
 from ucm.store.tiers.disk.quota import Quota
 from ucm.store.tiers.disk.scanner import RETRY_SECONDS, Scanner
 from ucm.store.tiers.disk.shares import DiskShares
+from ucm.store.tiers.disk.volume import is_out_of_space
 from ucm.store.tiers.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
 from ucm.store.tiers.memory.tier import Chunk, Memory
+from ucm.store.tiers.purge import Purge
 
 PROBES = 32  # Files that one lookup may ask a shared folder about.
 TRIM_FILES = 64  # Deleted at a time, from a folder that is over its quota.
 AGE_NS = 50_000_000  # The unit in which the policy counts ages. It tells them apart for nine days.
 THREADS = dict.fromkeys(["stamp", "scan", "check", "health", "news", "label", "ledger"], 1)
-THREADS |= {"look": 32}
+THREADS |= {"look": 32, "purge": 1}
 
 
 class Disk(LowerTier):
@@ -43,6 +46,7 @@ class Disk(LowerTier):
         memory: Memory,
         wake: Callable[[], object],
         monitor: Monitor,
+        store_name: str = "",
     ) -> None:
         # Half of the threads wait for their turn, so that the disk never waits for a checksum.
         movers = dict.fromkeys(("read", "write"), 2 * files.depth)
@@ -52,12 +56,13 @@ class Disk(LowerTier):
         self.shares: DiskShares | None = None
         self.admission: Admission | None = None
         self._index = Index(self._level_to_evict)
-        self.quota = Quota(files.first_folder, quota, self._index, self.jobs)
+        self.quota = Quota(Peers(files.folders, quota, store_name), self._index, self.jobs)
         self.scanner = Scanner(files, self._index, self.quota, self.jobs, monitor)
         self.scanner.on_scan_end, self.scanner.on_surplus = self.trim, self._delete_soon
         self._writing, self._deleting = self.scanner.writing, self.scanner.deleting
         self._dirty: dict[bytes, Chunk] = {}  # Chunks to write once the disk takes writes.
         self._unwanted: set[bytes] = set()  # To delete, once they are no longer being written.
+        self._purge = Purge(self.jobs, self._delete_file, self.forget, self._note_purge_error)
         self._stamps: dict[bytes, int] = {}  # Ranks that the files do not show yet.
         # With a budget, only these are written again if their files have gone: a decoder waits.
         self._awaited: set[bytes] = set()
@@ -68,6 +73,10 @@ class Disk(LowerTier):
     @property
     def shared(self) -> bool:
         return self.quota.shared
+
+    @property
+    def may_have_more(self) -> bool:
+        return self.shared or bool(self._files.borrows_in)
 
     @property
     def indexed(self) -> bool:
@@ -90,6 +99,8 @@ class Disk(LowerTier):
         """A hand-over does not wait until it is known whose each file is."""
         # Unless the index is current, nobody knows how much of the quota is left.
         if not self.scanner.current or self.down or runtime.now() < self._retry_at:
+            return False
+        if self.quota.volume.is_full:
             return False
         # After a failure, one write at a time finds out whether the disk takes them again.
         return not (self.refuses and self._writing)
@@ -124,10 +135,14 @@ class Disk(LowerTier):
         return [*self._index.levels(chain), UNGRADED].index(UNGRADED)
 
     def size_of(self, key: bytes) -> int | None:
-        return None if self.down or key in self._writing else self._index.size(key)
+        if self.down or key in self._writing or key in self._purge.pending:
+            return None
+        return self._index.size(key)
 
     def readable(self, keys: Sequence[bytes]) -> set[bytes]:
-        return set() if self.down else set(self._index.present(keys)) - self._writing
+        if self.down:
+            return set()
+        return (set(self._index.present(keys)) - self._writing).difference(self._purge.pending)
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
         # On a network mount each file is a round trip, so several threads share them.
@@ -138,7 +153,7 @@ class Disk(LowerTier):
 
         def looked(result: Future[dict[bytes, int]]) -> None:
             for key, size in () if result.exception() else result.result().items():
-                if not self.keeps(key) and self._index.add(key, size, self._now_ns()):
+                if key not in self._index and self._index.add(key, size, self._now_ns()):
                     self.quota.note_found(size)
             done()
 
@@ -183,7 +198,7 @@ class Disk(LowerTier):
         )
 
     def keeps(self, key: bytes) -> bool:
-        return key in self._index
+        return key in self._index and key not in self._purge.pending
 
     def forget(self, keys: Iterable[bytes]) -> None:
         for key in keys:
@@ -195,6 +210,15 @@ class Disk(LowerTier):
             self._dirty.pop(key, None)
             if self.keeps(key) and not self.down:
                 self._unwanted.add(key)
+
+    def condemn(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._dirty.pop(key, None)
+            self._unwanted.discard(key)
+            self._purge.add(key)
+
+    def is_writing(self, key: bytes) -> bool:
+        return key in self._writing
 
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
         """With a budget, other chunks than `urgent` ones wait for their grade."""
@@ -232,17 +256,27 @@ class Disk(LowerTier):
         for chunk in filter(None, map(self._memory.chunks.get, chain)):
             if chunk.length is None:
                 continue
-            if self._index.size(chunk.key) != chunk.size:
+            if not self._has(chunk):
                 if not self._takes_urgent:
                     break
                 if self.admission and urgent:
                     self._want(chunk)
                 elif self.admission and chunk.key not in self._dirty:
                     continue
+                if chunk.key in self._writing or chunk.key in self._purge.deleting:
+                    self._want(chunk)  # It waits until the job on an earlier copy has ended.
+                    continue
                 room = room and self._write(chunk, keep, urgent)
                 if not room and chunk.key in self._dirty:
                     self._give_up(chunk.key)
             self._dirty.pop(chunk.key, None)
+
+    def unwritten(self) -> list[bytes]:
+        return [*self._dirty, *self._writing]
+
+    def resume(self, chunks: Iterable[Chunk]) -> None:
+        """A budget has admitted them already, and they are paid for."""
+        self._dirty.update((chunk.key, chunk) for chunk in chunks)
 
     def is_dirty(self, key: bytes) -> bool:
         return key in self._dirty
@@ -252,7 +286,8 @@ class Disk(LowerTier):
 
     def flushed(self) -> bool:
         busy = self.jobs.count("write") or self.jobs.count("stamp") or self._stamps
-        waits = busy or self._unwanted or self._trimming or self._has_offers
+        waits = busy or self._unwanted or self._trimming or self._has_offers or self._purge.busy
+        waits = waits or self.quota.volume.is_full
         return self.down or (not waits and (self._is_current or self.is_clean()))
 
     def status(self) -> TierStatus:
@@ -280,6 +315,8 @@ class Disk(LowerTier):
             jobs.give_up()
         if self.indexed and self.quota.size != self._trimmed_to:  # Here, or by another server.
             self.trim()
+        if self.quota.volume.is_full and not self.down and not jobs.count("write"):
+            self._free_volume()
         self._write_dirty()
         if self.down:
             if now >= self._retry_at and not jobs.count("health") and not jobs.exhausted():
@@ -287,6 +324,7 @@ class Disk(LowerTier):
             return
         if self._unwanted:
             self._delete_unwanted()
+        self._purge.tick(self._writing)
         if self.shares:
             self.shares.tick(self.indexed)
         if self.admission:
@@ -310,9 +348,13 @@ class Disk(LowerTier):
             self.admission.ledger.close()
         self.quota.close()
 
+    def _has(self, chunk: Chunk) -> bool:
+        """Whether the disk has a sound file of the chunk, or is writing one."""
+        return self._index.size(chunk.key) == chunk.size and chunk.key not in self._purge.pending
+
     def _want(self, chunk: Chunk) -> None:
         if self.admission and chunk.key not in self._dirty:
-            if self._index.size(chunk.key) == chunk.size:
+            if self._has(chunk):
                 return self._awaited.add(chunk.key)
             self.admission.ledger.spend(chunk.size)
         self._dirty[chunk.key] = chunk
@@ -324,7 +366,7 @@ class Disk(LowerTier):
             self.admission.ledger.spend(-chunk.size)
 
     def _lacks(self, key: bytes) -> bool:
-        return key not in self._index and key not in self._dirty
+        return not self.keeps(key) and key not in self._dirty
 
     def _take_offers(self) -> None:
         admission = self.admission
@@ -342,6 +384,7 @@ class Disk(LowerTier):
     def _write(self, chunk: Chunk, keep: Container[bytes], urgent: bool) -> bool:
         """Start a write, unless the quota has no room short of evicting from `keep`."""
         key, slot = chunk.key, self._memory.slot(chunk)
+        self.forget([key])  # The write replaces any file of that name.
         excess = self.quota.used + len(slot) - self.quota.size
         rows = self.shares.victims(chunk.tenant, len(slot)) if self.shares else None
         victims = self._evict(min(excess, len(slot)) if self._trimming else excess, keep, rows)
@@ -352,34 +395,49 @@ class Disk(LowerTier):
             self.shares.assign(key, chunk.tenant)
         self._stamps[key] = rank
         self._writing.add(key)
+        was_condemned = key in self._purge.pending
+        self._purge.replaced(key)
         self.quota.note_own(len(slot))
 
         def work() -> int:
             missing = self._delete(victims)
-            self._files.write(key, slot)
+            self._files.write(key, slot, lambda: chunk.dropped)
             return missing
 
         def finished(result: Future[int]) -> None:
             self._writing.discard(key)
-            self.refuses = bool(error := result.exception())
             self._deleted(victims, result)
+            error = result.exception()
+            if chunk.dropped or (error and was_condemned):
+                self._purge.add(key)
             if not error:
-                self.chunks_written += 1
+                if not chunk.dropped:
+                    self.refuses = False
+                    self.chunks_written += 1
+                    self.quota.volume.note_success()
                 return
             self.quota.note_own(-len(slot))
             self._forget(key)
-            self._dirty.setdefault(key, chunk)
-            self._retry_at = runtime.now() + RETRY_SECONDS
+            if not chunk.dropped:
+                self._dirty.setdefault(key, chunk)
             if victims:  # They may still be there.
                 self.scanner.scan_within(RETRY_SECONDS)
-            if not isinstance(error, Stalled):
-                message = f"cannot save to disk for now: {error}"
-                self._monitor.note("write_errors", message, error="disk write")
+            self._note_write_error(error, len(slot))
 
         self._memory.hold(chunk)
         release = partial(self._memory.release, chunk)
         self.jobs.submit(Job("write", work, finished, release, len(slot), urgent))
         return True
+
+    def _note_write_error(self, error: BaseException, size: int) -> None:
+        if is_out_of_space(error) and self.quota.volume.note_full(size, self._index.total):
+            message = f"evicts before disk_size is reached, because the volume is full: {error}"
+            return self._monitor.note("full_volumes", message)
+        self.refuses = True
+        self._retry_at = runtime.now() + RETRY_SECONDS
+        if not isinstance(error, Stalled):
+            message = f"cannot save to disk for now: {error}"
+            self._monitor.note("write_errors", message, error="disk write")
 
     def _write_dirty(self) -> None:
         """Catch up on what was saved while the disk took no writes."""
@@ -429,11 +487,23 @@ class Disk(LowerTier):
         return victims
 
     def _trim_some(self) -> None:
+        freed = self._evict_some(self.quota.used - self.quota.size)
+        self._trimming = bool(freed) and self.quota.used > self.quota.size
+
+    def _free_volume(self) -> None:
+        volume = self.quota.volume
+        if freed := self._evict_some(volume.debt):
+            volume.debt -= freed
+        else:
+            volume.begin_round()
+
+    def _evict_some(self, excess: int) -> int:
+        """Begin to delete up to about `TRIM_FILES` files. Returns their bytes."""
         some = TRIM_FILES * self._index.total // max(len(self._index), 1)
-        excess = min(self.quota.used - self.quota.size, some, self._index.total)
-        victims = self._evict(excess, (), self.shares.victims(UNKNOWN, 0) if self.shares else None)
-        self._delete_soon(victims or [])
-        self._trimming = bool(victims) and self.quota.used > self.quota.size
+        rows = self.shares.victims(UNKNOWN, 0) if self.shares else None
+        victims = self._evict(min(excess, some, self._index.total), (), rows) or []
+        self._delete_soon(victims)
+        return sum(size for _, size in victims)
 
     def _delete_unwanted(self) -> None:
         keys, self._unwanted = self._unwanted - self._writing, self._unwanted & self._writing
@@ -450,12 +520,21 @@ class Disk(LowerTier):
 
     def _delete(self, victims: Iterable[Victim]) -> int:
         """Blocks. Returns the bytes of the files that were gone already."""
-        return sum(size for key, size in victims if not self._files.delete(key))
+        return sum(size for key, size in victims if not self._delete_file(key))
+
+    def _delete_file(self, key: bytes) -> bool:
+        """Blocks."""
+        return self._files.delete(key)
 
     def _deleted(self, victims: list[Victim], result: Future[int]) -> None:
         self._deleting.difference_update(key for key, _ in victims)
         if not result.exception():
             self.quota.note_gone(result.result())
+
+    def _note_purge_error(self, error: BaseException) -> None:
+        if not isinstance(error, Stalled):
+            message = f"cannot delete a chunk for now, but serves it no more: {error}"
+            self._monitor.note("write_errors", message, error="disk write")
 
     def _lose(self, key: bytes) -> None:
         self.quota.note_found(-self._forget(key))
