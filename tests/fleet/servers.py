@@ -74,9 +74,11 @@ class Server:
 
 
 class Valkey(Server):
+    """Its URL names a user who lacks the dangerous commands, as hosted services' users do."""
+
     @property
     def url(self):
-        return f"valkey://:{PASSWORD}@127.0.0.1:{self.port}"
+        return f"valkey://ucm:{PASSWORD}@127.0.0.1:{self.port}"
 
     def start(self):
         self.node(self.port, "--port", self.port)
@@ -84,6 +86,7 @@ class Valkey(Server):
     def node(self, port, *options):
         common = ["--bind", "127.0.0.1", "--save", "", "--requirepass", PASSWORD]
         common += ["--masterauth", PASSWORD, "--repl-diskless-sync-delay", 0]
+        common += ["--user", "ucm", "on", f">{PASSWORD}", "~ucm/*", "+@all", "-@dangerous"]
         self.run("valkey-server", *common, *options, port=port)
 
     def cli(self, *words, port=None):

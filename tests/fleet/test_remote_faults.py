@@ -87,6 +87,31 @@ def test_a_valkey_cluster_is_used_again_after_the_node_of_its_url_has_failed_ove
             works_again(store, cluster.url.replace(str(cluster.port), str(replica)))
 
 
+@pytest.mark.parametrize("rules", ["+@all -@dangerous", "-@all +@read +@write +time"])
+def test_a_valkey_user_needs_no_dangerous_command(tmp_path, rules):
+    with servers.Valkey(tmp_path) as server:
+        assert server.cli("acl", "setuser", "ucm", *rules.split()).strip() == "OK"
+        assert "no permissions" in server.cli("acl", "dryrun", "ucm", "info")
+        tier = server.tier()
+        tier.write("here", memoryview(b"12345"))
+        assert tier.sizes(["here"]) == [5]
+        assert list(tier.starts("h", 2)) == [("here", b"12")]
+        assert tier.read_clock() > 0
+        tier.delete(["here"])
+        assert tier.read("here") is None
+
+
+def test_a_user_who_may_not_list_a_clusters_slots_is_told_so_and_served_once_allowed(tmp_path):
+    names = [str(number) for number in range(20)]  # Enough for every shard.
+    with servers.ValkeyCluster(tmp_path) as cluster:
+        cluster.cli("acl", "setuser", "ucm", "-cluster|slots")
+        tier = cluster.tier()
+        with pytest.raises(OSError, match="must be allowed CLUSTER SLOTS"):
+            tier.sizes(names)
+        cluster.cli("acl", "setuser", "ucm", "+cluster|slots")
+        assert tier.sizes(names) == [0] * len(names)
+
+
 def test_s3_that_asks_to_slow_down_is_tried_again_and_is_no_outage(tmp_path):
     with (
         servers.SeaweedFS(tmp_path) as server,

@@ -99,11 +99,17 @@ class Tier:
             if self._client is client:
                 self._client = None
             raise
+        except exceptions.ResponseError as error:
+            if isinstance(client, ValkeyCluster) or "MOVED " not in str(error):
+                raise
+            # Only a cluster redirects. This node was busy or refused when `_is_cluster` asked it.
+            self._client = None
+            raise OSError("it is a cluster, so its user must be allowed CLUSTER SLOTS") from error
 
     def _connect(self) -> Valkey | ValkeyCluster:
         if not self._nodes:
             client = Valkey.from_url(self._url, command_packer=_PACKER, **self._defaults)
-            if not client.info("cluster").get("cluster_enabled"):
+            if not _is_cluster(client):
                 return client
             client.close()
         cluster = ValkeyCluster.from_url(
@@ -115,3 +121,13 @@ class Tier:
         )
         self._nodes = [(node.host, node.port) for node in cluster.get_nodes()]
         return cluster
+
+
+def _is_cluster(client: Valkey) -> bool:
+    """Asks what a cluster's client has to ask in any case. INFO would tell too, but it is among
+    the dangerous commands, which many users are denied."""
+    try:
+        client.execute_command("CLUSTER SLOTS")
+    except exceptions.ResponseError:
+        return False
+    return True
