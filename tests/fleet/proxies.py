@@ -28,9 +28,9 @@ def tcp(target, pause=0.0):
     return _serving(_Pipe, target=target, pause=pause)
 
 
-def throttling(target):
-    """Answers the next `refusals` requests as S3 does when it is busy."""
-    return _serving(_SlowDown, target=target, refusals=0)
+def throttling(target, status):
+    """Answers the next `refusals` requests with this HTTP status, as a busy S3 server does."""
+    return _serving(_SlowDown, target=target, status=status, refusals=0)
 
 
 class _Pipe(socketserver.BaseRequestHandler):
@@ -52,7 +52,7 @@ class _SlowDown(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.server.refusals > 0:
             self.server.refusals -= 1
-            return self.send_error(503, "Slow Down")
+            return self.send_error(self.server.status, "Slow Down")
         with closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as far:
             far.request(self.command, self.path, body, dict(self.headers))
             response = far.getresponse()

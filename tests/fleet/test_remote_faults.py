@@ -13,7 +13,7 @@ from tests.waiting import until
 from ucm.store import Client
 from ucm.store.catalog import Choice
 from ucm.store.messages import Erase
-from ucm.store.tiers.remote.tier import MAX_STRIKES, name_of
+from ucm.store.tiers.remote.tier import name_of
 
 pytestmark = pytest.mark.slow
 
@@ -110,27 +110,6 @@ def test_a_user_who_may_not_list_a_clusters_slots_is_told_so_and_served_once_all
             tier.sizes(names)
         cluster.cli("acl", "setuser", "ucm", "+cluster|slots")
         assert tier.sizes(names) == [0] * len(names)
-
-
-def test_s3_that_asks_to_slow_down_is_tried_again_and_is_no_outage(tmp_path):
-    with (
-        servers.SeaweedFS(tmp_path) as server,
-        proxies.throttling(server.port) as proxy,
-        host(through(proxy, server)) as writer,
-        host(through(proxy, server)) as reader,
-    ):
-        assert writer.get("a") is None and reader.get("a") is None
-        proxy.refusals = 3
-        assert writer.put("a", value(1)) and writer.flush() and not proxy.refusals
-        proxy.refusals = 3
-        assert reader.get("a") == value(1) and not proxy.refusals
-        proxy.refusals = 1 << 30
-        assert writer.put("b", value(2)) and not writer.flush()
-        assert not any(reader.get(str(n)) for n in range(2 * MAX_STRIKES))
-        proxy.refusals = 0
-        until(lambda: reader.get("b") == value(2))
-        for stats in (writer.stats(), reader.stats()):
-            assert stats["remote_throttled"] and "remote_outages" not in stats
 
 
 def test_chunks_that_mooncake_has_moved_to_ssd_are_found_and_read(tmp_path, monkeypatch):

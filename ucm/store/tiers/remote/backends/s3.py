@@ -2,19 +2,20 @@
 
 import asyncio
 import os
+import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
 
 from obstore.exceptions import GenericError
 from obstore.store import S3Store
 
-from ucm.store.tiers.remote.backends import Throttled, options, public
+from ucm.store.tiers.remote.backends import Throttled, options, public, s3_credentials
 
 if TYPE_CHECKING:
-    from obstore.store import BackoffConfig, S3CredentialProvider
+    from obstore.store import BackoffConfig
 
 # The pauses add up to less than the second after which the store takes a lookup for slow.
 RETRIES = 4
@@ -22,24 +23,21 @@ BACKOFF: "BackoffConfig" = {
     "init_backoff": timedelta(milliseconds=25),
     "max_backoff": timedelta(milliseconds=200),
 }
-# The variables of each other way to get credentials, or to do without.
-CREDENTIALS = [
-    ["ACCESS_KEY_ID"],
-    ["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
-    ["CONTAINER_CREDENTIALS_RELATIVE_URI"],
-    ["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
-    ["SKIP_SIGNATURE"],
-]
+# AWS answers 503 to ask for a lower rate, and other providers answer 429. obstore retries both.
+THROTTLING_STATUSES = (429, 503)
+# Where the URL names no endpoint, the first of these variables that has a value does.
+ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 
 @contextmanager
 def _telling_throttling() -> Iterator[None]:
-    """S3 answers 503 to ask for a lower rate. obstore has the status only in its message."""
+    """Raises Throttled if S3 asks for a lower rate. obstore has the status only in its message."""
     try:
         yield
     except GenericError as error:
-        if "status code: 503" in str(error):
-            raise Throttled("it asks for fewer requests (503)") from None
+        for status in THROTTLING_STATUSES:
+            if f"status code: {status}" in str(error):
+                raise Throttled(f"it asks for fewer requests ({status})") from None
         raise
 
 
@@ -48,20 +46,24 @@ class Tier:
 
     def __init__(self, url: str, timeout: float) -> None:
         config: dict[str, Any] = {k: v for k, v in options(url, "s3").items() if v}
-        named = [config.get("endpoint"), *map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT"))]
-        endpoint = next(filter(None, named), "")
+        endpoint = _choose_endpoint(config.get("endpoint", ""))
+        if endpoint:
+            config["endpoint"] = endpoint
+        if "AWS_ENDPOINT_URL_S3" in os.environ:  # obstore would prefer its value to `endpoint`.
+            config["aws_endpoint_url_s3"] = endpoint
         wait = timedelta(seconds=timeout)
-        client: Any = {"allow_http": endpoint.startswith("http://"), "connect_timeout": wait}
+        is_http = endpoint.lower().startswith("http://")
+        client: Any = {"allow_http": is_http, "connect_timeout": wait}
         if bundle := os.environ.get("AWS_CA_BUNDLE"):
             with open(bundle) as file:
                 client["root_certificate"] = file.read()
-        if not (profile := _profile()):
-            _respect_disabled_metadata()
-        self._store = S3Store.from_url(
-            public(url),
+        parts = urlsplit(public(url))
+        self._store = S3Store(  # `S3Store.from_url` refuses the key `aws_endpoint_url_s3`.
+            bucket=parts.netloc.partition(":")[0],
+            prefix=unquote(posixpath.normpath(f"/{parts.path}")).strip("/") or None,
             client_options=client,
             retry_config={"max_retries": RETRIES, "backoff": BACKOFF, "retry_timeout": wait},
-            credential_provider=profile,
+            credential_provider=s3_credentials.find_provider(),
             **config,
         )
 
@@ -106,26 +108,14 @@ class Tier:
         return self._store.head("clock")["last_modified"].timestamp() + 0.5
 
 
-def _respect_disabled_metadata() -> None:
-    """obstore asks EC2's metadata service when it has nothing else, whatever AWS's switch says."""
-    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true":
-        return
-    if not any(all(f"AWS_{name}" in os.environ for name in names) for names in CREDENTIALS):
-        raise ValueError(
-            "S3 has no credentials, and AWS_EC2_METADATA_DISABLED rules out the host's"
-        )
-
-
-def _profile() -> "S3CredentialProvider | None":
-    """obstore reads AWS's variables and roles by itself, but the files in ~/.aws only by boto3."""
-    files = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or os.path.expanduser(
-        "~/.aws/credentials"
-    )
-    wanted = "AWS_PROFILE" in os.environ or os.path.exists(files)
-    if "AWS_ACCESS_KEY_ID" in os.environ or not wanted:
-        return None
-    if not find_spec("boto3"):
-        raise ValueError("an AWS profile needs: pip install boto3")
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    return Boto3CredentialProvider()
+def _choose_endpoint(in_url: str) -> str:
+    """The endpoint that the URL or a variable names, or "" for AWS's own."""
+    named = {"its option endpoint": in_url} if in_url else {}
+    named |= {name: os.environ[name] for name in ENDPOINT_VARIABLES if name in os.environ}
+    if not named:
+        return ""
+    # Empty variables give way to any other. Alone they are refused, because obstore would use them.
+    source = next((name for name in named if named[name]), next(iter(named)))
+    if not named[source].lower().startswith(("http://", "https://")):
+        raise ValueError(f"{source} must begin with http:// or https://, or be left out")
+    return named[source]
