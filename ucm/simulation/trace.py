@@ -1,22 +1,20 @@
 """Reads a trace of requests, in Mooncake's JSONL format. docs/sizing.md describes it."""
 
 import gzip
-import io
 import json
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from xxhash import xxh3_64_intdigest
 
 from ucm.simulation.block_size import MAX_BLOCK_TOKENS, fits, infer
+from ucm.simulation.trace_file import open_twice
+from ucm.simulation.trace_size import Counts, check_size
 
-MAX_LINE = 1 << 24  # Characters.
-MAX_BLOCKS = 50_000_000  # In all requests.
 MAX_TOKENS = 1 << 40
 
 _NO_OBJECT = "each line must be one request, as a JSON object"
@@ -66,11 +64,17 @@ class _Line(NamedTuple):
 
 
 def read(path: Path, block_tokens: int | None = None) -> Trace:
-    """Reads `path` once, so it may be a pipe. `-` is the standard input."""
+    """`path` may be a pipe, and `-` is the standard input.
+
+    A first pass only counts, so that a trace past the limits is refused before it takes memory.
+    """
     name = "the standard input" if str(path) == "-" else str(path)
+    if not name.isprintable():  # A terminal would obey its control characters.
+        name = repr(name)
     try:
-        with ExitStack() as stack:
-            lines = list(_lines(_open(path, stack)))
+        with open_twice(path) as passes:
+            line_count = check_size(next(passes), _count_lists)
+            lines = list(_lines(next(passes), line_count))
         return _assemble(lines, block_tokens)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise TraceError(f"{name} cannot be unpacked: {error}") from None
@@ -78,29 +82,29 @@ def read(path: Path, block_tokens: int | None = None) -> Trace:
         raise TraceError(f"{name}, {error}") from None
 
 
-def _open(path: Path, stack: ExitStack) -> TextIO:
-    file: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        file = gzip.GzipFile(fileobj=file)
-    wide = file.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
-    return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace")
+def _lines(file: TextIO, line_count: int) -> Iterator[_Line]:
+    """Reads only the lines that were counted, because an engine may still be adding others."""
+    for number, text in enumerate(islice(file, line_count), 1):
+        if text.strip():
+            yield _read_line(number, text)
 
 
-def _lines(file: TextIO) -> Iterator[_Line]:
-    total = 0
-    for number, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-        try:
-            if len(text) >= MAX_LINE:
-                raise ValueError(f"it is longer than {MAX_LINE:,} characters")
-            if text.strip():
-                yield (line := _parse(number, json.loads(text)))
-                total += 1 + len(line.request.blocks) + len(line.reply_ids)
-            if total > MAX_BLOCKS:
-                raise ValueError(f"a trace may have {MAX_BLOCKS:,} blocks")
-        except (json.JSONDecodeError, RecursionError):
-            raise ValueError(f"line {number}: {_NO_OBJECT}") from None
-        except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
+def _count_lists(number: int, text: str) -> Counts:
+    line = _read_line(number, text)
+    request = line.request
+    ids = len(request.blocks) + len(line.reply_ids)
+    return Counts(ids, tails=len(request.tails) + len(request.passed))
+
+
+def _read_line(number: int, text: str) -> _Line:
+    try:
+        return _parse(number, json.loads(text))
+    except json.JSONDecodeError:
+        raise ValueError(f"line {number}: {_NO_OBJECT}") from None
+    except RecursionError:
+        raise ValueError(f"line {number}: its lists and objects are nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"line {number}: {error}") from None
 
 
 def _parse(number: int, fields: Any) -> _Line:
