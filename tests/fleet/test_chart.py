@@ -36,6 +36,21 @@ def test_it_passes_helms_lint_and_kubernetes_own_schema(values):
     assert pod["terminationGracePeriodSeconds"] > FLUSH_SECONDS + 5
 
 
+def test_no_container_of_the_stores_pod_gets_a_gpu_and_the_engine_keeps_its_own():
+    def visible_devices(workload):
+        pod = workload["spec"]["template"]["spec"]
+        return [
+            [each["value"] for each in container.get("env", ()) if each["name"] == variable]
+            for container in [*pod.get("initContainers", ()), *pod["containers"]]
+        ]
+
+    variable = "NVIDIA_VISIBLE_DEVICES"
+    objects = render({"store": FULL, "engine": {"enabled": True}})
+    assert visible_devices(objects["DaemonSet"]) == [["void"], ["void"]]
+    # NVIDIA's device plugin sets it for the engine, and a value in the pod would override that.
+    assert visible_devices(objects["Deployment"]) == [[]]
+
+
 def test_a_misspelt_value_is_refused():
     assert "diskfolder" in helm("template", {"store": {"diskfolder": "/kv"}}).stderr
 

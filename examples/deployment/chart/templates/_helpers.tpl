@@ -22,3 +22,11 @@ securityContext:
   fsGroup: {{ int .Values.user }}
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/*
+vLLM's image sets this variable to "all". Where NVIDIA's runtime is the default, a container that
+asks Kubernetes for no GPU would then get every one. With "void", that runtime adds nothing to it.
+*/}}
+{{- define "ucm.noGpus" -}}
+- {name: NVIDIA_VISIBLE_DEVICES, value: void}
+{{- end }}

@@ -31,6 +31,8 @@ spec:
             - -ec
             - for f in /run/ucm /cache; do [ "`stat -c %u $f`" = $0 ] || chown -R $0:$0 $f; done
             - "{{ int .Values.user }}"
+          env:
+            {{- include "ucm.noGpus" . | nindent 12 }}
           # A ResourceQuota refuses a container without any. These add nothing to the pod's.
           resources: {{ toJson $store.resources }}
           securityContext:
@@ -49,6 +51,7 @@ spec:
           args: [--take-over, --linger]
           {{- end }}
           env:
+            {{- include "ucm.noGpus" . | nindent 12 }}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - {name: UCM_SERVER, value: /run/ucm/ucm.sock}
