@@ -140,6 +140,20 @@ def test_the_interface_tells_of_an_absent_name(server):
     assert list(tier.sizes(["here"])) == [0]
 
 
+def test_a_user_who_may_not_list_a_clusters_slots_is_told_so_and_served_once_allowed(server):
+    if not isinstance(server, servers.ValkeyCluster):
+        pytest.skip("only a cluster has slots")
+    names = [str(number) for number in range(20)]  # Enough for every shard.
+    server.cli("acl", "setuser", "ucm", "-cluster|slots")
+    try:
+        tier = server.tier()
+        with pytest.raises(OSError, match="must be allowed CLUSTER SLOTS"):
+            tier.sizes(names)
+    finally:
+        server.cli("acl", "setuser", "ucm", "+cluster|slots")
+    assert tier.sizes(names) == [0] * len(names)
+
+
 def test_max_age_goes_by_its_clock(server, host):
     tier = backends.find_tier(server.url).load()(server.url, 30)
     if not isinstance(server, servers.Mooncake):  # It has none.

@@ -101,17 +101,6 @@ def test_a_valkey_user_needs_no_dangerous_command(tmp_path, rules):
         assert tier.read("here") is None
 
 
-def test_a_user_who_may_not_list_a_clusters_slots_is_told_so_and_served_once_allowed(tmp_path):
-    names = [str(number) for number in range(20)]  # Enough for every shard.
-    with servers.ValkeyCluster(tmp_path) as cluster:
-        cluster.cli("acl", "setuser", "ucm", "-cluster|slots")
-        tier = cluster.tier()
-        with pytest.raises(OSError, match="must be allowed CLUSTER SLOTS"):
-            tier.sizes(names)
-        cluster.cli("acl", "setuser", "ucm", "+cluster|slots")
-        assert tier.sizes(names) == [0] * len(names)
-
-
 def test_chunks_that_mooncake_has_moved_to_ssd_are_found_and_read(tmp_path, monkeypatch):
     monkeypatch.setenv("MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES", str(64 * MIB))
     monkeypatch.setenv("MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS", "1")

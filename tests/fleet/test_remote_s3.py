@@ -14,7 +14,7 @@ from tests.fleet import proxies, servers
 from tests.fleet.test_remote_faults import host, through
 from tests.store.test_server import value
 from tests.waiting import until
-from ucm.store.tiers.remote.backends import s3
+from ucm.store.tiers.remote.backends import s3, s3_credentials
 from ucm.store.tiers.remote.tier import MAX_STRIKES
 
 pytestmark = pytest.mark.slow
@@ -147,12 +147,15 @@ def test_a_profiles_program_does_not_run_for_each_request(server, aws_folder):
 
 
 @pytest.mark.parametrize("file, section", [("credentials", "cache"), ("config", "profile cache")])
-def test_keys_that_are_renewed_in_a_profiles_file_are_used(server, aws_folder, file, section):
+def test_keys_that_are_renewed_in_a_profiles_file_are_used(
+    server, aws_folder, monkeypatch, file, section
+):
     def write_key(key):
         lines = [f"[{section}]", f"aws_access_key_id = {key}"]
         lines.append(f"aws_secret_access_key = {servers.PASSWORD}")
         (aws_folder / file).write_text("\n".join(lines))
 
+    monkeypatch.setattr(s3_credentials, "HOLD_SECONDS", (60, 0.1))
     write_key("expired-key")
     tier = server.tier()
     with pytest.raises(PermissionDeniedError):
