@@ -1,10 +1,12 @@
 """Random caches, and the plainest possible statement of what a gather or scatter does."""
 
 from dataclasses import dataclass
+from random import Random
 
+import numpy as np
 import torch
 
-from ucm.kernels.layout import Layout, Plane
+from ucm.kernels.layout import Layout, Place, Plane, Share
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
@@ -67,3 +69,59 @@ def random_cache(random):
 
 def slots_of(blocks, block_rows, rows):
     return [block * block_rows + row for block in blocks for row in range(block_rows)][:rows]
+
+
+def small_cache(width=16):
+    """Six blocks of zeros, their layout, and a pool of noise that holds them all."""
+    cache = torch.zeros(6, 4, width, dtype=torch.uint8)
+    return cache, Layout.dense([cache]), noise(cache.numel(), Random(0))
+
+
+def chunks(layout, blocks):
+    """One block in each chunk, and the chunks in the order of the blocks' numbers."""
+    rows = layout.block_rows
+    places = [Place(block * rows * layout.row_bytes, rows) for block in blocks]
+    tables = map(layout.by_block_table, [[block] for block in blocks], places)
+    return [Share(layout, np.concatenate(list(tables)))]
+
+
+def round_trips(transfers, cache, layout, pool):
+    data, shares = noise(len(pool), Random(1)), chunks(layout, range(len(cache)))
+    pool.zero_()
+    cache.view(-1).copy_(data)
+    assert transfers.save(shares, pool).result() > 0
+    assert torch.equal(pool, data)
+    for load in (transfers.load, transfers.load_for_model, transfers.load_plainly):
+        cache.zero_()
+        load(shares, pool).result()
+        assert torch.equal(cache.flatten(), data)
+
+
+class RandomTransfer:
+    """All blocks of a random cache, each in a chunk of its own, and what a transfer must leave."""
+
+    def __init__(self, random, saving):
+        cache = self._cache = random_cache(random)
+        self._memory = cache.memory.clone()
+        layout, width = cache.layout(self._memory), cache.shape[-1]
+        rows = layout.block_rows
+        chunk_bytes = rows * cache.row_bytes + 16
+        self._expected = noise(layout.blocks * chunk_bytes, random)
+        self.pool, tables = self._expected.clone(), []
+        for number, block in enumerate(random.sample(range(layout.blocks), layout.blocks)):
+            chunk_rows = random.randint(1, rows)
+            skipped = 0 if saving else random.randrange(chunk_rows)
+            place = Place(number * chunk_bytes, chunk_rows, skipped)
+            tables.append(layout.by_block_table([block], place, chunk_rows - skipped))
+            slots = slots_of([block], rows, chunk_rows - skipped)
+            for in_cache, in_pool in cache.pairs(cache.memory, self._expected, slots, place):
+                in_pool.copy_(in_cache) if saving else in_cache.copy_(in_pool)
+        border = random.randint(1, len(tables))
+        parts = tables[:border], tables[border:]
+        self.shares = [Share(layout, np.concatenate(part)) for part in parts if part]
+        self.slot_bytes = -(-random.choice([1, 2, 100]) * rows * width // 16) * 16
+
+    def is_right(self):
+        return torch.equal(self.pool, self._expected) and torch.equal(
+            self._memory, self._cache.memory
+        )

@@ -1,6 +1,5 @@
-"""Stand-ins for a GPU's streams and its driver."""
+"""Stand-ins for what torch offers of a GPU. tests/fake_gpu has the native engine's fake driver."""
 
-import ctypes
 from collections import Counter, deque
 
 import torch
@@ -8,11 +7,12 @@ import torch
 CUDA = torch.device("cuda", 0)
 
 
-class FakeDriver:
+class FakeCudart:
     """Stands in for CUDA's host registration. It refuses once `limit` pieces are registered."""
 
-    def __init__(self, monkeypatch, limit=None):
-        self.ranges, self.limit = {}, limit
+    def __init__(self, monkeypatch, limit=None, driver=None):
+        """It tells the native engine's fake `driver` what is registered."""
+        self.ranges, self.limit, self._driver = {}, limit, driver
         self.while_registering = lambda: None
         monkeypatch.setattr(torch.cuda, "cudart", lambda: self)
         monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
@@ -23,10 +23,14 @@ class FakeDriver:
             return 2
         self.while_registering()
         self.ranges[address] = size
+        if self._driver:
+            self._driver.register(address, size)
         return 0
 
     def cudaHostUnregister(self, address):
         del self.ranges[address]
+        if self._driver:
+            self._driver.unregister(address)
 
     def holds(self, address, size):
         return any(a <= address and address + size <= a + n for a, n in self.ranges.items())
@@ -45,19 +49,17 @@ class FakeStreams:
 
     A missing wait can also show as one stream running ahead of the others, so the stream numbered
     `eager` runs everything at once; the model's has the number 0. The wait numbered `skip` is left
-    out, and the call numbered `fail` raises. With a `driver` it is an NVIDIA card.
+    out, and the call numbered `fail` raises. With a `cudart`, copies are checked against it.
     """
 
     device = CUDA
 
-    def __init__(self, skip=None, eager=None, fail=None, driver=None, free=0):
+    def __init__(self, skip=None, eager=None, fail=None, cudart=None, free=0):
         self.model = FakeStream()
         self.all = [self.model]
         self.counts = Counter()
-        self.dry = False  # Count launches and copies, and move nothing.
-        self.is_nvidia = driver is not None
         self.skip, self.eager, self.fail = skip, eager, fail
-        self._driver, self._free = driver, free
+        self._cudart, self._free = cudart, free
 
     def current(self):
         return self.model
@@ -82,19 +84,10 @@ class FakeStreams:
         self._queue("launches", stream, kernel)
 
     def copy(self, stream, target, source):
-        for side in (target, source) if self._driver else ():
+        for side in (target, source) if self._cudart else ():
             where = side.data_ptr(), side.nbytes
-            assert self._driver.holds(*where) or not self._driver.touches(*where)
+            assert self._cudart.holds(*where) or not self._cudart.touches(*where)
         self._queue("copies", stream, lambda: target.copy_(source))
-
-    def copy_batch(self, stream, targets, sources, sizes):
-        copies = list(zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True))
-        for target, source, size in copies if self._driver else ():
-            assert self._driver.holds(target, size) or self._driver.holds(source, size)
-        self._queue("copies", stream, lambda: [ctypes.memmove(*copy) for copy in copies])
-
-    def reaches(self, stream, address):
-        return self._driver is None or self._driver.holds(address, 1)
 
     def record(self, stream):
         reached = []
@@ -112,9 +105,6 @@ class FakeStreams:
         if self._keeps_wait():
             self._force(event)
 
-    def seconds(self, earlier, later):
-        return later[2] - earlier[2]
-
     def flush(self, stream):
         self._force(self.record(stream))
 
@@ -122,8 +112,7 @@ class FakeStreams:
         self._count_call()
         self.counts[kind] += 1
         stream.clock += 1
-        if not self.dry:
-            stream.append(work)
+        stream.append(work)
         if self.eager is not None and self.eager < len(self.all) and stream is self.all[self.eager]:
             self.flush(stream)
 

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sysconfig
 import venv
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -17,9 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.gpu_check import correctness
 from benchmarks.gpu_check.rig import Rig
+from ucm import runtime
 from ucm.bench.kernels import Workload
 from ucm.kernels import host_memory
-from ucm.kernels.transfer import transfers_for
+from ucm.kernels.device import transfers_for
+from ucm.kernels.layout import Share
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 
@@ -53,7 +54,7 @@ def test_the_script_runs_with_only_what_it_says_it_needs(tmp_path):
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     assert set(report["checks"].values()) == {"ok"}
     names = {row["name"] for row in report["results"]}
-    assert {"one large copy", "DMA into blocks", "2 processes: all"} <= names
+    assert {"one large copy", "UCM's choice", "2 processes: all"} <= names
 
 
 class OnePieceACopy(TorchFunctionMode):
@@ -70,14 +71,17 @@ class OnePieceACopy(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
+def moving(move, workload, count=None):
+    return lambda: move([Share(workload.layout, workload.runs[:count])], workload.pool).result()
+
+
 def test_the_checks_never_copy_several_pieces_of_the_pool_at_once(monkeypatch):
     rig = Rig.rehearsal()
     case, transfers = rig.cases[0], transfers_for(rig.device)
     monkeypatch.setattr(host_memory, "PIECE", case.chunk_bytes)
     workload = Workload(case, torch.empty(2 * case.chunk_bytes, dtype=torch.uint8), rig.device)
-    given = (workload.layout, workload.runs, workload.pool, None)
     with OnePieceACopy(workload.pool):
-        save, load = partial(transfers.save, *given), partial(transfers.load, *given)
+        save, load = moving(transfers.save, workload), moving(transfers.load, workload)
         correctness.check_round_trip(rig, workload, save, load)
         correctness.check_loads_before_a_graph(rig, workload, transfers)
         with pytest.raises(AssertionError):
@@ -88,14 +92,13 @@ def test_the_checks_notice_bytes_that_did_not_arrive():
     rig = Rig.rehearsal()
     case, transfers = rig.cases[0], transfers_for(rig.device)
     workload = Workload(case, torch.empty(2 * case.chunk_bytes, dtype=torch.uint8), rig.device)
-
-    def moving(transfer, count):
-        return lambda: transfer(workload.layout, workload.runs[:count], workload.pool, None)
-
     for saved, loaded, where in ((-1, None, "after a save"), (None, -1, "after a load")):
-        save, load = moving(transfers.save, saved), moving(transfers.load, loaded)
+        save, load = (
+            moving(transfers.save, workload, saved),
+            moving(transfers.load, workload, loaded),
+        )
         with pytest.raises(AssertionError, match=where):
             correctness.check_round_trip(rig, workload, save, load)
-    transfers.load_for_model = lambda *_: lambda: 0.0
+    transfers.load_for_model = lambda *_: runtime.finished(0.0)
     with pytest.raises(AssertionError, match="the graph"):
         correctness.check_loads_before_a_graph(rig, workload, transfers)

@@ -4,7 +4,8 @@ import threading
 import pytest
 import torch
 
-from tests.kernels.fakes import CUDA, FakeDriver
+from tests.fake_gpu.driver import FakeDriver
+from tests.kernels.fakes import CUDA, FakeCudart
 from ucm import runtime
 from ucm.kernels import host_memory
 from ucm.kernels.host_memory import Registration
@@ -19,7 +20,7 @@ def pool(monkeypatch):
 
 
 def test_pieces_are_registered_in_order_and_count_only_afterwards(pool, monkeypatch):
-    driver, registration, seen = FakeDriver(monkeypatch), Registration(pool, CUDA), []
+    driver, registration, seen = FakeCudart(monkeypatch), Registration(pool, CUDA), []
     driver.while_registering = lambda: seen.append(registration.registered)
     assert registration.first() and registration.registered == PIECE
     assert registration.rest() and registration.registered == len(pool)
@@ -30,7 +31,7 @@ def test_pieces_are_registered_in_order_and_count_only_afterwards(pool, monkeypa
 
 @pytest.mark.parametrize("limit", [0, 2])
 def test_a_refusal_keeps_the_pieces_before_it(pool, monkeypatch, limit):
-    driver, registration = FakeDriver(monkeypatch, limit), Registration(pool, CUDA)
+    driver, registration = FakeCudart(monkeypatch, limit), Registration(pool, CUDA)
     assert registration.first() == (limit > 0)
     assert not registration.rest()
     assert registration.registered == sum(driver.ranges.values()) == limit * PIECE
@@ -38,7 +39,7 @@ def test_a_refusal_keeps_the_pieces_before_it(pool, monkeypatch, limit):
 
 def test_close_does_not_wait_for_a_driver_that_hangs_and_cleans_up_later(pool, monkeypatch):
     monkeypatch.setattr(host_memory, "CLOSE_SECONDS", 0.01)
-    driver, registration = FakeDriver(monkeypatch), Registration(pool, CUDA)
+    driver, registration = FakeCudart(monkeypatch), Registration(pool, CUDA)
     registration.first()
     entered, released, calls = threading.Event(), threading.Event(), []
     driver.while_registering = lambda: (calls.append(1), entered.set(), released.wait())
@@ -65,3 +66,12 @@ def test_a_scratch_pool_needs_no_memfd_from_python(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # As on conda-forge's Python.
     with host_memory.scratch_pool(8192, torch.device("cpu")) as registration:
         assert len(registration.pool) == 8192
+
+
+def test_registering_cannot_end_the_capture_of_a_cuda_graph(pool, monkeypatch):
+    driver, cudart, modes = FakeDriver(), FakeCudart(monkeypatch), []
+    monkeypatch.setattr(host_memory, "NVIDIA_DRIVER", driver.path)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    cudart.while_registering = lambda: modes.append(driver.capture_mode())
+    assert runtime.spawn(Registration(pool, CUDA).first).result()
+    assert modes == [2] and driver.capture_mode() == 0  # Relaxed there, and still global here.

@@ -3,17 +3,20 @@ import threading
 from importlib import import_module
 from importlib.util import find_spec
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import triton
 
 from tests.kernels.caches import DEVICE, noise, random_cache, slots_of
+from ucm.kernels import triton_move
 from ucm.kernels.kernel import NativeKernel, TorchKernel, TritonKernel, best_kernel
 from ucm.kernels.layout import Batch, Layout, Place
 
 CPU = torch.device("cpu")
-NATIVE = "ucm.kernels._native"  # scripts/gpu-check does not build it.
+NATIVE = "ucm.kernels._native"  # The host of scripts/gpu-check may lack it.
 INSTRUCTION_SETS = import_module(NATIVE).instruction_sets() if find_spec(NATIVE) else []
 KERNELS = [
     pytest.param(TorchKernel(), DEVICE, id="torch"),
@@ -159,8 +162,7 @@ def test_the_native_kernel_lets_other_threads_run():
     assert seen.is_set()
 
 
-@pytest.mark.parametrize("programs", [None, 1, 5])
-def test_batches_that_share_a_table_arrive_whatever_the_number_of_programs(programs):
+def test_batches_that_share_a_table_arrive():
     cache = noise(3 * 6 * 4 * 48, Random(0)).view(3, 6, 4, 48).to(DEVICE)
     whole = Layout.dense(list(cache))
     shares = [(cache, [5, 0, 3]), (cache[1:2], [2]), (cache[:2], [1, 4])]
@@ -169,7 +171,17 @@ def test_batches_that_share_a_table_arrive_whatever_the_number_of_programs(progr
         layout = whole.sibling(list(planes))
         runs = layout.by_block_table(blocks, Place(0, 4 * len(blocks)))
         batches.append(Batch(layout, runs, torch.zeros_like(planes[:, blocks]).flatten()))
-    for launch in TritonKernel().prepare(batches, False, programs):
+    for launch in TritonKernel().prepare(batches, False):
         launch()
     for (planes, blocks), batch in zip(shares, batches, strict=True):
         assert torch.equal(batch.buffer, planes[:, blocks].flatten())
+
+
+def test_vllms_monitor_of_compilations_hears_of_all_kernels_but_ucms(monkeypatch):
+    heard = []
+    settings = triton.knobs.runtime
+    monkeypatch.setattr(settings, "jit_post_compile_hook", lambda fn, **_: heard.append(fn.module))
+    test_batches_that_share_a_table_arrive()
+    for module in (triton_move.__name__, "vllm.some_kernel"):
+        settings.jit_post_compile_hook(fn=SimpleNamespace(module=module), key="")
+    assert heard == ["vllm.some_kernel"]

@@ -1,5 +1,6 @@
 """The kernels on hardware that is not here: compiled for GPUs, and run on an emulated ARM."""
 
+import hashlib
 import os
 import platform
 import re
@@ -10,12 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
-from tests.kernels.fakes import CUDA, FakeDriver
+from tests.kernels.fakes import CUDA, FakeCudart
 from ucm import runtime
 from ucm.kernels import host_memory
-from ucm.kernels.layout import Layout, Place
-from ucm.kernels.transfer import transfers_for
+from ucm.kernels.device import transfers_for
+from ucm.kernels.layout import Layout, Place, Share
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,6 +37,30 @@ def test_triton_compiles_to_16_byte_loads_and_stores(target, tmp_path):
         else:
             assert "ld.global.v4.b32" in assembly and not re.search(r"ld\.global\.[bu]8", assembly)
             assert set(re.findall(r"st\.global\.(\S+)", assembly)) == {"v4.b32"}
+
+
+def test_the_native_kernels_ptx_is_made_from_todays_sources():
+    ptx = (ROOT / "ucm/kernels/move.ptx").read_text()
+    names = re.search(r"from (.*)\. Do not edit", ptx)[1].split()
+    digest = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in names)).hexdigest()
+    assert digest in ptx, "Run scripts/build-ptx."
+    widest = next(entry for entry in ptx.split(".entry ") if entry.startswith("ucm_move_16"))
+    assert re.search(r"ld\S*\.v4\.[bu]32", widest) and re.search(r"st\S*\.v4\.[bu]32", widest)
+
+
+@pytest.mark.parametrize("target", ["sm_70", "sm_80", "sm_90", "sm_100"])
+def test_nvidias_assembler_takes_that_ptx_and_spills_nothing(target, tmp_path):
+    ptxas = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
+    command = [
+        ptxas,
+        "-v",
+        f"-arch={target}",
+        ROOT / "ucm/kernels/move.ptx",
+        "-o",
+        tmp_path / "out",
+    ]
+    report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert report.count(" 0 bytes stack frame") == 3
 
 
 PROGRAM = r"""
@@ -71,11 +97,7 @@ class FakeDevice:
         def wait_event(self, event): ...
 
     class Event:
-        def __init__(self, enable_timing): ...
         def record(self, stream): ...
-        def elapsed_time(self, later):
-            return 1.0
-
         def synchronize(self): ...
 
     def current_stream(self, device):
@@ -98,18 +120,20 @@ def test_a_device_other_than_cuda_needs_nothing_of_it(monkeypatch):
         transfers = transfers_for(device)
         registration = host_memory.Registration(pool, device)
         assert not runtime.spawn(registration.first).result()
-        transfers.use(registration)
-        transfers.warm_up(layout, pool)
-        assert transfers.kernel.name == "torch" and transfers.measure_link(pool) > 0
-        transfers.save(layout, layout.by_block_table([1], Place(0, 4)), pool, transfers.mark())
-        transfers.load(layout, layout.by_block_table([0], Place(0, 4)), pool, transfers.mark())
-        transfers.load_for_model(layout, layout.by_block_table([2], Place(0, 4)), pool)()
+        transfers.start([layout], registration)
+        assert transfers.name == "torch" and transfers.measure_link(pool) > 0
+        for block, move in (
+            (1, transfers.save),
+            (0, transfers.load),
+            (2, transfers.load_for_model),
+        ):
+            move([Share(layout, layout.by_block_table([block], Place(0, 4)))], pool).result()
         registration.close()
     assert cache.flatten().tolist() == 3 * list(range(64, 128))
 
 
 def test_a_cuda_like_runtime_without_host_registration_leaves_the_pool_pageable(monkeypatch):
-    FakeDriver(monkeypatch)
+    FakeCudart(monkeypatch)
     monkeypatch.setattr(torch.cuda, "cudart", object)
     registration = host_memory.Registration(torch.empty(64, dtype=torch.uint8), CUDA)
     assert not registration.first() and registration.registered == 0
