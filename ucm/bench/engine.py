@@ -13,6 +13,8 @@ import urllib.request
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +23,7 @@ from ucm.bench.results import BenchmarkError
 START_SECONDS = 900.0
 REQUEST_SECONDS = 600.0
 
-_DEFAULTS = {
+_CPU_DEFAULTS = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "TORCH_COMPILE_DISABLE": "1",  # Or the first log-probability waits for g++.
 }
@@ -30,6 +32,7 @@ _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
     "PYTHONDONTWRITEBYTECODE": "",  # Or every start may compile all of vLLM again.
     "VLLM_USE_V1": "1",  # vLLM 0.9.1 may choose its older engine.
@@ -52,6 +55,7 @@ class Answer:
     cached_tokens: int
     first_token_seconds: float
     seconds: float
+    gaps: Sequence[float] = ()  # Seconds between the events that brought tokens.
 
     def same_as(self, other: "Answer") -> bool:
         return (self.tokens, self.logprobs) == (other.tokens, other.logprobs)
@@ -63,6 +67,14 @@ def transfer_config(settings: Mapping[str, Any], role: str = "kv_both") -> dict[
         "kv_role": role,
         "kv_connector_extra_config": dict(settings),
     }
+
+
+def is_cpu_build() -> bool:
+    """Whether the vLLM that is installed runs on the CPU. It tells by its own version, too."""
+    try:
+        return "cpu" in metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise EngineError("vLLM is not installed") from None
 
 
 def free_port() -> int:
@@ -123,6 +135,7 @@ class Endpoint:
             **options,
         }
         text, tokens, logprobs, cached, first = "", [], [], 0, 0.0
+        arrivals = []
         began = time.perf_counter()
         with self.open("/v1/completions", body) as response:
             for line in response:
@@ -133,13 +146,15 @@ class Endpoint:
                 if "error" in event:
                     raise EngineError(f"the request failed: {event['error']}")
                 for choice in event["choices"]:
+                    arrivals.append(time.perf_counter())
                     text += choice["text"]
                     steps = choice["logprobs"] or {"tokens": [], "token_logprobs": []}
                     tokens += [int(name.removeprefix("token_id:")) for name in steps["tokens"]]
                     logprobs += steps["token_logprobs"]
                 details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
                 cached = details.get("cached_tokens", cached)
-        return Answer(text, tokens, logprobs, cached, first, time.perf_counter() - began)
+        gaps = [later - earlier for earlier, later in pairwise(arrivals)]
+        return Answer(text, tokens, logprobs, cached, first, time.perf_counter() - began, gaps)
 
     def stop(self) -> None:
         self.process.terminate()
@@ -167,7 +182,7 @@ class Endpoint:
 
 
 class Engine(Endpoint):
-    """`settings` are UCM's; None runs vLLM without it."""
+    """`settings` are UCM's; None runs vLLM without it. On a GPU, vLLM keeps its defaults."""
 
     LAUNCHER: Sequence[str] = ("-m", "vllm.entrypoints.cli.main")
 
@@ -181,12 +196,15 @@ class Engine(Endpoint):
         role: str = "kv_both",
     ) -> None:
         command = [sys.executable, *self.LAUNCHER, "serve", model]
-        command += ["--enforce-eager", "--enable-prompt-tokens-details", *arguments]
+        defaults = {}
+        if is_cpu_build():
+            command.append("--enforce-eager")
+            # Any connector changes vLLM's choice of cores, so all engines get the same.
+            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+            defaults = _CPU_DEFAULTS | {"VLLM_CPU_OMP_THREADS_BIND": cores}
+        command += ["--enable-prompt-tokens-details", *arguments]
         if settings is not None:
             command += ["--kv-transfer-config", json.dumps(transfer_config(settings, role))]
-        # On the CPU, any connector changes vLLM's choice of cores, so all engines get the same.
-        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-        defaults = _DEFAULTS | {"VLLM_CPU_OMP_THREADS_BIND": cores}
         super().__init__(
             command, {**defaults, **os.environ, **_ENVIRONMENT, **(environment or {})}, log
         )

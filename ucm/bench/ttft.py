@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import psutil
 
 from ucm import paging
-from ucm.bench.engine import Answer, Engine
+from ucm.bench.engine import Answer, Engine, is_cpu_build
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.store import drop_from_page_cache
 from ucm.store import catalog, handshake, messages
@@ -26,6 +26,7 @@ REPLY_TOKENS = 64
 TURN_TOKENS = 40
 BLOCK_TOKENS = 128
 QUIET_SECONDS = 1.2  # vLLM's processes spin for a second after a request.
+GPU_MEMORY_UTILIZATION = 0.9  # Of all engines together.
 OWN = "vLLM's own hit"
 
 Start = Callable[..., Engine]  # Takes the settings, the log, more arguments and the environment.
@@ -89,12 +90,13 @@ def ask(
 
 def run(work: Work, caches: Sequence[Cache], folder: str) -> Results:
     """Each cache has an engine of its own, beside one without a connector, and they take turns.
-    An engine's own cache holds one document, so each pushes out the one before."""
+    On the CPU, an engine's own cache holds one document, so each pushes out the one before. On a
+    GPU it has vLLM's defaults but for its share of the card, and is emptied before each hit."""
     kind = "chats" if work.turns else "documents"
     results = Results(f"{work.model}, {work.documents} {kind} of {work.tokens} tokens")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "ucm-bench-", folder)))
-        race = _Race(work, results, scratch.resolve(), stack)
+        race = _Race(work, results, scratch.resolve(), stack, len(caches) + 1)
         race.prefill(caches)
         for tier in dict.fromkeys(tier for cache in caches for tier in cache.tiers):
             race.hit([cache for cache in caches if tier in cache.tiers], tier)
@@ -102,9 +104,12 @@ def run(work: Work, caches: Sequence[Cache], folder: str) -> Results:
 
 
 class _Race:
-    def __init__(self, work: Work, results: Results, scratch: Path, stack: ExitStack) -> None:
+    def __init__(
+        self, work: Work, results: Results, scratch: Path, stack: ExitStack, engines: int
+    ) -> None:
         self._work, self._results, self._scratch, self._stack = work, results, scratch, stack
         self._engines: dict[str, Engine] = {}
+        self._share_of_gpu = None if is_cpu_build() else GPU_MEMORY_UTILIZATION / engines
         self._known: list[tuple[list[int], Answer]] = []  # With the answer of vLLM's own hit.
 
     def prefill(self, caches: Sequence[Cache]) -> None:
@@ -145,6 +150,8 @@ class _Race:
                 if restart:
                     cache.empty_memory()
                     drop_from_page_cache(self._scratch / cache.name)
+                if self._share_of_gpu:
+                    self._engines[cache.name].forget()
                 time.sleep(QUIET_SECONDS)
                 hit = ask(self._engines[cache.name], prompt, tier, hits=cache.hits)
                 if hit.cached_tokens < self._work.tokens - 2 * BLOCK_TOKENS:
@@ -186,8 +193,11 @@ class _Race:
         environment: Mapping[str, str] | None = None,
     ) -> Engine:
         blocks = -(-(self._work.tokens + REPLY_TOKENS + TURN_TOKENS + 4) // BLOCK_TOKENS)
-        flags = ["--block-size", str(BLOCK_TOKENS), "--max-model-len", str(blocks * BLOCK_TOKENS)]
-        flags += ["--num-gpu-blocks-override", str(blocks + 1), "--gpu-memory-utilization", "0.25"]
+        flags = ["--max-model-len", str(blocks * BLOCK_TOKENS)]
+        flags += ["--gpu-memory-utilization", str(self._share_of_gpu or 0.25)]
+        if not self._share_of_gpu:
+            flags += ["--block-size", str(BLOCK_TOKENS)]
+            flags += ["--num-gpu-blocks-override", str(blocks + 1)]
         flags += [*self._work.arguments, *arguments]
         return self._stack.enter_context(
             Engine(self._work.model, settings, log, flags, environment)
