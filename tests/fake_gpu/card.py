@@ -1,9 +1,11 @@
 """Builds the fake card, and runs a command on it: python -m tests.fake_gpu.card COMMAND...
 
+With --vllm-flags first, the command gets the flags that vLLM needs there, after its own.
 The Python that runs this needs vLLM's CUDA build, whose packages have NVIDIA's headers. The card
 computes on the CPU, so its times mean nothing.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -70,4 +72,7 @@ def _functions():
 
 
 if __name__ == "__main__":
-    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment())
+    command = sys.argv[1:]
+    if command[0] == "--vllm-flags":
+        command = [*command[1:], *VLLM_FLAGS, "--compilation-config", json.dumps(TRACE_ONLY)]
+    os.execvpe(command[0], command, os.environ | environment())

@@ -141,6 +141,10 @@ def _interpret_in_place():
     interpret, lock = GridExecutor.__call__, threading.Lock()
 
     def interpret_alone(executor, *values, **named):
+        if callable(executor.grid):  # It must see tensors, which the interpreter makes pointers of.
+            executor.grid = executor.grid(
+                dict(zip(executor.arg_names, values, strict=False)) | named
+            )
         with lock, np.errstate(all="ignore"):  # The interpreter patches Triton for all threads.
             interpret(executor, *values, **named)
 
