@@ -1,10 +1,7 @@
-"""Checks and races every way to move bytes. The JSON is written anew after each part, so that a run
-which is cut short leaves what it has found."""
+"""Checks and races every way to move bytes."""
 
 import argparse
-import json
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,39 +11,16 @@ import torch
 from benchmarks.gpu_check import correctness
 from benchmarks.gpu_check.race import race, time_stall
 from benchmarks.gpu_check.registration import time_registration
+from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.rig import Rig
 from ucm.bench.kernels import Case, Workload
-from ucm.bench.results import Results, say
+from ucm.bench.results import Results
 from ucm.kernels import host_memory
 from ucm.kernels.layout import OFFSET, Share
 from ucm.kernels.transfer import Job, Transfers
 
 DEFAULT = "UCM's choice"
 SYNCHRONOUS_SHARE = 4  # A quarter of a GiB is what PCIe 5 moves in the default 5 ms.
-
-
-class Report:
-    def __init__(self, title: str, path: Path) -> None:
-        self.results, self._path = Results(title), path
-        self.checks: dict[str, str] = {}  # "ok", or what went wrong.
-
-    def attempt(self, name: str, work: Callable[[], object]) -> bool:
-        say(name)
-        self.checks[name] = "did not end"
-        self._write()
-        try:
-            work()
-            self.checks[name] = "ok"
-        except Exception as error:  # noqa: BLE001 - It is the finding, and other ways may work.
-            self.checks[name] = repr(error)
-            traceback.print_exc()
-        self._write()
-        return self.checks[name] == "ok"
-
-    def _write(self) -> None:
-        self.results.write_json(self._path)
-        whole = json.loads(self._path.read_text()) | {"checks": self.checks}
-        self._path.write_text(json.dumps(whole, indent=1) + "\n")
 
 
 def run_case(rig: Rig, report: Report, case: Case) -> None:
@@ -121,11 +95,7 @@ def main() -> int:
     for case in rig.cases:
         report.attempt(case.title, partial(run_case, rig, report, case))
     report.attempt("Host registration", partial(time_registration, rig, report.results))
-    print(report.results.table())
-    failures = {name: found for name, found in report.checks.items() if found != "ok"}
-    for name, found in failures.items():
-        print(f"FAILED {name}: {found}")
-    return 1 if failures else 0
+    return 0 if report.show() else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Packs vLLM and UCM for a GPU host without a network. See docs/transfers.md."""
