@@ -7,6 +7,7 @@ Run from the repository's root: python -m benchmarks.steps
 
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,8 +24,8 @@ from ucm.bench.results import BenchmarkError
 ROUNDS = 5  # On the real engine, where steps depend on time.
 
 
-def row(name, cells):
-    print(f"{name:44}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
+def row(name, cells, width=9):
+    print(f"{name:44}" + "".join(f"{cell:>{width}}" for cell in cells), flush=True)
 
 
 def simulate(lengths=(1792, 8192, 20_480, 131_072)):
@@ -44,6 +45,31 @@ def simulate(lengths=(1792, 8192, 20_480, 131_072)):
                 counts.append(outcome.steps)
         for name, counts in steps.items():
             row(f"  {'async' if asynchronous else 'sync'} scheduling, {name}", counts)
+
+
+def simulate_kinds(length=1792):
+    shapes = {
+        "full": Shape(),
+        "window": Shape("window"),
+        "state": Shape("mamba"),
+        "recompute": Shape(recomputes=True),
+    }
+    print(f"Simulator, vLLM 0.{MINOR}; UCM's hit of {length} tokens:")
+    row("", shapes, width=11)
+    for asynchronous in (False, True):
+        for budget in ("5ms", 0):
+            counts = []
+            for shape in shapes.values():
+                scheduled = replace(shape, asynchronous=asynchronous)
+                with (
+                    quiet(),
+                    busy.engine_for(length, scheduled, sync_load_budget=budget) as (sim, prompt),
+                ):
+                    if (hit := busy.beside_decoding(sim, prompt)).loaded != length:
+                        raise BenchmarkError(f"{length} tokens did not hit")
+                counts.append(hit.steps)
+            scheduling = "async" if asynchronous else "sync"
+            row(f"  {scheduling} scheduling, sync_load_budget {budget}", counts, width=11)
 
 
 def measure(model, budget, lengths):
@@ -78,5 +104,6 @@ def run_engine(lengths=(2048, 20_480, 40_960)):
 
 if __name__ == "__main__":
     simulate()
+    simulate_kinds()
     if MINOR == 32:  # Later versions have no build for the CPU.
         run_engine()

@@ -23,9 +23,9 @@ class PacedScheduler(Scheduler):
             self.newest_ran_in = self.steps
         return output
 
-    def update_from_output(self, *args):
+    def update_from_output(self, scheduler_output, model_runner_output):
         time.sleep(max(self._ends_at - time.monotonic(), 0))
-        return super().update_from_output(*args)
+        return super().update_from_output(scheduler_output, model_runner_output)
 
 
 def beside_decoding(llm, prompt):

@@ -1,13 +1,15 @@
 """On the real engine, beside a request that decodes: how many steps a hit takes, in either mode."""
 
+from functools import partial
+
 import pytest
 
 from tests.engine import paced
-from tests.engine.models import tokens
+from tests.engine.models import save_model, tokens
 from tests.engine.offline import Offline, connector
 from ucm.monitor import labelled
 
-pytestmark = [pytest.mark.engine, pytest.mark.quick]
+pytestmark = pytest.mark.engine
 
 
 def count_without_a_clock(llm):
@@ -21,6 +23,7 @@ def totals(llm, name):
     return labelled(connector(llm).monitor.totals, name)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("budget, mode", [("1s", "sync"), (0, "async")])
 def test_a_hit_answers_as_vllms_own_and_a_synchronous_one_in_as_many_steps(llama, budget, mode):
     prompt = tokens(1921)
@@ -36,28 +39,68 @@ def test_a_hit_answers_as_vllms_own_and_a_synchronous_one_in_as_many_steps(llama
         assert engine.call(totals, "hit_tokens") == {"memory": 1920}
 
 
-def test_a_synchronous_load_that_fails_ends_its_request_and_no_other(llama):
-    def break_one_load(llm):
+def break_next_load(llm, tries):
+    """The fast copy is the first try, and the plain one the second."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    executor = llm.llm_engine.engine_core.engine_core.model_executor
+    (transfers,) = executor.collective_rpc(lambda _: get_kv_transfer_group()._worker._transfers)
+
+    def fail(name, *_):
+        delattr(transfers, name)
+        raise OSError("the link is down")
+
+    for name in ("load_for_model", "load_plainly")[:tries]:
+        setattr(transfers, name, partial(fail, name))
+
+
+def forget_all_kv(llm):
+    """A block that a load leaves unfilled must not hold the right bytes by chance."""
+
+    def zero(_):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-        executor = llm.llm_engine.engine_core.engine_core.model_executor
-        (transfers,) = executor.collective_rpc(lambda _: get_kv_transfer_group()._worker._transfers)
+        for tensor in get_kv_transfer_group()._tensors.values():
+            tensor.zero_()
 
-        def fail(*_):
-            raise OSError("the link is down")
+    assert llm.reset_prefix_cache()
+    llm.llm_engine.engine_core.engine_core.model_executor.collective_rpc(zero)
 
-        def fail_and_recover(*_):
-            del transfers.load_for_model, transfers.load_plainly
-            fail()
 
-        transfers.load_for_model, transfers.load_plainly = fail, fail_and_recover
+SYNCHRONOUS = {"disk_size": 0, "sync_load_budget": "1s"}
 
+
+@pytest.mark.quick
+def test_a_load_that_fails_once_is_repeated_and_one_that_fails_twice_ends_its_request(llama):
     prompt = tokens(641)
-    settings = {"disk_size": 0, "sync_load_budget": "1s"}
-    with Offline(llama, settings, distributed_executor_backend="uni") as engine:
+    with Offline(llama, SYNCHRONOUS, distributed_executor_backend="uni") as engine:
         engine.ask(prompt)
         own = engine.ask(prompt)
-        engine.call(break_one_load)
+        engine.call(forget_all_kv)
+        engine.call(break_next_load, 1)
+        hit = engine.ask(prompt)
+        assert hit.loaded == {"memory": 640} and hit.output == own.output
+        assert "repeats a load" in engine.log()
+        engine.call(break_next_load, 2)
         assert engine.ask_afresh(prompt).tokens == []
         hit = engine.ask(prompt)  # vLLM has not kept the blocks that were never filled.
         assert hit.loaded == {"memory": 640} and hit.output == own.output
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_next"], ids=["window", "state"])
+def test_a_hybrid_models_hit_takes_one_step_and_outlives_a_failed_load(architecture, tmp_path):
+    model, prompt = save_model(tmp_path, architecture), tokens(700)
+    arguments = paced.ARGUMENTS | {"enable_prefix_caching": True}
+    with Offline(model, SYNCHRONOUS, **arguments) as engine:
+        engine.call(count_without_a_clock)
+        engine.ask(prompt)
+        own = engine.call(paced.beside_decoding, prompt)
+        engine.call(forget_all_kv)
+        assert engine.call(paced.beside_decoding, prompt) == own and own[:2] == (1, 640)
+        assert engine.call(totals, "loads") == {"sync": 1}
+        own = engine.ask(prompt)
+        engine.call(forget_all_kv)
+        engine.call(break_next_load, 2)
+        assert engine.ask(prompt).output == own.output
+        assert engine.call(totals, "missed_tokens")["unreadable"] == 640
+        assert sum(engine.call(totals, "loads").values()) == 3

@@ -1,6 +1,7 @@
 """Groups that vLLM does not cache, or not whole: rings, replayed windows and a drafter's window."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -91,6 +92,24 @@ if MINOR >= 35:
         sim.engine.connectors[0]._scheduler.loads._draft_windows = []
         with pytest.raises(WrongBytes):
             sim.ask(prompt + sim.text(40))
+
+    @pytest.mark.parametrize("evicts", [True, False], ids=["as it is", "planted bug"])
+    def test_no_unfilled_block_of_a_drafter_is_left_in_the_prefix_cache(sim, evicts, monkeypatch):
+        """A synchronous load's step ends long before the prompt does, so that vLLM allocates and
+        caches a window which the request never reads. A shorter request would read it."""
+        sim.world.jitter = False
+        sim.start(Shape("draft window", batch_tokens=16))
+        manager = sim.engine.scheduler.kv_cache_manager
+        manager.coordinator.retention_interval = None  # vLLM then caches every block of a window.
+        sim.ask(prompt := sim.text(200))
+        for layer in sim.engine.workers[0].layers:
+            layer.cache[:] = 0
+        if not evicts:
+            monkeypatch.setattr(manager.block_pool, "evict_blocks", lambda _: None)
+        assert sim.ask(prompt + sim.text(150))[0] == {"host": 192}
+        sim.submit(prompt)
+        with nullcontext() if evicts else pytest.raises(WrongBytes):
+            sim.settle()
 
     def test_a_decoder_does_not_wait_for_what_a_drafter_never_kept(sim):
         shape = Shape("draft window", batch_tokens=400, role="kv_producer")

@@ -25,8 +25,8 @@ def engine_for(tokens, shape=Shape(), **settings):  # noqa: B008
         sim.world.jitter = False
         sim.start(shape)
         sim.ask(sim.text(2000), 8)  # Shows how long steps and prefills take.
-        sim.ask(prompt := sim.text(tokens))
-        yield sim, [*prompt, 1]
+        sim.ask(prompt := sim.text(tokens + 1))
+        yield sim, prompt
 
 
 def beside_decoding(sim, prompt, own_hit=False, running=0, queued=0, **options):

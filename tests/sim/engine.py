@@ -51,6 +51,7 @@ class Shape:
     asynchronous: bool = False
     drafts: str | None = None  # "ngram" or "eagle"
     prefix_caching: bool = True
+    match_unit: int | None = None  # vLLM's prefix_match_unit, for a model with recurrent state.
     blocks: int = 120
     batch_tokens: int = 128
     max_tokens: int = MAX_TOKENS
@@ -137,6 +138,7 @@ def make_config(shape, folder, settings):
     config.cache_config.block_size = shape.block
     if "mamba" in shape.kind:
         config.cache_config.mamba_cache_mode = "align"
+        config.cache_config.prefix_match_unit = shape.match_unit
     parallel = config.parallel_config
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size = shape.tp, shape.pp
     parallel.world_size = shape.tp * shape.pp * shape.pcp
@@ -267,12 +269,15 @@ class Worker:
         self.links.append(self.engine.device.connect(transfers_for(device)))
         return self.links[-1]
 
-    def step(self, output, result):
-        """A context for the forward pass."""
+    def step(self, output, work, result):
+        """A context for the forward pass. vLLM's runners copy blocks before they enter it."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
         for copied in getattr(output, "kv_cache_block_copies", None) or ():
             for layer in self.layers:
                 layer.copy_block(*copied)
+        for _, table, start, _, end, _ in work:
+            for layer in self.layers:
+                layer.copy_state(table, start, end)
         return self.hooks(output, result) if self.connector else nullcontext()
 
 
@@ -429,7 +434,7 @@ class Engine:
         for worker, own in zip(self.workers, results, strict=True):
             output.kv_connector_metadata = pickle.loads(plan)
             weights = int(worker.model.weight.item()) * 1_000_003
-            with self.world.on(worker.place.host), worker.step(output, own) as take_results:
+            with self.world.on(worker.place.host), worker.step(output, work, own) as take_results:
                 at_end += [take_results] if take_results else []
                 for name, (sequence, table, start, accepted, end, _) in zip(ids, work, strict=True):
                     for layer in worker.layers:

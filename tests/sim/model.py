@@ -99,9 +99,9 @@ class Layer:
             return (values[at, None, None] + self.flavour).astype(self.cache.dtype, copy=False)
 
         if kind.state:
-            before, after = (table[(at - 1) // self.block] for at in (start, end))
-            right = not start or (self.cache[before, :, 0] == kv(start - 1)).all()
-            self.cache[after, :, 0] = GARBAGE if sequence.tainted or not right else kv(end - 1)
+            running = table[(end - 1) // self.block]  # See `copy_state`.
+            right = not start or (self.cache[running, :, 0] == kv(start - 1)).all()
+            self.cache[running, :, 0] = GARBAGE if sequence.tainted or not right else kv(end - 1)
             return right
         if not (kind.replayed or kind.ring):  # A replay leaves the KV of a hit as it is.
             start = max(start, sequence.hit)
@@ -137,6 +137,13 @@ class Layer:
         if kind.window:
             return max(start - kind.window + 1, sequence.replay_start * kind.replayed)
         return start - start % (kind.chunk or kind.ring) if kind.chunk or kind.ring else 0
+
+    def copy_state(self, table, start, end):
+        """A model runner moves a state to the block of the step's last token, before it calls the
+        connector. The forward pass reads and writes only that block."""
+        if self.kind.state and start:
+            blocks = table[self.group]
+            self.copy_block(blocks[(start - 1) // self.block], blocks[(end - 1) // self.block])
 
     def copy_block(self, source, target):
         pages = np.arange(self.split)

@@ -27,6 +27,7 @@ from tests.sim.store.freezes import freeze_engine
 from tests.sim.store.succession import replace_server
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import FIRST_HOST, World
+from ucm.connector.patches import rollback
 from ucm.connector.scheduler.params import RequestParams
 from ucm.connector.scheduler.state import RequestState, Status
 from ucm.monitor import Monitor, labelled
@@ -73,6 +74,7 @@ class Simulation:
             patch("ucm.connector.local_store.size_tiers", lambda *_: self._tiers_of_host()),
             patch("ucm.runtime.lane", lambda name: Lane(self.world)),
             patch.object(RequestState, "_enter", self._count_transitions(RequestState._enter)),
+            patch.object(rollback, "_roll_back", self._count_rollbacks(rollback._roll_back)),
         ):
             self._stack.enter_context(patcher)
         if MINOR >= 35:  # Its polls follow the clock.
@@ -412,6 +414,13 @@ class Simulation:
         def counted(state, phase):
             self.counts[f"{state.status.name} -> {phase.status.name}"] += 1
             enter(state, phase)
+
+        return counted
+
+    def _count_rollbacks(self, roll_back):
+        def counted(scheduler):
+            self.counts["rollbacks"] += 1
+            roll_back(scheduler)
 
         return counted
 

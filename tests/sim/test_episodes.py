@@ -11,7 +11,9 @@ from tests.sim.run import Simulation, episode
 from ucm.connector.connector import UCMConnector
 from ucm.connector.keys import hashing, weights
 from ucm.connector.metadata import Save, WorkerMetadata
+from ucm.connector.patches import rollback
 from ucm.connector.scheduler import jobs, scheduler, state
+from ucm.connector.scheduler.load import synchronous
 from ucm.connector.scheduler.save import block_refs, planner
 from ucm.connector.scheduler.state import TRANSITIONS
 from ucm.store import chunk
@@ -41,7 +43,7 @@ def test_every_request_ends_rightly_and_nothing_leaks():
     happened = ["host", "disk", "aborts", "preemptions", "damaged_chunks", "dropped_saves"]
     happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
     happened += ["remote", "remote_outages", "unknown_keys", "resize_store"]
-    happened += ["sync loads", "async loads", "failed requests"]
+    happened += ["sync loads", "async loads", "failed requests", "repeated_loads", "rollbacks"]
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
     counts += failed_load_beside_another_connector()
     for seed in range(30, 60):  # Until the rarest has happened too.
@@ -107,6 +109,14 @@ def swallows_a_failed_synchronous_load(patch):
     patch.setattr(UCMConnector, "get_block_ids_with_load_errors", lambda self: set())
 
 
+def rolls_no_step_back(patch):
+    patch.setattr(rollback, "_roll_back", lambda scheduler: None)
+
+
+def loads_a_state_only_where_vllm_has_copied_it_from(patch):
+    patch.setattr(synchronous.SyncLoads, "_with_copies", lambda self, moves, targets: moves)
+
+
 def overlooks_new_weights(patch):
     patch.setattr(weights.Weights, "changed", lambda self: False)
 
@@ -136,6 +146,8 @@ DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
         (trusts_files, DAMAGE | {"model": Shape()}, "WrongBytes"),
         (commits_at_the_first_rank, {}, "WrongBytes"),
         (swallows_a_failed_synchronous_load, FAILED_LOADS, "WrongBytes"),
+        (rolls_no_step_back, FAILED_LOADS | {"model": Shape("window")}, "WrongBytes"),
+        (loads_a_state_only_where_vllm_has_copied_it_from, {"model": Shape("mamba")}, "WrongBytes"),
         (overlooks_new_weights, UPDATES, "WrongBytes"),
         (keeps_the_blocks_of_an_aborted_request, {"faults": []}, "a block leaked"),
         (keeps_the_lease_of_a_cancelled_request, {"faults": []}, "a lease leaked|stuck"),

@@ -237,6 +237,7 @@ def test_of_two_connectors_one_loads_and_both_save(sim, first):
 
 
 def test_a_load_that_fails_after_all_is_recomputed_once(sim, monkeypatch):
+    sim.settings["sync_load_budget"] = 0
     sim.start(Shape(recomputes=True))
     sim.ask(prompt := sim.text(100))
     broken = sim.engine.workers[0].connector

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -38,6 +39,18 @@ def test_a_hit_within_the_budget_and_a_miss_take_one_step_as_vllms_own_hit(runne
         own = beside_decoding(sim, prompt, own_hit=True)
         assert own.steps == 1 and not own.loaded and hit.seconds < own.seconds + 0.006
         assert beside_decoding(sim, sim.text(20_000)).steps == 1
+
+
+@scheduling
+@pytest.mark.parametrize(
+    "shape",
+    [Shape("window"), Shape("only window"), Shape("mamba"), Shape(recomputes=True)],
+    ids=["window", "only window", "state", "recompute"],
+)
+def test_a_hit_takes_one_step_whatever_the_cache_and_the_failure_policy(shape, asynchronous):
+    with engine_for(1792, replace(shape, asynchronous=asynchronous)) as (sim, prompt):
+        hit = beside_decoding(sim, prompt)
+        assert (hit.steps, hit.loaded) == (1, 1792) and loads(sim) == {"sync": 1}
 
 
 @scheduling
@@ -110,28 +123,9 @@ def test_a_burst_of_hits_stalls_no_step_for_longer_than_the_budget(budget, async
         assert budget / 2 < max(sim.engine.device.stalls) <= budget
 
 
-@pytest.mark.parametrize(
-    "shape, settings",
-    [
-        (Shape(), {"sync_load_budget": 0}),
-        (Shape(recomputes=True), {}),
-        (Shape(recomputes=True, connectors=("first", "second")), {}),
-        (Shape("window"), {}),
-        (Shape("only window"), {}),
-        (Shape("mamba"), {}),
-    ],
-    ids=[
-        "no budget",
-        "recompute",
-        "recompute, set for a MultiConnector",
-        "window",
-        "only window",
-        "mamba",
-    ],
-)
-def test_where_vllm_could_not_be_told_of_a_failure_loads_are_asynchronous(shape, settings):
-    with Simulation(**settings) as sim:
-        sim.start(shape)
+def test_without_a_budget_loads_are_asynchronous():
+    with Simulation(sync_load_budget=0) as sim:
+        sim.start(Shape())
         sim.ask(prompt := sim.text(193))
         assert sim.ask(prompt)[0] == {"host": 192} and loads(sim) == {"async": 1}
         assert not sim.engine.scheduler.requires_kv_delivery

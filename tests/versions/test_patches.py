@@ -81,6 +81,16 @@ def loaded_requests_do_not_starve_each_other(sim):
     assert sim.counts["host"] >= 10 * 192
 
 
+def a_failed_load_of_a_window_is_undone(sim):
+    sim.world.jitter = False
+    sim.start(Shape("window"))
+    sim.ask(prompt := sim.text(97))
+    sim.engine.workers[0].links[0].faults, sim.engine.has_failed_loads = 2, True
+    assert sim.engine.reset()
+    reply(sim, prompt)
+    assert sim.counts["rollbacks"] == 1 and not sim.counts["failed requests"]
+
+
 # By the method that is wrapped.
 PATCHES = {
     "collective_rpc": a_change_of_weights_is_a_miss,
@@ -95,6 +105,8 @@ if OLDER:
         ["has_requests", "schedule", "update_from_output"], an_idle_engine_saves
     )
     PATCHES["allocate_slots"] = loaded_requests_do_not_starve_each_other
+else:
+    PATCHES["update_from_output"] = a_failed_load_of_a_window_is_undone
 
 
 @pytest.fixture
@@ -117,12 +129,12 @@ def test_a_patch_is_needed(method, wrapped):
     with Simulation() as sim:
         PATCHES[method](sim)
     wrapped[method] = False
-    with Simulation() as sim, pytest.raises((AssertionError, AttributeError)):
+    with Simulation() as sim, pytest.raises((AssertionError, AttributeError, RuntimeError)):
         PATCHES[method](sim)
 
 
 def test_this_version_gets_no_other_patch(sim, wrapped):
-    sim.start(Shape())
+    sim.start(Shape(recomputes=not OLDER))
     sim.settle()
     # One is a further way to sleep. The other needs media, so the real engine's tests have it.
     assert wrapped.keys() - {"discard", "reset_encoder_cache"} == PATCHES.keys()

@@ -401,6 +401,11 @@ def hold_blocks(block_pool: Any, blocks: Sequence[Any]) -> None:
     block_pool.touch((blocks,) if _TOUCH_IS_NESTED else blocks)
 
 
+def evict_all_blocks(manager: Any) -> None:
+    """Empty the prefix cache. Unlike a reset, this works while blocks are held."""
+    manager.evict_blocks(set(range(1, manager.block_pool.num_gpu_blocks)))
+
+
 def skipped_tokens(single_type_manager: Any) -> Callable[[int], int]:
     return getattr(single_type_manager, "get_num_skipped_tokens", lambda _: 0)
 

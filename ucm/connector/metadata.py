@@ -54,12 +54,18 @@ class AsyncLoad:
     request_id: str | None = None  # The request whose wait vLLM ends when this load has ended.
 
 
+# Reported as an invalid block, this says that no token of the step may be used.
+VOID_STEP = -1
+
+
 @dataclass(frozen=True)
 class SyncLoad:
     """Runs before this step's forward pass. With `moves` None it fails."""
 
     moves: list[Move] | None
-    blocks: list[int]  # Wrong if it fails: those that it fills, and those computed from them.
+    # What the workers report as invalid if it fails: the blocks that it fills and those that are
+    # computed from them, or else `VOID_STEP`.
+    blocks: list[int]
 
 
 @dataclass(frozen=True)

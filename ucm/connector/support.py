@@ -8,7 +8,6 @@ from ucm.connector.compat import CacheGroup
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 # By exact name: a subclass may keep state that its parent does not.
 FULL = {
@@ -109,23 +108,20 @@ def why_not_cacheable(config: "VllmConfig", groups: Sequence[CacheGroup]) -> str
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def why_no_sync_loads(
-    config: "VllmConfig", cache_config: "KVCacheConfig", recomputes_failed_loads: bool
-) -> str | None:
-    """A synchronous load is made only where vLLM can be told safely that it has failed."""
-    groups = compat.cache_groups(config, cache_config)
-    reasons = {
-        "they need vLLM 0.32 or newer": compat.IS_LEGACY,
-        # Its runner may not ask the connector for failed blocks.
-        "the model runner is a plugin's": compat.is_plugin(),
-        # vLLM raises when it hears of failed blocks.
-        "the model has several cache groups": len(groups) > 1,
-        # A request could reuse later blocks, which rest on the failed ones, without those.
-        "the model has sliding windows": any(group.kinds & WINDOWS for group in groups),
-        # vLLM copies the state before it lets a connector load.
-        "the model has recurrent state": any(group.kinds & STATES for group in groups),
-        # vLLM would keep the tokens of a step in flight, and let requests that share the failed
-        # blocks go on before those have been computed again.
-        "kv_load_failure_policy is recompute": recomputes_failed_loads,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+def why_no_sync_loads() -> str | None:
+    """A synchronous load is made only where the scheduler is sure to hear that it has failed."""
+    if compat.IS_LEGACY:
+        return "they need vLLM 0.32 or newer"
+    if compat.is_plugin():  # Its runner may not ask the connector for failed blocks.
+        return "the model runner is a plugin's"
+    return None
+
+
+def handles_invalid_blocks(groups: Sequence[CacheGroup], recomputes_failed_loads: bool) -> bool:
+    """Whether vLLM itself stops every request that a failed synchronous load has misled.
+
+    With several cache groups, it raises when it hears of invalid blocks. With a window or a state,
+    a request can reuse blocks that rest on the failed ones without holding those. When it is set to
+    recompute, it may keep the tokens of a step in flight.
+    """
+    return len(groups) == 1 and groups[0].kinds <= FULL and not recomputes_failed_loads

@@ -251,7 +251,7 @@ def test_the_other_reasons_are_told_too(sim):
     sim.start(Shape(recomputes=True))
     sim.ask(prompt := sim.text(200))
     assert why(sim, prompt, max_load_tokens=0) == "not_wanted"
-    sim.fail_load()
+    sim.engine.workers[0].links[0].faults, sim.engine.has_failed_loads = 2, True
     told = explain(sim, prompt)
     assert (told["miss"], told["hit_tokens"]) == ("unreadable", {})
     sim.world.server.service.cache.paused = {"loads"}

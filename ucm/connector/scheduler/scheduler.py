@@ -154,6 +154,7 @@ class Scheduler:
     # A step.
 
     def schedule(self, output: "SchedulerOutput", offers: Mapping[str, Iterable[Offer]]) -> None:
+        self.loads.synchronous.complete(output)
         tokens, total = output.num_scheduled_tokens, output.total_num_scheduled_tokens
         prefill, due = total - len(tokens) * self.decode_tokens, self.timers.take()
         if total:
@@ -205,7 +206,7 @@ class Scheduler:
         if invalid_blocks and self.loads.loads_synchronously_into(invalid_blocks):
             # vLLM fails the requests that run on those blocks, and forgets what they have cached.
             # But it overlooks one that was aborted or preempted meanwhile.
-            self.manager.evict_blocks(set(range(1, self.manager.block_pool.num_gpu_blocks)))
+            compat.evict_all_blocks(self.manager)
         if self.speeds.timed:
             self.speeds.heard()
         if results or not self._quiet_until:

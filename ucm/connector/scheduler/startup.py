@@ -13,6 +13,7 @@ from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout, Rule
 from ucm.connector.layout.groups import Rank, RankLayout, Unsupported, merge
 from ucm.connector.local_store import LocalStore
+from ucm.connector.patches import rollback
 from ucm.connector.patches.engine import Engine
 from ucm.connector.scheduler.disagg import Handover
 from ucm.connector.scheduler.events import EventsTracker
@@ -77,9 +78,10 @@ class Startup:
         self._groups = compat.cache_groups(config, cache_config)
         self._ranks = config.parallel_config.world_size
         recomputes = engine.recomputes_failed_loads
-        self._why_no_sync = support.why_no_sync_loads(config, cache_config, recomputes)
+        self._names_blocks = support.handles_invalid_blocks(self._groups, recomputes)
         default = CPU_SYNC_SECONDS if compat.runs_on_cpu() else GPU_SYNC_SECONDS
         budget = default if settings.sync_load_budget is None else settings.sync_load_budget
+        self._why_no_sync = self._prepare_sync_loads() if budget else "sync_load_budget is 0"
         self.sync_budget = 0.0 if self._why_no_sync else budget  # Seconds in each step.
         self._engine_id = str(self._transfer_config.engine_id)
         path = settings.trace_path
@@ -103,7 +105,7 @@ class Startup:
             self._dialer.close()
             return None
         if not scheduler.readiness.declined:
-            budget, why_none = self.sync_budget, self._why_no_sync or "sync_load_budget is 0"
+            budget = self.sync_budget
             awaited = " and ".join(scheduler.readiness.awaited())
             log.info(
                 "UCM is on: %s, %s kernel, chunks of %d tokens (%s), synchronous loads: %s, "
@@ -112,11 +114,22 @@ class Startup:
                 ranks[0].kernel,
                 layout.chunk,
                 ", ".join(group.encoding for group in layout.groups),
-                f"up to {budget * 1000:g} ms a step" if budget else f"off ({why_none})",
+                f"up to {budget * 1000:g} ms a step" if budget else f"off ({self._why_no_sync})",
                 ", ".join(self._engine.patches),
                 f"it still waits for {awaited}" if awaited else "ready",
             )
         return scheduler
+
+    def _prepare_sync_loads(self) -> str | None:
+        """Returns why this engine can have none."""
+        if reason := support.why_no_sync_loads():
+            return reason
+        if not self._names_blocks:
+            try:
+                rollback.roll_back_void_steps(self._engine)
+            except Unsupported:
+                return "UCM could not undo a step of this scheduler"
+        return None
 
     def _lay_out(self, ranks: list[RankLayout], manager: "KVCacheManager") -> ChunkLayout:
         if len(ranks) != self._ranks:
@@ -176,7 +189,14 @@ class Startup:
         drafts = [manager.coordinator.single_type_managers[group] for group in layout.drafts]
         streams = self._engine.recomputes_failed_loads
         donors = events.donors if events else None
-        load_options = LoadOptions(settings.load_timeout, streams, drafts, donors, auditor)
+        load_options = LoadOptions(
+            timeout=settings.load_timeout,
+            streams=streams,
+            names_blocks=self._names_blocks,
+            draft_windows=drafts,
+            donors=donors,
+            auditor=auditor,
+        )
         loads = LoadManager(layout, keys, link, jobs, speeds, chooser, tally, load_options, monitor)
 
         recent = RecentSaves() if self._weights.shares_experts else None

@@ -11,10 +11,12 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
+from ucm import runtime
 from ucm.connector.scheduler.load.speeds import WEIGHT, Speeds
 from ucm.connector.scheduler.state import RequestState, Status
 
 FULL_QUEUE = 4  # With so many other requests waiting, compute is scarce and every hit is loaded.
+FIRST_PAUSE_SECONDS = 1.0  # Without synchronous loads, after one has failed.
 
 
 class Mode(Enum):
@@ -42,6 +44,8 @@ class LoadChooser:
         self._traits, self._speeds, self._states, self._census = traits, speeds, states, census
         self._stall = 0.0  # Seconds of synchronous loads in the step that is being scheduled.
         self._miss_share = 0.5  # Of the tokens that recent requests asked for.
+        self._pause_seconds = FIRST_PAUSE_SECONDS
+        self._paused_until = 0.0
 
     def choose(
         self, state: RequestState, tokens: int, size: int, may_sync: bool, must_load: bool
@@ -50,7 +54,7 @@ class LoadChooser:
         census, rate = self._census, self._speeds.prefill_rate
         if census[Status.RUNNING] >= self._traits.seats:  # It has to wait for a seat in any case.
             return Mode.ASYNC
-        budget = self._traits.sync_budget
+        budget = self._traits.sync_budget if runtime.now() >= self._paused_until else 0.0
         if may_sync and budget and self._stall + self._copy_seconds(size) <= budget:
             return Mode.SYNC
         if must_load or not rate or census[Status.QUEUED] + census[Status.LOOKUP] > FULL_QUEUE:
@@ -62,6 +66,13 @@ class LoadChooser:
         self._stall += self._copy_seconds(sync_size)
         if asked:
             self._miss_share += WEIGHT * (1 - found / asked - self._miss_share)
+
+    def pause_sync_loads(self) -> None:
+        """One has failed, which costs vLLM its prefix cache. The pause doubles each time, so that a
+        lasting fault cannot undo step after step."""
+        if (now := runtime.now()) >= self._paused_until:
+            self._paused_until = now + self._pause_seconds
+            self._pause_seconds *= 2
 
     def end_step(self) -> None:
         self._stall = 0.0

@@ -1,7 +1,6 @@
 """Answers vLLM's question "how many tokens do you have?", and turns the answer into a load."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +18,7 @@ from ucm.connector.scheduler.load.prefetch import Prefetcher
 from ucm.connector.scheduler.load.request_load import Release, RequestLoad
 from ucm.connector.scheduler.load.shared_prefix import SharedPrefixes
 from ucm.connector.scheduler.load.speeds import Speeds
+from ucm.connector.scheduler.load.synchronous import BlockTable, SyncLoads
 from ucm.connector.scheduler.misses.tally import Tally
 from ucm.connector.scheduler.state import Answer, Looking, Queued, RequestState, Status
 from ucm.connector.scheduler.store_link import StoreLink
@@ -43,6 +43,7 @@ MAX_EXPIRIES = 4  # Of leases, in one wait of one request.
 class LoadOptions(NamedTuple):
     timeout: float  # Seconds that a request may wait for storage.
     streams: bool  # A stream can fail after its promise, so vLLM must be set to recompute.
+    names_blocks: bool  # vLLM is told which blocks a failed synchronous load has left unfilled.
     draft_windows: Sequence["SingleTypeKVCacheManager"]  # vLLM's managers of those groups.
     donors: Donors | None
     auditor: Auditor | None
@@ -63,7 +64,12 @@ class LoadManager:
     ) -> None:
         self._layout, self._link, self._jobs, self._monitor = layout, link, jobs, monitor
         self._keys, self._speeds, self._chooser, self._tally = keys, speeds, chooser, tally
-        self._timeout, self._may_stream, self._draft_windows, self._donors, self._auditor = options
+        self._timeout = options.timeout
+        self._may_stream = options.streams
+        self._draft_windows = options.draft_windows
+        self._donors = options.donors
+        self._auditor = options.auditor
+        self.synchronous = SyncLoads(layout, options.names_blocks)
         self._shared_prefixes = SharedPrefixes(layout)
         self._prefetcher, self._idle = Prefetcher(self._prefetch), IdleLeases()
         self._lookups: dict[RequestState, Lookup] = {}  # Of requests in LOOKUP.
@@ -134,20 +140,18 @@ class LoadManager:
         return self._lookups.get(state)
 
     def start(
-        self, state: RequestState, looking: Looking, table: tuple[list[int], ...], tokens: int
+        self, state: RequestState, looking: Looking, table: BlockTable, tokens: int
     ) -> dict[Tier, int]:
         """vLLM has allocated blocks for `tokens` of the hit. Returns those tokens by tier."""
         start, is_async = looking.num_computed_tokens, looking.answer.is_async
+        request_id = state.request.request_id
         # vLLM now counts on this load. So it is queued first as one that fails, whatever follows.
-        promise: AsyncLoad | SyncLoad = AsyncLoad(None, state.request.request_id)
-        if not is_async:
-            promise = SyncLoad(None, table[0][start // self._layout.groups[0].block_tokens :])
+        promise = (
+            AsyncLoad(None, request_id) if is_async else self.synchronous.promise(table, start)
+        )
         job = self._jobs.add(promise, partial(self._end, state, None))
-        # vLLM has allocated a drafter's whole window. The load fills only what the request reads,
-        # and the other blocks would get into vLLM's prefix cache unfilled.
         for manager in self._draft_windows:
-            length = self._lookups[state].question.num_tokens
-            manager.remove_skipped_blocks(state.request.request_id, length)
+            _trim_draft_window(manager, request_id, self._lookups[state].question.num_tokens, start)
         assert self._lookups[state] not in self._idle
         load = RequestLoad(self._layout, self._lookups.pop(state), table, start, start + tokens)
         job.on_done = partial(self._end, state, load)
@@ -156,8 +160,10 @@ class LoadManager:
         if load.streaming:
             job.work, job.on_done = AsyncLoad(moves), partial(_end_part, load, load.begin_stream())
             self._streams[state] = load
+        elif is_async:
+            job.work = AsyncLoad(moves, request_id)
         else:
-            job.work = replace(promise, moves=moves)
+            self.synchronous.add(job, moves, request_id, table, start + tokens)
         self._chooser.admitted(looking.num_asked_tokens, tokens, 0 if is_async else load.size)
         self._monitor.count(f"loads {(Mode.ASYNC if is_async else Mode.SYNC).value}")
         return load.tokens_by_tier
@@ -243,6 +249,8 @@ class LoadManager:
             if state.status is Status.LOADING:  # Unless it was aborted.
                 state.end_load(job.good)
             self.on_load_end(state.request.request_id, job.good)
+        elif not job.good:
+            self._chooser.pause_sync_loads()
 
     def _prefetch(self, state: RequestState, room: int) -> Lookup | None:
         if not isinstance(state.phase, Queued) or not state.find_chain(self._keys):
@@ -282,6 +290,20 @@ class LoadManager:
             lookup.advance(until)
             expecting = not lookup.done
         self._lookup_seconds = until - runtime.now()
+
+
+def _trim_draft_window(
+    manager: "SingleTypeKVCacheManager", request_id: str, num_tokens: int, start: int
+) -> None:
+    """vLLM has allocated a drafter's whole window, but a load from `start` on fills only what a
+    request of so many tokens reads. The other blocks must leave the request's table, and also the
+    prefix cache, which takes the blocks of a synchronous load before they are filled."""
+    first = start // manager.block_size
+    allocated = manager.req_to_blocks[request_id][first:]
+    manager.remove_skipped_blocks(request_id, num_tokens)
+    kept = manager.req_to_blocks[request_id][first:]
+    removed = {old.block_id for old, new in zip(allocated, kept, strict=True) if old is not new}
+    manager.block_pool.evict_blocks(removed)
 
 
 def _end_part(load: RequestLoad, release: Release, job: TransferJob) -> None:

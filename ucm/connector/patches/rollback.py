@@ -1,0 +1,50 @@
+"""Undoes the steps that follow a failed synchronous load, where vLLM cannot take invalid blocks.
+
+The workers report `VOID_STEP` as an invalid block. Before vLLM reads that step's tokens, it is made
+to preempt every request that may have read the unfilled blocks, and to drop their tokens in flight.
+No request fails, and each goes on from its last good token.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from ucm.connector import compat
+from ucm.connector.metadata import VOID_STEP
+from ucm.connector.patches.engine import Engine
+from ucm.connector.patches.wrapping import before, expect
+
+
+def roll_back_void_steps(engine: Engine) -> None:
+    scheduler = engine.scheduler
+
+    # No guard may catch an error here, because vLLM would then send wrong tokens.
+    def before_update(_: object, model_runner_output: Any) -> None:
+        output = model_runner_output.kv_connector_output
+        if output and VOID_STEP in output.invalid_block_ids:
+            output.invalid_block_ids.remove(VOID_STEP)
+            _roll_back(scheduler)
+
+    expect(type(scheduler), "reset_prefix_cache", ("reset_running_requests",))
+    expect(type(scheduler), "_handle_failed_recving", ("failed_req_ids",))
+    parameters = ("scheduler_output", "model_runner_output")
+    before(scheduler, "update_from_output", parameters, before_update)
+    engine.patches.append("failed loads")
+
+
+def _roll_back(scheduler: Any) -> None:
+    _restart_loading_requests(scheduler)
+    # vLLM preempts first. It then raises if any block is still held, as by a step in flight.
+    with suppress(RuntimeError):
+        scheduler.reset_prefix_cache(reset_running_requests=True)
+    if scheduler.running:
+        raise RuntimeError("UCM could not stop the requests that have read a failed load's blocks")
+    compat.evict_all_blocks(scheduler.kv_cache_manager)
+
+
+def _restart_loading_requests(scheduler: Any) -> None:
+    """A request that waits for an asynchronous load may have taken the unfilled blocks from the
+    prefix cache. vLLM frees its blocks once that load has ended, and looks it up again."""
+    recomputes = scheduler.recompute_kv_load_failures
+    scheduler.recompute_kv_load_failures = True
+    scheduler._handle_failed_recving(set(scheduler.requests))
+    scheduler.recompute_kv_load_failures = recomputes

@@ -1,0 +1,77 @@
+"""Completes the synchronous loads of a step, once vLLM has scheduled all of it.
+
+vLLM's model runners copy some blocks before they let a connector load: a recurrent state into the
+block of the step's last token, and a shared block that a request will write to. Such a copy of a
+block that is loaded in the same step takes stale bytes, so the load fills the copy's target too.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from ucm.connector.layout.chunks import ChunkLayout
+from ucm.connector.metadata import VOID_STEP, Move, SyncLoad
+from ucm.connector.scheduler.jobs import TransferJob
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+BlockTable = tuple[list[int], ...]  # A request's block ids, by cache group.
+
+
+class _Planned(NamedTuple):
+    job: TransferJob
+    moves: list[Move]
+    request_id: str
+    table: BlockTable
+    end: int  # The tokens that the request has once it is loaded.
+
+
+class SyncLoads:
+    def __init__(self, layout: ChunkLayout, names_blocks: bool) -> None:
+        """With `names_blocks`, vLLM is told which blocks a failed load has left unfilled."""
+        self._layout = layout
+        self._names_blocks = names_blocks
+        self._planned: list[_Planned] = []  # In the step that is being scheduled.
+
+    def promise(self, table: BlockTable, start: int) -> SyncLoad:
+        """A load from the token `start` on, which fails unless `complete` gives it its moves."""
+        if not self._names_blocks:
+            return SyncLoad(None, [VOID_STEP])
+        return SyncLoad(None, table[0][start // self._layout.groups[0].block_tokens :])
+
+    def add(
+        self, job: TransferJob, moves: list[Move], request_id: str, table: BlockTable, end: int
+    ) -> None:
+        self._planned.append(_Planned(job, moves, request_id, table, end))
+
+    def complete(self, output: "SchedulerOutput") -> None:
+        if not self._planned:
+            return
+        loads, self._planned = self._planned, []
+        targets: dict[int, list[int]] = defaultdict(list)
+        for source, target in output.kv_cache_block_copies or ():
+            targets[source].append(target)
+        for load in loads:
+            step_end = load.end + output.num_scheduled_tokens[load.request_id]
+            for group in self._layout.states:
+                blocks, size = load.table[group], self._layout.groups[group].block_tokens
+                targets[blocks[(load.end - 1) // size]].append(blocks[(step_end - 1) // size])
+            assert isinstance(load.job.work, SyncLoad)
+            moves = list(self._with_copies(load.moves, targets)) if targets else load.moves
+            load.job.work = replace(load.job.work, moves=moves)
+
+    def _with_copies(self, moves: list[Move], targets: Mapping[int, list[int]]) -> Iterator[Move]:
+        """A further move follows the one with the same chunk, which then crosses the link once."""
+        for move in moves:
+            yield move
+            block_rows = self._layout.groups[move.group].block_rows
+            for number, block in enumerate(move.blocks):
+                for target in targets.get(block, ()):
+                    skipped = number * block_rows
+                    yield move._replace(
+                        position=move.position + skipped,
+                        count_rows=min(block_rows, move.count_rows - skipped),
+                        blocks=[target],
+                    )
