@@ -52,6 +52,7 @@ class Shape:
     drafts: str | None = None  # "ngram" or "eagle"
     prefix_caching: bool = True
     match_unit: int | None = None  # vLLM's prefix_match_unit, for a model with recurrent state.
+    checkpoints: int = 0  # The state's kernel can keep a state within a step, at multiples of this.
     blocks: int = 120
     batch_tokens: int = 128
     max_tokens: int = MAX_TOKENS
@@ -170,6 +171,11 @@ class Worker:
         self.place = Rank(rank, shape.tp, stage, pcp, dcp, f"host{host}/")
         layers = list(layer_caches(shape.kind, shape.block, shape.tp, shape.kv_heads).items())
         self.caches = dict(layers[stage * 4 // shape.pp : (stage + 1) * 4 // shape.pp])
+        if shape.checkpoints:
+            self.caches = {
+                name: versions.with_checkpoints(cache, shape.checkpoints)
+                for name, cache in self.caches.items()
+            }
         if shape.family:
             self.caches = shape.family.caches(shape, stage)
         if shape.plugin:
@@ -443,6 +449,10 @@ class Engine:
                                 raise WrongBytes(f"{name} at token {start}, group {layer.group}")
                             sequence.tainted = True
                             sequence.misled |= not self.lenient
+                    for group, block, at in versions.checkpoints(self, output, name, start):
+                        for layer in worker.layers:
+                            if layer.group == group:
+                                layer.keep_state(sequence, block, at, weights)
         for sequence, *_, tokens in work:
             if sequence.misled:
                 tokens[:] = [(token + 1) % VOCABULARY for token in tokens]

@@ -138,6 +138,11 @@ class Layer:
             return max(start - kind.window + 1, sequence.replay_start * kind.replayed)
         return start - start % (kind.chunk or kind.ring) if kind.chunk or kind.ring else 0
 
+    def keep_state(self, sequence, block, tokens, weights):
+        """Write the state after so many tokens, from within a step."""
+        state = (sequence.prefixes[tokens - 1] + weights + self.flavour).astype(self.cache.dtype)
+        self.cache[block, :, 0] = GARBAGE if sequence.tainted else state
+
     def copy_state(self, table, start, end):
         """A model runner moves a state to the block of the step's last token, before it calls the
         connector. The forward pass reads and writes only that block."""

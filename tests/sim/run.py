@@ -453,6 +453,9 @@ def random_shape(choose, model=None):
     may_run_ahead = MINOR > 9 and pp == 1 and drafts != "ngram"
     may_run_ahead &= not drafts or (MINOR, PATCH) > (11, 0)  # vLLM itself refuses it.
     may_run_ahead &= not (OLDER and drafts and model.kind not in ("full", "mla"))  # Declined.
+    if model.kind == "mamba":
+        match_unit, checkpoints = choose.choice([None, 4]), choose.choice([0, 1, 8])
+        model = replace(model, match_unit=match_unit, checkpoints=checkpoints)
     return replace(
         model,
         drafts=drafts,

@@ -1,7 +1,7 @@
 """What the simulator does differently around each version of vLLM."""
 
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import compress
 from typing import NamedTuple
 
@@ -88,6 +88,34 @@ def recurrent(block, page_bytes):
     sizes = {"block_size": block, "shapes": ((4,),), "page_size_padded": page_bytes}
     spec = build(specs.MambaSpec, dtypes=(torch.float,), mamba_cache_mode="align", **sizes)
     return Cache(spec, state=True)
+
+
+def with_checkpoints(cache, alignment):
+    """As Mamba-2 and KDA declare their state."""
+    if not cache.state:
+        return cache
+    params = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": alignment}
+    if MINOR < 35:
+        return cache._replace(spec=replace(cache.spec, **params))
+    config = _declare("Mamba", cache.spec, enable_prefix_caching=True, **params)
+    return cache._replace(config=config)
+
+
+def checkpoints(engine, output, name, start):
+    """The states that a request's step must keep: each with its group, its block and its tokens."""
+    if not engine.shape.checkpoints and not engine.shape.family:
+        return
+    if MINOR >= 36:
+        for group, by_request in (output.mamba_prefill_checkpoints or {}).items():
+            if name in by_request:
+                offset, block = by_request[name]
+                yield group, block, start + offset
+        return
+    singles = engine.scheduler.kv_cache_manager.coordinator.single_type_managers
+    for group, manager in enumerate(singles):
+        if name in getattr(manager, "_checkpoints", ()):
+            tokens, column = manager._checkpoints[name]
+            yield group, manager.req_to_blocks[name][column].block_id, tokens
 
 
 def ring(block, ratio):

@@ -9,7 +9,7 @@ from ucm import migration
 from ucm.connector import compat, metrics, register, support
 from ucm.connector.layout.groups import RankLayout, Unsupported
 from ucm.connector.metadata import ConnectorMetadata, SyncLoad, WorkerMetadata
-from ucm.connector.patches import in_process
+from ucm.connector.patches import in_process, states
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import after, before
 from ucm.connector.scheduler.scheduler import Scheduler
@@ -156,6 +156,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
             # vLLM calls reset_cache only when asked to, and fails while UCM holds any block.
             before(manager, "reset_prefix_cache", (), self._settle)
             after(manager, "reset_prefix_cache", self._after_reset)
+            if states.skips_last_block(manager):
+                states.end_steps_at(self._engine, self._state_boundary)
 
     @guarded()
     def on_new_request(self, request: "Request") -> None:
@@ -265,6 +267,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     @guarded()
     def _before_worker_calls(self) -> None:
         self._scheduler.before_worker_calls()
+
+    @guarded(int)
+    def _state_boundary(self, request: "Request") -> int:
+        return self._scheduler.state_boundary(request)
 
     @guarded()
     def _after_user_code(self) -> None:

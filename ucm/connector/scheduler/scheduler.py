@@ -119,6 +119,13 @@ class Scheduler:
         self.timers.set(state)
         self.keys.prefix_cache.used, self._unplaced = True, False
 
+    def state_boundary(self, request: "Request") -> int:
+        """Where a step of the request must end for its prompt's state to be saved, or 0."""
+        state = self.states.get(request.request_id)
+        if not (state and state.saves.enabled and self.link.ready and state.find_chain(self.keys)):
+            return 0
+        return self.planner.state_boundary(state)
+
     def loaded(self, request: "Request") -> dict[Tier, int]:
         return self.states[request.request_id].loaded
 

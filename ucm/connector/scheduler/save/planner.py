@@ -84,6 +84,15 @@ class SavePlanner:
         due = min(end // stride * stride + stride, prompt if end < prompt else UNLIMITED)
         saves.note_held(max(whole, saves.held), last, due)
 
+    def state_boundary(self, state: RequestState) -> int:
+        """The last boundary of the request's prompt, or 0 if vLLM keeps a state there anyway."""
+        layout, tokens = self._layout, state.request.num_prompt_tokens
+        boundary = layout.reach(tokens, state.save_limit(layout.lookahead))
+        if not layout.lookahead and tokens - boundary < self._manager.block_pool.hash_block_size:
+            return 0
+        unbroken = state.extra_keys.result().unbroken
+        return 0 if any(boundary in span for span in unbroken) else boundary
+
     def save_computed(self) -> None:
         """Call after each step's output."""
         for state in list(self._holds):

@@ -1,0 +1,47 @@
+"""Makes vLLM leave a recurrent state at a prompt's last whole block, where UCM's hits can end.
+
+vLLM mostly ends a step there by itself. But some kernels, as those of Mamba-2 and KDA, can keep one
+state from within a step. With `--prefix-match-unit`, vLLM then computes the prompt in one go, and
+keeps that state at the last multiple of the unit, which lies within a block.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ucm.connector.patches.engine import Engine
+from ucm.connector.patches.wrapping import expect
+
+SPLIT = "_mamba_block_aligned_split"
+PARAMETERS = (
+    "request",
+    "num_new_tokens",
+    "num_new_local_computed_tokens",
+    "num_external_computed_tokens",
+)
+
+
+def skips_last_block(manager: Any) -> bool:
+    """Whether the engine with this cache manager may compute a prompt in that way."""
+    coordinator = manager.coordinator
+    return getattr(coordinator, "enable_partial_hash_hits", False) and any(
+        getattr(single, "has_prefill_checkpoint_blocks", False)
+        for single in coordinator.single_type_managers
+    )
+
+
+def end_steps_at(engine: Engine, find_boundary: Callable[[Any], int]) -> None:
+    """No step of a request's prefill goes past the token that `find_boundary` gives for it. vLLM is
+    only offered fewer tokens, as with a smaller budget, so that its own rules still hold."""
+    scheduler = engine.scheduler
+    expect(type(scheduler), SPLIT, PARAMETERS)
+    split = getattr(scheduler, SPLIT)
+
+    # vLLM calls this for every request in every step, so it does without the general wrapper.
+    def split_earlier(request: Any, num_new_tokens: int, *hits: int) -> Any:
+        start = request.num_computed_tokens + sum(hits)
+        if start < request.num_prompt_tokens and start < (boundary := find_boundary(request)):
+            num_new_tokens = min(num_new_tokens, boundary - start)
+        return split(request, num_new_tokens, *hits)
+
+    setattr(scheduler, SPLIT, split_earlier)
+    engine.patches.append("last block's state")
