@@ -51,6 +51,8 @@ class Shape:
     asynchronous: bool = False
     drafts: str | None = None  # "ngram" or "eagle"
     prefix_caching: bool = True
+    match_unit: int | None = None  # vLLM's prefix_match_unit, for a model with recurrent state.
+    checkpoints: int = 0  # The state's kernel can keep a state within a step, at multiples of this.
     blocks: int = 120
     batch_tokens: int = 128
     max_tokens: int = MAX_TOKENS
@@ -137,6 +139,7 @@ def make_config(shape, folder, settings):
     config.cache_config.block_size = shape.block
     if "mamba" in shape.kind:
         config.cache_config.mamba_cache_mode = "align"
+        config.cache_config.prefix_match_unit = shape.match_unit
     parallel = config.parallel_config
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size = shape.tp, shape.pp
     parallel.world_size = shape.tp * shape.pp * shape.pcp
@@ -168,6 +171,11 @@ class Worker:
         self.place = Rank(rank, shape.tp, stage, pcp, dcp, f"host{host}/")
         layers = list(layer_caches(shape.kind, shape.block, shape.tp, shape.kv_heads).items())
         self.caches = dict(layers[stage * 4 // shape.pp : (stage + 1) * 4 // shape.pp])
+        if shape.checkpoints:
+            self.caches = {
+                name: versions.with_checkpoints(cache, shape.checkpoints)
+                for name, cache in self.caches.items()
+            }
         if shape.family:
             self.caches = shape.family.caches(shape, stage)
         if shape.plugin:
@@ -267,12 +275,15 @@ class Worker:
         self.links.append(self.engine.device.connect(transfers_for(device)))
         return self.links[-1]
 
-    def step(self, output, result):
-        """A context for the forward pass."""
+    def step(self, output, work, result):
+        """A context for the forward pass. vLLM's runners copy blocks before they enter it."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
         for copied in getattr(output, "kv_cache_block_copies", None) or ():
             for layer in self.layers:
                 layer.copy_block(*copied)
+        for _, table, start, _, end, _ in work:
+            for layer in self.layers:
+                layer.copy_state(table, start, end)
         return self.hooks(output, result) if self.connector else nullcontext()
 
 
@@ -429,7 +440,7 @@ class Engine:
         for worker, own in zip(self.workers, results, strict=True):
             output.kv_connector_metadata = pickle.loads(plan)
             weights = int(worker.model.weight.item()) * 1_000_003
-            with self.world.on(worker.place.host), worker.step(output, own) as take_results:
+            with self.world.on(worker.place.host), worker.step(output, work, own) as take_results:
                 at_end += [take_results] if take_results else []
                 for name, (sequence, table, start, accepted, end, _) in zip(ids, work, strict=True):
                     for layer in worker.layers:
@@ -438,6 +449,10 @@ class Engine:
                                 raise WrongBytes(f"{name} at token {start}, group {layer.group}")
                             sequence.tainted = True
                             sequence.misled |= not self.lenient
+                    for group, block, at in versions.checkpoints(self, output, name, start):
+                        for layer in worker.layers:
+                            if layer.group == group:
+                                layer.keep_state(sequence, block, at, weights)
         for sequence, *_, tokens in work:
             if sequence.misled:
                 tokens[:] = [(token + 1) % VOCABULARY for token in tokens]

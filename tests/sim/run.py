@@ -27,6 +27,7 @@ from tests.sim.store.freezes import freeze_engine
 from tests.sim.store.succession import replace_server
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import FIRST_HOST, World
+from ucm.connector.patches import rollback
 from ucm.connector.scheduler.params import RequestParams
 from ucm.connector.scheduler.state import RequestState, Status
 from ucm.monitor import Monitor, labelled
@@ -73,6 +74,7 @@ class Simulation:
             patch("ucm.connector.local_store.size_tiers", lambda *_: self._tiers_of_host()),
             patch("ucm.runtime.lane", lambda name: Lane(self.world)),
             patch.object(RequestState, "_enter", self._count_transitions(RequestState._enter)),
+            patch.object(rollback, "_roll_back", self._count_rollbacks(rollback._roll_back)),
         ):
             self._stack.enter_context(patcher)
         if MINOR >= 35:  # Its polls follow the clock.
@@ -415,6 +417,13 @@ class Simulation:
 
         return counted
 
+    def _count_rollbacks(self, roll_back):
+        def counted(scheduler):
+            self.counts["rollbacks"] += 1
+            roll_back(scheduler)
+
+        return counted
+
     def _worker_connectors(self):
         return [connector for worker in self.engine.workers for connector in worker.connectors]
 
@@ -444,6 +453,9 @@ def random_shape(choose, model=None):
     may_run_ahead = MINOR > 9 and pp == 1 and drafts != "ngram"
     may_run_ahead &= not drafts or (MINOR, PATCH) > (11, 0)  # vLLM itself refuses it.
     may_run_ahead &= not (OLDER and drafts and model.kind not in ("full", "mla"))  # Declined.
+    if model.kind == "mamba":
+        match_unit, checkpoints = choose.choice([None, 4]), choose.choice([0, 1, 8])
+        model = replace(model, match_unit=match_unit, checkpoints=checkpoints)
     return replace(
         model,
         drafts=drafts,
