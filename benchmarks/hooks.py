@@ -10,6 +10,7 @@ import random
 import tempfile
 import time
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,7 +53,7 @@ class Rig:
             max_tokens=LONG + 4096,
         )
         settings = {"model_id": "none", "cpu_size": "512MiB", "disk_path": f"{folder}/kv"}
-        world = SimpleNamespace(random=random.Random(0), run_for=lambda _: None)
+        world = SimpleNamespace(random=random.Random(0), run_for=lambda _: None, on=nullcontext)
         self.engine = simulated.Engine(world, shape, Path(folder), settings, Counter(), Pause())
         self.engine.workers[0].layers = []
         self._seconds, self._depth = 0.0, 0

@@ -71,6 +71,25 @@ def test_a_wrong_chunk_with_a_valid_checksum_is_caught_and_replaced(shape, tier)
         assert sim.ask(prompt)[0][tier] >= 192
 
 
+@pytest.mark.parametrize("hosts", [1, 4], ids=["written by one host", "written by four hosts"])
+def test_a_wrong_chunk_in_another_engines_cut_is_never_served_again(hosts):
+    writer, reader = Shape(kv_heads=4, tp=hosts, hosts=hosts), Shape(kv_heads=4, tp=2, hosts=2)
+    with Simulation() as sim:
+        sim.shares_disk = True
+        sim.start(writer)
+        sim.ask(prompt := sim.text(200))
+        sim.stop()
+        forge_all(sim)
+        sim.settings["audit_rate"] = 1
+        sim.start(reader)
+        sim.ask(prompt)
+        assert list(audited(sim)) == ["mismatch"]
+        sim.settings["audit_rate"] = 0
+        sim.start(writer)
+        sim.ask(prompt)  # The stand-in model would raise if a wrong byte reached it.
+        assert sim.ask(prompt)[0] == {"host": 199}
+
+
 def test_about_that_share_of_hits_is_audited():
     with Simulation(audit_rate="25%") as sim:
         sim.start(Shape())

@@ -2,10 +2,12 @@
 source has: vLLM-metax 0.11.2 and vllm-gaudi of August 2026."""
 
 import weakref
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.v1 import outputs
 
 from tests.sim import versions
 from tests.sim.engine import Shape, attention_layer
@@ -41,7 +43,8 @@ class MetaX(Plugin):
 
 class Gaudi(Plugin):
     """K and V are apart, as [block, token, head, value], and a pad block follows them. They are
-    freed in a sleep, and new ones are registered after it."""
+    freed in a sleep, and new ones are registered after it. In a step that computes, its runner asks
+    a connector only for `get_finished`."""
 
     def __init__(self, scales=False, defragmenter=False):
         self.scales, self.defragmenter = scales, SimpleNamespace(enabled=defragmenter)
@@ -59,7 +62,23 @@ class Gaudi(Plugin):
             # With dynamic fp8 scales it hands over K alone.
             tensors[name] = pair[0].squeeze(2) if latent else pair[0] if self.scales else pair
         runner = versions.RUNNERS[0]
-        return parts, versions.runner_hooks(config, worker.connector, runner, tensors)
+        connector = worker.connector
+        vllms_own = versions.runner_hooks(config, connector, runner, tensors)
+
+        @contextmanager
+        def its_own(output, result):
+            connector.bind_connector_metadata(output.kv_connector_metadata)
+            yield
+            sending, recving = connector.get_finished(output.finished_req_ids)
+            result.kv_connector_output = outputs.KVConnectorOutput(
+                finished_sending=sending, finished_recving=recving
+            )
+
+        def hooks(output, result):
+            computes = output.total_num_scheduled_tokens and not OLDER
+            return (its_own if computes else vllms_own)(output, result)
+
+        return parts, hooks
 
 
 @pytest.fixture
@@ -104,6 +123,39 @@ def test_gaudi_hits_in_the_tensors_that_replace_those_before_a_sleep(sim, hpu, k
         worker.allocate()
     sim.engine.core.wake_up()
     assert sim.ask(prompt)[0] == {"host": 96}
+
+
+def ends_beside_decoding(sim, prompt):
+    """Whether a request ends while another keeps every step busy."""
+    decoding = sim.submit(sim.text(5), 150, wishes={"max_offload_tokens": 0})
+    name = sim.submit(prompt)
+    for _ in range(100):
+        sim.step()
+    assert decoding in sim.replies
+    return name not in sim.replies
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+def test_gaudi_saves_and_loads_while_every_step_computes(sim, hpu, asynchronous):
+    sim.start(Shape(tp=2, plugin=Gaudi(), prefix_caching=False, asynchronous=asynchronous))
+    assert ends_beside_decoding(sim, prompt := sim.text(97))
+    assert ends_beside_decoding(sim, prompt)
+    assert sim.counts["host"] == 96
+
+
+def test_gaudi_recomputes_a_load_that_fails_while_every_step_computes(sim, hpu):
+    sim.start(Shape(tp=2, plugin=Gaudi(), prefix_caching=False))
+    sim.ask(prompt := sim.text(97))
+    sim.engine.workers[1].links[0].faults = 2
+    assert ends_beside_decoding(sim, prompt)
+    assert sim.engine.connectors[0].monitor.totals["missed_tokens unreadable"] == 96
+
+
+def test_without_the_calls_to_its_ranks_gaudis_load_waits_for_an_idle_step(sim, hpu):
+    sim.start(Shape(plugin=Gaudi(), prefix_caching=False))
+    sim.ask(prompt := sim.text(97))
+    sim.engine.connectors[0]._runner_reports = True
+    assert ends_beside_decoding(sim, prompt) == OLDER  # Those versions have no such shortcut.
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,10 @@ def __getattr__(name: str) -> Any:
             from ucm.connector.patches import legacy
 
             return legacy.UCMConnector
+        if compat.is_plugin():
+            from ucm.connector.patches import plugin
+
+            return plugin.UCMConnector
         return connector.UCMConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -32,7 +32,8 @@ def roll_back_void_steps(engine: Engine) -> None:
 
 
 def _roll_back(scheduler: Any) -> None:
-    _restart_loading_requests(scheduler)
+    # A request that waits for a load may have taken the unfilled blocks from the prefix cache.
+    restart_loading_requests(scheduler, set(scheduler.requests))
     # vLLM preempts first. It then raises if any block is still held, as by a step in flight.
     with suppress(RuntimeError):
         scheduler.reset_prefix_cache(reset_running_requests=True)
@@ -41,10 +42,10 @@ def _roll_back(scheduler: Any) -> None:
     compat.evict_all_blocks(scheduler.kv_cache_manager)
 
 
-def _restart_loading_requests(scheduler: Any) -> None:
-    """A request that waits for an asynchronous load may have taken the unfilled blocks from the
-    prefix cache. vLLM frees its blocks once that load has ended, and looks it up again."""
+def restart_loading_requests(scheduler: Any, request_ids: set[str]) -> None:
+    """Of these requests, take those that wait for an asynchronous load. vLLM frees their blocks
+    once the load has ended, and looks them up again, whatever its failure policy is."""
     recomputes = scheduler.recompute_kv_load_failures
     scheduler.recompute_kv_load_failures = True
-    scheduler._handle_failed_recving(set(scheduler.requests))
+    scheduler._handle_failed_recving(request_ids)
     scheduler.recompute_kv_load_failures = recomputes

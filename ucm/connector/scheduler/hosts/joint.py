@@ -42,6 +42,8 @@ from ucm.store.protocol import (
 
 T = TypeVar("T")
 
+CONDEMNED_AT_ONCE = 256  # Chunks, whose parts in all cuts must fit into one message.
+
 Way = dict[str, list[Part]]  # To read a group's chunks: the parts that each host needs of one cut.
 Steps = Generator[None, None, T]  # Yields while it waits for a store.
 
@@ -77,7 +79,7 @@ class JointConnection(Caller):
             host: max(p.row_bytes / (g.row_bytes or 1) for p, g in zip(own, groups, strict=True))
             for host, own in parts.items()
         }
-        self.pool_size = int(min(stores[h].pool_size / s for h, s in self._shares.items() if s))
+        self._measure_pools()
 
     def reading(self, cuts: Iterable[Cut]) -> "JointConnection":
         """One that reads these cuts too. The two share their calls."""
@@ -127,12 +129,18 @@ class JointConnection(Caller):
     def poll(self, timeout: float = 0.0) -> None:
         for store in self._stores.values():
             store.poll(timeout)
+        self._measure_pools()
         for call in list(self._open):
             self._advance(call)
 
     def fail_calls(self) -> None:
         for call in list(self._open):
             self._fail(call, "a host's store has ended")
+
+    def _measure_pools(self) -> None:
+        """The host with the least room for its share decides how many whole chunks fit."""
+        sizes = [self._stores[h].pool_size / share for h, share in self._shares.items() if share]
+        self.pool_size = int(min(sizes))
 
     # Running a call.
 
@@ -336,14 +344,23 @@ class JointConnection(Caller):
         renamed = msgspec.structs.replace(request, lacking=lacking, wanted=wanted)
         return (yield from self._ask_first(call, renamed))
 
-    def _ask_of_chunks(
-        self, call: JointCall[None], request: messages.Demand | messages.Condemn
-    ) -> Steps[None]:
-        requests: dict[str, Request[None]] = {
+    def _demand(self, call: JointCall[None], request: messages.Demand) -> Steps[None]:
+        requests = {
             host: msgspec.structs.replace(request, keys=self._keys(host, request.keys))
             for host in self._stores
         }
         yield from self._ask(call, requests)
+
+    def _condemn(self, call: JointCall[None], request: messages.Condemn) -> Steps[None]:
+        """The wrong bytes may have come from the parts of any cut that this engine reads."""
+        for start in range(0, len(request.keys), CONDEMNED_AT_ONCE):
+            parts: dict[str, set[bytes]] = {host: set() for host in self._stores}
+            for key in request.keys[start : start + CONDEMNED_AT_ONCE]:
+                for way in self._ways[group_and_tokens(key)[0]]:
+                    for host, own in way.items():
+                        parts[host].update(part.key(key) for part in own)
+            requests = {host: messages.Condemn(sorted(keys)) for host, keys in parts.items()}
+            yield from self._ask(call, requests)
 
     def _locate(self, call: JointCall[Any], request: messages.Locate) -> Steps[bytes | None]:
         requests = {host: messages.Locate(self._keys(host, request.keys)) for host in self._stores}
@@ -383,8 +400,8 @@ _STEPS: dict[type, Callable[..., Steps[Any]]] = {
     messages.Use: JointConnection._ask_of_leases,
     messages.Turn: JointConnection._turn,
     messages.Recall: JointConnection._recall,
-    messages.Demand: JointConnection._ask_of_chunks,
-    messages.Condemn: JointConnection._ask_of_chunks,
+    messages.Demand: JointConnection._demand,
+    messages.Condemn: JointConnection._condemn,
     messages.Locate: JointConnection._locate,
     messages.Report: JointConnection._report,
     messages.Status: JointConnection._status,
