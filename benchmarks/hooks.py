@@ -7,6 +7,7 @@ Run from the repository's root: python -m benchmarks.hooks
 import argparse
 import gc
 import random
+import statistics
 import tempfile
 import time
 from collections import Counter
@@ -23,9 +24,11 @@ from tests.sim.run import quiet
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.cli.bench import add_benchmark, run_alone
 from ucm.connector import compat
+from ucm.connector.scheduler.save.timers import ROUND_STEPS
 
 LONG = 1 << 17
 STEP_SECONDS = 0.005
+WINDOW = 2 * ROUND_STEPS  # Most steps save nothing, so a median of single steps would flatter.
 
 
 class Pause:
@@ -101,7 +104,8 @@ def text(length):
 def measure(arguments):
     random.seed(0)
     results = Results("Time in the scheduler's hooks")
-    steps = results.group("A step of 256 decoding requests", "µs")
+    steps = results.group(f"A step of 256 decoding requests, mean of {WINDOW} steps", "µs")
+    peaks = results.group(f"The slowest of those {WINDOW} steps", "ms")
     slowest = results.group("The slowest step of a 128k-token prompt", "ms")
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -117,8 +121,12 @@ def measure(arguments):
             for name, wishes in (("none saves", {"max_offload_tokens": 0}), ("all save", {})):
                 for _ in range(256):
                     rig.submit(text(random.randrange(20, 276)), 400, **wishes)
-                for seconds in [rig.step() for _ in range(356)][100:]:
-                    steps.add(name, seconds * 1e6)
+                for _ in range(100):
+                    rig.step()
+                for _ in range(4):
+                    times = [rig.step() for _ in range(WINDOW)]
+                    steps.add(name, statistics.mean(times) * 1e6)
+                    peaks.add(name, max(times) * 1e3)
                 while rig.engine.has_work():
                     rig.step()
             prompt, before = text(LONG), rig.engine.counts["host"]

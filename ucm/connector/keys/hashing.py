@@ -58,6 +58,12 @@ class Chain:
         marks = (mark for position, mark in self._marks if not position)
         return hashlib.sha256(field("passages", self.root) + b"".join(marks)).digest()
 
+    def copy(self) -> "Chain":
+        """For another thread. It starts from what has been hashed so far."""
+        other = self.under(self.root)
+        other._links = self._links.copy()
+        return other
+
     def under(self, root: bytes) -> "Chain":
         """The same request's keys from another root."""
         return Chain(root, self._tokens, self._marks, self._chunk, self._lookahead)

@@ -270,6 +270,7 @@ class Scheduler:
 
     def close(self) -> None:
         self.keys.extra_keys.close()
+        self.tally.explainer.close()
         if self.recorder:
             self.recorder.close()
         self.link.flush()
@@ -344,9 +345,15 @@ class Scheduler:
             else:
                 saves.stop()
         if saves.enabled and not self.readiness.declined:
-            decodes = end >= request.num_tokens
-            steps = (saves.due - end - 1) // self.decode_tokens if decodes else 0
-            self.timers.set(state, max(steps, 0))
+            self._set_timer(state, end)
+
+    def _set_timer(self, state: RequestState, end: int) -> None:
+        """For a request that has `end` tokens once this step has run."""
+        if end < state.request.num_tokens:  # It still prefills.
+            return self.timers.set(state)
+        steps = max((state.saves.due - end - 1) // self.decode_tokens, 0)
+        # vLLM frees a window's blocks and overwrites a state, so those cannot wait.
+        self.timers.set(state, steps, may_wait=not self.layout.local)
 
     def _check_weights(self) -> None:
         if self.keys.changed():

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from ucm import runtime
+from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.scheduler.misses.causes import Verdict
-from ucm.connector.scheduler.misses.inquiry import Inquiry
+from ucm.connector.scheduler.misses.inquiry import Inquiry, Miss
 from ucm.connector.scheduler.store_link import StoreLink
 
-STEP_SECONDS = 0.002  # For the digests of long prompts.
+STEP_SECONDS = 0.002  # For sending the parts of long prompts.
 WAIT_SECONDS = 0.1  # For a verdict that a reply is to carry.
 MAX_INQUIRIES = 1024  # Under way. Further misses go without a cause.
 
@@ -15,16 +16,20 @@ OnVerdict = Callable[[Verdict], None]
 
 
 class Explainer:
-    def __init__(self, link: StoreLink) -> None:
-        self._link = link
+    def __init__(self, layout: ChunkLayout, link: StoreLink) -> None:
+        self._layout, self._link = layout, link
+        self._lane = runtime.lane("digests")
         self._inquiries: dict[Inquiry, OnVerdict | None] = {}  # In order of admission.
         self._fresh: set[Inquiry] = set()  # Of the requests that this step has admitted.
 
-    def add(self, inquiry: Inquiry, on_verdict: OnVerdict | None) -> None:
+    def add(self, miss: Miss, on_verdict: OnVerdict | None) -> Inquiry | None:
         """Without `on_verdict`, the store only remembers the prompt."""
-        if len(self._inquiries) < MAX_INQUIRIES:
-            self._inquiries[inquiry] = on_verdict
-            self._fresh.add(inquiry)
+        if len(self._inquiries) >= MAX_INQUIRIES:
+            return None
+        inquiry = Inquiry(self._layout, miss, self._lane)
+        self._inquiries[inquiry] = on_verdict
+        self._fresh.add(inquiry)
+        return inquiry
 
     def busy(self) -> bool:
         return bool(self._inquiries)
@@ -39,21 +44,27 @@ class Explainer:
         """Begin all inquiries now, and wait for the end of one."""
         self._fresh.clear()
         deadline = runtime.now() + (WAIT_SECONDS if awaited in self._inquiries else 0.0)
-        self._advance(deadline)
+        self._advance(deadline, awaited)
         while awaited in self._inquiries and (left := deadline - runtime.now()) > 0.001:
             if awaited and awaited.relayed:  # Its answer cannot come before the next step.
                 break
             self._link.poll(left)
-            self._advance(deadline)
+            self._advance(deadline, awaited)
 
-    def _advance(self, until: float) -> None:
+    def close(self) -> None:
+        self._lane.shutdown(wait=False, cancel_futures=True)
+
+    def _advance(self, until: float, awaited: Inquiry | None = None) -> None:
         if not (connection := self._link.ready):
             return self._inquiries.clear()
         has_time = True  # For one part at least.
         for inquiry in [each for each in self._inquiries if each not in self._fresh]:
             on_verdict = self._inquiries[inquiry]
             try:
-                while inquiry.unsent and (has_time or not inquiry.begun):
+                while inquiry.unsent:
+                    may_go_on = has_time and (inquiry.is_digested or inquiry is awaited)
+                    if inquiry.begun and not may_go_on:
+                        break
                     inquiry.send(connection)
                     has_time = runtime.now() < until
             except Exception:

@@ -1,38 +1,27 @@
 """Asks the store what it remembers of one prompt, and has it remember the prompt for later ones.
 
-Only digests leave the engine. All of them depend on the keys' root and the request's salt, so
-nothing that is learned concerns another salt's prompts.
+Only digests leave the engine. A thread computes them, so that no step of the engine waits for that.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
-from ucm.connector.keys.hashing import Chain
 from ucm.connector.layout.chunks import ChunkLayout, Span
 from ucm.connector.scheduler.misses import passages
-from ucm.connector.scheduler.misses.causes import (
-    ENDED,
-    SEEN,
-    STRIDE,
-    WENT_ON,
-    Evidence,
-    Verdict,
-    judge,
-)
+from ucm.connector.scheduler.misses.causes import SEEN, STRIDE, Evidence, Verdict, judge
+from ucm.connector.scheduler.misses.digests import Digests, Prompt, digest
 from ucm.store import messages
 from ucm.store.calls import Call, Caller
-from ucm.store.history.table import DIGEST_BYTES
 from ucm.store.protocol import MAX_RECALLED, Fate, Recalled
 
 PART_TOKENS = 4096  # Of a prompt, in one message.
 
 
 class Miss(NamedTuple):
-    chain: Chain
-    tokens: Sequence[int]
+    prompt: Prompt
     num_tokens: int  # Of the prompt.
-    keyable: int  # Those of them that have keys.
-    storable: int  # Those of them that the store may remember. The others it only looks up.
     hit_end: int
     lacking: Iterator[Span]  # The chunks that its lookup did not find, for the first part.
 
@@ -50,9 +39,15 @@ class _Part(NamedTuple):
 class Inquiry:
     """`send` while it has `unsent` parts. Once it is `done`, `conclude`."""
 
-    def __init__(self, layout: ChunkLayout, miss: Miss) -> None:
+    def __init__(self, layout: ChunkLayout, miss: Miss, lane: Executor) -> None:
         self._layout, self._miss = layout, miss
-        self._next = miss.hit_end // STRIDE * STRIDE  # The first token of the next part.
+        # Each part that is still to be sent: its first token, the one after its last, its digests.
+        self._unsent: deque[tuple[int, int, Future[Digests]]] = deque()
+        for_thread = miss.prompt._replace(chain=miss.prompt.chain.copy())
+        end = miss.prompt.keyable + 1
+        for start in range(miss.hit_end // STRIDE * STRIDE, end, PART_TOKENS):
+            stop = min(start + PART_TOKENS, end)
+            self._unsent.append((start, stop, lane.submit(digest, for_thread, start, stop)))
         self._parts: list[_Part] = []
         self._sampled: set[bytes] = set()  # What a prompt repeats of itself is no earlier text.
 
@@ -62,7 +57,12 @@ class Inquiry:
 
     @property
     def unsent(self) -> bool:
-        return self._next <= self._miss.keyable
+        return bool(self._unsent)
+
+    @property
+    def is_digested(self) -> bool:
+        """Whether the thread has finished the next part. If not, `send` computes it by itself."""
+        return self._unsent[0][2].done()
 
     @property
     def done(self) -> bool:
@@ -73,19 +73,14 @@ class Inquiry:
         return any(part.call.relayed for part in self._parts)
 
     def send(self, connection: Caller) -> None:
-        chain, tokens, _, end, storable, hit_end, not_found = self._miss
-        start, stop = self._next, min(self._next + PART_TOKENS, end + 1)
+        prompt, _, hit_end, not_found = self._miss
+        chain, storable = prompt.chain, prompt.storable
+        start, stop, digested = self._unsent.popleft()
+        own = digested.result() if digested.done() else digest(prompt, start, stop)
+        ends, digests, marks, sampled = own
         lacking = [span for span in not_found if span.stop > hit_end][:MAX_RECALLED]
         wanted = self._wanted(max(start - 1, hit_end), stop - 1)[:MAX_RECALLED]
-        ends = list(range(start or STRIDE, stop, STRIDE))
-        marks = [_mark(at, storable) for at in ends]
-        digests = [link[:DIGEST_BYTES] for link in chain.links(ends)]
-        if stop > end:  # The whole prompt has a digest of its own, from the link's other end.
-            digests += [link[-DIGEST_BYTES:] for link in chain.links([end])]
-            marks.append(SEEN if end <= storable else 0)
-        text = tokens[start : min(stop + passages.PASSAGE - 1, end)]
-        sampled = passages.sample(text, start, chain.seed)
-        sampled = {digest: at for digest, at in sampled.items() if digest not in self._sampled}
+        sampled = {each: at for each, at in sampled.items() if each not in self._sampled}
         self._sampled.update(sampled)
         digests += sampled
         marks += [SEEN if at + passages.PASSAGE <= storable else 0 for at in sampled.values()]
@@ -98,7 +93,8 @@ class Inquiry:
             messages.Recall(looked_up, remembered, b"".join(digests), bytes(marks))
         )
         self._parts.append(_Part(call, lacking, private + wanted, ends, list(sampled.values())))
-        self._next = end + 1 if call.error else stop
+        if call.error:
+            self._unsent.clear()
 
     def conclude(self) -> Verdict | None:
         """None if the store did not answer."""
@@ -124,14 +120,7 @@ class Inquiry:
     def _wanted(self, after: int, until: int) -> list[Span]:
         """The chunks that a repeat of the prompt would need, and that end between the two."""
         layout = self._layout
-        reach = layout.reach(self._miss.num_tokens, self._miss.keyable)
+        reach = layout.reach(self._miss.num_tokens, self._miss.prompt.keyable)
         if after < reach <= until:
             return layout.spans(reach, after=after)
         return layout.spans(min(until, reach) // layout.chunk * layout.chunk, layout.full, after)
-
-
-def _mark(end: int, storable: int) -> int:
-    """What the store is to remember of the prefix that ends there. 0 is nothing."""
-    if end > storable:
-        return 0
-    return SEEN | (WENT_ON if end + STRIDE <= storable else ENDED)

@@ -10,6 +10,7 @@ from ucm.connector.keys.manager import KeyManager
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.scheduler.load.lookup import Lookup
 from ucm.connector.scheduler.misses.causes import Verdict
+from ucm.connector.scheduler.misses.digests import Prompt
 from ucm.connector.scheduler.misses.explainer import Explainer
 from ucm.connector.scheduler.misses.inquiry import Inquiry, Miss
 from ucm.connector.scheduler.state import Looking, RequestState
@@ -48,7 +49,7 @@ class Tally:
         model: str,
         monitor: Monitor,
     ) -> None:
-        self.explainer = Explainer(link)
+        self.explainer = Explainer(layout, link)
         self._layout, self._keys, self._link, self._monitor = layout, keys, link, monitor
         self._connectors, self._model = connectors, model
         self._told: dict[RequestState, Explanation] = {}  # For requests with "explain".
@@ -150,11 +151,11 @@ class Tally:
             return
         lacking = lookup.lacking() if lookup and needs_cause else iter(())
         storable = min(keyable, state.params.max_offload_tokens)
-        tokens = request.all_token_ids
-        miss = Miss(chain, tokens, request.num_tokens, keyable, storable, hit_end, lacking)
-        inquiry = Inquiry(self._layout, miss)
-        self.explainer.add(inquiry, partial(self._hear, told, storable) if needs_cause else None)
-        if told and needs_cause:
+        prompt = Prompt(chain, request.all_token_ids, keyable, storable)
+        miss = Miss(prompt, request.num_tokens, hit_end, lacking)
+        on_verdict = partial(self._hear, told, storable) if needs_cause else None
+        inquiry = self.explainer.add(miss, on_verdict)
+        if inquiry and told and needs_cause:
             self._inquiries[state] = inquiry
 
     def _hear(self, told: Explanation | None, storable: int, verdict: Verdict) -> None:
