@@ -51,7 +51,8 @@ def test_a_hit_after_sleep_and_wake_equals_vllms_own(tmp_path):
 
 def test_aborts_under_load_change_no_block_and_leak_none(tmp_path):
     prompts = [tokens(LENGTH, seed) for seed in range(6)]
-    with FakeCardEngine(tiny_model(tmp_path / "model"), {"sync_load_budget": 0}) as engine:
+    # No hit is recomputed for being slow. It loads asynchronously while all four seats are taken.
+    with FakeCardEngine(tiny_model(tmp_path / "model"), {"sync_load_budget": "1m"}) as engine:
         owns = [engine.prefill(prompt) for prompt in prompts]
 
         def leave_early(number):
@@ -66,7 +67,8 @@ def test_aborts_under_load_change_no_block_and_leak_none(tmp_path):
             aborted = clients.map(leave_early, range(24))
             answers = list(clients.map(engine.complete, prompts))
             list(aborted)
-        assert engine.metric("ucm_loads_total") >= 6
+        for mode in ("sync", "async"):
+            assert engine.metric("ucm_loads_total", f'mode="{mode}"')
         assert all(answer.cached_tokens == LENGTH - 1 for answer in answers)
 
         # Another batch rounds differently, so the blocks that were loaded are read again, alone.
@@ -75,5 +77,5 @@ def test_aborts_under_load_change_no_block_and_leak_none(tmp_path):
             again, loaded = engine.ask(prompt)
             assert again.same_as(own) and not loaded
         # vLLM can empty its cache only if no block is held.
-        assert engine.ask_afresh(prompts[0], owns[0]) == {"memory": LENGTH - 1, "async": 1}
+        assert engine.ask_afresh(prompts[0], owns[0]) == {"memory": LENGTH - 1, "sync": 1}
         engine.assert_healthy()

@@ -4,6 +4,7 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
+from tests.sim.versions import MINOR
 from ucm.connector.patches import states
 
 BLOCK = 128
@@ -51,6 +52,32 @@ def test_without_the_patch_such_a_prompt_leaves_no_state(sim, monkeypatch):
 def test_a_prompt_takes_no_further_step_unless_that_gains_a_state(sim):
     sim.start(Shape("mamba", match_unit=16, checkpoints=1, **LONG))
     assert steps_of(sim, sim.text(1151), wishes={"max_offload_tokens": 0}) == 1
-    assert steps_of(sim, sim.text(1030)) == steps_of(sim, sim.text(100)) == 1
+    for tokens in (100, 1030):
+        unsaved = steps_of(sim, sim.text(tokens), wishes={"max_offload_tokens": 0})
+        assert steps_of(sim, sim.text(tokens)) == unsaved
     sim.start(Shape("mamba", checkpoints=1, **LONG))
     assert steps_of(sim, sim.text(1151)) == 1
+
+
+def load_a_state_with_few_blocks_free(sim):
+    """For each number of free blocks, up to one with which the request fits."""
+    sim.start(Shape("mamba", blocks=60))
+    sim.ask(prompt := sim.text(65))
+    pool = sim.engine.scheduler.kv_cache_manager.block_pool
+    for free in range(4, 16):
+        assert sim.engine.reset()
+        taken = pool.get_new_blocks(pool.get_num_free_blocks() - free)
+        sim.submit(prompt)
+        sim.step()
+        has_fitted = sim.counts["host"] == 64 * (free - 3)
+        pool.free_blocks(taken)
+        sim.settle()
+    assert has_fitted
+
+
+def test_a_request_that_loads_a_state_waits_until_all_its_blocks_are_free(sim, monkeypatch):
+    load_a_state_with_few_blocks_free(sim)
+    if MINOR < 36:
+        monkeypatch.setattr(states, "count_loaded_states", lambda *_: None)
+        with pytest.raises(ValueError, match="Cannot get 1 free blocks"), Simulation() as unpatched:
+            load_a_state_with_few_blocks_free(unpatched)

@@ -118,7 +118,7 @@ def test_a_request_that_loads_behind_the_unfilled_blocks_starts_over(sim, plante
     sim.settings["sync_load_budget"] = "0.5ms"  # Enough for 190 tokens.
     known = start_with_a_hit(sim, Shape(recomputes=True), 384)
     if planted:
-        monkeypatch.setattr(rollback, "_restart_loading_requests", lambda scheduler: None)
+        monkeypatch.setattr(rollback, "restart_loading_requests", lambda *_: None)
     monkeypatch.setattr(choice, "FULL_QUEUE", -1)  # No hit is recomputed.
     break_next_load(sim)
     for tokens in (128, 384):

@@ -44,6 +44,7 @@ def test_what_two_ranks_wrote_one_reads(sim, backend):
 
 
 def test_a_load_that_fails_on_one_rank_is_recomputed(sim, monkeypatch):
+    sim.settings["sync_load_budget"] = 0
     sim.start(Shape(tp=2, pp=2, recomputes=not OLDER))  # UCM sees to it in older ones.
     sim.ask(prompt := sim.text(100))
     broken = sim.engine.workers[1].connector

@@ -406,6 +406,12 @@ def evict_all_blocks(manager: Any) -> None:
     manager.evict_blocks(set(range(1, manager.block_pool.num_gpu_blocks)))
 
 
+def counts_loaded_state(state_manager: Any) -> bool:
+    """Whether its count of the blocks that a request needs includes one for a loaded state."""
+    count = type(state_manager).get_num_blocks_to_allocate
+    return "num_external_blocks" in count.__code__.co_varnames
+
+
 def skipped_tokens(single_type_manager: Any) -> Callable[[int], int]:
     return getattr(single_type_manager, "get_num_skipped_tokens", lambda _: 0)
 

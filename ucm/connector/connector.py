@@ -156,6 +156,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
             # vLLM calls reset_cache only when asked to, and fails while UCM holds any block.
             before(manager, "reset_prefix_cache", (), self._settle)
             after(manager, "reset_prefix_cache", self._after_reset)
+            if self._startup.sync_budget:
+                singles = manager.coordinator.single_type_managers
+                of_states = [singles[group] for group in scheduler.layout.states]
+                states.count_loaded_states(self._engine, of_states)
             if states.skips_last_block(manager):
                 states.end_steps_at(self._engine, self._state_boundary)
 

@@ -1,13 +1,9 @@
-"""Makes vLLM leave a recurrent state at a prompt's last whole block, where UCM's hits can end.
+"""Patches for models with recurrent state."""
 
-vLLM mostly ends a step there by itself. But some kernels, as those of Mamba-2 and KDA, can keep one
-state from within a step. With `--prefix-match-unit`, vLLM then computes the prompt in one go, and
-keeps that state at the last multiple of the unit, which lies within a block.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ucm.connector import compat
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import expect
 
@@ -18,10 +14,24 @@ PARAMETERS = (
     "num_new_local_computed_tokens",
     "num_external_computed_tokens",
 )
+COUNT = "get_num_blocks_to_allocate"
+COUNT_PARAMETERS = (
+    "request_id",
+    "num_tokens",
+    "new_computed_blocks",
+    "total_computed_tokens",
+    "num_local_computed_tokens",
+    "num_tokens_main_model",
+)
 
 
 def skips_last_block(manager: Any) -> bool:
-    """Whether the engine with this cache manager may compute a prompt in that way."""
+    """Whether vLLM may leave no state at a prompt's last whole block, where UCM's hits can end.
+
+    vLLM mostly ends a step there by itself. But some kernels, as those of Mamba-2 and KDA, can keep
+    one state from within a step. With `--prefix-match-unit`, vLLM then computes the prompt in one
+    go, and keeps that state at the last multiple of the unit, which lies within a block.
+    """
     coordinator = manager.coordinator
     return getattr(coordinator, "enable_partial_hash_hits", False) and any(
         getattr(single, "has_prefill_checkpoint_blocks", False)
@@ -45,3 +55,26 @@ def end_steps_at(engine: Engine, find_boundary: Callable[[Any], int]) -> None:
 
     setattr(scheduler, SPLIT, split_earlier)
     engine.patches.append("last block's state")
+
+
+def count_loaded_states(engine: Engine, managers: Sequence[Any]) -> None:
+    """A request that loads a state and runs in the same step needs two blocks of each state's
+    manager. Before 0.36 vLLM checks that one is free, and dies if the other is not."""
+    undercounting = [manager for manager in managers if not compat.counts_loaded_state(manager)]
+    for manager in undercounting:
+        _count_loaded_state(manager)
+    if undercounting:
+        engine.patches.append("loaded state's block")
+
+
+def _count_loaded_state(manager: Any) -> None:
+    expect(type(manager), COUNT, COUNT_PARAMETERS)
+    count = getattr(manager, COUNT)
+
+    # vLLM calls this for every request in every step, too.
+    def count_both(*arguments: Any, **options: Any) -> Any:
+        _, _, _, computed, on_device, step_end = arguments[: len(COUNT_PARAMETERS)]
+        loads_and_runs = on_device < computed < step_end
+        return count(*arguments, **options) + loads_and_runs
+
+    setattr(manager, COUNT, count_both)
