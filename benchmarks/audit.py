@@ -77,8 +77,9 @@ def measure(llm: Any, batches: int) -> list[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=60)
-    batches = parser.parse_args().batches
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    arguments = parser.parse_args()
     settings = {"cpu_size": "512MiB", "disk_size": 0, "audit_rate": 1}
     options = {"skip_tokenizer_init": False, "max_num_batched_tokens": 200, "dtype": "bfloat16"}
-    with Offline(DEFAULT_MODEL, settings, **options) as engine:
-        print(*engine.call(measure, batches), sep="\n")
+    with Offline(arguments.model, settings, **options) as engine:
+        print(*engine.call(measure, arguments.batches), sep="\n")

@@ -36,8 +36,10 @@ def errors(trace: Trace, blocks: int, disk_blocks: int) -> Iterator[tuple[str, f
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, nargs="*", help="beside the synthetic traffic")
-    traces = {path.name: read(path) for path in parser.parse_args().traces}
-    traces |= {kind: traffic.generate(kind, requests=3000) for kind in traffic.KINDS}
+    parser.add_argument("--requests", type=int, default=3000, help="of each synthetic kind")
+    arguments = parser.parse_args()
+    traces = {path.name: read(path) for path in arguments.traces}
+    traces |= {kind: traffic.generate(kind, requests=arguments.requests) for kind in traffic.KINDS}
     for name, trace in traces.items():
         for blocks in (2000, 10_000):
             rows = sorted(errors(trace, blocks, 4 * blocks))

@@ -5,6 +5,7 @@ run, on the real CPU engine with a GPU's step time and budget, and a tiny model.
 Run from the repository's root: python -m benchmarks.steps
 """
 
+import argparse
 import statistics
 import tempfile
 from dataclasses import replace
@@ -28,7 +29,7 @@ def row(name, cells, width=9):
     print(f"{name:44}" + "".join(f"{cell:>{width}}" for cell in cells), flush=True)
 
 
-def simulate(lengths=(1792, 8192, 20_480, 131_072)):
+def simulate(lengths):
     row(f"Simulator, vLLM 0.{MINOR}; tokens:", lengths)
     for asynchronous in (False, True):
         steps = {"vLLM's own hit": [], "UCM's hit": [], "a miss": []}
@@ -91,7 +92,7 @@ def measure(model, budget, lengths):
         row(f"  sync_load_budget {budget}, {name}", counts)
 
 
-def run_engine(lengths=(2048, 20_480, 40_960)):
+def run_engine(lengths):
     row("Real engine, 1 KiB a token; tokens:", lengths)
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +104,10 @@ def run_engine(lengths=(2048, 20_480, 40_960)):
 
 
 if __name__ == "__main__":
-    simulate()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", help="of the hits, in multiples of 256")
+    lengths = parser.parse_args().tokens
+    simulate(lengths or (1792, 8192, 20_480, 131_072))
     simulate_kinds()
     if MINOR == 32:  # Later versions have no build for the CPU.
-        run_engine()
+        run_engine(lengths or (2048, 20_480, 40_960))

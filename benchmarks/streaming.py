@@ -34,11 +34,17 @@ def measure(arguments):
     shape |= {"vocab_size": 30000, "max_position_embeddings": 8192}
     with tempfile.TemporaryDirectory() as model:
         save_tokenizer(save_model(Path(model), dtype=torch.float32, **shape))
-        work = ttft.Work(model, 4097, 2, arguments.rounds, False, ["--dtype", "float32"])
+        work = ttft.Work(
+            model, arguments.tokens, 2, arguments.rounds, False, ["--dtype", "float32"]
+        )
         results = ttft.run(work, [SmallPool("2GiB")], ".")
-    results.title = "512 MiB of KV; after the restart, through a pool of 128 MiB"
+    results.title = (
+        f"{arguments.tokens // 8} MiB of KV; after the restart, through a pool of 128 MiB"
+    )
     return results
 
 
 if __name__ == "__main__":
-    run_alone(add_benchmark(argparse.ArgumentParser(description=__doc__), measure, rounds=7))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=4097)
+    run_alone(add_benchmark(parser, measure, rounds=7))

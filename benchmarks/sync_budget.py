@@ -19,7 +19,6 @@ from ucm.bench.results import BenchmarkError, Results
 from ucm.bench.ttft import QUIET_SECONDS
 from ucm.cli.bench import add_benchmark, run_alone
 
-LENGTHS = (1024, 4096, 8192)
 BUDGETS = {"sync": "1s", "async": 0}
 
 
@@ -43,12 +42,12 @@ def measure(arguments):
     results = Results("A hit from memory beside a decoding request, with 32 KiB of KV a token")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model, engines = save_stand_in(folder / "model", max(LENGTHS) + 128), {}
+        model, engines = save_stand_in(folder / "model", max(arguments.tokens) + 128), {}
         for mode, budget in BUDGETS.items():
             settings = {"cpu_size": "1GiB", "disk_size": 0, "sync_load_budget": budget}
             flags = ["--dtype", "float32", "--gpu-memory-utilization", "0.25"]
             engines[mode] = stack.enter_context(Engine(model, settings, folder / mode, flags))
-        for length in LENGTHS:
+        for length in arguments.tokens:
             first = results.group(f"{length} tokens, its first token", "ms")
             gap = results.group(f"{length} tokens, the neighbour's longest wait", "ms")
             prompt = tokens(length + 1, length)
@@ -65,4 +64,6 @@ def measure(arguments):
 
 
 if __name__ == "__main__":
-    run_alone(add_benchmark(argparse.ArgumentParser(description=__doc__), measure, rounds=7))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=(1024, 4096, 8192))
+    run_alone(add_benchmark(parser, measure, rounds=7))

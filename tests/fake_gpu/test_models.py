@@ -52,7 +52,7 @@ def test_a_hit_after_sleep_and_wake_equals_vllms_own(tmp_path):
 def test_aborts_under_load_change_no_block_and_leak_none(tmp_path):
     prompts = [tokens(LENGTH, seed) for seed in range(6)]
     # No hit is recomputed for being slow. It loads asynchronously while all four seats are taken.
-    with FakeCardEngine(tiny_model(tmp_path / "model"), {"sync_load_budget": "1m"}) as engine:
+    with FakeCardEngine(tiny_model(tmp_path / "model"), ONE_STEP) as engine:
         owns = [engine.prefill(prompt) for prompt in prompts]
 
         def leave_early(number):
