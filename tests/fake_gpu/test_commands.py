@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from tests.fake_gpu import card
+from tests.fake_gpu.serving import tiny_model
+from ucm.bench import ttft
 
 pytestmark = pytest.mark.engine
 
@@ -39,6 +42,18 @@ def test_the_native_engine_passes_the_check_of_transfers(tmp_path):
 
 
 def test_the_doctor_finds_the_native_engine():
-    command = [sys.executable, "-m", "ucm.cli", "doctor"]
+    command = [Path(sys.executable).with_name("ucm"), "doctor"]
     environment = os.environ | card.environment()
     assert "native CUDA on cuda" in subprocess.check_output(command, env=environment, text=True)
+
+
+def test_the_first_token_is_timed_with_vllms_defaults(tmp_path):
+    """Only the flags that the fake card needs are added, so this calls the command's function."""
+    model = tiny_model(tmp_path / "model", vocab_size=30_000)
+    flags = [*card.VLLM_FLAGS, "-cc", json.dumps(card.NO_COMPILATION), "--max-num-seqs", "2"]
+    work = ttft.Work(str(model), 257, 2, 1, False, [*flags, "--max-num-batched-tokens", "512"])
+    with patch.dict(os.environ, card.environment()):
+        results = ttft.run(work, [ttft.Ucm("64MiB")], str(tmp_path))
+    for tier in ("memory", "disk"):
+        hit = f"UCM from {tier}: 256 cached tokens, for vLLM's 256 and its answer bit for bit"
+        assert hit in results.notes

@@ -28,6 +28,7 @@ CONTESTANTS = {
     "ucm-disk": FROM_DISK,
 }
 READY_SECONDS = 120.0
+REGISTERED = "UCM has host-registered its whole pool"
 FLAGS = ["--load-format", "dummy", "--worker-cls", "benchmarks.gpu_check.engines.worker.Worker"]
 
 
@@ -78,7 +79,7 @@ def _peer_flags(name: str, plan: Plan) -> list[str]:
 def _await_ready(engine: Engine) -> None:
     """The peers pin their memory before they serve, and UCM does so while it serves."""
     deadline = time.monotonic() + READY_SECONDS
-    while not engine.metric("ucm_ready"):
+    while not (engine.metric("ucm_ready") and REGISTERED in engine.log.read_text(errors="replace")):
         if time.monotonic() > deadline:
             raise BenchmarkError(f"UCM did not get ready; see {engine.log}")
         time.sleep(0.5)

@@ -1,6 +1,7 @@
 """Starts one rank's jobs, and collects their results. All of it runs on the model's thread, but for
 what goes to the one thread that joins a pool and compares chunks."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
@@ -42,6 +43,8 @@ from ucm.kernels.transfer import Job
 from ucm.monitor import Monitor
 from ucm.store import handshake
 from ucm.store.protocol import StoreError
+
+log = logging.getLogger("vllm.ucm")
 
 SHUTDOWN_SECONDS = 3.0  # For transfers under way. vLLM gives a worker five in all.
 DRAIN_SECONDS = 60.0  # For transfers under way, before a sleep or a reset.
@@ -292,4 +295,6 @@ def _failed(error: Exception) -> Job:
 def _register(registration: Registration | None, registered_first: bool) -> float | None:
     if not (registration and registration.rest() and registered_first):
         raise RuntimeError("the driver refused")
+    if registration.registered == len(registration.pool):
+        log.info("UCM has host-registered its whole pool")
     return 0.0
