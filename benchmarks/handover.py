@@ -12,7 +12,7 @@ from typing import Any
 from ucm.bench.engine import Engine, Router
 from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.results import BenchmarkError, Results, say
-from ucm.bench.ttft import random_tokens
+from ucm.bench.ttft import end_with_store, random_tokens
 
 PREFILL = "vllm:time_to_first_token_seconds_sum"
 
@@ -43,6 +43,8 @@ def main() -> None:
             )
 
         alone, prefiller, decoder = map(start, ("alone", "kv_producer", "kv_consumer"))
+        end_with_store(stack, prefiller)
+        end_with_store(stack, decoder)
         router = stack.enter_context(Router([prefiller], [decoder], folder / "router"))
         for number in range(arguments.rounds + 1):
             prompt, before = random_tokens(arguments.tokens, number), sum(decoder.hits().values())

@@ -10,7 +10,8 @@ from ucm.bench.engine import Engine
 from ucm.bench.ttft import store_of
 from ucm.store import catalog, messages
 
-SMALL = ["--max-model-len", "1024", "--max-num-batched-tokens", "512", "--max-num-seqs", "4"]
+SEATS = 4
+SMALL = ["--max-model-len", "1024", "--max-num-batched-tokens", "512", "--max-num-seqs", str(SEATS)]
 LENGTH = 385  # A chunk and a half, which are whole blocks, and one token more.
 CONTROL_SEEDS = count(1000)
 

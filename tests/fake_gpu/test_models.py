@@ -1,12 +1,13 @@
 """More kinds of model and of cache on the fake card, and what else an engine goes through."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from tests.engine.models import tokens
-from tests.fake_gpu.serving import LENGTH, FakeCardEngine, tiny_model
+from tests.fake_gpu.serving import LENGTH, SEATS, FakeCardEngine, tiny_model
 from tests.waiting import until
 
 pytestmark = pytest.mark.engine
@@ -34,7 +35,7 @@ def test_hits_from_memory_and_disk_equal_vllms_own(tmp_path, architecture, chang
         own = engine.prefill(prompt := tokens(LENGTH))
         assert engine.ask_afresh(prompt, own) == {"memory": own.cached_tokens, "sync": 1}
         engine.empty_memory_tier()
-        assert engine.ask_afresh(prompt, own) == {"disk": own.cached_tokens, "async": 1}
+        assert engine.ask_afresh(prompt, own) == {"disk": own.cached_tokens, "sync": 1}
         engine.assert_healthy()
 
 
@@ -50,32 +51,41 @@ def test_a_hit_after_sleep_and_wake_equals_vllms_own(tmp_path):
 
 
 def test_aborts_under_load_change_no_block_and_leak_none(tmp_path):
-    prompts = [tokens(LENGTH, seed) for seed in range(6)]
-    # No hit is recomputed for being slow. It loads asynchronously while all four seats are taken.
-    with FakeCardEngine(tiny_model(tmp_path / "model"), ONE_STEP) as engine:
+    """No hit is recomputed for being slow. It loads asynchronously while all seats are taken."""
+    model, prompts = tiny_model(tmp_path / "model"), [tokens(LENGTH, seed) for seed in range(6)]
+    with FakeCardEngine(model, ONE_STEP, "--max-num-inflight-kv-loads", "4") as engine:
         owns = [engine.prefill(prompt) for prompt in prompts]
+
+        def stream(prompt):
+            body = {"prompt": prompt, "max_tokens": 400, "ignore_eos": True, "stream": True}
+            return engine.open("/v1/completions", body)
 
         def leave_early(number):
             """Half of the clients leave at once, and the others after their first token."""
-            prompt = prompts[number % 6][: 200 + 8 * number] + tokens(130, number)
-            body = {"prompt": prompt, "max_tokens": 200, "ignore_eos": True, "stream": True}
-            with engine.open("/v1/completions", body) as response:
+            with stream(prompts[number % 6][: 200 + 8 * number] + tokens(130, number)) as response:
                 if number % 2:
                     response.readline()
 
-        with ThreadPoolExecutor(12) as clients:
-            aborted = clients.map(leave_early, range(24))
-            answers = list(clients.map(engine.complete, prompts))
-            list(aborted)
-        for mode in ("sync", "async"):
-            assert engine.metric("ucm_loads_total", f'mode="{mode}"')
-        assert all(answer.cached_tokens == LENGTH - 1 for answer in answers)
+        def loads(mode):
+            return engine.metric("ucm_loads_total", f'mode="{mode}"')
 
-        # Another batch rounds differently, so the blocks that were loaded are read again, alone.
-        until(lambda: not engine.metric("vllm:num_requests_running"))
-        for prompt, own in zip(prompts, owns, strict=True):
-            again, loaded = engine.ask(prompt)
-            assert again.same_as(own) and not loaded
-        # vLLM can empty its cache only if no block is held.
+        for mode, seats_taken in (("sync", 0), ("async", SEATS)):
+            before = loads(mode)
+            with ThreadPoolExecutor(12) as clients:
+                with ExitStack() as neighbours:
+                    for _ in range(seats_taken):
+                        neighbours.enter_context(stream([5, 6, 7])).readline()
+                    aborted = clients.map(leave_early, range(24))
+                    answers = clients.map(engine.complete, prompts)
+                    until(lambda mode=mode, before=before: loads(mode) > before)
+                assert all(answer.cached_tokens == LENGTH - 1 for answer in answers)
+                list(aborted)
+
+            # Another batch rounds differently, so the loaded blocks are read again, alone.
+            until(lambda: not engine.metric("vllm:num_requests_running"))
+            for prompt, own in zip(prompts, owns, strict=True):
+                again, loaded = engine.ask(prompt)
+                assert again.same_as(own) and not loaded
+            engine.forget()  # vLLM can empty its cache only if no block is held.
         assert engine.ask_afresh(prompts[0], owns[0]) == {"memory": LENGTH - 1, "sync": 1}
         engine.assert_healthy()

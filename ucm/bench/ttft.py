@@ -271,6 +271,13 @@ def find_store(engine: Engine) -> psutil.Process:
     raise BenchmarkError("the engine has no private store")
 
 
+def end_with_store(stack: ExitStack, engine: Engine) -> None:
+    """When `stack` closes, it kills the engine and waits for its private store. That outlives the
+    engine, and writes to its folder until it ends."""
+    stack.callback(await_exit, find_store(engine))
+    stack.callback(engine.kill)
+
+
 def await_exit(process: psutil.Process, timeout: float = 30) -> None:
     deadline = time.monotonic() + timeout
     try:

@@ -15,7 +15,7 @@ from benchmarks.gpu_check.report import Report
 from ucm.bench.engine import Engine
 from ucm.bench.results import BenchmarkError
 from ucm.bench.store import drop_from_page_cache
-from ucm.bench.ttft import store_of
+from ucm.bench.ttft import end_with_store, store_of
 from ucm.store import catalog, messages
 
 UCM, FROM_DISK = "UCM", "UCM from disk"
@@ -43,6 +43,7 @@ def race(
         stack.callback(engine.kill)
         engine.complete(plan.tokens(plan.lengths[0], "warm-up"))
         if name in (UCM, FROM_DISK):
+            end_with_store(stack, engine)
             _await_ready(engine)
         report.results.notes.append(f"{name}: ready after {time.monotonic() - began:.0f} s.")
 

@@ -66,10 +66,15 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* sources, size_t* 
   return CUDA_SUCCESS;
 }
 
+// NVIDIA's Python bindings look every function up with this, and that includes this one.
 int fake_find_function(const char* name, void** function) __asm__("cuGetProcAddress_v2");
 int fake_find_function(const char* name, void** function) {
-  const bool is_known = std::strcmp(name, "cuMemcpyBatchAsync") == 0;
-  *function = is_known ? reinterpret_cast<void*>(cuMemcpyBatchAsync) : nullptr;
+  *function = nullptr;
+  if (std::strcmp(name, "cuGetProcAddress") == 0) {
+    *function = reinterpret_cast<void*>(fake_find_function);
+  } else if (std::strcmp(name, "cuMemcpyBatchAsync") == 0) {
+    *function = reinterpret_cast<void*>(cuMemcpyBatchAsync);
+  }
   return CUDA_SUCCESS;
 }
 
