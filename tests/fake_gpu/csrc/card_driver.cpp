@@ -67,13 +67,16 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* sources, size_t* 
 }
 
 // NVIDIA's Python bindings look every function up with this, and that includes this one.
-int fake_find_function(const char* name, void** function) __asm__("cuGetProcAddress_v2");
-int fake_find_function(const char* name, void** function) {
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+                          CUdriverProcAddressQueryResult* status) {
   *function = nullptr;
   if (std::strcmp(name, "cuGetProcAddress") == 0) {
-    *function = reinterpret_cast<void*>(fake_find_function);
+    *function = reinterpret_cast<void*>(cuGetProcAddress);
   } else if (std::strcmp(name, "cuMemcpyBatchAsync") == 0) {
     *function = reinterpret_cast<void*>(cuMemcpyBatchAsync);
+  }
+  if (status) {
+    *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   }
   return CUDA_SUCCESS;
 }
