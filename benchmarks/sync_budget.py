@@ -20,11 +20,12 @@ from ucm.bench.ttft import QUIET_SECONDS
 from ucm.cli.bench import add_benchmark, run_alone
 
 BUDGETS = {"sync": "1s", "async": 0}
+NEIGHBOUR_TOKENS = 1000
 
 
 def beside_decoding(engine, prompt):
     """Seconds to the first token, and the longest that the neighbour waited for one of its own."""
-    body = {"prompt": [5, 6, 7], "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    body = {"prompt": [5, 6, 7], "max_tokens": NEIGHBOUR_TOKENS, "ignore_eos": True, "stream": True}
     times, asking = [], None
     with ThreadPoolExecutor(1) as client, engine.open("/v1/completions", body) as neighbour:
         for _ in filter(bytes.strip, neighbour):
@@ -42,7 +43,8 @@ def measure(arguments):
     results = Results("A hit from memory beside a decoding request, with 32 KiB of KV a token")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model, engines = save_stand_in(folder / "model", max(arguments.tokens) + 128), {}
+        longest = max(NEIGHBOUR_TOKENS, *arguments.tokens)
+        model, engines = save_stand_in(folder / "model", longest + 128), {}
         for mode, budget in BUDGETS.items():
             settings = {"cpu_size": "1GiB", "disk_size": 0, "sync_load_budget": budget}
             flags = ["--dtype", "float32", "--gpu-memory-utilization", "0.25"]

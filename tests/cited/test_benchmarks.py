@@ -27,9 +27,9 @@ BENCHMARKS = {
     "tails": ("--chats 2", "with tails"),
 }
 WITH_ENGINES = {
-    "audit": ("--model MODEL --batches 1", "one other token"),
+    "audit": ("--model MODEL --batches 2", "one other token"),
     "handover": (f"{TINY_MODEL} --tokens 513 {ONE_ROUND}", "and all after it"),
-    "load": ("--requests 10 --rates 20 --documents 4 --chats 4 --tokens 512", "LMCache"),
+    "load": ("--requests 10 --rates 20 --documents 6 --chats 6 --tokens 512", "LMCache"),
     "peers ttft": (f"{TINY_MODEL} --tokens 513 --documents 2 {ONE_ROUND}", "LMCache from disk"),
     "routing": (f"{TINY_MODEL} --chats 2 --rounds 2", "Dynamo"),
     "steps": ("--tokens 1792", "sync_load_budget 0, UCM's hit"),
