@@ -8,6 +8,7 @@ import argparse
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,7 +35,8 @@ def round_otherwise(_: object, inputs: object, output: tuple[torch.Tensor, Any])
 def run_cases(llm: Any, batches: int) -> Iterator[str]:
     """Yields the name of each case, once it has run."""
     ids, choose = llm.get_tokenizer().encode(Path("LICENSE").read_text()), random.Random(0)
-    prompts = [ids[start : start + TOKENS] for start in range(0, 6 * TOKENS, TOKENS)]
+    text = cycle(ids)  # It is too short for six prompts if each word is one token.
+    prompts = [list(islice(text, TOKENS)) for _ in range(6)]
     for _ in range(batches):
         run_batch(llm, choose.sample(prompts, choose.randint(1, 4)))
     yield "other batches"

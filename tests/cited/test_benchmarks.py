@@ -70,5 +70,6 @@ def test_it_runs_and_reports(name, model, environment):
     words = [
         model if word == "MODEL" else word for word in f"benchmarks.{name} {arguments}".split()
     ]
-    command = [sys.executable, "-m", *words]
+    launcher = ["tests.cited.launch"] if name in WITH_ENGINES else []
+    command = [sys.executable, "-m", *launcher, *words]
     assert row in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)

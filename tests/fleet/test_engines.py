@@ -85,6 +85,13 @@ class Fleet:
         """The answer of a single engine, with nothing cached."""
         return self.decoders[0].complete(prompt, 6, cache_salt=f"alone {next(_seeds)}")
 
+    def decode(self, prompt, params):
+        """A decoder's answer, and the tokens that it loaded. Its reply has the prefiller's."""
+        decoder = self.decoders[0]
+        before = sum(decoder.hits().values())
+        answer = decoder.complete(prompt, 6, kv_transfer_params=params)
+        return answer, sum(decoder.hits().values()) - before
+
     @contextmanager
     def decoder_loads(self, tier, tokens):
         """By their metrics, because the router reports the prefiller's cached tokens."""
@@ -206,8 +213,8 @@ def test_with_the_storage_lost_the_decoder_still_answers_rightly(fleet, storage)
     params = prefill(fleet.prefillers[0], prompt)
     fleet.flush(fleet.prefillers[0])
     storage[1]()
-    answer = fleet.decoders[0].complete(prompt, 6, kv_transfer_params=params)
-    assert params and not answer.cached_tokens and close(answer, fleet.alone(prompt))
+    answer, loaded = fleet.decode(prompt, params)
+    assert params and not loaded and close(answer, fleet.alone(prompt))
     prompt = tokens(600, next(_seeds))
     assert close(routed(fleet, prompt), fleet.alone(prompt))
 
@@ -227,6 +234,6 @@ def test_with_the_prefiller_killed_the_decoder_still_answers_rightly(fleet, tmp_
         doomed.kill()
         with suppress(urllib.error.URLError, ConnectionError):
             request.result()
-    answer = fleet.decoders[0].complete(prompt, 6, kv_transfer_params=params)
-    assert 0 < answer.cached_tokens < 1920 and close(answer, fleet.alone(prompt))
+    answer, loaded = fleet.decode(prompt, params)
+    assert 0 < loaded < 1920 and close(answer, fleet.alone(prompt))
     assert "late_handovers" in fleet.decoders[0].log.read_text()

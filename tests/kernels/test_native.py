@@ -258,7 +258,9 @@ def keeping_the_interpreter_lock():
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
+    gc.collect()  # A tensor that is freed lets go of the lock.
     (thread := threading.Thread(target=witness)).start()
+    turns.clear()  # It had the lock while this thread waited for it to start.
     try:
         yield turns
     finally:

@@ -290,10 +290,8 @@ class Simulation:
 
     def reset(self):
         """Whether vLLM's prefix cache is now empty. It refuses while a load holds blocks."""
-        shape = self.engine.shape
-        running = not (OLDER and shape.drafts and shape.asynchronous)  # vLLM would lose tokens.
         with suppress(RuntimeError):
-            return self.engine.reset(running, self.random.random() < 0.15)
+            return self.engine.reset(self._can_preempt_all, self.random.random() < 0.15)
         return False
 
     def update_weights(self):
@@ -330,6 +328,8 @@ class Simulation:
             core.sleep(level)
             assert self.reset()
         else:
+            if not self._can_preempt_all:
+                self.drain()
             try:
                 core.sleep(level, mode="keep")
             except RuntimeError:  # As in reset.
@@ -384,6 +384,12 @@ class Simulation:
                     fault(self)
                 deadline = self.world.time + 300
             self.step()
+
+    @property
+    def _can_preempt_all(self):
+        """An older vLLM would lose tokens under async speculation, also without a connector."""
+        shape = self.engine.shape
+        return not (OLDER and shape.drafts and shape.asynchronous)
 
     def _tiers_of_host(self):
         if self.world.host == FIRST_HOST or not self.tiers.disk_path:

@@ -11,7 +11,7 @@ from vllm.v1 import outputs
 
 from tests.sim import versions
 from tests.sim.engine import Shape, attention_layer
-from tests.sim.versions import OLDER
+from tests.sim.versions import MINOR, OLDER
 from ucm.connector import compat
 from ucm.kernels import device
 from ucm.kernels.kernel import TorchKernel
@@ -135,8 +135,9 @@ def ends_beside_decoding(sim, prompt):
     return name not in sim.replies
 
 
-@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
-def test_gaudi_saves_and_loads_while_every_step_computes(sim, hpu, asynchronous):
+@pytest.mark.parametrize("scheduling", ["sync", "async"] if MINOR > 9 else ["sync"])
+def test_gaudi_saves_and_loads_while_every_step_computes(sim, hpu, scheduling):
+    asynchronous = scheduling == "async"
     sim.start(Shape(tp=2, plugin=Gaudi(), prefix_caching=False, asynchronous=asynchronous))
     assert ends_beside_decoding(sim, prompt := sim.text(97))
     assert ends_beside_decoding(sim, prompt)

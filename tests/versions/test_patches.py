@@ -67,6 +67,12 @@ def an_idle_engine_saves(sim):
     assert len(list(sim.disk.glob("*/*/*.ucm"))) == 3
 
 
+def a_load_ends(sim):
+    sim.start(Shape(prefix_caching=False))
+    sim.ask(prompt := sim.text(97))
+    assert sim.ask(prompt)[0] == {"host": 96}
+
+
 def loaded_requests_do_not_starve_each_other(sim):
     sim.world.jitter = False  # So that all loads start in one step.
     sim.start(Shape(blocks=38))
@@ -101,9 +107,8 @@ PATCHES = {
 if MINOR < 35:
     PATCHES |= dict.fromkeys(["sleep", "wake_up"], a_sleep_waits_for_saves)
 if OLDER:
-    PATCHES |= dict.fromkeys(
-        ["has_requests", "schedule", "update_from_output"], an_idle_engine_saves
-    )
+    PATCHES |= dict.fromkeys(["has_requests", "update_from_output"], an_idle_engine_saves)
+    PATCHES["schedule"] = a_load_ends
     PATCHES["allocate_slots"] = loaded_requests_do_not_starve_each_other
 else:
     PATCHES["update_from_output"] = a_failed_load_of_a_window_is_undone
