@@ -37,7 +37,7 @@ _WHY_NOT = {
     "its KV comes from an encoder": ("CrossAttentionManager", "CrossAttentionSpec"),
     "it keeps no KV": ("EncoderOnlyAttentionSpec",),
     "its KV depends on where the prompt ended": ("RSWAManager", "RSWASpec"),
-    "UCM does not know how vLLM 0.22 packs TurboQuant's pages": ("TQFullAttentionSpec",),
+    "the size of its packed pages does not follow from its heads": ("TQFullAttentionSpec",),
     "it holds hidden states for another connector": ("HiddenStateCacheSpec",),
     # Every request reads the sinks from the first blocks, and nothing keeps those out of the pool.
     "vLLM lets requests overwrite its sinks": ("SinkFullAttentionManager", "SinkFullAttentionSpec"),
