@@ -8,7 +8,7 @@ from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.fake_gpu import card
 from ucm.bench.engine import Engine
 from ucm.bench.ttft import store_of
-from ucm.store import catalog, messages
+from ucm.store import messages
 
 SEATS = 4
 SMALL = ["--max-model-len", "1024", "--max-num-batched-tokens", "512", "--max-num-seqs", str(SEATS)]
@@ -58,9 +58,6 @@ class FakeCardEngine(Engine):
         hit, loaded = self.ask(prompt)
         assert hit.cached_tokens == own.cached_tokens and hit.same_as(own)
         return loaded
-
-    def empty_memory_tier(self):
-        store_of(self).ask(messages.Erase(catalog.Choice(), pretend=False))
 
     def assert_healthy(self):
         log = self.log.read_text()

@@ -9,6 +9,7 @@ import torch
 from tests.engine.models import tokens
 from tests.fake_gpu.serving import LENGTH, SEATS, FakeCardEngine, tiny_model
 from tests.waiting import until
+from ucm.bench.ttft import empty_memory_tier
 
 pytestmark = pytest.mark.engine
 
@@ -34,7 +35,7 @@ def test_hits_from_memory_and_disk_equal_vllms_own(tmp_path, architecture, chang
     with FakeCardEngine(model, settings, *arguments, compiles=arguments == FP8) as engine:
         own = engine.prefill(prompt := tokens(LENGTH))
         assert engine.ask_afresh(prompt, own) == {"memory": own.cached_tokens, "sync": 1}
-        engine.empty_memory_tier()
+        empty_memory_tier(engine)
         assert engine.ask_afresh(prompt, own) == {"disk": own.cached_tokens, "sync": 1}
         engine.assert_healthy()
 

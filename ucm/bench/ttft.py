@@ -245,7 +245,11 @@ class Ucm:
 
     def empty_memory(self) -> None:
         assert self._engine
-        store_of(self._engine).ask(messages.Erase(catalog.Choice(), pretend=False))
+        empty_memory_tier(self._engine)
+
+
+def empty_memory_tier(engine: Engine) -> None:
+    store_of(engine).ask(messages.Erase(catalog.Choice(), pretend=False))
 
 
 def store_of(engine: Engine) -> Store:

@@ -15,8 +15,8 @@ from benchmarks.gpu_check.report import Report
 from ucm.bench.engine import Engine
 from ucm.bench.results import BenchmarkError
 from ucm.bench.store import drop_from_page_cache
-from ucm.bench.ttft import end_with_store, store_of
-from ucm.store import catalog, messages
+from ucm.bench.ttft import empty_memory_tier, end_with_store, store_of
+from ucm.store import messages
 
 UCM, FROM_DISK = "UCM", "UCM from disk"
 # By their names on the command line. The first is the yardstick.
@@ -87,9 +87,8 @@ def _await_ready(engine: Engine) -> None:
 
 
 def _empty_memory(engine: Engine, disk: Path) -> None:
-    store = store_of(engine)
-    store.ask(messages.Flush())
-    store.ask(messages.Erase(catalog.Choice(), pretend=False))
+    store_of(engine).ask(messages.Flush())
+    empty_memory_tier(engine)
     drop_from_page_cache(disk)
 
 
