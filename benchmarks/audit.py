@@ -18,9 +18,9 @@ import torch
 from tests.engine.offline import Offline
 from tests.engine.test_trust import run_batch
 from ucm.bench.models import DEFAULT_MODEL
+from ucm.connector.features.audit.audit import Auditor
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.metadata import Difference
-from ucm.connector.scheduler.trust.audit import Auditor
 
 TOKENS = 300  # Of each prompt, which so has one whole chunk.
 

@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 from ucm.simulation import traffic
 from ucm.simulation.replay import replay
 from ucm.simulation.trace import Trace, read
-from ucm.store.eviction.curve import TIMES, Curve
+from ucm.store.features.estimates import TIMES, Curve
 
 
 def errors(trace: Trace, blocks: int, disk_blocks: int) -> Iterator[tuple[str, float, float]]:

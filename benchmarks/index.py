@@ -19,8 +19,8 @@ from ucm.bench.results import BenchmarkError, Results, say
 from ucm.cli.bench import add_benchmark, run_alone
 from ucm.cli.common import whole_numbers
 from ucm.store import Client
+from ucm.store.core.disk.index import MAX_CHUNKS, Index
 from ucm.store.messages import Status
-from ucm.store.tiers.disk.index import MAX_CHUNKS, Index
 
 KEYS = [str(number) for number in range(512)]
 FILE_BYTES = 8192

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from ucm.cli import main
-from ucm.store.tiers.disk.files import ChunkFiles
+from ucm.store.core.disk.files import ChunkFiles
 
 SLOW_SECONDS = 0.4  # For each read and write. That is slow, but far from a hang.
 

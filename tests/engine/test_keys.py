@@ -15,7 +15,7 @@ from tests.engine.offline import Offline, connector
 from ucm.bench.engine import transfer_config
 from ucm.connector.keys.hashing import root_of
 from ucm.connector.keys.identity import describe_engine
-from ucm.connector.keys.survey import survey_weights
+from ucm.connector.keys.weight_checksum import survey_weights
 
 pytestmark = pytest.mark.engine
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.waiting import until
 from ucm.bench.engine import LOOPBACK
-from ucm.store.tiers.remote import backends
+from ucm.store.core.remote import backends
 
 PASSWORD = "made-up-p4ssword"
 ENVIRONMENT = {

@@ -11,7 +11,7 @@ import pytest
 from tests import systems
 from tests.fleet.chart import DEPLOYMENT, as_process, helm, render
 from tests.fleet.servers import Valkey, free_port
-from tests.fleet.test_succession import probe
+from tests.fleet.test_handoff import probe
 from tests.store.test_encryption import OLD, write_keys
 from tests.store.test_server import value
 from tests.waiting import until

@@ -14,9 +14,9 @@ from tests.store.test_server import MIB, chunk_files, server_of, size_on_disk, v
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client
+from ucm.store.core.disk import notes, peers
+from ucm.store.core.disk.files import ChunkFiles
 from ucm.store.messages import Find
-from ucm.store.tiers.disk import notes, peers
-from ucm.store.tiers.disk.files import ChunkFiles
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from tests.waiting import until
 from ucm import cli
 from ucm.bench import store as bench
 from ucm.store import Client
-from ucm.store.tiers.remote import backends
-from ucm.store.tiers.remote.tier import name_of
+from ucm.store.core.remote import backends
+from ucm.store.core.remote.tier import name_of
 
 KINDS = [
     servers.Valkey,

@@ -12,8 +12,8 @@ from tests.store.test_server import MIB, server_of, value
 from tests.waiting import until
 from ucm.store import Client
 from ucm.store.catalog import Choice
+from ucm.store.core.remote.tier import name_of
 from ucm.store.messages import Erase
-from ucm.store.tiers.remote.tier import name_of
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,8 @@ from tests.fleet import proxies, servers
 from tests.fleet.test_remote_faults import host, through
 from tests.store.test_server import value
 from tests.waiting import until
-from ucm.store.tiers.remote.backends import s3, s3_credentials
-from ucm.store.tiers.remote.tier import MAX_STRIKES
+from ucm.store.core.remote.backends import s3, s3_credentials
+from ucm.store.core.remote.tier import MAX_STRIKES
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.test_lifecycle import faults
 from tests.sim.versions import KINDS
-from ucm.connector.scheduler.trust.audit import WARY_AUDITS
+from ucm.connector.features.audit.audit import WARY_AUDITS
 from ucm.monitor import labelled
 from ucm.store import chunk
 

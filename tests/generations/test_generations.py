@@ -12,9 +12,9 @@ from tests.sim.engine import Shape
 from tests.sim.test_lifecycle import faults
 from tests.sim.versions import KINDS
 from tests.test_commands import ucm
+from ucm.connector.features.audit import audit, registration
 from ucm.connector.keys import manager
 from ucm.connector.keys.identity import canonical, describe_engine
-from ucm.connector.scheduler.trust import audit, introduction
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def upgraded_vllm():
 @pytest.fixture
 def warnings(monkeypatch):
     lines = []
-    monkeypatch.setattr(introduction.log, "warning", lambda text, *a, **_: lines.append(text % a))
+    monkeypatch.setattr(registration.log, "warning", lambda text, *a, **_: lines.append(text % a))
     return lines
 
 

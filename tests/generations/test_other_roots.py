@@ -35,7 +35,7 @@ def searches():
     sizes, ask = [], Connection.ask
 
     def counted(connection, request):
-        if isinstance(request, messages.Claim | messages.Probe | messages.Lease):
+        if isinstance(request, messages.Find | messages.Lease):
             sizes.append(len(request.keys))
         return ask(connection, request)
 

@@ -22,9 +22,9 @@ from vllm.v1.request import RequestStatus
 from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
-from tests.sim.store.condemned import condemn_chunks
 from tests.sim.store.freezes import freeze_engine
-from tests.sim.store.succession import replace_server
+from tests.sim.store.handoff import replace_server
+from tests.sim.store.invalidation import invalidate_chunks
 from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import FIRST_HOST, World
 from ucm.connector.patches import rollback
@@ -67,7 +67,7 @@ class Simulation:
         pool, quota = self._slots
         folders, max_age = (str(self.disk),) if quota else (), self.settings.get("max_age", 0)
         self.tiers = Tiers(pool, folders, quota, self._remote_url, max_age)
-        self.tiers = replace(self.tiers, verdict_folders=(str(self.folder / "condemned"),))
+        self.tiers = replace(self.tiers, invalidation_folders=(str(self.folder / "condemned"),))
         self._stack.enter_context(self.world.patches())
         self._stack.enter_context(Engine.patches(lambda: self.engine))
         for patcher in (
@@ -192,7 +192,7 @@ class Simulation:
             ]
             assert totals["asked_tokens"] == sum(answered), "the metrics do not add up"
         for side in self._schedulers():
-            assert not +side.census - Counter({Status.DONE: side.census[Status.DONE]})
+            assert not +side.status_counts - Counter({Status.DONE: side.status_counts[Status.DONE]})
         self.world.settle()
 
     def random_request(self):
@@ -361,7 +361,7 @@ class Simulation:
         resize_store,
         rotate_keys,
         replace_server,
-        condemn_chunks,
+        invalidate_chunks,
         pass_time,
         update_weights,
         sleep,

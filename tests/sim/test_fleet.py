@@ -62,11 +62,11 @@ def test_the_decoder_computes_no_whole_block(kind, through):
     with Simulation(disk_slots=4000 * (through == "folder"), remote=through == "remote") as sim:
         sim.world.remote.latency = 0.1
         pair = Pair(sim, Shape(kind, asynchronous=True, tp=2, blocks=300))
-        grain = {"full": 1, "mla": 1, "two block sizes": 32}.get(kind, 16)
+        alignment = {"full": 1, "mla": 1, "two block sizes": 32}.get(kind, 16)
         for length in (41, 20, 333):
             prompt = sim.text(length)
             for _ in range(2):  # The second time, only vLLM's own cache in the prefiller has it.
-                assert pair.run(prompt) == (length - 1) // grain * grain
+                assert pair.run(prompt) == (length - 1) // alignment * alignment
                 assert pair.decoder.reset()
         assert not faults(sim)["late_handovers"]
 

@@ -7,7 +7,7 @@ from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.test_control import after_a_flood, misses, pinning
 from tests.sim.test_lifecycle import faults
-from ucm.store.cache import pins
+from ucm.store.features import pins
 
 KEPT = {"host": 99}
 

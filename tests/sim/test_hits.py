@@ -47,14 +47,14 @@ def test_a_prompt_and_its_reply_hit_from_memory_and_after_a_restart(
 ):
     shape = Shape(kind, runner=runner, asynchronous=asynchronous, blocks=200)
     # Only full attention in token rows goes past the last whole block.
-    grain = {"full": 1, "mla": 1, "two block sizes": 32}.get(kind, 16)
+    alignment = {"full": 1, "mla": 1, "two block sizes": 32}.get(kind, 16)
     sim.start(shape)
     prompt = sim.text(205)
     loaded, whole = sim.ask(prompt, 60)
     assert loaded == {}
-    assert sim.ask(prompt)[0] == {"host": 204 // grain * grain}
+    assert sim.ask(prompt)[0] == {"host": 204 // alignment * alignment}
     sim.start(shape)
-    assert sim.ask(whole + sim.text(5))[0] == {"disk": 264 // grain * grain}
+    assert sim.ask(whole + sim.text(5))[0] == {"disk": 264 // alignment * alignment}
 
 
 @pytest.mark.parametrize("drafts", ["ngram", "eagle"])

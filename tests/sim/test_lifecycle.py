@@ -11,7 +11,7 @@ from tests.sim.engine import Shape
 from tests.sim.model import Sequence
 from tests.sim.run import Simulation
 from ucm.connector.scheduler.load import manager as loader
-from ucm.store.tiers import throughput
+from ucm.store.core import throughput
 
 
 def faults(sim):

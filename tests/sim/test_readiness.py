@@ -21,7 +21,7 @@ from ucm.store import messages
 def lines(monkeypatch):
     lines = []
     monkeypatch.setattr(
-        "ucm.connector.scheduler.startup.log.info", lambda text, *args: lines.append(text % args)
+        "ucm.connector.startup.log.info", lambda text, *args: lines.append(text % args)
     )
     return lines
 

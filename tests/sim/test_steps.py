@@ -12,8 +12,8 @@ from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.test_lifecycle import faults
 from tests.sim.versions import MINOR, RUNNERS
+from ucm.connector.features.multihost import shardings
 from ucm.connector.keys import hashing
-from ucm.connector.scheduler.hosts import cuts
 from ucm.connector.scheduler.load import lookup
 from ucm.monitor import labelled
 
@@ -86,11 +86,11 @@ def test_a_hit_in_memory_is_found_and_leased_in_one_call(sim, monkeypatch):
     ask = connection.ask
     monkeypatch.setattr(connection, "ask", lambda m: asked.append(type(m).__name__) or ask(m))
     assert sim.ask(prompt)[0] == {"host": 255}
-    assert [name for name in asked if name in ("Find", "Claim", "Lease")] == ["Claim"]
+    assert [name for name in asked if name in ("Find", "Lease")] == ["Find"]
 
 
 def test_a_lookup_does_not_ask_a_remote_tier_again_what_the_prefetcher_has_learned(monkeypatch):
-    monkeypatch.setattr(cuts, "REFRESH_SECONDS", math.inf)  # That look is no part of a lookup.
+    monkeypatch.setattr(shardings, "REFRESH_SECONDS", math.inf)  # That look is no part of a lookup.
 
     def probes_at_admission(wait):
         with Simulation(disk_slots=0, remote=True) as sim:

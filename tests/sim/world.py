@@ -13,10 +13,10 @@ from unittest.mock import patch
 
 from ucm import runtime
 from ucm.store import handshake
+from ucm.store.core.disk.files import ChunkFiles
+from ucm.store.core.remote.tier import Remote
+from ucm.store.core.service import Service
 from ucm.store.protocol import StoreError, Tier
-from ucm.store.server.service import Service
-from ucm.store.tiers.disk.files import ChunkFiles
-from ucm.store.tiers.remote.tier import Remote
 
 FIRST_HOST = "host0/"
 
@@ -119,25 +119,25 @@ class World:
             patch.object(runtime, "now", lambda: self.time),
             patch.object(runtime, "sleep", self.run_for),
             patch.object(runtime, "spawn", self.spawn),
-            patch("ucm.store.tiers.io_threads.start", self.spawn),
+            patch("ucm.store.core.io_threads.start", self.spawn),
             patch.object(runtime, "lane", lambda name: Lane(self)),
             patch.object(runtime, "unbind", lambda: None),
             patch.object(handshake, "join", self.join),
             patch.object(ChunkFiles, "_transfer", faulty_transfer),
-            patch("ucm.store.tiers.disk.tier.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.cache.manager.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.tiers.remote.clock.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.tiers.disk.notes.time", SimpleNamespace(time_ns=self.time_ns)),
-            patch("ucm.store.tiers.disk.notes._file_time_ns", lambda fd: self.time_ns()),
+            patch("ucm.store.core.disk.tier.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.core.cache.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.core.remote.clock.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.core.disk.notes.time", SimpleNamespace(time_ns=self.time_ns)),
+            patch("ucm.store.core.disk.notes._file_time_ns", lambda fd: self.time_ns()),
             patch(
-                "ucm.store.tiers.remote.backends.find_tier",
+                "ucm.store.core.remote.backends.find_tier",
                 lambda url: SimpleNamespace(load=self.remote.load),
             ),
             patch("ucm.connector.local_store.Wire", lambda address, tiers: Wire(self, tiers)),
             patch("ucm.store.host.identity", lambda: self.host),
             patch("ucm.connector.worker.worker.wait", wait),
-            patch("ucm.store.tiers.memory.pool.Pool.populate", lambda pool: None),
-            patch("ucm.store.eviction.policy.LESSON", 100),  # Episodes are short.
+            patch("ucm.store.core.memory.pool.Pool.populate", lambda pool: None),
+            patch("ucm.store.core.eviction.policy.LESSON", 100),  # Episodes are short.
         ):
             stack.enter_context(patcher)
         stack.callback(self._end)

@@ -7,8 +7,8 @@ import pytest
 from tests.store.simulated import SLOT, Store
 from ucm.store import messages
 from ucm.store.catalog import Choice
-from ucm.store.eviction import budget
-from ucm.store.eviction.budget import Budget
+from ucm.store.features.write_budget import budget
+from ucm.store.features.write_budget.budget import Budget
 from ucm.store.protocol import Tier
 
 BURST = 10  # Slots.

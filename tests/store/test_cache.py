@@ -7,8 +7,8 @@ import pytest
 
 from tests.store.simulated import SLOT
 from ucm.store import messages
+from ucm.store.core.disk.scanner import RETRY_SECONDS
 from ucm.store.protocol import NewChunk, Tier
-from ucm.store.tiers.disk.scanner import RETRY_SECONDS
 
 
 @pytest.mark.parametrize("pool, at_once", [(12, 4), (400, 9)])
@@ -72,10 +72,10 @@ def test_leases_get_their_room_whole_and_in_order_of_arrival(store):
 
 def claimed(store, keys, first=0, room=1 << 30):
     """The call, and a letter for each key: its tier, as a capital if it was leased."""
-    call = store.connection.claim(keys, first, room)
-    found, slots = store.connection.wait(call, 10)
+    call = store.connection.find(keys, first, room)
+    found = store.connection.wait(call, 10)
     letters = ["-md"[tier] for tier in found.tiers]
-    return call, "".join(c.upper() if s else c for c, s in zip(letters, slots, strict=True))
+    return call, "".join(c.upper() if s else c for c, s in zip(letters, found.slots, strict=True))
 
 
 def test_a_claim_leases_what_is_filled_in_memory_and_reads_nothing(store):
@@ -121,26 +121,21 @@ def test_a_claim_keeps_to_the_limit_on_leases_and_counts_as_a_use(store):
 
 def test_a_claim_that_misses_or_is_paused_or_given_up_leaves_no_hold(store):
     both = store(pool=8, disk=8)
-    both.connection.release(both.connection.claim(both.chain("a", 2), 0, SLOT))  # Before the scan.
+    both.connection.release(both.connection.find(both.chain("a", 2), 0, SLOT))  # Before the scan.
     both.save("a", 2)
     assert claimed(both, both.chain("b", 2))[1] == "--"
     both.connection.ask(messages.Pause("loads", True))
     call, letters = claimed(both, both.chain("a", 2))
-    assert letters == "--" and call.result.found.paused
+    assert letters == "--" and call.result.paused
     both.world.settle()
 
 
-def test_a_server_from_before_claims_only_finds_and_other_refusals_stay_errors(store, monkeypatch):
+def test_a_refused_find_costs_only_itself(store):
     memory = store(pool=8, disk=0)
     memory.save("a", 2)
-    refused = memory.connection.claim([b"short"], 0, SLOT)
+    refused = memory.connection.find([b"short"], 0, SLOT)
     assert claimed(memory, memory.chain("a", 2), room=SLOT)[1] == "Mm"
-    assert "bad arguments to claim" in refused.error
-    for name in ("claim", "awaits"):
-        monkeypatch.delitem(messages._BY_NAME, name)
-    memory.connection.awaits(["its workers"])
-    assert [claimed(memory, memory.chain("a", 3))[1] for _ in range(3)] == ["mm-"] * 3
-    assert memory.world.server.service.monitor.faults == {"refused_calls": 3}
+    assert "bad arguments to find" in refused.error
 
 
 def test_flush_tells_of_chunks_that_were_evicted_while_the_disk_was_full(store):

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.curve import errors
 from ucm.simulation import traffic
-from ucm.store.eviction import curve
+from ucm.store.features import estimates as estimates_module
 
 
 @pytest.mark.slow
@@ -18,10 +18,10 @@ def test_each_estimate_is_within_three_points_of_a_replay(kind):
 def test_it_keeps_only_a_sample_and_forgets_old_requests(monkeypatch):
     monkeypatch.setattr("ucm.runtime.now", lambda: now)
     now = 0
-    estimates = curve.Curve(50_000, 4_000_000)
+    estimates = estimates_module.Curve(50_000, 4_000_000)
     keys = [(n * 0x9E3779B97F4A7C15 % 2**64).to_bytes(32, "little") for n in range(20_000)]
     keys = [key[7::-1] + key[8:] for key in keys]
-    for wait, rate in ((0, 0), (0, 0.5), (20 * curve.HALF_LIFE, 1)):
+    for wait, rate in ((0, 0), (0, 0.5), (20 * estimates_module.HALF_LIFE, 1)):
         now += wait
         estimates.ask(keys, len(keys), len(keys))
         estimates.use(keys, [], 1, lambda _: 1)

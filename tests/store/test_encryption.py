@@ -20,9 +20,9 @@ from ucm.connector.keys.memos import shared_folder
 from ucm.settings import SettingError, read_settings
 from ucm.store import Client, chunk
 from ucm.store.catalog import salt_label
+from ucm.store.core.disk.files import ChunkFiles
 from ucm.store.encryption import PIECE_BYTES, Encrypted
 from ucm.store.key_file import read_keys
-from ucm.store.tiers.disk.files import ChunkFiles
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 OLD, NEW = bytes(range(100, 132)), bytes(range(200, 232))  # OLD has encrypted the golden chunk.

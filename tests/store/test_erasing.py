@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from tests.store.test_condemned import TIERS, delay_storage
+from tests.store.test_invalidation import TIERS, delay_storage
 from tests.store.test_server import chunk_files
 from ucm.store import messages
 from ucm.store.catalog import Choice, salt_label
@@ -59,7 +59,7 @@ def test_a_read_that_is_under_way_does_not_reach_memory(both):
     both.request("kept", 1, "staying")
     both.restart()
     keys = both.chain("gone", 1) + both.chain("kept", 1)
-    both.ask(messages.Probe(keys, 1))
+    both.ask(messages.Find(keys, 1))
     delay_storage(both, 2)
     lease = both.connection.lease(keys, 5)
     both.world.run_for(0.5)

@@ -5,7 +5,7 @@ import pytest
 from tests.mounts import volume
 from tests.store.test_server import MIB, chunk_files, size_on_disk, value
 from ucm.store import Client
-from ucm.store.tiers.disk.scanner import RETRY_SECONDS
+from ucm.store.core.disk.scanner import RETRY_SECONDS
 
 
 @pytest.mark.parametrize("options", ["size=6m", "nr_inodes=300"], ids=["bytes", "inodes"])

@@ -10,9 +10,9 @@ from tests.test_commands import ucm
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, messages
-from ucm.store.history import divergences, history, table
-from ucm.store.history.divergences import Divergences
-from ucm.store.history.table import DigestTable
+from ucm.store.features.history import divergences, history, table
+from ucm.store.features.history.divergences import Divergences
+from ucm.store.features.history.table import DigestTable
 from ucm.store.protocol import Divergence
 
 

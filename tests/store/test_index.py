@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from tests.store.simulated import SLOT
+from ucm.store.core.disk import index as indexes
+from ucm.store.core.disk import scanner
+from ucm.store.core.disk.files import Record
+from ucm.store.core.disk.index import Index
 from ucm.store.protocol import Tier
-from ucm.store.tiers.disk import index as indexes
-from ucm.store.tiers.disk import scanner
-from ucm.store.tiers.disk.files import Record
-from ucm.store.tiers.disk.index import Index
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -5,11 +5,11 @@ import os
 import pytest
 
 from tests.store.simulated import SLOT
-from ucm.store.eviction import levels
-from ucm.store.eviction.levels import UNGRADED
-from ucm.store.eviction.policy import Origin, Policy
+from ucm.store.core.disk.files import ChunkFiles
+from ucm.store.core.eviction import levels
+from ucm.store.core.eviction.levels import UNGRADED
+from ucm.store.core.eviction.policy import Origin, Policy
 from ucm.store.protocol import Tier
-from ucm.store.tiers.disk.files import ChunkFiles
 
 
 def chats(store, numbers):

@@ -7,8 +7,8 @@ from statistics import mean
 import pytest
 
 from ucm.monitor import Monitor
-from ucm.store.tiers.memory.pool import Pool
-from ucm.store.tiers.memory.tier import Memory
+from ucm.store.core.memory.pool import Pool
+from ucm.store.core.memory.tier import Memory
 
 PAGE, MIB = 4096, 1 << 20
 

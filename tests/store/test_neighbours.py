@@ -7,8 +7,8 @@ from tests.store.simulated import SLOT
 from tests.store.test_cache import claimed
 from ucm.store import messages
 from ucm.store.connection import KILL_SECONDS, Connection
+from ucm.store.core.stalled_clients import AWAY_SECONDS
 from ucm.store.protocol import STORED, NewChunk
-from ucm.store.server.absence import AWAY_SECONDS
 
 SOON = AWAY_SECONDS + 0.6  # A ping and a tick later.
 

@@ -19,12 +19,12 @@ from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store import chunk, protocol
 from ucm.store.config import Tiers
+from ucm.store.core.disk.files import TURN_SECONDS, ChunkFiles
+from ucm.store.core.disk.tier import Disk
+from ucm.store.core.memory.pool import Pool
+from ucm.store.core.memory.tier import Memory
+from ucm.store.core.service import Service, Session
 from ucm.store.messages import _BY_NAME
-from ucm.store.server.service import Service, Session
-from ucm.store.tiers.disk.files import TURN_SECONDS, ChunkFiles
-from ucm.store.tiers.disk.tier import Disk
-from ucm.store.tiers.memory.pool import Pool
-from ucm.store.tiers.memory.tier import Memory
 
 GOLDEN = Path(__file__).parents[1] / "golden/chunk-v1.ucm"
 KEY, PAYLOAD = bytes(range(32)), bytes(range(256)) * 3
@@ -98,7 +98,7 @@ def test_a_transfer_waits_for_its_turn_but_not_for_one_that_hangs(tmp_path, monk
     until(lambda: began)
     files.write(KEY, sample())
     assert not hanging.done() and began[1] - began[0] >= TURN_SECONDS
-    monkeypatch.setattr("ucm.store.tiers.disk.files.TURN_SECONDS", None)  # The turn is back.
+    monkeypatch.setattr("ucm.store.core.disk.files.TURN_SECONDS", None)  # The turn is back.
     runtime.spawn(lambda: files.write(KEY, sample())).result(30)
     thaw.set()
     hanging.result(60)
@@ -159,10 +159,10 @@ turn_ends = st.tuples(keys, st.lists(keys, max_size=2))
 calls = st.one_of(
     st.tuples(st.sampled_from(list(_BY_NAME)), anything),
     st.tuples(st.just("reserve"), st.lists(keys, max_size=3), new_chunks, st.booleans()),
-    st.tuples(st.just("probe"), st.lists(keys, max_size=3), anything),
+    st.tuples(st.just("find"), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("finish"), st.lists(keys, max_size=3), st.lists(keys, max_size=3), anything),
     st.tuples(st.just("lease"), st.lists(keys, max_size=3), anything),
-    st.tuples(st.just("claim"), st.lists(keys, max_size=3), st.integers(-1, 4), anything),
+    st.tuples(st.just("find"), st.lists(keys, max_size=3), st.none(), st.integers(-1, 4), anything),
     st.tuples(st.just("awaits"), st.lists(st.text(max_size=3), max_size=2) | anything),
     st.tuples(st.sampled_from(["idle", "use"]), st.lists(st.integers(0, 4), max_size=3)),
     st.tuples(st.just("turn"), keys, st.lists(keys, max_size=3), st.lists(turn_ends, max_size=2)),

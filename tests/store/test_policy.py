@@ -7,7 +7,7 @@ import pytest
 from ucm.simulation.rankers import RANKERS
 from ucm.simulation.replay import replay
 from ucm.simulation.trace import Request, Trace
-from ucm.store.eviction import policy
+from ucm.store.core.eviction import policy
 
 
 def chats(choose):

@@ -10,8 +10,8 @@ from tests.fleet.test_serve import command
 from tests.store.simulated import SLOT
 from tests.waiting import until
 from ucm.store import Client, StoreError, messages
+from ucm.store.core.memory.tier import Chunk
 from ucm.store.protocol import NewChunk, Tier
-from ucm.store.tiers.memory.tier import Chunk
 
 
 def bug(*_):
@@ -29,9 +29,9 @@ def test_an_exception_in_a_call_fails_that_call_and_leaves_nothing_held(store, m
     keys = memory.chain("b", 2)
     new = [NewChunk(key, 8, b"\x80") for key in keys]
     with monkeypatch.context() as patch:
-        patch.setattr("ucm.store.cache.manager.write_header", bug)
+        patch.setattr("ucm.store.core.cache.write_header", bug)
         patch.setattr(memory.cache, "_tiers", bug)
-        for request in (messages.Reserve(keys, new, False), messages.Claim(keys, 0, SLOT)):
+        for request in (messages.Reserve(keys, new, False), messages.Find(keys, None, 0, SLOT)):
             with pytest.raises(StoreError, match="unexpected error"):
                 memory.ask(request)
     assert take_errors(memory) == 2

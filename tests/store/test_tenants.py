@@ -5,11 +5,12 @@ import random
 import pytest
 
 from tests.store.simulated import SLOT
-from ucm.store import messages, tenants
+from ucm.store import messages
 from ucm.store.catalog import salt_label
 from ucm.store.chunk import Header
+from ucm.store.features.tenants import disk as disk_shares
+from ucm.store.features.tenants import usage as tenant_usage
 from ucm.store.protocol import Tier
-from ucm.store.tiers.disk import shares
 
 
 def flood(store, prompts, finish, salt="loud", length=5):
@@ -43,8 +44,8 @@ def test_idle_room_is_anybodys_until_another_needs_it(store):
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_quiet_tenant_outlasts_a_flood_on_disk(store, restart, monkeypatch):
-    monkeypatch.setattr(shares, "ROWS", 8)  # As on a disk of many more chunks.
-    monkeypatch.setattr(shares, "HEADERS", 3)
+    monkeypatch.setattr(disk_shares, "ROWS", 8)  # As on a disk of many more chunks.
+    monkeypatch.setattr(disk_shares, "HEADERS", 3)
     both = store(pool=8, disk=40, tenant_share=0.5)
     both.request("quiet", 15, "quiet")
     flood(both, 10, finish=True)
@@ -85,7 +86,7 @@ def test_a_tenant_pins_only_its_share(store):
     memory = store(pool=40, disk=0, tenant_share=0.5, pin_size=8 * SLOT, max_pin_time=100)
     for salt in ("greedy", "other"):
         memory.request(salt, 6, salt)
-        memory.connection.tell(messages.Retain(memory.chain(salt, 6), 50, salt.encode().ljust(32)))
+        memory.connection.tell(messages.Pin(memory.chain(salt, 6), 50, salt.encode().ljust(32)))
         assert memory.status().pinned_bytes <= {"greedy": 4, "other": 8}[salt] * SLOT
     memory.world.run_for(1)
     assert memory.status().pinned_bytes == 8 * SLOT
@@ -109,15 +110,15 @@ def test_the_books_stay_right_under_random_traffic_and_resizing(store):
 
 
 def test_what_is_kept_for_tenants_is_bounded_however_many_salts_come():
-    usage = tenants.Usage(known := tenants.Tenants(0.01))
-    for salt in range(4 * tenants.NUMBERS):
+    usage = tenant_usage.Usage(known := tenant_usage.Tenants(0.01))
+    for salt in range(4 * tenant_usage.NUMBERS):
         usage.add(known.number(Header(b"", 0, 0, {"salt": salt_label(str(salt))})), 1)
-    assert len(known._labels) <= tenants.NUMBERS and len(usage._sizes) < tenants.NUMBERS
-    assert not usage.over(4 * tenants.NUMBERS) and len(usage.largest()) == tenants.LISTED
+    assert len(known._labels) <= tenant_usage.NUMBERS and len(usage._sizes) < tenant_usage.NUMBERS
+    assert not usage.over(4 * tenant_usage.NUMBERS) and len(usage.largest()) == tenant_usage.LISTED
 
 
 def test_a_write_reads_no_headers_and_a_full_index_is_taken_in(store, monkeypatch):
-    monkeypatch.setattr("ucm.store.tiers.disk.index.MAX_CHUNKS", 10)
+    monkeypatch.setattr("ucm.store.core.disk.index.MAX_CHUNKS", 10)
     both = store(pool=4, disk=12, tenant_share=0.5)
     both.world.run_for(1)
     searches = []
@@ -130,7 +131,7 @@ def test_a_name_that_is_renewed_lets_go_of_what_it_no_longer_names(store):
     memory = store(pool=40, disk=0, pin_size=8 * SLOT, max_pin_time=100)
     for turn in "abcde":
         memory.request(turn, 3)
-        memory.connection.tell(messages.Retain(memory.chain(turn, 3), 15, bytes(32)))
+        memory.connection.tell(messages.Pin(memory.chain(turn, 3), 15, bytes(32)))
         memory.world.run_for(10)
     assert memory.status().pinned_bytes == 3 * SLOT and not memory.status().totals.get(
         "faults refused_pins"

@@ -11,9 +11,9 @@ from typing import Protocol
 
 from ucm import paging
 from ucm.bench.results import BenchmarkError, say
+from ucm.store.core.remote import backends
+from ucm.store.core.remote.tier import THREADS, TIMEOUT, name_of
 from ucm.store.protocol import MAX_KEYS
-from ucm.store.tiers.remote import backends
-from ucm.store.tiers.remote.tier import THREADS, TIMEOUT, name_of
 
 FIO_SWEEP = [(1, 8), (1, 32), (2, 16), (4, 4), (4, 16), (16, 1)]  # Jobs, and depth.
 HUGE_BUFFERS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # As the pool has. From glibc 2.35 on.

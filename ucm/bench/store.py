@@ -21,10 +21,10 @@ from ucm.store.catalog import Choice
 from ucm.store.chunk import slot_size
 from ucm.store.config import Tiers, size_tiers
 from ucm.store.connection import Connection, Wire
+from ucm.store.core.remote import backends
+from ucm.store.core.remote.tier import name_of
 from ucm.store.key_file import open_codec
 from ucm.store.protocol import NewChunk, Reserved
-from ucm.store.tiers.remote import backends
-from ucm.store.tiers.remote.tier import name_of
 
 T = TypeVar("T")
 

@@ -28,10 +28,10 @@ from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import StoreError, config, host, messages
+from ucm.store.core.remote import backends
+from ucm.store.core.remote.tier import name_of
 from ucm.store.key_file import read_keys
 from ucm.store.running import Store
-from ucm.store.tiers.remote import backends
-from ucm.store.tiers.remote.tier import name_of
 
 NAME = "unified-cache-manager"
 CHECKUP_SECONDS = 300.0

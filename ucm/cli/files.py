@@ -30,8 +30,8 @@ from ucm.settings import (
 from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import Choice, Entry
 from ucm.store.chunk import UnknownKey
-from ucm.store.generations import files as generations
-from ucm.store.history import history
+from ucm.store.features.generations import files as generations
+from ucm.store.features.history import history
 from ucm.store.key_file import open_codec
 from ucm.terminal import printable
 
@@ -156,7 +156,7 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[Amounts, list
         tiers[tier]["chunks"] += chunks
         tiers[tier]["bytes"] += size
 
-    for erased in target.ask(messages.Erase(choice.for_any_server(), pretend)):
+    for erased in target.ask(messages.Erase(choice, pretend)):
         count("memory", *erased)
     for store, status in target.stores.items():
         if (remote := status.tiers.get("remote")) and not target.settings.remote_url:
@@ -185,7 +185,7 @@ def _erase(target: Target, choice: Choice, pretend: bool) -> tuple[Amounts, list
         warnings.append(str(error))
     if not pretend:
         target.forget(keys)
-        target.ask(messages.Erase(choice.for_any_server(), pretend=False))
+        target.ask(messages.Erase(choice, pretend=False))
         for folder in target.folders if history.is_erased_by(choice) else ():
             Path(folder, history.FILE).unlink(missing_ok=True)
     return tiers, warnings

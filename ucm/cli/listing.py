@@ -7,7 +7,7 @@ from typing import Any
 from ucm.cli.common import format_time, table
 from ucm.settings import format_size
 from ucm.store.catalog import Entry
-from ucm.store.generations.record import Generation
+from ucm.store.features.generations.record import Generation
 
 Row = dict[str, Any]
 

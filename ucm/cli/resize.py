@@ -7,7 +7,6 @@ from ucm.cli.status import NO_STORE
 from ucm.cli.stores import add_store_flag, find_stores
 from ucm.settings import SettingError, format_size, read_settings
 from ucm.store import StoreError, messages
-from ucm.store.protocol import UNKNOWN_CALL
 
 FLAGS = {
     "cpu_size": "the pool, up to the size that it began with",
@@ -36,12 +35,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if len(stores := find_stores(arguments.store)) != 1:
         names = ", ".join(store.name for store in stores)
         raise StoreError(f"name one store with --store: {names}" if stores else NO_STORE)
-    try:
-        refusal = stores[0].ask(messages.Resize(**changes))
-    except StoreError as error:
-        if str(error) != UNKNOWN_CALL:
-            raise
-        refusal = "it runs an older release of UCM"
+    refusal = stores[0].ask(messages.Resize(**changes))
     changed = {} if refusal else changes
     in_effect = dict(changed)
     done = {name: f"{name} is now {text}" for name, text in given.items()}

@@ -12,10 +12,10 @@ from ucm.cli.stores import find_stores, statuses
 from ucm.settings import NoDefaultFolder, SettingError, cache_home, read_settings
 from ucm.store import catalog, chunk, messages
 from ucm.store.catalog import Entry
+from ucm.store.core.disk import client_folders, notes
+from ucm.store.core.remote import backends
 from ucm.store.protocol import MAX_KEYS, StoreStatus
 from ucm.store.running import StoreEnded
-from ucm.store.tiers.disk import client_folders, notes
-from ucm.store.tiers.remote import backends
 
 T = TypeVar("T")
 

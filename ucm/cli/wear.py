@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ucm import runtime
 from ucm.settings import format_size
-from ucm.store.eviction.budget import DAY
+from ucm.store.features.write_budget.budget import DAY
 from ucm.store.protocol import StoreStatus
 
 DRIVE_SECONDS = 2.0  # For the drives to tell their size.

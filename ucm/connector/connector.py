@@ -13,14 +13,14 @@ from ucm.connector.patches import in_process, states
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import after, before
 from ucm.connector.scheduler.scheduler import Scheduler
-from ucm.connector.scheduler.startup import Startup
+from ucm.connector.startup import Startup
 from ucm.connector.worker.kv_caches import KVCaches, find_rank
 from ucm.connector.worker.relay import Relay
 from ucm.connector.worker.worker import Worker
 from ucm.monitor import Monitor
 from ucm.settings import read_settings
+from ucm.store.core.remote import backends
 from ucm.store.protocol import Tier
-from ucm.store.tiers.remote import backends
 
 if TYPE_CHECKING:
     import torch
@@ -250,7 +250,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     @guarded(lambda: True)
     def reset_cache(self) -> bool:
         """A pause needs no new keys: they name the weights, which are checked before their use."""
-        self._scheduler.keys.weights.doubt()
+        self._scheduler.keys.weights.mark_stale()
         if not self._engine.is_pausing:
             self._scheduler.keys.start_afresh()
         return True
@@ -278,7 +278,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded()
     def _after_user_code(self) -> None:
-        self._scheduler.keys.weights.doubt()
+        self._scheduler.keys.weights.mark_stale()
 
     @guarded(bool)
     def _owes_saves(self) -> bool:
@@ -295,7 +295,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     def _before_sleep(self) -> None:
         self._settle()
         self._scheduler.stats.rest()
-        self._scheduler.keys.prefix_cache.doubt()  # vLLM 0.9.1 may keep its prefix cache.
+        self._scheduler.keys.prefix_cache.mark_stale()  # vLLM 0.9.1 may keep its prefix cache.
         self._engine.on_connectors("unregister_kv_caches")
 
     @guarded()

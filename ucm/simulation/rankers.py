@@ -13,8 +13,8 @@ from typing import Protocol
 from xxhash import xxh32_intdigest
 
 from ucm.simulation.trace import Request, Trace
-from ucm.store.eviction.levels import LevelledLru, Worths, levels_of
-from ucm.store.eviction.policy import Origin, Policy, Run
+from ucm.store.core.eviction.levels import LevelledLru, Worths, levels_of
+from ucm.store.core.eviction.policy import Origin, Policy, Run
 
 Queue = OrderedDict[int, int]  # Keys, oldest first.
 

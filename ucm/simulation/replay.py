@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ucm.simulation.rankers import RANKERS, Learned, LearnedDisk, Ranker
 from ucm.simulation.trace import Request, Trace
-from ucm.store.eviction.budget import DAY, Budget
+from ucm.store.features.write_budget.budget import DAY, Budget
 
 
 class Row(NamedTuple):

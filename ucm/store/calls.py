@@ -7,7 +7,7 @@ from typing import Generic, TypeVar, cast
 from ucm import runtime
 from ucm.store import messages, protocol
 from ucm.store.messages import Message, Request
-from ucm.store.protocol import Claimed, Found, NewChunk, Reported, Reserved, Slot, StoreError
+from ucm.store.protocol import Found, NewChunk, Reported, Reserved, Slot, StoreError
 
 T = TypeVar("T")
 
@@ -22,7 +22,6 @@ class Call(Generic[T]):
     result: T | None = None
     error: str | None = None
     held: bool = True  # The server may keep something for this call until it is released.
-    as_find: bool = False  # It is a claim, but the server is too old to do more than find.
     relayed: bool = False  # Its answer comes from another host, with the output of an engine step.
 
 
@@ -58,15 +57,11 @@ class Caller(ABC):
     def poll(self, timeout: float = 0.0) -> None:
         """Take in replies, waiting up to `timeout` seconds for the first."""
 
-    def find(self, keys: list[bytes]) -> Call[Found]:
-        return self.ask(messages.Find(keys))
-
-    def claim(self, keys: list[bytes], first: int, room: int) -> Call[Claimed]:
-        """A server that is older than this message only finds, and leases nothing."""
-        return self.ask(messages.Claim(keys, first, max(room, 0)))
+    def find(self, keys: list[bytes], lease_from: int = 0, lease_bytes: int = 0) -> Call[Found]:
+        return self.ask(messages.Find(keys, None, lease_from, max(lease_bytes, 0)))
 
     def probe(self, keys: list[bytes], timeout: float) -> Call[Found]:
-        return self.ask(messages.Probe(keys, timeout))
+        return self.ask(messages.Find(keys, probe_timeout=timeout))
 
     def lease(self, keys: list[bytes], timeout: float) -> Call[list[Slot | None]]:
         return self.ask(messages.Lease(keys, timeout))
@@ -87,15 +82,17 @@ class Caller(ABC):
         return self.ask(messages.Populate())
 
     def awaits(self, what: list[str]) -> None:
-        """Cuts too many texts, or too long ones. An older server refuses them, to no effect."""
+        """Cuts too many texts, or too long ones."""
         texts = [text.encode(errors="replace").decode() for text in what[: protocol.MAX_AWAITED]]
         self.tell(messages.Awaits([text[: protocol.MAX_AWAITED_LENGTH] for text in texts]))
 
-    def finish(self, chain: list[bytes], ends: list[bytes], reply: int) -> None:
-        self.tell(messages.Finish(chain, ends, reply))
+    def finish(
+        self, chain: list[bytes], ends: list[bytes], reply: int, session: bytes | None = None
+    ) -> None:
+        self.tell(messages.Finish(chain, ends, reply, session))
 
-    def pin(self, chain: list[bytes], seconds: float) -> None:
-        self.tell(messages.Pin(chain, seconds))
+    def pin(self, chain: list[bytes], seconds: float, name: bytes | None = None) -> None:
+        self.tell(messages.Pin(chain, seconds, name))
 
     def poll_until(self, call: Call[T], deadline: float) -> None:
         """Take in replies until this call has its own. It stays open if that comes too late."""

@@ -9,13 +9,13 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from ucm.store import chunk
+from ucm.store.core.disk.files import read_start, walk
+from ucm.store.core.remote import backends
+from ucm.store.core.remote.tier import TIMEOUT
 from ucm.store.protocol import StoreError
-from ucm.store.tiers.disk.files import read_start, walk
-from ucm.store.tiers.remote import backends
-from ucm.store.tiers.remote.tier import TIMEOUT
 
 MAX_LABEL_BYTES = 512
 
@@ -41,10 +41,6 @@ class Choice(NamedTuple):
     salt: str | None = None
     before_ns: int | None = None  # Of their creation.
     generation: str | None = None
-
-    def for_any_server(self) -> "Choice":
-        """A server that knows no generations refuses a fifth field, even an empty one."""
-        return cast(Choice, self[:-1]) if self.generation is None else self
 
     def takes(self, header: chunk.Header | None) -> bool:
         """A chunk without a readable header is taken only with all others."""

@@ -6,7 +6,6 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Literal, TypeVar, cast
 
 import msgspec
@@ -36,8 +35,8 @@ class Client:
 
     def __init__(self, **settings: object) -> None:
         parsed = read_settings(settings)
-        if parsed.server:  # A client has always been allowed a max_age.
-            check_shared(replace(parsed, max_age=0))
+        if parsed.server:
+            check_shared(parsed)
         self._timeout = parsed.load_timeout
         self._namespace = hashlib.sha256(b"ucm client 1 " + parsed.namespace.encode()).digest()
         self._description = msgspec.msgpack.encode(
@@ -148,7 +147,7 @@ class Client:
     def _find(self, keys: list[bytes]) -> bytes:
         found = self._ask(messages.Find(keys))
         if found.probes and Tier.ABSENT in found.tiers:
-            found = self._ask(messages.Probe(keys, self._timeout / 2))
+            found = self._ask(messages.Find(keys, self._timeout / 2))
         return found.tiers
 
     def _lease(self, connection: Connection, keys: list[bytes]) -> Call[list[Slot | None]]:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from ucm import runtime
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import chunk, host
+from ucm.store.core.disk import client_folders
+from ucm.store.core.disk.files import estimate_size, walk
+from ucm.store.core.remote import backends
 from ucm.store.key_file import check_apart
-from ucm.store.tiers.disk import client_folders
-from ucm.store.tiers.disk.files import estimate_size, walk
-from ucm.store.tiers.remote import backends
 from ucm.terminal import printable
 
 log = logging.getLogger("vllm.ucm")
@@ -50,7 +50,7 @@ class Tiers:
     tenant_share: float = 0.0
     disk_writes_per_day: int = 0
     borrows_in: str = ""  # For a `Client` in the default folder; see disk/client_folders.py.
-    verdict_folders: tuple[str, ...] = ()  # Outside the disk tier; see cache/condemned.py.
+    invalidation_folders: tuple[str, ...] = ()  # Outside the disk tier; see cache/condemned.py.
 
     def __str__(self) -> str:
         disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
@@ -102,7 +102,7 @@ def size_tiers(
         tenant_share=settings.tenant_share,
         disk_writes_per_day=settings.disk_writes_per_day,
         borrows_in=str(home) if for_client and is_in_home else "",
-        verdict_folders=_verdict_folders(settings, home) if folders or url else (),
+        invalidation_folders=_invalidation_folders(settings, home) if folders or url else (),
     )
 
 
@@ -123,7 +123,7 @@ def _find_home() -> Path | OSError:
         return error
 
 
-def _verdict_folders(settings: Settings, home: Path | OSError) -> tuple[str, ...]:
+def _invalidation_folders(settings: Settings, home: Path | OSError) -> tuple[str, ...]:
     """Places that the next store will probably have too. The home folder outlasts a reboot, but it
     may lie on the very disk that takes no writes."""
     if settings.server:

@@ -16,7 +16,7 @@ from ucm.store import handshake, messages, protocol
 from ucm.store.calls import Call, Caller
 from ucm.store.config import Tiers
 from ucm.store.messages import Message, Request
-from ucm.store.protocol import Claimed, Reserved
+from ucm.store.protocol import Reserved
 
 T = TypeVar("T")
 
@@ -118,8 +118,6 @@ class Connection(Caller):
         self.wire, self.pool_size = wire, wire.pool_size
         self._ids = count(1)
         self._calls: dict[int, Call[Any]] = {}  # Those not answered yet, by id.
-        self._can_claim = True  # Until the server turns out to be older than that message.
-        self._unknown: set[type] = set()  # Other requests that it has turned out not to know.
         self._quiet_since = self._watched_at = self._thawed_at = 0.0
         self._ping: tuple[int, float] | None = None  # The unanswered ping's id, and when it went.
 
@@ -128,13 +126,10 @@ class Connection(Caller):
         if self.silent or self.lost:
             call.done, call.error, call.held = True, "the store does not answer", False
             return call
-        if type(request) in self._unknown:
-            call.done, call.error, call.held = True, protocol.UNKNOWN_CALL, False
-            return call
         if not self._calls:
             self._quiet_since = self.wire.now()
         self._calls[call.id] = call
-        self._send_request(call)
+        self._send(request, call.id)
         return call
 
     def tell(self, message: Message) -> None:
@@ -197,30 +192,16 @@ class Connection(Caller):
 
     def _hear(self, call: Call[Any], error: str | None, result: msgspec.Raw) -> None:
         request = call.request
-        if error == protocol.UNKNOWN_CALL and isinstance(request, messages.Claim):
-            self._can_claim, self._calls[call.id] = False, call
-            return self._send_request(call)
-        call.done, call.error = True, error
+        call.done = True
+        call.error = error
         if error:
             call.held = False
-            if error == protocol.UNKNOWN_CALL:
-                self._unknown.add(type(request))
-        elif isinstance(request, messages.Claim) and call.as_find:
-            found = messages.read_result(messages.Find(request.keys), result)
-            call.result, call.held = Claimed(found, [None] * len(request.keys)), False
-        elif isinstance(request, messages.Claim):
-            call.result = claimed = messages.read_result(request, result)
-            call.held = any(claimed.slots)
+            return
+        call.result = answer = messages.read_result(request, result)
+        if isinstance(request, messages.Find):
+            call.held = any(answer.slots)
         else:
-            call.result = messages.read_result(request, result)
-            call.held = isinstance(request, messages.Lease | messages.Fetch | messages.Reserve)
-
-    def _send_request(self, call: Call[T]) -> None:
-        if isinstance(call.request, messages.Claim) and not self._can_claim:
-            call.as_find = True
-            self._send(messages.Find(call.request.keys), call.id)
-        else:
-            self._send(call.request, call.id)
+            call.held = isinstance(request, messages.Lease | messages.Reserve)
 
     def _send(self, message: Message, call_id: int = 0) -> None:
         # A message that cannot be queued may be a release. Only a new session makes up for it.

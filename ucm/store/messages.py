@@ -1,7 +1,7 @@
 """Each call that a client can make: its arguments, their limits, and the type of its result.
 
 A call travels as `[id, name, arguments...]`, where the name is that of its class in lower case.
-Calls are only ever added, so that an engine keeps working with a newer server.
+Any change to a call needs a new `protocol.VERSION`.
 """
 
 from functools import cache
@@ -13,8 +13,8 @@ from msgspec import Meta
 from ucm.store import protocol
 from ucm.store.catalog import Choice
 from ucm.store.chunk import ALIGNMENT
-from ucm.store.generations.record import Generation
-from ucm.store.history.table import DIGEST_BYTES
+from ucm.store.features.generations.record import Generation
+from ucm.store.features.history.table import DIGEST_BYTES
 from ucm.store.protocol import Count, Key, StoreError
 
 T = TypeVar("T")
@@ -35,24 +35,13 @@ class Request(Message, Generic[T]):
 
 
 class Find(Request[protocol.Found]):
-    """Which tier has each key, as far as the server knows without asking."""
+    """Tell which tier has each key, and lease chunks that are in memory if the client asks so."""
 
     keys: Keys
-
-
-class Claim(Request[protocol.Claimed]):
-    """`Find`, and a lease on those of `keys[first:]` that are in memory."""
-
-    keys: Keys
-    first: Count
-    room: Count  # The most bytes of slots to lease.
-
-
-class Probe(Request[protocol.Found]):
-    """`Find`, after asking the tiers that other servers write to."""
-
-    keys: Keys
-    timeout: Timeout
+    # With a timeout, the store first probes: it asks the tiers that other stores write to.
+    probe_timeout: Timeout | None = None
+    lease_from: Count = 0  # The index of the first key that may be leased.
+    lease_bytes: Count = 0  # The most bytes of slots to lease. With 0, nothing is leased.
 
 
 class Lease(Request[list[protocol.Slot | None]]):
@@ -60,13 +49,7 @@ class Lease(Request[list[protocol.Slot | None]]):
 
     keys: Keys
     timeout: Timeout
-
-
-class Fetch(Request[list[protocol.Slot | None]]):
-    """`Probe` and then `Lease`, for a client whose every call takes long to travel."""
-
-    keys: Keys
-    timeout: Timeout
+    probe: bool = False  # Probe for the keys first, which saves the client a round trip.
 
 
 class Idle(Request[None]):
@@ -108,6 +91,7 @@ class Finish(Message):
     chain: Keys
     ends: Keys  # The request's chunks that its next turn's chain will not hold.
     reply: int  # Tokens that the request generated.
+    session: Key | None = None  # A digest of the name of its chat or agent, and of its salt.
 
 
 class Turn(Request[None]):
@@ -142,13 +126,13 @@ class Diverged(Message):
     divergence: protocol.Divergence
 
 
-class Introduce(Request[list[Generation]]):
+class RegisterGeneration(Request[list[Generation]]):
     """Note an engine's generation, and tell of its model's earlier ones, the latest first."""
 
     generation: Generation
 
 
-class Condemn(Request[None]):
+class Invalidate(Request[None]):
     """These chunks hold wrong bytes. Serve them no more, until they have been saved again."""
 
     keys: Keys
@@ -159,24 +143,12 @@ class Pin(Message):
 
     chain: Keys
     seconds: Annotated[float, Meta(ge=0)]
-
-
-class Retain(Message):
-    """`Pin`, under a name."""
-
-    chain: Keys
-    seconds: Annotated[float, Meta(ge=0)]
-    name: Key  # A digest of the client's name and its salt, so no other tenant has the same.
+    # A digest of the client's name and its salt, so no other tenant has the same.
+    name: Key | None = None
 
 
 class Unpin(Message):
     name: Key
-
-
-class Session(Message):
-    """The next `Finish` is that of a request of this chat or agent."""
-
-    name: Key  # As in `Retain`.
 
 
 class Locate(Request[bytes | None]):
@@ -264,7 +236,7 @@ def encode(call: int, message: Message) -> bytes:
 def parse(name: object, arguments: list[object]) -> Message:
     """Check what has arrived against its message's types and limits."""
     if not isinstance(name, str) or name not in _BY_NAME:
-        raise StoreError(protocol.UNKNOWN_CALL)
+        raise StoreError("unknown call")
     try:
         return msgspec.convert([name, *arguments], _BY_NAME[name], builtin_types=[bytes])
     except msgspec.ValidationError as error:

@@ -1,6 +1,7 @@
 """The limits and the values of the store's protocol. `messages.py` has the calls themselves."""
 
 import os
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Annotated, Literal, NamedTuple, get_args
 
@@ -11,7 +12,7 @@ from ucm.monitor import Readings
 from ucm.store.chunk import KEY_BYTES, MAX_DESCRIPTION_BYTES
 from ucm.terminal import printable
 
-VERSION = 1
+VERSION = 2
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEYS = 1 << 16  # Keys in one message.
@@ -28,7 +29,6 @@ LEASE_SHARE = 0.75  # The part of the pool that leases may hold. The rest keeps 
 
 STORED = -1  # In place of an offset: the store has this chunk already.
 RESIZED = -1  # In place of a call's id: the result is the pool's new size, which nobody asked for.
-UNKNOWN_CALL = "unknown call"  # A server's error for a message that is newer than itself.
 
 Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Count = Annotated[int, Meta(ge=0)]
@@ -72,11 +72,7 @@ class Found(NamedTuple):
     readable: bool
     writable: bool
     paused: bool = False  # Loads are paused, so every key is reported absent.
-
-
-class Claimed(NamedTuple):
-    found: Found
-    slots: list[Slot | None]  # One for each key. None where nothing was leased.
+    slots: Sequence[Slot | None] = ()  # One for each key, if the call asked for a lease.
 
 
 class NewChunk(NamedTuple):
@@ -104,7 +100,7 @@ class Reported(NamedTuple):
     flushed: bool  # The lower tiers have all that they can take for now.
 
 
-class Fate(IntEnum):
+class ChunkHistory(IntEnum):
     """What has become of a chunk."""
 
     UNKNOWN = 0
@@ -114,7 +110,7 @@ class Fate(IntEnum):
 
 
 class Recalled(NamedTuple):
-    fates: bytes  # A `Fate` for each key.
+    histories: bytes  # A `ChunkHistory` for each key.
     marks: bytes  # Those that each digest had before.
 
 

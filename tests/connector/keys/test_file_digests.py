@@ -14,7 +14,7 @@ from ucm.connector.keys import file_digests, memos
 from ucm.connector.keys.file_digests import digest_files, stamp
 from ucm.connector.keys.hashing import field
 from ucm.settings import Settings
-from ucm.store.tiers.disk.files import ChunkFiles
+from ucm.store.core.disk.files import ChunkFiles
 
 SIZE = 1 << 20
 UNSAMPLED = 30_000  # An offset between the pages that are read to recognise a file.

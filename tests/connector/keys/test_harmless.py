@@ -19,7 +19,7 @@ from ucm.connector.keys.file_digests import digest_files, stamp
 from ucm.connector.keys.hashing import root_of
 from ucm.connector.keys.identity import describe_engine
 from ucm.connector.keys.manager import KeyManager
-from ucm.connector.keys.survey import unknown_weights
+from ucm.connector.keys.weight_checksum import unknown_weights
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout, Rule
 from ucm.settings import Settings

@@ -16,7 +16,7 @@ from tests.engine.models import save_model
 from ucm.connector.keys import file_digests
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import describe_engine, digest_weights
-from ucm.connector.keys.survey import unknown_weights
+from ucm.connector.keys.weight_checksum import unknown_weights
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.groups import Group, Layer
 from ucm.connector.local_store import _private_address

@@ -78,7 +78,7 @@ def weights_of(ranks, is_moe=True, **parallel):
 
 
 def changed(weights, called=False):
-    weights.doubt(called)
+    weights.mark_stale(called)
     return weights.changed()
 
 

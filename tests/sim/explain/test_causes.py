@@ -7,7 +7,7 @@ import pytest
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
 from tests.sim.test_lifecycle import faults
-from ucm.connector.scheduler.misses import explainer, inquiry
+from ucm.connector.features.explain import analysis, explainer
 from ucm.monitor import labelled
 from ucm.store import kept_file, messages
 
@@ -238,7 +238,7 @@ def test_the_history_outlasts_a_killed_store_on_its_disk_unless_chunks_must_age(
 
 
 def test_a_long_prompt_is_told_in_parts_over_several_steps(sim, monkeypatch):
-    monkeypatch.setattr(inquiry, "PART_TOKENS", 48)
+    monkeypatch.setattr(analysis, "PART_TOKENS", 48)
     monkeypatch.setattr(explainer, "STEP_SECONDS", 0)
     sim.start(Shape())
     sim.ask((prompt := sim.text(384))[:64])
@@ -259,8 +259,8 @@ def test_the_other_reasons_are_told_too(sim):
 
 
 def test_a_hit_tells_the_history_nothing_and_a_miss_only_after_its_first_step(sim, monkeypatch):
-    sent, send = [], inquiry.Inquiry.send
-    monkeypatch.setattr(inquiry.Inquiry, "send", lambda *args: sent.append(send(*args)))
+    sent, send = [], analysis.MissAnalysis.send
+    monkeypatch.setattr(analysis.MissAnalysis, "send", lambda *args: sent.append(send(*args)))
     sim.start(Shape())
     name = sim.submit(prompt := sim.text(100), 3)
     while not sim.replies[name][2]:
@@ -271,11 +271,11 @@ def test_a_hit_tells_the_history_nothing_and_a_miss_only_after_its_first_step(si
 
 
 def test_a_reply_waits_only_briefly_for_a_store_that_has_stopped(sim, monkeypatch):
-    def stop_first(*args, send=inquiry.Inquiry.send):
+    def stop_first(*args, send=analysis.MissAnalysis.send):
         sim.world.server.stopped_until = sim.world.time + 3
         send(*args)
 
-    monkeypatch.setattr(inquiry.Inquiry, "send", stop_first)
+    monkeypatch.setattr(analysis.MissAnalysis, "send", stop_first)
     sim.start(Shape())
     sim.settle()
     began, name = sim.world.time, sim.submit(sim.text(100), wishes={"explain": True})

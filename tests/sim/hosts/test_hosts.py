@@ -12,8 +12,8 @@ from tests.sim.model import WrongBytes
 from tests.sim.run import Simulation, episode
 from tests.sim.test_lifecycle import faults
 from tests.sim.test_steps import side
+from ucm.connector.features.multihost.joint import JointConnection
 from ucm.connector.keys import weights
-from ucm.connector.scheduler.hosts.joint import JointConnection
 from ucm.connector.worker import relay
 from ucm.store import messages
 from ucm.store.protocol import Slot, StoreError

@@ -36,8 +36,8 @@ def chat_on(sim, chat, turns):
 
 
 @pytest.mark.parametrize("device_hits", [False, True])
-@pytest.mark.parametrize("shape, grain", [(WHOLE_BLOCKS, 32), (ANY_TOKEN, 1)])
-def test_sixty_short_turns_take_little_more_than_the_chat(sim, shape, grain, device_hits):
+@pytest.mark.parametrize("shape, alignment", [(WHOLE_BLOCKS, 32), (ANY_TOKEN, 1)])
+def test_sixty_short_turns_take_little_more_than_the_chat(sim, shape, alignment, device_hits):
     sim.start(shape)
     chat = []
     for _ in range(60):
@@ -47,17 +47,17 @@ def test_sixty_short_turns_take_little_more_than_the_chat(sim, shape, grain, dev
             sim.settle()
         else:
             loaded, whole = sim.ask(prompt, reply)
-            saved = max(len(chat) - 1, 0) // grain * grain
+            saved = max(len(chat) - 1, 0) // alignment * alignment
             assert sum(loaded.values()) == (saved if saved >= 16 else 0)
         before, chat = chat, whole[: len(prompt) + reply]
-    assert len(chat) - grain <= tokens_on_disk(sim) <= 1.5 * len(chat)
+    assert len(chat) - alignment <= tokens_on_disk(sim) <= 1.5 * len(chat)
     sim.start(shape)
     next_turn, edited = chat + sim.text(20), before + sim.text(20)
     assert sim.ask(next_turn, wishes={"max_offload_tokens": 0})[0] == {
-        "disk": (len(chat) - 1) // grain * grain
+        "disk": (len(chat) - 1) // alignment * alignment
     }
-    assert hit(sim, prompt) == len(prompt) // grain * grain
-    assert hit(sim, edited) >= (len(before) - 1) // grain * grain
+    assert hit(sim, prompt) == len(prompt) // alignment * alignment
+    assert hit(sim, edited) >= (len(before) - 1) // alignment * alignment
 
 
 def test_tails_that_chats_share_stay(sim):

@@ -14,7 +14,7 @@ from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.monitor import Monitor
 from ucm.store.catalog import label
-from ucm.store.generations.record import Generation
+from ucm.store.features.generations.record import Generation
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -29,7 +29,7 @@ class VllmCache:
     used: bool = False  # Since it was last emptied.
     stale: bool = False  # It may hold what other weights have computed.
 
-    def doubt(self) -> None:
+    def mark_stale(self) -> None:
         self.stale |= self.used
 
     def emptied(self) -> None:
@@ -89,7 +89,7 @@ class KeyManager:
         meanwhile, through shared memory. It has to reset a prefix cache, which UCM would see, but
         without one it need not tell vLLM anything."""
         if self.weights.are_exposed and not self._config.cache_config.enable_prefix_caching:
-            self.weights.doubt()
+            self.weights.mark_stale()
 
     def start_afresh(self) -> None:
         """Take keys that no chunk has. Other engines keep theirs, so nothing is deleted."""
@@ -119,8 +119,8 @@ class KeyManager:
         """Tells once of each change of the keys. No chain from before may be used then."""
         if self.weights.changed():
             log.info("UCM uses new keys: the weights have changed")
-            self.prefix_cache.doubt()
-            self.encoder_cache.doubt()
+            self.prefix_cache.mark_stale()
+            self.encoder_cache.mark_stale()
         elif self._afresh:
             log.info("UCM uses new keys: its cache was reset")
         else:

@@ -11,7 +11,7 @@ from ucm import runtime
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.identity import digest_weights
 from ucm.connector.keys.memos import shared_folder
-from ucm.connector.keys.survey import Survey, survey_weights
+from ucm.connector.keys.weight_checksum import Survey, survey_weights
 from ucm.connector.patches.engine import Engine
 from ucm.settings import Settings
 
@@ -51,7 +51,7 @@ class Weights:
         changes = self._live.digests() if self._live.differs_from(self._first) else []
         return f"{changes}{self._epoch} {self.loaded.result()}"
 
-    def doubt(self, called: bool = False) -> None:
+    def mark_stale(self, called: bool = False) -> None:
         """The weights may have changed: there was a cache reset, a pause or a sleep, or, with
         `called`, the workers ran code that the engine's user chose."""
         self._doubted = True

@@ -46,13 +46,15 @@ class ChunkLayout:
         self.replay = max(rule.replay for rule in rules)
         self.cached = [i for i, group in enumerate(groups) if group.layers]
         self.full = [i for i in self.cached if not rules[i].skipped((1 << 40) + 1)]
-        self.local = [i for i in self.cached if i not in self.full]  # Windows and states.
-        self.states = [i for i in self.local if rules[i].is_state]
-        self.drafts = [i for i in self.local if rules[i].is_draft]
+        self.windows_and_states = [
+            i for i in self.cached if i not in self.full
+        ]  # Windows and states.
+        self.states = [i for i in self.windows_and_states if rules[i].is_state]
+        self.drafts = [i for i in self.windows_and_states if rules[i].is_draft]
         # Any other group, even a skipped one, lets a request resume only at a block's end.
         self._only_full = len(self.full) == len(groups)
         tails = allow_tails and self._only_full and all(group.plain for group in groups)
-        self.grain = 1 if tails else self.block  # A hit ends at a multiple of this.
+        self.alignment = 1 if tails else self.block  # A hit ends at a multiple of this.
         self.longest = max(self.length(Span(index, 0, self.chunk)) for index in range(len(groups)))
         self._descriptions = [group.description() for group in groups]
 
@@ -60,7 +62,7 @@ class ChunkLayout:
         """The furthest end of a hit for a prompt of this length. Full attention may load all of it
         and compute the last token again; no other group can step back."""
         end = min(tokens - (not self._only_full), min(tokens, keyable) - self.lookahead)
-        return max(end, 0) // self.grain * self.grain
+        return max(end, 0) // self.alignment * self.alignment
 
     def first_needed(self, group: int, end: int) -> int:
         block = self.groups[group].block_tokens

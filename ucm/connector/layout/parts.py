@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ucm.connector.layout.groups import Group, RankLayout, Unsupported
 
 Heads = tuple[tuple[int, ...], ...]  # For each layer of a group, the numbers of some of its heads.
-Cut = tuple[tuple[Heads, ...], ...]  # By group, then by host.
+Sharding = tuple[tuple[Heads, ...], ...]  # By group, then by host.
 
 _KEPT_BYTES = 6  # At a key's end: the chunk's group and its number of tokens.
 

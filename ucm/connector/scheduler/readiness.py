@@ -3,9 +3,9 @@
 import logging
 
 from ucm import runtime
+from ucm.connector.features.multihost.weights import HostWeights
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.layout.groups import Unsupported
-from ucm.connector.scheduler.hosts.weights import HostWeights
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
 

@@ -7,28 +7,28 @@ from typing import TYPE_CHECKING
 
 from ucm import runtime
 from ucm.connector import compat
+from ucm.connector.features.audit.audit import Auditor
+from ucm.connector.features.audit.registration import GenerationRegistration
+from ucm.connector.features.demand import describe_demand
+from ucm.connector.features.disagg import Handover
+from ucm.connector.features.events.tracker import EventsTracker
+from ucm.connector.features.explain.token_stats import TokenStats
+from ucm.connector.features.hints import HintReader
+from ucm.connector.features.trace import Recorder
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
-from ucm.connector.scheduler.disagg import Handover
-from ucm.connector.scheduler.events import EventsTracker
-from ucm.connector.scheduler.hints import HintReader
 from ucm.connector.scheduler.jobs import TransferJobs
 from ucm.connector.scheduler.load.manager import LoadManager
 from ucm.connector.scheduler.load.speeds import Speeds
-from ucm.connector.scheduler.misses.tally import Tally
 from ucm.connector.scheduler.params import read_params
 from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.save.manager import SaveManager
 from ucm.connector.scheduler.save.planner import Offer, SavePlanner
 from ucm.connector.scheduler.save.timers import SaveTimers
-from ucm.connector.scheduler.sizing.demand import describe_demand
-from ucm.connector.scheduler.sizing.recorder import Recorder
 from ucm.connector.scheduler.state import Answer, Looking, RequestState, Running, Status
 from ucm.connector.scheduler.stats import StatsReporter
 from ucm.connector.scheduler.store_link import StoreLink
-from ucm.connector.scheduler.trust.audit import Auditor
-from ucm.connector.scheduler.trust.introduction import Introduction
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.protocol import Tier
@@ -49,7 +49,7 @@ class Scheduler:
 
     manager: "KVCacheManager"
     states: dict[str, RequestState]  # By request id, until vLLM has finished the request.
-    census: Counter[Status]
+    status_counts: Counter[Status]
     layout: ChunkLayout
     keys: KeyManager
     hints: HintReader
@@ -63,8 +63,8 @@ class Scheduler:
     saves: SaveManager
     handover: Handover
     events: EventsTracker | None
-    tally: Tally
-    introduction: Introduction
+    token_stats: TokenStats
+    introduction: GenerationRegistration
     auditor: Auditor | None
     recorder: Recorder | None
     stats: StatsReporter
@@ -83,7 +83,9 @@ class Scheduler:
             if not self.states:
                 self.keys.resume_after_idling()
             params = read_params(request.kv_transfer_params, self.monitor)
-            state = RequestState(request, params, self.keys.extra_keys.read(request), self.census)
+            state = RequestState(
+                request, params, self.keys.extra_keys.read(request), self.status_counts
+            )
             self.states[request.request_id] = state
             state.hints = self.hints.read(request, params.pin_seconds)
             self.saves.pins.arrive(state)
@@ -145,7 +147,7 @@ class Scheduler:
         self.loads.release(state)
         self.loads.stop_streams(state)
         try:
-            params = self.tally.finish(state)
+            params = self.token_stats.finish(state)
             if not failed:
                 self.planner.finish(state)
                 self._tell_of_demand(state)
@@ -180,7 +182,7 @@ class Scheduler:
         if total and (witness := self.states.get(next(reversed(tokens)))):
             self.speeds.scheduled(tokens, prefill, witness)
         self.loads.end_step(computes=bool(total or self.speeds.timed))
-        self.tally.explainer.step()
+        self.token_stats.explainer.step()
         if self.auditor:
             self.auditor.comparisons.advance()
         if saving := self.saves.busy():
@@ -205,7 +207,7 @@ class Scheduler:
         if not self.jobs.unsent:
             return ConnectorMetadata()
         metadata = self.jobs.take()
-        metadata.idle = not self.census[Status.RUNNING]
+        metadata.idle = not self.status_counts[Status.RUNNING]
         return metadata
 
     def hear(self, results: WorkerMetadata | None, invalid_blocks: Collection[int] = ()) -> None:
@@ -240,17 +242,17 @@ class Scheduler:
 
     def before_worker_calls(self) -> None:
         """The workers are about to run code that the engine's user chose."""
-        self.keys.weights.doubt(called=True)
+        self.keys.weights.mark_stale(called=True)
         if self.keys.weights.shares_experts:
             # Any such call counts as a change, and wrong chunks must not wait for the next step.
             self._forget_keys()
 
     def settle(self) -> None:
         """End the transfers without steps, and give vLLM all its blocks back."""
-        self.keys.weights.doubt()
+        self.keys.weights.mark_stale()
         self.loads.stop_streams()
         self.planner.drop_all()
-        self.tally.explainer.hurry()
+        self.token_stats.explainer.hurry()
         if self.auditor:
             self.auditor.abandon()
         self.saves.drain(SETTLE_SECONDS)
@@ -270,7 +272,7 @@ class Scheduler:
 
     def close(self) -> None:
         self.keys.extra_keys.close()
-        self.tally.explainer.close()
+        self.token_stats.explainer.close()
         if self.recorder:
             self.recorder.close()
         self.link.flush()
@@ -294,13 +296,13 @@ class Scheduler:
         self, state: RequestState, looking: Looking, blocks: "KVCacheBlocks", tokens: int
     ) -> None:
         lookup, loaded = self.loads.lookup_of(state), {}
-        self.tally.choose_counter(state, looking)
+        self.token_stats.choose_counter(state, looking)
         if tokens:
             loaded = self.loads.start(state, looking, blocks.get_block_ids(), tokens)
         else:
             self.loads.skip(state, looking)
         state.allocate(loaded, is_async=bool(tokens) and looking.answer.is_async)
-        self.tally.admit(state, looking, tokens, lookup)
+        self.token_stats.admit(state, looking, tokens, lookup)
         if lookup and lookup.found:
             self.handover.possible = lookup.found.writable
         if lookup and self.auditor and looking.answer.miss is MissReason.AUDITED:
@@ -324,7 +326,7 @@ class Scheduler:
     def _awaits_answers(self) -> bool:
         """Whether work is under way that no request waits for."""
         compares = bool(self.auditor and self.auditor.comparisons.busy())
-        return compares or self.tally.explainer.busy() or self.introduction.waits
+        return compares or self.token_stats.explainer.busy() or self.introduction.waits
 
     def _visit(
         self, state: RequestState, tokens: int, offers: Iterable[Offer], ready: bool
@@ -353,7 +355,7 @@ class Scheduler:
             return self.timers.set(state)
         steps = max((state.saves.due - end - 1) // self.decode_tokens, 0)
         # vLLM frees a window's blocks and overwrites a state, so those cannot wait.
-        self.timers.set(state, steps, may_wait=not self.layout.local)
+        self.timers.set(state, steps, may_wait=not self.layout.windows_and_states)
 
     def _check_weights(self) -> None:
         if self.keys.changed():

@@ -11,10 +11,10 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ucm.connector import compat
+from ucm.connector.features.hints import NO_HINTS
 from ucm.connector.keys.extra_keys import ExtraKeys
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.keys.manager import KeyManager
-from ucm.connector.scheduler.hints import NO_HINTS
 from ucm.connector.scheduler.load.lookup import Learned
 from ucm.connector.scheduler.params import RequestParams
 from ucm.metrics import MissReason
@@ -188,9 +188,9 @@ class RequestState:
         request: "Request",
         params: RequestParams,
         extra_keys: Future[ExtraKeys],
-        census: Counter[Status],
+        status_counts: Counter[Status],
     ) -> None:
-        """`census` counts an engine's requests by status. This one keeps its own entry current."""
+        """`status_counts` counts an engine's requests by status, this one included."""
         self.request, self.params, self.extra_keys = request, params, extra_keys
         self.hints = NO_HINTS
         self.phase: Phase = Queued()
@@ -199,8 +199,8 @@ class RequestState:
         self.load_failed = False  # Then it loads no more: vLLM would try the same hit for ever.
         self.awaited_prefiller = False  # A decoder waits for the hand-over once.
         self.asked: Asked | None = None  # Once it has had blocks.
-        self._census = census
-        census[Status.QUEUED] += 1
+        self._status_counts = status_counts
+        status_counts[Status.QUEUED] += 1
 
     @property
     def status(self) -> Status:
@@ -286,6 +286,6 @@ class RequestState:
     def _enter(self, phase: Phase) -> None:
         if phase.status not in TRANSITIONS.get(self.status, ()):
             raise RuntimeError(f"a request cannot go from {self.status} to {phase.status}")
-        self._census[self.status] -= 1
-        self._census[phase.status] += 1
+        self._status_counts[self.status] -= 1
+        self._status_counts[phase.status] += 1
         self.phase = phase

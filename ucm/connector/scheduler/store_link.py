@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import partial
 
 from ucm import runtime
+from ucm.connector.features.audit.invalidations import PendingInvalidations
+from ucm.connector.features.multihost.joint import JointConnection, sharding_of
+from ucm.connector.features.multihost.shardings import ShardingRecords
 from ucm.connector.layout.groups import Group, RankLayout
 from ucm.connector.layout.parts import host_labels, parts_by_host
 from ucm.connector.metadata import JoinPool, LeavePool, RegisterPool
-from ucm.connector.scheduler.hosts.cuts import CutRecords
-from ucm.connector.scheduler.hosts.joint import JointConnection, cut_of
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.load.speeds import Speeds
-from ucm.connector.scheduler.trust.condemnations import Condemnations
 from ucm.monitor import Monitor
 from ucm.store import handshake
 from ucm.store.calls import Caller
@@ -108,9 +108,9 @@ class StoreLink:
         self._speeds, self._monitor = speeds, monitor
         self._stores: dict[str, Connection] = {}  # By host.
         self._parts = parts_by_host(groups, ranks)
-        self._cuts = CutRecords(groups, cut_of(self._parts.values()), labels)
+        self._cuts = ShardingRecords(groups, sharding_of(self._parts.values()), labels)
         self._cuts_read = 0  # How many of those the connection reads.
-        self._condemnations = Condemnations()
+        self._invalidations = PendingInvalidations()
         self._joined = self._troubled = False
 
     @property
@@ -140,11 +140,11 @@ class StoreLink:
         for store in self._stores.values():
             store.awaits(what)
 
-    def condemn(self, key: bytes) -> None:
+    def invalidate(self, key: bytes) -> None:
         """The chunk holds wrong bytes. A store that is away hears of that when it is back."""
-        self._condemnations.add(key)
+        self._invalidations.add(key)
         if self.connection:
-            self._condemnations.tell(self.connection)
+            self._invalidations.tell(self.connection)
 
     def look_for_cuts(self) -> None:
         """Of engines over several hosts, whose chunks this one can read too."""
@@ -161,8 +161,8 @@ class StoreLink:
                 store.poll()
             return self._cuts.advance()
         connection.poll(timeout)
-        if self._condemnations.busy:
-            self._condemnations.tell(connection)
+        if self._invalidations.busy:
+            self._invalidations.tell(connection)
         if self._cuts.busy:
             self._cuts.advance()
             if self._cuts_read < len(self._cuts.others):
@@ -185,8 +185,8 @@ class StoreLink:
                 self._stores[host] = Connection(wire)
         if len(self._stores) == len(self._dialers):
             self.connection = self._connect()
-            self._condemnations.start_over()
-            self._condemnations.tell(self.connection)
+            self._invalidations.start_over()
+            self._invalidations.tell(self.connection)
             tickets = {host: store.wire.ticket for host, store in self._stores.items()}
             self._jobs.add(JoinPool(tickets, self._groups, self._ranks), self._hear_join)
 

@@ -67,15 +67,15 @@ def _compare(shares: list[ChunkShare], pool: torch.Tensor) -> list[Difference]:
     blocks, rows, owners = (
         torch.tensor(each, device=layout.device) for each in (block, row + within, owner)
     )
-    tally = _Tally(owners, len(tables))
+    token_stats = _Tally(owners, len(tables))
     for view, column in layout.planes:
         width = view.shape[2]
         starts = offset + column * chunk_rows + (position + within) * width
         stored = torch.from_numpy(sliding_window_view(pool.numpy(), width)[starts]).to(view.device)
         fresh = view[blocks, rows]
         for start, stop, dtype in fields_of(layers[view.data_ptr()]):
-            tally.add(stored[:, start:stop], fresh[:, start:stop], dtype)
-    return tally.differences()
+            token_stats.add(stored[:, start:stop], fresh[:, start:stop], dtype)
+    return token_stats.differences()
 
 
 class _Tally:

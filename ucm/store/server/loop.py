@@ -16,10 +16,10 @@ import zmq
 from ucm import paging, runtime
 from ucm.store import handshake, protocol
 from ucm.store.config import Tiers
+from ucm.store.core.service import Service
+from ucm.store.features.handoff import Holder, Inheritance
 from ucm.store.guard import attempt
 from ucm.store.server.capacity import Capacity
-from ucm.store.server.service import Service
-from ucm.store.server.succession import Holder, Inheritance
 
 log = logging.getLogger("vllm.ucm")
 

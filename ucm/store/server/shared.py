@@ -16,10 +16,10 @@ from ucm.settings import SettingError, Settings, format_size
 from ucm.store import host
 from ucm.store.chunk import ALIGNMENT
 from ucm.store.config import MEMORY_SHARE, Tiers, size_tiers
-from ucm.store.server import succession
+from ucm.store.features import handoff
+from ucm.store.features.handoff import Descriptors, HandoffState, Inheritance
 from ucm.store.server.loop import Server
 from ucm.store.server.probes import Probes
-from ucm.store.server.succession import Descriptors, Estate, Inheritance
 
 log = logging.getLogger("vllm.ucm")
 
@@ -36,15 +36,18 @@ def serve(
     """Runs until SIGTERM or SIGINT, or else until another server has taken over, and returns
     whether one has. Only the owner and `group` can reach the sockets."""
     path, group_id, tiers = settings.server, _group_id(group), size_tiers(settings)
-    sockets = [path, f"{path}.calls", succession.address_of(path)]
+    sockets = [path, f"{path}.calls", handoff.address_of(path)]
     os.makedirs(os.path.dirname(path), 0o700 if group is None else 0o755, exist_ok=True)
     os.umask(0o077)
     # Until it serves. As a container's first process, it would ignore a signal without a handler.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     probes = Probes(*metrics) if metrics else None
-    if estate := take_over and succession.inherit(path):
-        listener, lock = socket.socket(fileno=estate.descriptors.listener), estate.descriptors.lock
-        select.select([estate.predecessor], [], [], EXIT_SECONDS)
+    if handoff_state := take_over and handoff.inherit(path):
+        listener, lock = (
+            socket.socket(fileno=handoff_state.descriptors.listener),
+            handoff_state.descriptors.lock,
+        )
+        select.select([handoff_state.predecessor], [], [], EXIT_SECONDS)
         if probes:
             runtime.spawn(probes.listen_when_free)
     else:
@@ -53,7 +56,7 @@ def serve(
         if probes:
             probes.listen()
     _remove_socket(sockets[1])
-    server = _open(path, listener, tiers, estate or None)
+    server = _open(path, listener, tiers, handoff_state or None)
     pool = server.service.cache.memory.pool
     assert server.pool_lock
     own = Descriptors(listener.fileno(), lock, pool.fd, server.pool_lock)
@@ -76,19 +79,21 @@ def serve(
     return bool(server.heir) and not server.stopping
 
 
-def _open(path: str, listener: socket.socket, tiers: Tiers, estate: Estate | None) -> Server:
-    if estate and not (cause := _why_not_kept(estate, tiers)):
-        server = Server(listener, tiers, estate.descriptors.pool)
-        server.pool_lock = estate.descriptors.pool_lock
-        server.inheritance = Inheritance(server.service.cache, estate)
+def _open(
+    path: str, listener: socket.socket, tiers: Tiers, handoff_state: HandoffState | None
+) -> Server:
+    if handoff_state and not (cause := _why_not_kept(handoff_state, tiers)):
+        server = Server(listener, tiers, handoff_state.descriptors.pool)
+        server.pool_lock = handoff_state.descriptors.pool_lock
+        server.inheritance = Inheritance(server.service.cache, handoff_state)
         server.service.populate()
         log.info("UCM has taken over %d chunks", len(server.service.cache.memory.chunks))
         return server
-    if estate:
+    if handoff_state:
         log.warning("UCM begins with an empty pool: %s", cause)
-        os.close(estate.descriptors.pool)
-        os.close(estate.descriptors.pool_lock)
-        for each in (*estate.sockets, estate.predecessor):
+        os.close(handoff_state.descriptors.pool)
+        os.close(handoff_state.descriptors.pool_lock)
+        for each in (*handoff_state.sockets, handoff_state.predecessor):
             each.close()
     pool_lock = _await_room(f"{path}.pool", tiers.cpu_size)
     server = Server(listener, tiers)
@@ -96,20 +101,20 @@ def _open(path: str, listener: socket.socket, tiers: Tiers, estate: Estate | Non
     return server
 
 
-def _why_not_kept(estate: Estate, tiers: Tiers) -> str:
-    if not estate.snapshot:
+def _why_not_kept(handoff_state: HandoffState, tiers: Tiers) -> str:
+    if not handoff_state.snapshot:
         return "it cannot read the old store's index"
     if (
-        size := os.fstat(estate.descriptors.pool).st_size
+        size := os.fstat(handoff_state.descriptors.pool).st_size
     ) != tiers.cpu_size // ALIGNMENT * ALIGNMENT:
         return f"the old store's cpu_size was {format_size(size)}"
-    if estate.snapshot.is_encrypted != bool(tiers.key_file):
+    if handoff_state.snapshot.is_encrypted != bool(tiers.key_file):
         return "only one of the two stores has a key_file"
     return ""
 
 
 def _bequeath(server: Server, own: Descriptors, tiers: Tiers, heir: socket.socket) -> None:
-    succession.bequeath(heir, own, server.service.cache, server.holders(), bool(tiers.key_file))
+    handoff.bequeath(heir, own, server.service.cache, server.holders(), bool(tiers.key_file))
 
 
 def _await_room(path: str, size: int) -> int:

@@ -7,11 +7,11 @@ from collections import Counter
 from ucm import runtime
 from ucm.metrics import Exporter
 from ucm.monitor import Monitor, Readings
-from ucm.store.cache.manager import Cache
-from ucm.store.cache.pins import Pinned
 from ucm.store.config import Tiers
-from ucm.store.eviction.curve import Curve
-from ucm.store.history.divergences import Divergences
+from ucm.store.core.cache import Cache
+from ucm.store.features.estimates import Curve
+from ucm.store.features.history.divergences import Divergences
+from ucm.store.features.pins import Pinned
 from ucm.store.protocol import PAUSABLE, StoreStatus, TierStatus
 
 EXPORT_SECONDS = 0.25
@@ -36,14 +36,14 @@ class Status:
     def tick(self) -> None:
         if self.exporter and runtime.now() >= self._export_at:
             self._export_at = runtime.now() + EXPORT_SECONDS
-            self.exporter.observe(self._take(with_estimates=True))
+            self.exporter.observe(self._take())
 
-    def exchange(self, counts: dict[str, int], with_estimates: bool) -> Readings:
+    def exchange(self, counts: dict[str, int]) -> Readings:
         """An engine's new counts, for the store's."""
         for series, count in counts.items():
             if len(series) < 80 and (series in self._engines or len(self._engines) < MAX_SERIES):
                 self._engines[series] = max(0, min(self._engines[series] + count, 1 << 62))
-        return Readings() if self.exporter else self._take(with_estimates)
+        return Readings() if self.exporter else self._take()
 
     def describe(self, engines: list[list[str]]) -> StoreStatus:
         """`engines` has, for each one, what it waits for."""
@@ -66,7 +66,7 @@ class Status:
         lower = {tier.label: each.status() for tier, each in self._cache.lower.items()}
         return {"memory": TierStatus(True, True, pool.used, pool.size), **lower}
 
-    def _take(self, with_estimates: bool) -> Readings:
+    def _take(self) -> Readings:
         levels: dict[str, float] = {f"paused {w}": int(w in self._cache.paused) for w in PAUSABLE}
         levels["pinned_bytes"] = self._pinned.size
         for name, tier in self._describe_tiers().items():
@@ -75,7 +75,7 @@ class Status:
             if tier.used is not None and tier.capacity is not None:
                 levels[f"tier_used_bytes {name}"] = tier.used
                 levels[f"tier_capacity_bytes {name}"] = tier.capacity
-        for name, rates in self.curve.rates().items() if with_estimates else ():
+        for name, rates in self.curve.rates().items():
             levels |= {f"estimated_hit_rate {name} {times}": rate for times, rate in rates.items()}
         readings = self._monitor.take()
         readings.levels = {f"{series} {self._label}": level for series, level in levels.items()}

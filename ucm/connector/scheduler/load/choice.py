@@ -39,9 +39,14 @@ class LoadChooser:
         traits: Traits,
         speeds: Speeds,
         states: Mapping[str, RequestState],
-        census: Counter[Status],
+        status_counts: Counter[Status],
     ) -> None:
-        self._traits, self._speeds, self._states, self._census = traits, speeds, states, census
+        self._traits, self._speeds, self._states, self._status_counts = (
+            traits,
+            speeds,
+            states,
+            status_counts,
+        )
         self._stall = 0.0  # Seconds of synchronous loads in the step that is being scheduled.
         self._miss_share = 0.5  # Of the tokens that recent requests asked for.
         self._pause_seconds = FIRST_PAUSE_SECONDS
@@ -51,13 +56,19 @@ class LoadChooser:
         self, state: RequestState, tokens: int, size: int, may_sync: bool, must_load: bool
     ) -> Mode:
         """For a hit of so many tokens and bytes."""
-        census, rate = self._census, self._speeds.prefill_rate
-        if census[Status.RUNNING] >= self._traits.seats:  # It has to wait for a seat in any case.
+        status_counts, rate = self._status_counts, self._speeds.prefill_rate
+        if (
+            status_counts[Status.RUNNING] >= self._traits.seats
+        ):  # It has to wait for a seat in any case.
             return Mode.ASYNC
         budget = self._traits.sync_budget if runtime.now() >= self._paused_until else 0.0
         if may_sync and budget and self._stall + self._copy_seconds(size) <= budget:
             return Mode.SYNC
-        if must_load or not rate or census[Status.QUEUED] + census[Status.LOOKUP] > FULL_QUEUE:
+        if (
+            must_load
+            or not rate
+            or status_counts[Status.QUEUED] + status_counts[Status.LOOKUP] > FULL_QUEUE
+        ):
             return Mode.ASYNC
         return Mode.ASYNC if self._async_seconds(state, size) <= tokens / rate else Mode.RECOMPUTE
 
@@ -79,13 +90,13 @@ class LoadChooser:
 
     def _copy_seconds(self, size: int) -> float:
         """An asynchronous load that is under way takes half of the link."""
-        rate = self._speeds.link_rate / (2 if self._census[Status.LOADING] else 1)
+        rate = self._speeds.link_rate / (2 if self._status_counts[Status.LOADING] else 1)
         return size / rate if rate else 0.0
 
     def _async_seconds(self, state: RequestState, size: int) -> float:
         """By how much an asynchronous load delays the request's first step."""
         speeds, copy = self._speeds, self._copy_seconds(size)
-        step = speeds.decode_seconds if self._census[Status.RUNNING] else 0.0
+        step = speeds.decode_seconds if self._status_counts[Status.RUNNING] else 0.0
         steps = self._traits.async_steps + (max(math.ceil(copy / step) - 1, 0) if step else 0)
         prefill = 0.0  # Tokens that other requests compute meanwhile.
         for name, other in self._states.items():

@@ -13,7 +13,6 @@ from ucm import runtime
 from ucm.connector.scheduler.load.lookup import Lookup
 from ucm.store import messages
 from ucm.store.calls import Call
-from ucm.store.protocol import UNKNOWN_CALL
 
 # What one step waits for confirmations, apart from the lookups' time, which hashing can use up.
 CONFIRM_SECONDS = 0.010
@@ -63,8 +62,7 @@ class IdleLeases:
             if not use.done:
                 declared.is_wanted = True
                 return None
-            # A store that does not know the message takes no lease back.
-            if not use.result and use.error != UNKNOWN_CALL:
+            if not use.result:
                 return False
         del self._declared[lookup]
         return True

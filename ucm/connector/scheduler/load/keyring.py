@@ -73,7 +73,7 @@ class Keyring:
             ends = [span for span in tails if span.stop == top]
             if tails and not probe and self._roots[chain].fruitless <= MAX_FRUITLESS:
                 stops, ends = [span.stop for span in tails], tails
-                chain.prepare(range(min(stops), max(stops) + 1, self._layout.grain))
+                chain.prepare(range(min(stops), max(stops) + 1, self._layout.alignment))
             keys += map(chain.key, first + ends)
             self._asked += [chain] * len(first + ends)
         return keys

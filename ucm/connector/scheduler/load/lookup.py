@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ucm import runtime
+from ucm.connector.features.events.partial_match import PartialMatches
 from ucm.connector.keys.extra_keys import ExtraKeys
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.keys.manager import OtherRoot
 from ucm.connector.layout.chunks import ChunkLayout, Span
-from ucm.connector.scheduler.load.donors import Donors
 from ucm.connector.scheduler.load.keyring import Keyring
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
@@ -87,7 +87,7 @@ class Question(NamedTuple):
     promised: int  # A prefiller is publishing the tokens up to here, so they are waited for.
     learned: Learned
     other_roots: Sequence[OtherRoot] = ()  # Under which the same chunks may be stored.
-    donors: Donors | None = None
+    donors: PartialMatches | None = None
     barred: frozenset[Tier] = frozenset()  # Chunks in these tiers count as absent.
 
 
@@ -183,7 +183,7 @@ class Lookup:
         whole = layout.spans(self._top // layout.chunk * layout.chunk, layout.full)
         needed = [span for span in whole if span.stop > self._computed]
         yield from self._find_run(whole)
-        promised = min(self.question.promised, self._top) // layout.grain * layout.grain
+        promised = min(self.question.promised, self._top) // layout.alignment * layout.alignment
         if self._worthwhile(promised) and not self._in_memory_only:
             yield from self._await_prefiller(promised)
         yield from self._find_ends(needed)
@@ -201,7 +201,7 @@ class Lookup:
         if donors and self.miss is MissReason.ABSENT and not self.hit.rest:
             yield from self._lease_donor(donors)
 
-    def _lease_donor(self, donors: Donors) -> Steps:
+    def _lease_donor(self, donors: PartialMatches) -> Steps:
         """Go on into a chunk that only begins like the prompt's."""
         layout, hit = self._layout, self.hit
         reached = max(hit.end, self._computed)
@@ -226,7 +226,9 @@ class Lookup:
             yield from self._hash_to(frontier)
             self.ends = ends = self._ends(frontier)
             # Of the many windows or states that may be found here, a hit needs only one.
-            yield from self._find(list(map(self._last_span, ends)), lease=not self._layout.local)
+            yield from self._find(
+                list(map(self._last_span, ends)), lease=not self._layout.windows_and_states
+            )
             if self._probe_size:  # One round trip, unless it finds something.
                 yield from self._probe(self._likeliest(needed, ends))
                 yield from self._find_run(needed)
@@ -312,7 +314,11 @@ class Lookup:
         if self._found_top:
             return []
         # A shared prefix was saved where the stored whole chunks end.
-        shared = next((end for end in ends if end % layout.chunk == 0), 0) if layout.local else 0
+        shared = (
+            next((end for end in ends if end % layout.chunk == 0), 0)
+            if layout.windows_and_states
+            else 0
+        )
         ranked = sorted(
             ends,
             key=lambda end: (
@@ -336,10 +342,12 @@ class Lookup:
     def _ends(self, frontier: int) -> list[int]:
         """Where a hit might end, furthest first: after a whole chunk, or after a tail."""
         layout = self._layout
-        last = min(frontier + layout.chunk - layout.grain, self._top)
+        last = min(frontier + layout.chunk - layout.alignment, self._top)
         # A window or a state is kept where a prompt or a reply once ended, which may lie far back.
-        first = max(last - MAX_ENDS * layout.grain, 0) if layout.local else frontier
-        tails = range(max(first, self._computed) + layout.grain, last + 1, layout.grain)
+        first = (
+            max(last - MAX_ENDS * layout.alignment, 0) if layout.windows_and_states else frontier
+        )
+        tails = range(max(first, self._computed) + layout.alignment, last + 1, layout.alignment)
         self.keyring.chain.prepare(tails)
         ends = sorted({*tails, *range(frontier, self._computed, -layout.chunk)}, reverse=True)
         for span in self.question.extra_keys.unbroken:
@@ -352,11 +360,11 @@ class Lookup:
         """The one chunk whose absence most likely rules out this end."""
         layout = self._layout
         start = (end - 1) // layout.chunk * layout.chunk
-        for group in layout.states or layout.local:
+        for group in layout.states or layout.windows_and_states:
             first = layout.first_needed(group, end)
             if max(first, layout.first_read(group, self.question.num_tokens)) < end:
                 return Span(group, max(first, start), end)
-        return Span((layout.full or layout.local)[0], start, end)
+        return Span((layout.full or layout.windows_and_states)[0], start, end)
 
     def _fitting(self, ends: list[int]) -> Iterator[tuple[int, list[Span], bool]]:
         """Those ends that are still possible, with their chunks and whether these fit the room."""
@@ -453,10 +461,11 @@ class Lookup:
         room = self.room - sum(slot_size(slot.length) for slot in self._slots.values())
         witnesses = self.keyring.witnesses(spans, self._top, probe=False)
         keys = witnesses + self.keyring.keys(spans)
-        call = self.connection.claim(keys, len(witnesses) + first, room)
+        call = self.connection.find(keys, len(witnesses) + first, room)
         self.calls.append(call)
         yield from self._wait(call, long=call.relayed)
-        found, slots = call.result or (None, [])
+        found = call.result
+        slots = found.slots if found else ()
         self._hear(spans, found)
         for span, slot in zip(spans, slots[len(witnesses) :], strict=False):
             if slot and slot.length == self._layout.length(span):

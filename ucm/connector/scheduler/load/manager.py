@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ucm import runtime
 from ucm.connector import compat
+from ucm.connector.features.audit.audit import Auditor
+from ucm.connector.features.events.partial_match import PartialMatches
+from ucm.connector.features.explain.token_stats import TokenStats
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import AsyncLoad, SyncLoad
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.load.choice import LoadChooser, Mode
-from ucm.connector.scheduler.load.donors import Donors
 from ucm.connector.scheduler.load.idle import IdleLeases
 from ucm.connector.scheduler.load.lookup import Learned, Limits, Lookup, Question
 from ucm.connector.scheduler.load.prefetch import Prefetcher
@@ -19,10 +21,8 @@ from ucm.connector.scheduler.load.request_load import Release, RequestLoad
 from ucm.connector.scheduler.load.shared_prefix import SharedPrefixes
 from ucm.connector.scheduler.load.speeds import Speeds
 from ucm.connector.scheduler.load.synchronous import BlockTable, SyncLoads
-from ucm.connector.scheduler.misses.tally import Tally
 from ucm.connector.scheduler.state import Answer, Looking, Queued, RequestState, Status
 from ucm.connector.scheduler.store_link import StoreLink
-from ucm.connector.scheduler.trust.audit import Auditor
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.protocol import LEASE_SHARE, Tier
@@ -45,7 +45,7 @@ class LoadOptions(NamedTuple):
     streams: bool  # A stream can fail after its promise, so vLLM must be set to recompute.
     names_blocks: bool  # vLLM is told which blocks a failed synchronous load has left unfilled.
     draft_windows: Sequence["SingleTypeKVCacheManager"]  # vLLM's managers of those groups.
-    donors: Donors | None
+    donors: PartialMatches | None
     auditor: Auditor | None
 
 
@@ -58,12 +58,17 @@ class LoadManager:
         jobs: TransferJobs,
         speeds: Speeds,
         chooser: LoadChooser,
-        tally: Tally,
+        token_stats: TokenStats,
         options: LoadOptions,
         monitor: Monitor,
     ) -> None:
         self._layout, self._link, self._jobs, self._monitor = layout, link, jobs, monitor
-        self._keys, self._speeds, self._chooser, self._tally = keys, speeds, chooser, tally
+        self._keys, self._speeds, self._chooser, self._token_stats = (
+            keys,
+            speeds,
+            chooser,
+            token_stats,
+        )
         self._timeout = options.timeout
         self._may_stream = options.streams
         self._draft_windows = options.draft_windows
@@ -244,7 +249,7 @@ class LoadManager:
                 self._speeds.loaded(load.size, job.seconds)
                 self._monitor.moved("memory", "read", load.size, runtime.now() - load.began)
             miss = None if job.good else load.miss or MissReason.UNREADABLE
-            self._tally.load_ended(state, self._loads.pop(load), load.tokens_by_tier, miss)
+            self._token_stats.load_ended(state, self._loads.pop(load), load.tokens_by_tier, miss)
         if isinstance(job.work, AsyncLoad):
             if state.status is Status.LOADING:  # Unless it was aborted.
                 state.end_load(job.good)

@@ -23,12 +23,12 @@ class SharedPrefixes:
         """The furthest of these `ends` up to which an earlier request had the same whole chunks,
         or 0. They come furthest first, and all their full attention is stored."""
         layout = self._layout
-        ends = [end for end in ends if end % layout.chunk == 0] if layout.local else []
+        ends = [end for end in ends if end % layout.chunk == 0] if layout.windows_and_states else []
         if layout.full or not ends:
             return ends[0] if ends else 0
         shared = 0
         for end in ends:
-            key = chain.key(Span(layout.local[0], end - layout.chunk, end))
+            key = chain.key(Span(layout.windows_and_states[0], end - layout.chunk, end))
             if self._seen.setdefault(key, request_id) != request_id:
                 shared = shared or end
             self._seen.move_to_end(key)

@@ -7,21 +7,21 @@ from functools import partial
 from typing import NamedTuple
 
 from ucm import runtime
+from ucm.connector.features.pins import Pins
+from ucm.connector.features.tails import describe_turn
 from ucm.connector.keys.extra_keys import ExtraKeysReader
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import Move, Save
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
-from ucm.connector.scheduler.save.pins import Pins
 from ucm.connector.scheduler.save.recent import RecentSaves
-from ucm.connector.scheduler.save.turns import describe_turn
 from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
 from ucm.store.catalog import salt_label
-from ucm.store.generations.record import name_of
-from ucm.store.messages import Ping, Session
+from ucm.store.features.generations.record import name_of
+from ucm.store.messages import Ping
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 
 MAX_SAVES = 1024  # Queued and under way.
@@ -286,9 +286,8 @@ class SaveManager:
         if not connection or not 0 < len(saves.keys) + len(saves.ends) <= MAX_KEYS:
             return self.pins.retire(state, None)
         if not self._urgent:  # A prefiller's chunks stay in use, for the decoder.
-            if state.hints.session:
-                connection.tell(Session(state.hints.session))
-            connection.finish(saves.keys, saves.ends, request.num_output_tokens)
+            session = state.hints.session or None
+            connection.finish(saves.keys, saves.ends, request.num_output_tokens, session)
         if turn := describe_turn(state, layout):
             connection.ask(turn)
         self.pins.retire(state, connection)

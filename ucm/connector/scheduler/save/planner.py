@@ -76,11 +76,14 @@ class SavePlanner:
             if self._keeps(state, boundary, prompt, max(last, began)):
                 self._add(state, boundary, self._end_spans(boundary), known)
             elif boundary > prompt:
-                firsts = [(group, layout.first_needed(group, boundary)) for group in layout.local]
+                firsts = [
+                    (group, layout.first_needed(group, boundary))
+                    for group in layout.windows_and_states
+                ]
                 spans = [Span(g, at, min(at + layout.block, boundary)) for g, at in firsts]
                 self._add(state, boundary, spans, known, is_tentative=True)
             last = boundary
-        stride = layout.block if layout.local else layout.chunk
+        stride = layout.block if layout.windows_and_states else layout.chunk
         due = min(end // stride * stride + stride, prompt if end < prompt else UNLIMITED)
         saves.note_held(max(whole, saves.held), last, due)
 
@@ -137,7 +140,7 @@ class SavePlanner:
     ) -> dict[int, Known]:
         """Those that this step makes possible."""
         layout = self._layout
-        if not layout.local:
+        if not layout.windows_and_states:
             return {prompt: {}} if prompt <= end else {}
         if not layout.states:
             checkpoints = range(start + -start % layout.checkpoint, end + 1, layout.checkpoint)
@@ -176,7 +179,11 @@ class SavePlanner:
         layout, saved = self._layout, state.saves.saved
         unbroken = state.extra_keys.result().unbroken
         keyable = min(state.request.num_tokens, state.save_limit(layout.lookahead))
-        end = min(state.num_final_tokens, keyable - layout.lookahead) // layout.grain * layout.grain
+        end = (
+            min(state.num_final_tokens, keyable - layout.lookahead)
+            // layout.alignment
+            * layout.alignment
+        )
         spans = layout.spans(end // layout.chunk * layout.chunk, layout.full, after=saved)
         known: Known = {}
         if tentative := self._tentative.get(state):
@@ -184,7 +191,11 @@ class SavePlanner:
             for (group, first, _), blocks in tentative.pieces.items():
                 index = first // layout.groups[group].block_tokens
                 known |= {(group, index + n): block for n, block in enumerate(blocks)}
-        elif not layout.local and end > saved and all(end not in span for span in unbroken):
+        elif (
+            not layout.windows_and_states
+            and end > saved
+            and all(end not in span for span in unbroken)
+        ):
             spans += self._end_spans(end)
         return spans, known
 
@@ -192,7 +203,7 @@ class SavePlanner:
         """What resuming at a boundary needs beyond the whole chunks of full attention."""
         layout = self._layout
         tail = layout.spans(boundary, layout.full, after=boundary // layout.chunk * layout.chunk)
-        return tail + layout.spans(boundary, layout.local)
+        return tail + layout.spans(boundary, layout.windows_and_states)
 
     def _add(
         self,
@@ -237,7 +248,9 @@ class SavePlanner:
                 self._block_refs.remove({s: pieces[s] for s in hold.pieces if s in pieces})
             pieces = (pieces or {}) | hold.pieces
             state.saves.note_saved(hold.end)
-            if state in self._tentative and any(s.group in self._layout.local for s in hold.pieces):
+            if state in self._tentative and any(
+                s.group in self._layout.windows_and_states for s in hold.pieces
+            ):
                 self._drop_tentative(state)
         if not holds:
             self._holds.pop(state, None)

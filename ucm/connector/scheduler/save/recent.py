@@ -34,7 +34,7 @@ class RecentSaves:
 
     def send(self, connection: Caller) -> None:
         while self._wrong and not connection.silent:
-            connection.ask(messages.Condemn(self._wrong[-MAX_KEYS:]))
+            connection.ask(messages.Invalidate(self._wrong[-MAX_KEYS:]))
             del self._wrong[-MAX_KEYS:]
 
     def _forget_old(self) -> None:

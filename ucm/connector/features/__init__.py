@@ -1,0 +1,1 @@
+"""The connector's optional features. The core imports none of them."""

@@ -1,0 +1,1 @@
+"""Tells cache-aware routers which blocks this host holds."""

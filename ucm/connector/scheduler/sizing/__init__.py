@@ -1,1 +1,0 @@
-"""Tells what requests asked for, so that operators can choose the sizes of their tiers."""

@@ -1,1 +1,0 @@
-"""Decides what stays in the store, across its tiers."""

@@ -1,0 +1,1 @@
+"""The core of the store: it finds, leases, saves and evicts chunks across its tiers."""

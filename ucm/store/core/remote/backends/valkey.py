@@ -1,0 +1,133 @@
+"""Valkey and Redis, alone or as a cluster."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from urllib.parse import urlencode, urlsplit
+
+from valkey import ConnectionPool, Valkey, exceptions
+from valkey.cluster import ClusterNode, ValkeyCluster
+from valkey.connection import PythonRespSerializer
+
+from ucm.store.core.remote.backends import options
+
+PIECE_BYTES = 2 << 20  # The most to read at once. The library holds several copies of a reply.
+
+# After one of these, the servers may have changed roles. ReadOnlyError comes from a former primary.
+_FAILOVER_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterError,
+    exceptions.ValkeyClusterException,
+)
+
+# This sends a value from where it lies. libvalkey's packer, the default, would copy it twice.
+_PACKER = PythonRespSerializer(PIECE_BYTES, ConnectionPool().get_encoder().encode)
+
+
+class Tier:
+    probes = 2048
+
+    def __init__(self, url: str, timeout: float) -> None:
+        given = options(url, "valkey")
+        self._ttl = int(given.pop("ttl")) or None
+        self._url = urlsplit(url)._replace(query=urlencode(given)).geturl()
+        self._defaults = {  # The URL overrides these.
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "password": os.environ.get("VALKEYCLI_AUTH") or os.environ.get("REDISCLI_AUTH"),
+        }
+        self._nodes: list[tuple[str, int]] = []  # The hosts and ports of a cluster, as last seen.
+        self._connecting = threading.Lock()
+        self._client: Valkey | ValkeyCluster | None = self._connect()
+
+    def sizes(self, names: Sequence[str]) -> Sequence[int]:
+        with self._connected() as client:
+            batch = client.pipeline(transaction=False)
+            for name in names:
+                batch.strlen(f"ucm/{name}")
+            return list(batch.execute())
+
+    def read(self, name: str) -> bytes | None:
+        with self._connected() as client:
+            value: bytes | None = client.get(f"ucm/{name}")
+        return value
+
+    def read_into(self, name: str, slot: memoryview) -> int:
+        start = 0
+        while True:
+            with self._connected() as client:  # One byte more tells whether another piece follows.
+                piece = client.getrange(f"ucm/{name}", start, start + PIECE_BYTES)
+            if (stop := start + len(piece)) <= len(slot):
+                slot[start:stop] = piece
+            if len(piece) <= PIECE_BYTES or stop > len(slot):
+                return stop
+            start += PIECE_BYTES
+
+    def write(self, name: str, value: memoryview) -> None:
+        with self._connected() as client:
+            client.set(f"ucm/{name}", value, ex=self._ttl)
+
+    def starts(self, prefix: str, size: int) -> Iterator[tuple[str, bytes]]:
+        with self._connected() as client:
+            for name in client.scan_iter(f"ucm/{prefix}*", count=1000):
+                yield name.decode().removeprefix("ucm/"), client.getrange(name, 0, size - 1)
+
+    def delete(self, names: Sequence[str]) -> None:
+        with self._connected() as client:
+            client.delete(*(f"ucm/{name}" for name in names))
+
+    def read_clock(self) -> float:
+        with self._connected() as client:
+            # Of a cluster, every host asks the same node.
+            node = {"target_nodes": client.get_node_from_key("ucm/clock")} if self._nodes else {}
+            seconds, microseconds = client.time(**node)
+        return float(seconds + microseconds / 1e6)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Valkey | ValkeyCluster]:
+        """Starts afresh after a failure. The library would keep its connections to a former
+        primary, and of a cluster it forgets every node that it once could not reach."""
+        with self._connecting:
+            client = self._client = self._client or self._connect()
+        try:
+            yield client
+        except _FAILOVER_ERRORS:
+            if self._client is client:
+                self._client = None
+            raise
+        except exceptions.ResponseError as error:
+            if isinstance(client, ValkeyCluster) or "MOVED " not in str(error):
+                raise
+            # Only a cluster redirects. This node was busy or refused when `_is_cluster` asked it.
+            self._client = None
+            raise OSError("it is a cluster, so its user must be allowed CLUSTER SLOTS") from error
+
+    def _connect(self) -> Valkey | ValkeyCluster:
+        if not self._nodes:
+            client = Valkey.from_url(self._url, command_packer=_PACKER, **self._defaults)
+            if not _is_cluster(client):
+                return client
+            client.close()
+        cluster = ValkeyCluster.from_url(
+            self._url,
+            startup_nodes=[ClusterNode(*node) for node in self._nodes],
+            require_full_coverage=False,
+            connection_pool_class=partial(ConnectionPool, command_packer=_PACKER),
+            **self._defaults,
+        )
+        self._nodes = [(node.host, node.port) for node in cluster.get_nodes()]
+        return cluster
+
+
+def _is_cluster(client: Valkey) -> bool:
+    """Asks what a cluster's client has to ask in any case. INFO would tell too, but it is among
+    the dangerous commands, which many users are denied."""
+    try:
+        client.execute_command("CLUSTER SLOTS")
+    except exceptions.ResponseError:
+        return False
+    return True

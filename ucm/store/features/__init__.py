@@ -1,0 +1,1 @@
+"""The store's optional features. The core imports none of them."""

@@ -1,0 +1,1 @@
+"""Changes the sizes of a running store, for `ucm resize`."""

@@ -1,0 +1,1 @@
+"""Keeps each tenant within `tenant_share` of a tier."""

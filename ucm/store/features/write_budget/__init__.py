@@ -1,0 +1,1 @@
+"""Keeps the disk's writes within `disk_writes_per_day`."""

@@ -1,1 +1,0 @@
-"""The places where chunks lie, and what those share."""
