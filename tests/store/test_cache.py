@@ -168,8 +168,8 @@ def test_max_age_holds_on_a_folder_whose_hosts_have_wrong_clocks(
 ):
     def restart_with_clock(hours):
         clock = SimpleNamespace(time_ns=lambda: both.world.time_ns() + hours * 3600 * 10**9)
-        for module in ("cache.manager", "tiers.disk.tier", "tiers.disk.notes"):
-            patch.setattr(f"ucm.store.{module}.time", clock)
+        for module in ("cache", "disk.tier", "disk.notes"):
+            patch.setattr(f"ucm.store.core.{module}.time", clock)
         both.restart()
         both.world.run_for(1)
 
