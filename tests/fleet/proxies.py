@@ -33,6 +33,11 @@ def throttling(target, status):
     return _serving(_SlowDown, target=target, status=status, refusals=0)
 
 
+def through(proxy, server):
+    """The URL that reaches `server` through `proxy`."""
+    return server.url.replace(str(server.port), str(proxy.port))
+
+
 class _Pipe(socketserver.BaseRequestHandler):
     def handle(self):
         with socket.create_connection(("127.0.0.1", self.server.target)) as far:

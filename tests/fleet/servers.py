@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tests.waiting import until
 from ucm.bench.engine import LOOPBACK
+from ucm.store import Client
 from ucm.store.core.remote import backends
 
 PASSWORD = "made-up-p4ssword"
@@ -36,6 +37,11 @@ def free_port():
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             socket.create_server(("127.0.0.1", port + 10000)).close()
             return port
+
+
+def host(url, **settings):
+    """Start the store of one more host, with the remote tier at `url` and no disk tier."""
+    return Client(remote_url=url, **{"cpu_size": "64MiB", "disk_size": 0} | settings)
 
 
 class Server:

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.store.clients import MIB, chunk_files, server_of, size_on_disk, value
 from tests.store.test_parts import KEY, sample
-from tests.store.test_server import MIB, chunk_files, server_of, size_on_disk, value
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client

@@ -12,8 +12,8 @@ import pytest
 
 from tests.fleet import servers
 from tests.fleet.servers import PASSWORD
-from tests.store.test_encryption import NEW, OLD, write_keys
-from tests.store.test_server import value
+from tests.store.clients import value
+from tests.store.key_files import NEW, OLD, write_keys
 from tests.waiting import until
 from ucm import cli
 from ucm.bench import store as bench

@@ -8,22 +8,15 @@ from pathlib import Path
 import pytest
 
 from tests.fleet import proxies, servers
-from tests.store.test_server import MIB, server_of, value
+from tests.fleet.proxies import through
+from tests.fleet.servers import host
+from tests.store.clients import MIB, server_of, value
 from tests.waiting import until
-from ucm.store import Client
 from ucm.store.catalog import Choice
 from ucm.store.core.remote.tier import name_of
 from ucm.store.messages import Erase
 
 pytestmark = pytest.mark.slow
-
-
-def host(url, **settings):
-    return Client(remote_url=url, **{"cpu_size": "64MiB", "disk_size": 0} | settings)
-
-
-def through(proxy, server):
-    return server.url.replace(str(server.port), str(proxy.port))
 
 
 def test_a_slow_valkey_takes_little_memory_beyond_the_pool(tmp_path):

@@ -11,8 +11,9 @@ from obstore.exceptions import PermissionDeniedError
 from obstore.store import S3Store
 
 from tests.fleet import proxies, servers
-from tests.fleet.test_remote_faults import host, through
-from tests.store.test_server import value
+from tests.fleet.proxies import through
+from tests.fleet.servers import host
+from tests.store.clients import value
 from tests.waiting import until
 from ucm.store.core.remote.backends import s3, s3_credentials
 from ucm.store.core.remote.tier import MAX_STRIKES

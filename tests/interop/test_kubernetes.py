@@ -18,7 +18,7 @@ from tests.interop import image
 from tests.interop.cluster import NODE, Cluster
 from tests.interop.conftest import ARGUMENTS
 from tests.interop.test_upgrades import cached, hits
-from tests.store.test_encryption import OLD
+from tests.store.key_files import OLD
 from tests.waiting import settles_at, until
 from ucm.bench import engine as engines
 

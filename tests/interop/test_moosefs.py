@@ -15,7 +15,7 @@ from tests.engine.test_faults import close
 from tests.fleet.servers import Server, free_port
 from tests.fleet.test_engines import prefill
 from tests.interop.conftest import ARGUMENTS
-from tests.store.test_server import MIB, size_on_disk, value
+from tests.store.clients import MIB, size_on_disk, value
 from tests.waiting import until
 from ucm.bench.engine import ONE_CORE, Engine
 from ucm.store import Client

@@ -18,7 +18,7 @@ from tests.engine.test_serve import ask
 from tests.fleet.chart import as_process, render
 from tests.interop import cgroups
 from tests.interop.conftest import ARGUMENTS
-from tests.store.test_server import server_of
+from tests.store.clients import server_of
 from tests.waiting import until
 from ucm.bench import engine as engines
 from ucm.bench.engine import ONE_CORE, Endpoint, Engine

@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.store.test_encryption import OLD, write_keys
-from tests.store.test_server import MIB, chunk_files, server_of, size_on_disk, value
+from tests.store.clients import MIB, chunk_files, server_of, size_on_disk, value
+from tests.store.key_files import OLD, write_keys
 from tests.test_commands import ucm
 from tests.waiting import until
 from ucm.bench.ttft import await_exit

@@ -13,8 +13,9 @@ import msgspec
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from tests.store.clients import value
+from tests.store.key_files import NEW, OLD, write_keys
 from tests.store.test_parts import CREATED_NS, DESCRIPTION, KEY, PAYLOAD, sample
-from tests.store.test_server import value
 from ucm import cli
 from ucm.connector.keys.memos import shared_folder
 from ucm.settings import SettingError, read_settings
@@ -25,13 +26,6 @@ from ucm.store.encryption import PIECE_BYTES, Encrypted
 from ucm.store.key_file import read_keys
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-OLD, NEW = bytes(range(100, 132)), bytes(range(200, 232))  # OLD has encrypted the golden chunk.
-
-
-def write_keys(path, *keys):
-    path.write_text("".join(f"{key.hex()}\n" for key in keys))
-    path.chmod(0o600)
-    return path
 
 
 def encrypted_files(folder):

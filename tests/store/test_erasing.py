@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
+from tests.store.clients import chunk_files
 from tests.store.test_invalidation import TIERS, delay_storage
-from tests.store.test_server import chunk_files
 from ucm.store import messages
 from ucm.store.catalog import Choice, salt_label
 from ucm.store.protocol import NewChunk

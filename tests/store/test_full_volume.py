@@ -3,7 +3,7 @@
 import pytest
 
 from tests.mounts import volume
-from tests.store.test_server import MIB, chunk_files, size_on_disk, value
+from tests.store.clients import MIB, chunk_files, size_on_disk, value
 from ucm.store import Client
 from ucm.store.core.disk.scanner import RETRY_SECONDS
 

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from tests.store.test_server import server_of
+from tests.store.clients import server_of
 from tests.test_commands import ucm
 from tests.waiting import until
 from ucm.bench.ttft import await_exit

@@ -1,12 +1,10 @@
 """The store as a program meets it: a real server process, real sockets and real files."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,34 +14,12 @@ import zmq
 
 from tests import systems
 from tests.hanging import hang
+from tests.store.clients import DAMAGE, MIB, chunk_files, server_of, size_on_disk, value
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, StoreError, connection, handshake, messages, protocol
 from ucm.store.config import Tiers
 from ucm.store.connection import Connection, Wire
-
-MIB = 1 << 20
-
-
-def value(number, size=200_000):
-    return random.Random(number).randbytes(size)
-
-
-def chunk_files(folder):
-    return sorted(Path(folder).glob("v1/*/*.ucm"))
-
-
-def size_on_disk(folder):
-    """Listed first, so that a file and the one that replaces it never both count."""
-    total = 0
-    for file in list(folder.glob("v1/*/*.ucm*")):
-        with suppress(FileNotFoundError):
-            total += file.stat().st_size
-    return total
-
-
-def server_of(client):
-    return psutil.Process(client._connection.wire._member.server_pid)
 
 
 @pytest.fixture
@@ -115,18 +91,6 @@ def test_a_lease_larger_than_the_pool_is_shortened(start):
         store.flush()
         with store.lease(keys) as views:
             assert views == [value(n, MIB - 4096) for n in range(6)] + [None] * 6
-
-
-DAMAGE = {
-    "flipped": lambda data, other: data[:9000] + bytes([data[9000] ^ 1]) + data[9001:],
-    "flipped header": lambda data, other: data[:33] + bytes([data[33] ^ 1]) + data[34:],
-    "cut": lambda data, other: data[:8192],
-    "cut oddly": lambda data, other: data[:-1],
-    "grown": lambda data, other: data + b"x",
-    "empty": lambda data, other: b"",
-    "swapped": lambda data, other: other,
-    "deleted": None,
-}
 
 
 @pytest.mark.parametrize("when", ["stopped", "running"])
