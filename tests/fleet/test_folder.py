@@ -67,8 +67,8 @@ def test_the_largest_quota_among_live_stores_holds(tmp_path, capfd):
         assert small.put("one more", value(1)) and small.flush()
         assert len(chunk_files(tmp_path)) == 101
         assert "differ in disk_size, 5 MiB, 1 GiB" in capfd.readouterr().err
-        notes = [note.read_bytes() for note in tmp_path.glob("v1/*.server")]
-        assert [len(note[:100].split()) for note in notes] == [4, 4]  # As older servers read them.
+        quotas = [notes.read(str(path)).quota for path in tmp_path.glob("v1/*.server")]
+        assert sorted(quotas) == [5 * MIB, 1024 * MIB]
     with small:
         until(lambda: small.stats()["disk_size"] == 5 * MIB)
 
