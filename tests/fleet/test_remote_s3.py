@@ -95,7 +95,7 @@ def test_the_most_specific_endpoint_is_used(server, monkeypatch, right, others, 
     for name in others:  # The server speaks no TLS, so a request to one of these fails.
         monkeypatch.setenv(name, other_value.format(port=server.port))
     name = secrets.token_hex()
-    s3.Tier(url, 5).write(name, memoryview(b"12345"))
+    s3.S3Backend(url, 5).write(name, memoryview(b"12345"))
     monkeypatch.undo()
     assert bytes(server.tier().read(name)) == b"12345"
 
@@ -104,7 +104,7 @@ def test_the_most_specific_endpoint_is_used(server, monkeypatch, right, others, 
 def test_an_endpoint_that_is_no_url_is_refused_by_its_name(monkeypatch, endpoint):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint)
     with pytest.raises(ValueError, match="AWS_ENDPOINT_URL_S3 must begin with http"):
-        s3.Tier("s3://bucket", 5)
+        s3.S3Backend("s3://bucket", 5)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_an_endpoint_that_is_no_url_is_refused_by_its_name(monkeypatch, endpoint
 def test_the_urls_path_is_the_prefix_of_each_object(server, path, folder):
     endpoint = f"http://127.0.0.1:{server.port}"
     name = secrets.token_hex()
-    s3.Tier(f"s3://cache{path}?endpoint={endpoint}", 5).write(name, memoryview(b"12345"))
+    s3.S3Backend(f"s3://cache{path}?endpoint={endpoint}", 5).write(name, memoryview(b"12345"))
     bucket = S3Store("cache", endpoint=endpoint, client_options={"allow_http": True})
     assert bucket.head(folder + name)["size"] == 5
 

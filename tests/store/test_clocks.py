@@ -11,7 +11,7 @@ def hosts(store, monkeypatch):
     def move(seconds):
         """To a new host, whose clock is so far ahead."""
         clock = SimpleNamespace(time_ns=lambda: hosts.world.time_ns() + seconds * 10**9)
-        for module in ("cache.manager", "tiers.remote.clock"):
+        for module in ("core.cache", "core.remote.clock"):
             patch.setattr(f"ucm.store.{module}.time", clock)
         hosts.restart()
         hosts.world.run_for(1)
@@ -48,7 +48,7 @@ def test_a_clock_that_is_set_meanwhile_changes_no_age(hosts, monkeypatch):
     hosts.save("a", 1)
     clock = SimpleNamespace(time_ns=lambda: hosts.world.time_ns() - 30 * 10**9)
     with monkeypatch.context() as patch:
-        for module in ("cache.manager", "tiers.remote.clock"):
+        for module in ("core.cache", "core.remote.clock"):
             patch.setattr(f"ucm.store.{module}.time", clock)
         hosts.world.run_for(50)
         assert hosts.tiers_of("a", 1) == "m"

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False, slots=True)
 class Call(Generic[T]):
-    """Once it is `done`, it has a `result` or an `error`."""
+    """A request that has been sent. Once it is `done`, it has a `result` or an `error`."""
 
     id: int
     request: Request[T]
@@ -22,36 +22,44 @@ class Call(Generic[T]):
     result: T | None = None
     error: str | None = None
     held: bool = True  # The server may keep something for this call until it is released.
-    relayed: bool = False  # Its answer comes from another host, with the output of an engine step.
+    relayed: bool = False  # The reply comes from another host, with the output of an engine step.
 
 
 class Caller(ABC):
-    """For one thread. Only `wait` and `poll_until` block. `messages.py` describes each call."""
+    """A client's interface to a store, for use by one thread.
 
-    pool_size: int  # Bytes of chunks that memory holds. It follows `ucm resize`.
+    A method that sends a request returns a `Call` at once, and a later `poll` fills in its result.
+    Only `wait`, `poll_until` and a `poll` with a timeout block. The methods that are named after a
+    message send that message; `messages.py` describes each one and its arguments.
+    """
+
+    pool_size: int  # The capacity of the memory tier in bytes, which `ucm resize` can change.
 
     @property
     @abstractmethod
     def silent(self) -> bool:
-        """The store does not answer, but may yet come back with all that it holds."""
+        """True while the store does not answer, but may still come back with all it holds."""
 
     @property
     @abstractmethod
-    def lost(self) -> bool: ...
+    def lost(self) -> bool:
+        """True once the session has ended for good, so that the client needs a new one."""
 
     @abstractmethod
-    def ask(self, request: Request[T]) -> Call[T]: ...
+    def ask(self, request: Request[T]) -> Call[T]:
+        """Send a request, without waiting for its reply."""
 
     @abstractmethod
     def tell(self, message: Message) -> None:
         """Send a message that gets no reply."""
 
     @abstractmethod
-    def commit(self, call: Call[Reserved]) -> None: ...
+    def commit(self, call: Call[Reserved]) -> None:
+        """Tell the store that the slots of this reservation have been filled."""
 
     @abstractmethod
     def release(self, call: Call[T]) -> None:
-        """End any call, answered or not."""
+        """End a call, answered or not, and give back the slots that it has leased or reserved."""
 
     @abstractmethod
     def poll(self, timeout: float = 0.0) -> None:
@@ -61,6 +69,7 @@ class Caller(ABC):
         return self.ask(messages.Find(keys, None, lease_from, max(lease_bytes, 0)))
 
     def probe(self, keys: list[bytes], timeout: float) -> Call[Found]:
+        """Like `find`, but the store first asks the tiers that other stores write to."""
         return self.ask(messages.Find(keys, probe_timeout=timeout))
 
     def lease(self, keys: list[bytes], timeout: float) -> Call[list[Slot | None]]:
@@ -82,7 +91,7 @@ class Caller(ABC):
         return self.ask(messages.Populate())
 
     def awaits(self, what: list[str]) -> None:
-        """Cuts too many texts, or too long ones."""
+        """Tell the store what the engine waits for. The texts are cut to the protocol's limits."""
         texts = [text.encode(errors="replace").decode() for text in what[: protocol.MAX_AWAITED]]
         self.tell(messages.Awaits([text[: protocol.MAX_AWAITED_LENGTH] for text in texts]))
 
@@ -95,16 +104,22 @@ class Caller(ABC):
         self.tell(messages.Pin(chain, seconds, name))
 
     def poll_until(self, call: Call[T], deadline: float) -> None:
-        """Take in replies until this call has its own. It stays open if that comes too late."""
-        # A poll waits whole milliseconds.
-        while not call.done and (left := deadline - runtime.now()) > 0.0005:
+        """Take in replies until the call is done or `runtime.now()` reaches `deadline`.
+
+        Unlike `wait`, this leaves a late call open, so that its reply can still be used.
+        """
+        while not call.done:
+            left = deadline - runtime.now()
+            if left <= 0.0005:  # A poll waits whole milliseconds, and would round this to none.
+                return
             self.poll(left)
 
     def wait(self, call: Call[T], timeout: float) -> T:
-        """The call's result. Raises StoreError if it fails, or takes over `timeout` seconds."""
+        """Return the call's result. Raises StoreError on failure or after `timeout` seconds."""
         deadline = runtime.now() + timeout
         while not call.done:
-            if (left := deadline - runtime.now()) <= 0:
+            left = deadline - runtime.now()
+            if left <= 0:
                 self.release(call)
                 raise StoreError(f"the store did not answer within {timeout:g} s")
             self.poll(min(left, 0.05))

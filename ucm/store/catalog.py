@@ -1,13 +1,13 @@
-"""Whose chunks are stored, and since when: for `ucm ls`, `verify` and `clear`, and for `max_age`.
+"""Lists, checks and deletes stored chunks, for `ucm ls`, `verify` and `clear`, and for `max_age`.
 
-All here blocks, and works beside a running server.
+A chunk's header has *labels* that say whose it is: its model, namespace, salt and generation. The
+functions that read storage block, and are safe to use beside a running server.
 """
 
 import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ MAX_LABEL_BYTES = 512
 
 
 def label(text: str) -> str:
-    """A model's or a namespace's name, as it fits into a header."""
+    """Return a model's or a namespace's name, shortened if needed so that it fits into a header."""
     data = text.encode(errors="replace")
     if len(data) > MAX_LABEL_BYTES:
         data = b"%s... %s" % (data[:100], hashlib.sha256(data).hexdigest()[:16].encode())
@@ -29,41 +29,53 @@ def label(text: str) -> str:
 
 
 def salt_label(salt: str) -> str:
-    """A salt is a secret, so a header has only this of it."""
+    """Return the digest that a header has in place of a request's `cache_salt`, which is secret."""
     return hashlib.sha256(b"ucm salt " + salt.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 class Choice(NamedTuple):
-    """The chunks that have all of these labels. None stands for any."""
+    """A filter that selects the chunks that match all of its fields. None matches any value."""
 
     model: str | None = None
     namespace: str | None = None
     salt: str | None = None
-    before_ns: int | None = None  # Of their creation.
+    before_ns: int | None = None  # A chunk matches if it was created before this time.
     generation: str | None = None
 
     def takes(self, header: chunk.Header | None) -> bool:
-        """A chunk without a readable header is taken only with all others."""
+        """Return whether the chunk with this header is selected.
+
+        None stands for a header that cannot be read. Only the empty filter selects such a chunk.
+        """
         if header is None:
             return self == Choice()
-        wanted = {"model": self.model, "namespace": self.namespace, "salt": self.salt}
-        wanted["generation"] = self.generation
-        return (self.before_ns is None or header.created_ns < self.before_ns) and all(
-            value in (None, header.description.get(name, "")) for name, value in wanted.items()
+        if self.before_ns is not None and header.created_ns >= self.before_ns:
+            return False
+        wanted = {
+            "model": self.model,
+            "namespace": self.namespace,
+            "salt": self.salt,
+            "generation": self.generation,
+        }
+        return all(
+            value is None or value == header.description.get(name, "")
+            for name, value in wanted.items()
         )
 
 
 class Entry(NamedTuple):
+    """One chunk file in the disk tier."""
+
     path: str
     key: bytes
-    size: int
-    used_ns: int
-    header: chunk.Header | None
-    failure: OSError | None  # Of reading that.
+    size: int  # The file's size in bytes.
+    used_ns: int  # When the chunk was last used, which is the file's modification time.
+    header: chunk.Header | None  # None if the header cannot be read or parsed.
+    failure: OSError | None  # The error that reading the header raised, if any.
 
     @property
     def saved_ns(self) -> int:
-        """Without a header, its last use is all that is known."""
+        """When the chunk was created. Without a header, its last use is the best guess."""
         return self.header.created_ns if self.header else self.used_ns
 
     @property
@@ -72,57 +84,81 @@ class Entry(NamedTuple):
 
 
 def entries(folders: Sequence[str], tidy: bool = False) -> Iterator[Entry]:
-    """With `tidy`, it also removes what dead writers have left."""
-    both = [os.path.join(folder, name) for folder in folders for name in chunk.FOLDERS.values()]
-    for _, key, file in walk(both, tidy):
-        start, failure = b"", None
+    """Yield every chunk file, plain or encrypted, in the folders of `disk_path`.
+
+    With `tidy`, this also removes the temporary files that dead writers have left.
+    """
+    format_folders = [
+        os.path.join(folder, name) for folder in folders for name in chunk.FOLDERS.values()
+    ]
+    for _, key, file in walk(format_folders, tidy):
+        header = None
+        failure = None
         try:
-            start = read_start(file.path)
+            header = chunk.header_or_none(read_start(file.path))
         except OSError as error:
             failure = error
         try:
-            stat, header = file.stat(follow_symlinks=False), chunk.header_or_none(start)
-        except FileNotFoundError:  # Evicted meanwhile.
+            stat = file.stat(follow_symlinks=False)
+        except FileNotFoundError:  # A server has evicted the chunk since the folder was listed.
             continue
         yield Entry(file.path, key, stat.st_size, stat.st_mtime_ns, header, failure)
 
 
 def damage(entry: Entry, codec: chunk.Codec) -> str | None:
-    """What is wrong with a file, read from the drive and not from the page cache. Raises
-    UnknownKey for one whose checksum is right, and that `codec` cannot decrypt."""
-    if isinstance(entry.failure, PermissionError):  # It may be sound, and must not be deleted.
+    """Check a chunk file, and return what is wrong with it, or None if it is sound or gone.
+
+    Raises UnknownKey if the file's checksum is right but `codec` cannot decrypt it.
+    """
+    # A file that this user may not read may well be sound, so it must not be deleted as damaged.
+    if isinstance(entry.failure, PermissionError):
         raise entry.failure
     if not entry.header:
         return "its header cannot be read"
     if entry.size != chunk.slot_size(entry.header.length):
         return "its size differs from its header's"
     try:
-        with open(entry.path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            data = memoryview(bytearray(entry.size + 1))
-            data = data[: file.readinto(data)]
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        if entry.is_encrypted and codec is chunk.PLAIN:
+        data = _read_from_drive(entry)
+        if not entry.is_encrypted:
+            chunk.PLAIN.decode(data, entry.key)
+        elif codec is not chunk.PLAIN:
+            codec.decode(data, entry.key)
+        else:
             chunk.verify(data, entry.key, chunk.ENCRYPTED_MAGIC)
             raise chunk.UnknownKey
-        (codec if entry.is_encrypted else chunk.PLAIN).decode(data, entry.key)
     except FileNotFoundError:
-        pass
+        return None
     except (OSError, chunk.Damaged) as error:
         return str(error)
     return None
 
 
+def _read_from_drive(entry: Entry) -> memoryview:
+    """Read a whole file past the page cache, whose copy could hide damage on the drive."""
+    buffer = memoryview(bytearray(entry.size + 1))  # The extra byte shows if the file has grown.
+    with open(entry.path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        size = file.readinto(buffer)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return buffer[:size]
+
+
 def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[bytes, int]]:
-    """Yields the key and size of each chunk that it deletes."""
+    """Delete the selected chunks from the remote tier at `url`, and yield each one's key and size.
+
+    With `pretend`, the chunks are only listed.
+    """
     with backends.failures_as(StoreError, url):
-        tier = backends.find_tier(url).load()(url, TIMEOUT)
-        if not hasattr(tier, "starts"):
+        backend = backends.find_tier(url).load()(url, TIMEOUT)
+        if not hasattr(backend, "starts"):
             raise ValueError("it cannot list what it holds")
-        found = (tier.starts(f"{each}/", chunk.HEADER_BYTES) for each in chunk.FOLDERS.values())
-        for name, start in chain.from_iterable(found):
-            header = chunk.header_or_none(start)
-            if (key := re.fullmatch(r"[^/]+/([0-9a-f]{64})", name)) and choice.takes(header):
+        for prefix in chunk.FOLDERS.values():
+            for name, start in backend.starts(f"{prefix}/", chunk.HEADER_BYTES):
+                match = re.fullmatch(r"[^/]+/(?P<key>[0-9a-f]{64})", name)
+                header = chunk.header_or_none(start)
+                if not match or not choice.takes(header):
+                    continue
                 if not pretend:
-                    tier.delete([name])
-                yield bytes.fromhex(key[1]), chunk.slot_size(header.length) if header else 0
+                    backend.delete([name])
+                size = chunk.slot_size(header.length) if header else 0
+                yield bytes.fromhex(match["key"]), size

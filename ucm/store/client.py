@@ -26,11 +26,12 @@ TierName = Literal["memory", "disk", "remote"]
 
 
 class Client:
-    """Keeps byte strings in a private store, or in the one that `server` names. For one thread at
-    a time, in the process that made it.
+    """Keeps byte strings in a private store, or in the shared one that the setting `server` names.
 
-    Takes the connector's settings as keywords. This is a cache: a key must always stand for the
-    same bytes, and any key may be evicted. Methods raise StoreError if the store does not answer.
+    The keywords are the connector's settings. A client is for one thread at a time, in the process
+    that made it. Its methods raise StoreError if the store does not answer.
+
+    This is a cache: a key must always stand for the same bytes, and any key may be evicted.
     """
 
     def __init__(self, **settings: object) -> None:
@@ -43,11 +44,14 @@ class Client:
             {"encoding": "bytes", "namespace": label(parsed.namespace)}
         )
         self._pid = os.getpid()
-        self._server = parsed.server  # Joined again if its store is replaced. Empty after `close`.
-        self._leases: Counter[Connection] = Counter()  # Those that are open, by their connection.
-        # What a shared store has been given since the last flush, up to one past the limit.
+        # The address to join again if the shared store is replaced. `close` empties it.
+        self._server = parsed.server
+        # How many leases are open on each connection, including connections to replaced stores.
+        self._leases: Counter[Connection] = Counter()
+        # The keys that were put into a shared store since the last flush. The set stops growing
+        # once it has more than MAX_KEYS, which is too many to check.
         self._unflushed: set[bytes] = set()
-        self._has_rejoined = False  # Since the last flush.
+        self._has_rejoined = False  # True if the store has been replaced since the last flush.
         if parsed.server:
             wire = Wire(parsed.server, None)
         else:
@@ -62,8 +66,10 @@ class Client:
         self.close()
 
     def put(self, key: Key, value: bytes | bytearray | memoryview) -> bool:
-        """Store `value`, unless the key is there already. False if there is no room for it.
-        A value may take three quarters of the pool."""
+        """Store `value`, unless the key is there already. Returns False if there is no room for it.
+
+        A value may take up to three quarters of the pool.
+        """
         payload = memoryview(value).cast("B")
         new = NewChunk(self._key(key), len(payload), self._description)
         is_stored = self._run(lambda connection: self._put(connection, new, payload))
@@ -72,11 +78,12 @@ class Client:
         return is_stored
 
     def get(self, key: Key) -> bytes | None:
+        """Return a copy of the key's value, or None on a miss."""
         with self.lease([key]) as (view,):
             return None if view is None else bytes(view)
 
     def find(self, keys: Sequence[Key]) -> list[TierName | None]:
-        """The fastest tier that has each key."""
+        """Return the fastest tier that has each key, or None for a key that no tier has."""
         if len(keys) > protocol.MAX_KEYS:
             raise ValueError(f"one call takes at most {protocol.MAX_KEYS} keys")
         tiers = self._find([self._key(key) for key in keys])
@@ -84,7 +91,10 @@ class Client:
 
     @contextmanager
     def lease(self, keys: Sequence[Key]) -> Iterator[list[memoryview | None]]:
-        """Read-only views into the pool, valid within the block. None marks a miss."""
+        """Give a read-only view of each key's value, or None on a miss, without copying.
+
+        The views point into the pool, and are valid only within the `with` block.
+        """
         found = [self._key(key) for key, tier in zip(keys, self.find(keys), strict=True) if tier]
         call = self._run(lambda connection: self._lease(connection, found))
         connection = self._connection
@@ -97,15 +107,18 @@ class Client:
             yield [views.get(self._key(key)) for key in keys]
         finally:
             for view in views.values():
-                with suppress(BufferError):
+                with suppress(BufferError):  # The caller still has an object that uses the view.
                     view.release()
             self._end_lease(connection, call)
 
     def flush(self) -> bool:
-        """Wait for the writes to the lower tiers. False while a value is still unwritten, and if
-        one has been given up since the last flush."""
+        """Wait for the writes to the lower tiers.
+
+        Returns False if a value is still unwritten, or if one was given up since the last flush.
+        """
         is_written = self._ask(messages.Flush())
-        if self._has_rejoined:  # The new store knows nothing of what the old one has lost.
+        if self._has_rejoined:
+            # The new store cannot know what the old one has lost, so look each key up.
             keys = list(self._unflushed)
             is_kept = len(keys) <= protocol.MAX_KEYS and Tier.ABSENT not in self._find(keys)
             self._has_rejoined = False
@@ -117,7 +130,7 @@ class Client:
         return is_written
 
     def stats(self) -> dict[str, int]:
-        """Sizes in bytes, and the counters that have counted."""
+        """Return the tiers' sizes in bytes, and the store's counters that are not zero."""
         return self._ask(messages.Stats())
 
     def close(self) -> None:
@@ -131,23 +144,25 @@ class Client:
             connection.close()
 
     def _put(self, connection: Connection, new: NewChunk, payload: memoryview) -> bool:
+        """Reserve a slot, fill it and commit it. Tries again while room is about to come free."""
         deadline = runtime.now() + self._timeout
         while True:
-            call = connection.reserve([new.key], [new], False)
-            offsets, soon = connection.wait(call, self._timeout)
+            call = connection.reserve([new.key], [new], urgent=False)
+            offsets, room_soon = connection.wait(call, self._timeout)
             for offset in offsets or ():
                 if offset != protocol.STORED:
                     connection.wire.pool[offset : offset + len(payload)] = payload
             connection.commit(call)
-            # The answer shows that the commit has arrived. It also paces the retries.
+            # The reply to a ping shows that the commit has arrived. It also paces the retries.
             connection.wait(connection.ask(messages.Ping()), self._timeout)
-            if offsets or not soon or runtime.now() > deadline:
+            if offsets or not room_soon or runtime.now() > deadline:
                 return bool(offsets)
 
     def _find(self, keys: list[bytes]) -> bytes:
         found = self._ask(messages.Find(keys))
         if found.probes and Tier.ABSENT in found.tiers:
-            found = self._ask(messages.Find(keys, self._timeout / 2))
+            # Another store may have written the missing keys to a tier that this one reads too.
+            found = self._ask(messages.Find(keys, probe_timeout=self._timeout / 2))
         return found.tiers
 
     def _lease(self, connection: Connection, keys: list[bytes]) -> Call[list[Slot | None]]:
@@ -160,10 +175,11 @@ class Client:
         return call
 
     def _end_lease(self, connection: Connection, call: Call[list[Slot | None]]) -> None:
-        if os.getpid() != self._pid:  # The lease is the parent's.
+        if os.getpid() != self._pid:  # This is a forked child, and the lease is its parent's.
             return
         connection.release(call)
         self._leases -= Counter([connection])
+        # A connection to a replaced store was kept open only for its leases.
         if connection is not self._connection and connection not in self._leases:
             connection.close()
 
@@ -171,7 +187,7 @@ class Client:
         return self._run(lambda connection: connection.wait(connection.ask(request), self._timeout))
 
     def _run(self, work: Callable[[Connection], T]) -> T:
-        """If a shared store ends meanwhile, `work` is repeated on the one that has replaced it."""
+        """Call `work` on the connection, and again if a shared store is replaced meanwhile."""
         if os.getpid() != self._pid:
             raise StoreError("a Client cannot be used in a forked child; make a new one there")
         self._connection.poll()  # A server that was silent may be back.
@@ -186,14 +202,19 @@ class Client:
         return work(self._connection)
 
     def _rejoin(self) -> None:
-        """The old session stays open for its leases: the new store keeps their slots until then."""
+        """Join the store that has replaced the old one.
+
+        The old session stays open while it has leases, because the new store leaves their slots
+        untouched only until that session closes.
+        """
         self._connection.lost = True
         if self._connection not in self._leases:
-            self._connection.close()  # First, because a new store may be waiting for its room.
+            # Close before joining: the new store may be waiting for the old pool's memory.
+            self._connection.close()
         self._connection = Connection(Wire(self._server, None, self._timeout))
         self._has_rejoined = True
 
     def _key(self, key: Key) -> bytes:
-        return hashlib.sha256(
-            self._namespace + (key.encode() if isinstance(key, str) else key)
-        ).digest()
+        """Turn a caller's key into a chunk's key, which also depends on the namespace."""
+        data = key.encode() if isinstance(key, str) else key
+        return hashlib.sha256(self._namespace + data).digest()

@@ -1,4 +1,8 @@
-"""Calls to a server that never block, and that fail at once while the server is silent."""
+"""A client's session with one server.
+
+No call blocks. If replies stop coming, the connection pings the server. A server that ignores the
+ping counts as *silent*, and calls then fail at once, so that the engine does not wait for it.
+"""
 
 import os
 import select
@@ -22,41 +26,55 @@ T = TypeVar("T")
 
 PING_SECONDS = 0.25  # A server that leaves calls unanswered for this long is pinged.
 SILENT_SECONDS = 2.0  # Once a ping has been unanswered for this long, calls fail.
-KILL_SECONDS = 10.0  # And after this long, a private server is killed to make way for a new one.
-THAW_SECONDS = 0.5  # After a longer pause between polls, an answer gets this long to be read.
-IDLE_WATCH_SECONDS = 0.1  # The pause between checks for the server's end, while no call waits.
+KILL_SECONDS = 10.0  # After this long without a reply to the ping, a private server is killed.
+# A longer pause between two polls suggests that this process was frozen itself. The reply to a ping
+# then gets this much more time to arrive.
+THAW_SECONDS = 0.5
+IDLE_WATCH_SECONDS = 0.1  # How often to check whether the server has ended, while no call waits.
 
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
-_REPLY = msgspec.msgpack.Decoder(tuple[int, str | None, msgspec.Raw])  # Id, error and result.
+# Plain integers are faster to use than pyzmq's enums.
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
+# A reply has the call's id, an error or None, and the result.
+_REPLY = msgspec.msgpack.Decoder(tuple[int, str | None, msgspec.Raw])
+_NO_ANSWER = "the store does not answer"
 
 
 class Channel(Protocol):
-    """What carries one session's messages."""
+    """The transport of one session's messages: local sockets, or a relay to another host."""
 
     ticket: handshake.Ticket
-    pool: memoryview  # Empty for a store on another host.
+    pool: memoryview  # The mapped pool, which is empty for a store on another host.
     pool_size: int
 
     def send(self, message: bytes) -> bool:
-        """False if it cannot be queued."""
+        """Queue a message without blocking. Returns False if the queue is full."""
 
-    def receive(self, timeout: float) -> bytes | None: ...
+    def receive(self, timeout: float) -> bytes | None:
+        """Return the next reply, or None if none arrives within `timeout` seconds."""
 
     def now(self) -> float:
-        """The clock by which the server's silence is judged."""
+        """Return the time on the clock by which the server's silence is judged."""
 
-    def broken(self) -> bool: ...
+    def broken(self) -> bool:
+        """Return whether the server has ended the session, or has ended itself."""
 
     def watch(self, on_end: Callable[[], None]) -> None:
-        """Have any thread call `on_end` when the session ends, also if nobody polls."""
+        """Have any thread call `on_end` when the session ends, even if nobody polls."""
 
-    def kill_server(self) -> None: ...
+    def kill_server(self) -> None:
+        """Kill a private server that hangs, so that a new one can take its address."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Leave the session."""
 
 
 class Wire:
-    """The sockets of one session. With `tiers`, it starts a private server if none is there."""
+    """The `Channel` to a server on this host.
+
+    It joins the server at `address`, and waits up to `timeout` seconds for that. With `tiers`, it
+    first starts a private server with that configuration, unless one is there.
+    """
 
     def __init__(
         self, address: str, tiers: Tiers | None, timeout: float = handshake.TIMEOUT
@@ -64,13 +82,15 @@ class Wire:
         if tiers:
             handshake.start_server(address, tiers)
         self._member = handshake.join(address, handshake.new_token(), timeout)
-        self.ticket, self.pool = self._member.ticket, self._member.pool
+        self.ticket = self._member.ticket
+        self.pool = self._member.pool
         self.pool_size = len(self.pool)
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.ROUTING_ID, self.ticket.token)
         self._socket.setsockopt(zmq.SNDHWM, 4 * protocol.MAX_HOLDS)
         self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
         self._socket.connect(handshake.calls_address(address, self.ticket.endpoint))
+        # The server sends nothing after its greeting, so the link turns readable only at its end.
         self._departure = select.poll()
         self._departure.register(self._member.link, select.POLLIN)
 
@@ -82,7 +102,7 @@ class Wire:
         return True
 
     def receive(self, timeout: float) -> bytes | None:
-        # Reading the option takes a tenth of the time of a poll.
+        # With no time to wait, reading the socket's EVENTS option is ten times as fast as a poll.
         ready = self._socket.poll(round(timeout * 1000)) if timeout else self._socket.get(_EVENTS)
         return self._socket.recv() if int(ready) & _READABLE else None
 
@@ -98,7 +118,8 @@ class Wire:
         runtime.spawn(departure.poll).add_done_callback(lambda _: on_end())
 
     def kill_server(self) -> None:
-        # While the socket is open, the pid is still the server's. A shared one is not ours to end.
+        # A client never kills a shared server. While the link is open, the server has not exited,
+        # so no other process can have been given its pid.
         if handshake.is_private(self.ticket.address) and not self.broken():
             with suppress(OSError):
                 os.kill(self._member.server_pid, signal.SIGKILL)
@@ -110,21 +131,28 @@ class Wire:
 
 
 class Connection(Caller):
-    """One session with one server."""
+    """The `Caller` for one session with one server, whose messages `wire` carries."""
 
-    silent = lost = False
+    silent = False
+    lost = False
 
     def __init__(self, wire: Channel) -> None:
-        self.wire, self.pool_size = wire, wire.pool_size
+        self.wire = wire
+        self.pool_size = wire.pool_size
         self._ids = count(1)
-        self._calls: dict[int, Call[Any]] = {}  # Those not answered yet, by id.
-        self._quiet_since = self._watched_at = self._thawed_at = 0.0
-        self._ping: tuple[int, float] | None = None  # The unanswered ping's id, and when it went.
+        self._calls: dict[int, Call[Any]] = {}  # The calls that have no reply yet, by id.
+        self._quiet_since = 0.0  # When the last reply came, or else when the waiting began.
+        self._checked_at = 0.0  # When `_check_server` last ran.
+        self._thawed_at = 0.0  # When this process last noticed that it had been frozen.
+        self._ping_id: int | None = None  # The id of the ping that has no reply yet.
+        self._pinged_at = 0.0
 
     def ask(self, request: Request[T]) -> Call[T]:
         call = Call(next(self._ids), request)
         if self.silent or self.lost:
-            call.done, call.error, call.held = True, "the store does not answer", False
+            call.done = True
+            call.error = _NO_ANSWER
+            call.held = False
             return call
         if not self._calls:
             self._quiet_since = self.wire.now()
@@ -140,7 +168,7 @@ class Connection(Caller):
         self._send(messages.Commit(call.id))
 
     def release(self, call: Call[T]) -> None:
-        """Sends nothing if the server keeps nothing for the call."""
+        """End a call. The server is told only if it may keep something for that call."""
         self._calls.pop(call.id, None)
         if call.held:
             call.held = False
@@ -149,62 +177,79 @@ class Connection(Caller):
     def poll(self, timeout: float = 0.0) -> None:
         if self.lost:
             return
-        while (timeout or self._calls or self._ping) and (message := self.wire.receive(timeout)):
-            number, error, result = _REPLY.decode(message)
-            self._quiet_since, timeout = self.wire.now(), 0.0
-            if self._ping and number == self._ping[0]:
-                self._ping, self.silent = None, False
-            elif number == protocol.RESIZED:
+        while timeout or self._calls or self._ping_id:
+            message = self.wire.receive(timeout)
+            if not message:
+                break
+            timeout = 0.0  # Only the first reply is waited for.
+            call_id, error, result = _REPLY.decode(message)
+            self._quiet_since = self.wire.now()
+            if call_id == self._ping_id:
+                self._ping_id = None
+                self.silent = False
+            elif call_id == protocol.RESIZED:
                 self.pool_size = msgspec.msgpack.decode(result, type=int)
-            elif call := self._calls.pop(number, None):
-                self._hear(call, error, result)
-        self._watch()
+            elif call_id in self._calls:
+                self._complete(self._calls.pop(call_id), error, result)
+        self._check_server()
 
     def close(self) -> None:
+        """Leave the session. The calls that have no reply yet fail."""
         self.lost = True
         self._fail_calls()
         self.wire.close()
 
-    def _watch(self) -> None:
-        # Judged by a ping's age after reading, so a caller that was itself busy blames nobody.
+    def _check_server(self) -> None:
+        """Find out whether the server has ended or hangs, and fail the open calls if so.
+
+        Silence is judged by the age of a ping, and only after all replies have been read. So a
+        client that was too busy to poll does not blame the server.
+        """
         now = self.wire.now()
-        if not self._calls and not self._ping and now < self._watched_at + IDLE_WATCH_SECONDS:
+        since_last_check = now - self._checked_at
+        if not self._calls and not self._ping_id and since_last_check < IDLE_WATCH_SECONDS:
             return
-        # If this process was stopped, so was the thread that sends its pings and takes in the
-        # answers. It must not end a healthy server, which other ranks may share.
-        if self._ping and now - self._watched_at > THAW_SECONDS and self._thawed_at < self._ping[1]:
-            self._thawed_at = now
-        self._watched_at = now
+        self._checked_at = now
         if self.wire.broken():
             self.lost = True
-        elif self._ping and now - self._thawed_at < THAW_SECONDS:
-            return
-        elif self._ping and now - self._ping[1] > KILL_SECONDS:
-            self.wire.kill_server()
-            self.lost = True
-        elif self._ping:
-            self.silent = now - self._ping[1] > SILENT_SECONDS
+        elif self._ping_id:
+            # If this process was frozen, so was ZeroMQ's thread, which sends the ping and receives
+            # its reply. That must not get a healthy server killed, which other ranks may use too.
+            # Each ping gets the extra time only once.
+            if since_last_check > THAW_SECONDS and self._thawed_at < self._pinged_at:
+                self._thawed_at = now
+            if now - self._thawed_at < THAW_SECONDS:
+                return
+            if now - self._pinged_at > KILL_SECONDS:
+                self.wire.kill_server()
+                self.lost = True
+            else:
+                self.silent = now - self._pinged_at > SILENT_SECONDS
         elif self._calls and now - self._quiet_since > PING_SECONDS:
-            self._ping = (next(self._ids), now)
-            self._send(messages.Ping(), self._ping[0])
+            self._ping_id = next(self._ids)
+            self._pinged_at = now
+            self._send(messages.Ping(), self._ping_id)
         if self.silent or self.lost:
             self._fail_calls()
 
-    def _hear(self, call: Call[Any], error: str | None, result: msgspec.Raw) -> None:
+    def _complete(self, call: Call[Any], error: str | None, result: msgspec.Raw) -> None:
+        """Record a call's reply, and whether the server now holds slots for that call."""
         request = call.request
         call.done = True
         call.error = error
         if error:
             call.held = False
             return
-        call.result = answer = messages.read_result(request, result)
+        answer = messages.read_result(request, result)
+        call.result = answer
         if isinstance(request, messages.Find):
             call.held = any(answer.slots)
         else:
             call.held = isinstance(request, messages.Lease | messages.Reserve)
 
     def _send(self, message: Message, call_id: int = 0) -> None:
-        # A message that cannot be queued may be a release. Only a new session makes up for it.
+        # A message that cannot be queued may be a release, whose slots would then be held for good.
+        # So the session is given up, which frees all that it holds.
         if not self.lost and not self.wire.send(messages.encode(call_id, message)):
             self.lost = True
             self._fail_calls()
@@ -212,5 +257,6 @@ class Connection(Caller):
     def _fail_calls(self) -> None:
         while self._calls:
             call = next(iter(self._calls.values()))
-            call.done, call.error = True, "the store does not answer"
+            call.done = True
+            call.error = _NO_ANSWER
             self.release(call)

@@ -18,28 +18,33 @@ from ucm import paging
 from ucm.store import chunk
 from ucm.store.chunk import HEADER_BYTES
 
-PIECE_BYTES = 512 << 10  # In one call. A copy of so many finds them in the CPU's cache.
-MAX_SPARE = 24  # Buffers that are kept for reuse: one for each write that may be under way.
-_ROOM = 16  # Older versions of the library ask for an output that is a block longer than the input.
+# The cipher gets this many bytes in one call, so that copying its output hits the CPU's cache.
+PIECE_BYTES = 512 << 10
+MAX_SPARE = 24  # This many buffers are kept for reuse: one for each write that may be under way.
+# Older versions of `cryptography` need an output that is one AES block longer than the input.
+_ROOM = 16
 
-# The header's last 64 bytes.
+# The header's last 64 bytes say which secret was used, and hold the nonce and GCM's tag.
 _SECRET_ID = slice(HEADER_BYTES - 64, HEADER_BYTES - 48)
 _NONCE = slice(HEADER_BYTES - 48, HEADER_BYTES - 16)
 _TAG = slice(HEADER_BYTES - 16, HEADER_BYTES)
-# Authenticated, and left readable: all of the header between the checksum and the tag.
-_BOUND = slice(chunk.CHECKSUM.stop, _TAG.start)
+# The header between the checksum and the tag is authenticated, but stays readable.
+_AUTHENTICATED = slice(chunk.CHECKSUM.stop, _TAG.start)
 
 
 class Encrypted(chunk.Codec):
-    """The first secret encrypts, and all decrypt. Threads share one of these."""
+    """The codec of a store that has a `key_file`. Several threads may use it at once.
+
+    It encrypts with the first of the `secrets` and decrypts with any, so that they can be rotated.
+    """
 
     magic = chunk.ENCRYPTED_MAGIC
 
     def __init__(self, secrets: Sequence[bytes]) -> None:
-        self._secrets = {hmac.digest(each, b"ucm key id", "sha256")[:16]: each for each in secrets}
-        self._first = next(iter(self._secrets))
+        self._secrets = {_id_of(secret): secret for secret in secrets}
+        self._first_id = next(iter(self._secrets))
         self._spare: deque[memoryview] = deque(maxlen=MAX_SPARE)
-        self._own = threading.local()
+        self._per_thread = threading.local()
 
     @contextmanager
     def encode(self, slot: memoryview) -> Iterator[memoryview]:
@@ -49,30 +54,35 @@ class Encrypted(chunk.Codec):
             data = buffer[: len(slot)]
             data[:HEADER_BYTES] = slot[:HEADER_BYTES]
             data[: len(self.magic)] = self.magic
-            data[_SECRET_ID], data[_NONCE] = self._first, os.urandom(32)
-            encryptor = _cipher(self._secrets[self._first], bytes(data[_NONCE])).encryptor()
-            encryptor.authenticate_additional_data(data[_BOUND])
+            data[_SECRET_ID] = self._first_id
+            data[_NONCE] = os.urandom(32)
+            encryptor = _cipher(self._secrets[self._first_id], bytes(data[_NONCE])).encryptor()
+            encryptor.authenticate_additional_data(data[_AUTHENTICATED])
             for start in range(HEADER_BYTES, len(slot), PIECE_BYTES):
                 encryptor.update_into(slot[start : start + PIECE_BYTES], buffer[start:])
             encryptor.finalize()
             data[_TAG] = encryptor.tag
-            chunk.seal(data)  # With it, `ucm verify` finds damage without a secret.
+            chunk.seal(data)  # The checksum lets `ucm verify` find damage without a secret.
             yield data
 
     def decode(self, slot: memoryview, key: bytes) -> chunk.Header:
-        """The tag covers all that the checksum does, which saves a pass over the bytes."""
+        """Decrypt in place. The checksum is skipped, since GCM's tag covers the same bytes."""
         header = chunk.verify_header(slot, key, self.magic)
-        if not (secret := self._secrets.get(bytes(slot[_SECRET_ID]))):
+        secret = self._secrets.get(bytes(slot[_SECRET_ID]))
+        if not secret:
+            # The id itself may be damaged, which only the checksum can tell.
             chunk.verify(slot, key, self.magic)
             raise chunk.UnknownKey("it is encrypted under a key that key_file lacks")
         decryptor = _cipher(secret, bytes(slot[_NONCE])).decryptor()
-        decryptor.authenticate_additional_data(slot[_BOUND])
-        if not hasattr(self._own, "plain"):  # The library does not work in place.
-            self._own.plain = memoryview(bytearray(PIECE_BYTES + _ROOM))
-        plain = self._own.plain
+        decryptor.authenticate_additional_data(slot[_AUTHENTICATED])
+        # `cryptography` cannot decrypt in place, so each thread has a buffer for one piece.
+        if not hasattr(self._per_thread, "plain"):
+            self._per_thread.plain = memoryview(bytearray(PIECE_BYTES + _ROOM))
+        plain = self._per_thread.plain
         for start in range(HEADER_BYTES, len(slot), PIECE_BYTES):
             piece = slot[start : start + PIECE_BYTES]
-            piece[:] = plain[: decryptor.update_into(piece, plain)]
+            size = decryptor.update_into(piece, plain)
+            piece[:] = plain[:size]
         try:
             decryptor.finalize_with_tag(bytes(slot[_TAG]))
         except InvalidTag:
@@ -81,7 +91,10 @@ class Encrypted(chunk.Codec):
 
     @contextmanager
     def _buffer(self, size: int) -> Iterator[memoryview]:
-        """In huge pages, as `O_DIRECT` likes them. A new one costs more than to fill it."""
+        """Lend a buffer of at least `size` bytes, in huge pages, which make `O_DIRECT` faster.
+
+        Buffers are reused, because allocating one takes longer than filling it.
+        """
         buffer = memoryview(b"")
         with suppress(IndexError):
             buffer = self._spare.pop()
@@ -93,8 +106,16 @@ class Encrypted(chunk.Codec):
             self._spare.append(buffer)
 
 
+def _id_of(secret: bytes) -> bytes:
+    """Return the name by which a header refers to a secret without revealing it."""
+    return hmac.digest(secret, b"ucm key id", "sha256")[:16]
+
+
 def _cipher(secret: bytes, nonce: bytes) -> Cipher[modes.GCM]:
-    """GCM's own 96 bits, drawn at random, are safe for 2**32 chunks, which a fleet writes in days.
-    So each write has an AES key of its own, from 256 random bits."""
+    """Return the cipher for one chunk, under an AES key derived from its 256-bit nonce.
+
+    With a single key, GCM's random 96-bit nonces are safe for only 2**32 chunks, which a fleet
+    writes in days.
+    """
     own_key = hmac.digest(secret, b"ucm chunk " + nonce, "sha256")
     return Cipher(algorithms.AES(own_key), modes.GCM(nonce[:12]))

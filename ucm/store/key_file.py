@@ -1,4 +1,8 @@
-"""Reads the file that `key_file` names. No message here repeats any of its content."""
+"""Reads the encryption keys from the file that the setting `key_file` names.
+
+The file has one key of 64 hex digits on each line, and `#` starts a comment. No error message here
+repeats any of the file's content.
+"""
 
 import json
 import os
@@ -13,23 +17,26 @@ from ucm.settings import MAX_FILE_BYTES, SettingError, format_size
 from ucm.store import chunk, host
 
 MAX_KEYS = 64
-CHECK_SECONDS = 60.0
+CHECK_SECONDS = 60.0  # How long `check_in_subprocess` waits for the file, whose mount may hang.
 ADVICE = "Make a key with: openssl rand -hex 32"
 
 
 def open_codec(path: str) -> chunk.Codec:
-    """`path` is empty where nothing is encrypted."""
+    """Return the codec for the key file at `path`, or the plain one if `path` is empty."""
     if not path:
         return chunk.PLAIN
     keys = read_keys(path)
+    # This import needs `cryptography`, which is optional.
     from ucm.store.encryption import Encrypted
 
     return Encrypted(keys)
 
 
-def check_apart(path: str) -> None:
-    """Raises as `read_keys` does. Another process reads the file, so that no key is left in the
-    memory of an engine, whose core dumps are not UCM's to empty."""
+def check_in_subprocess(path: str) -> None:
+    """Raise SettingError if `read_keys` would, without reading the keys into this process.
+
+    The caller may be an engine, whose core dumps UCM cannot keep the keys out of.
+    """
     command = [*host.python_command(__name__), path]
     try:
         check = subprocess.run(
@@ -43,7 +50,10 @@ def check_apart(path: str) -> None:
 
 
 def read_keys(path: str) -> list[bytes]:
-    """The 256-bit keys, in the file's order."""
+    """Return the 256-bit keys in the file's order, or raise SettingError.
+
+    From now on, a core dump of this process holds none of its memory.
+    """
     paging.keep_process_out_of_dumps()
     try:
         if not find_spec("cryptography"):
@@ -59,7 +69,7 @@ def read_keys(path: str) -> list[bytes]:
 
 
 def _read(path: str) -> str:
-    # Every start of a store reads it again, so a pipe will not do.
+    # Every start of a store reads the keys again, so a pipe will not do.
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise ValueError("it is not a file")
     with open(path, "rb") as file:
@@ -72,18 +82,24 @@ def _read(path: str) -> str:
         )
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {format_size(MAX_FILE_BYTES)}")
+    # This is how `json.loads` reads bytes: UTF-8, -16 or -32, with or without a byte-order mark.
     return data.decode(json.detect_encoding(data))
 
 
 def _is_open_to_others(status: os.stat_result) -> bool:
-    """A group of this process's own may have it, as with a pod's `fsGroup`."""
+    """Return whether other users can read or write the file.
+
+    A group that this process belongs to may have access, because a pod's `fsGroup` works that way.
+    """
     own_group = status.st_gid in (os.getegid(), *os.getgroups())
     return bool(status.st_mode & (0o006 if own_group else 0o066))
 
 
 def _is_mounted_secret(path: str) -> bool:
-    """Kubernetes gives its files mode 0644, but shows them only to their pod. They lie in a folder
-    that a link named `..data` leads to."""
+    """Return whether the file is a Kubernetes secret, which only its pod sees despite mode 0644.
+
+    Kubernetes puts such files into a folder that a link named `..data` leads to.
+    """
     folder = os.path.dirname(os.path.realpath(path))
     return os.path.realpath(os.path.join(os.path.dirname(folder), "..data")) == folder
 
@@ -91,7 +107,8 @@ def _is_mounted_secret(path: str) -> bool:
 def _parse(text: str) -> list[bytes]:
     keys = []
     for number, line in enumerate(text.splitlines(), 1):
-        if not (digits := line.partition("#")[0].strip()):
+        digits = line.partition("#")[0].strip()
+        if not digits:
             continue
         if not re.fullmatch("[0-9a-fA-F]+", digits):
             raise ValueError(f"line {number} is not all hex digits. {ADVICE}")
@@ -105,7 +122,7 @@ def _parse(text: str) -> list[bytes]:
     return keys
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # `check_in_subprocess` runs this.
     try:
         read_keys(sys.argv[1])
     except SettingError as refusal:

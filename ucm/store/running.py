@@ -16,12 +16,16 @@ CALL_SECONDS = 30.0
 
 
 class StoreEnded(StoreError):
-    """A private store has ended with its engine, which is no fault. A shared one that is gone is
-    expected back, so that is a plain StoreError."""
+    """A private store has ended with its engine, which is no fault.
+
+    A shared store that is gone is expected to come back, so it raises a plain StoreError.
+    """
 
 
 @dataclass(frozen=True)
 class Store:
+    """A running store on this host, at an address such as `handshake.find_servers` returns."""
+
     address: str
 
     @property
@@ -29,7 +33,10 @@ class Store:
         return handshake.name_of(self.address)
 
     def ask(self, request: Request[T]) -> T:
-        """Each call has a session of its own, because any session keeps a private store alive."""
+        """Send one request, and wait for its result.
+
+        Each call has a session of its own, because an open session keeps a private store alive.
+        """
         try:
             with closing(Connection(Wire(self.address, None, JOIN_SECONDS))) as connection:
                 return connection.wait(connection.ask(request), CALL_SECONDS)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
 from ucm import runtime
@@ -13,15 +14,17 @@ from ucm.store.guard import attempt
 
 T = TypeVar("T")
 
-STALL_SECONDS = 3.0  # A tier hangs once it has moved nothing for this long.
-# More, for a job that rewrites a file of bookkeeping. While MooseFS lacks a copy of such a file, as
-# after a restart, it holds that up for seconds, and still serves chunks.
+STALL_SECONDS = 3.0  # A tier counts as hanging once it has moved nothing for this long.
+# A job that rewrites a bookkeeping file gets this much more time. While MooseFS lacks a copy of
+# such a file, as after a restart, it holds up the rewrite for seconds, but still serves chunks.
 REWRITE_GRACE_SECONDS = 15.0
-SLOWEST_RATE = 30e6  # Bytes per second that a tier is allowed, so that a large chunk is no hang.
-MAX_STALLED = 64  # Threads that may hang in one tier. With more, it gets no health check.
+# Transfers get the time that they need at this many bytes per second, so a large one is no hang.
+SLOWEST_RATE = 30e6
+# With this many threads stuck in one tier, it gets no more health checks, which may stick too.
+MAX_STALLED = 64
 
-# To start a thread holds up the server's loop until that thread runs, so idle ones are used again.
-# `IoThreads` sets the limits: this one is never reached.
+# Starting a thread holds up the server's loop until that thread runs, so idle threads are reused.
+# `IoThreads` has the real limits, and the executor's own is never reached.
 start = ThreadPoolExecutor(4096, "ucm-io").submit
 
 
@@ -30,12 +33,13 @@ class Stalled(OSError):
 
 
 class Progress:
-    """Lets a job of many small steps show that it is slow, and does not hang."""
+    """Lets a job of many small steps show that it is only slow, and does not hang."""
 
     def __init__(self) -> None:
         self.at = 0.0  # When the job last began a step.
 
     def over(self, steps: Iterable[T]) -> Iterator[T]:
+        """Yield the steps, and record the time at which each is taken."""
         for step in steps:
             self.at = runtime.now()
             yield step
@@ -43,65 +47,82 @@ class Progress:
 
 @dataclass(eq=False)
 class Job(Generic[T]):
-    kind: str
+    """Blocking work to do. `work` runs on a thread, and the callbacks on the server's loop."""
+
+    kind: str  # Each kind, such as "read" or "scan", has its own queue and number of threads.
     work: Callable[[], T]
-    # Called once, when the job's outcome is known or it is given up.
+    # This is called once, with the job's outcome, or with a Stalled error if the job is given up.
     done: Callable[[Future[T]], None]
-    # Called once, after `done`, when no thread can touch the job's memory any more.
+    # This is called once, after `done`, when no thread can touch the job's memory any more.
     release: Callable[[], None] = lambda: None
-    size: int = 0  # Bytes to read or write.
-    urgent: bool = False
-    grace: float = 0.0  # Seconds that it may take on top of the usual, before it counts as hanging.
+    size: int = 0  # The bytes of the chunk that the job reads or writes.
+    urgent: bool = False  # An urgent job goes ahead of the others of its kind.
+    grace: float = 0.0  # The job may take this many extra seconds before it counts as hanging.
     progress: Progress = field(default_factory=Progress)
-    started: float = 0.0
-    outcome: Future[T] = field(init=False)  # Set when the job starts.
+    started: float = 0.0  # When the job was given a thread.
+    outcome: Future[T] = field(init=False)  # This is set when the job starts.
 
 
 AnyJob = Job[Any]
 
 
 class IoThreads:
-    """All methods and callbacks run on the server's loop. Threads call only `wake`."""
+    """Queues one tier's jobs, and runs a limited number of each kind at a time.
+
+    All methods and all of the jobs' callbacks run on the server's loop.
+    """
 
     def __init__(
         self, tier: str, threads: Mapping[str, int], wake: Callable[[], object], monitor: Monitor
     ) -> None:
-        self._tier, self._wake, self._monitor = tier, wake, monitor
-        self.threads = dict(threads)  # How many jobs of each kind may run at once.
+        """`tier` is the tier's label in metrics, and `threads` has the limit for each kind of job.
+
+        A thread calls `wake` when its job has ended, so that the loop calls `collect` soon.
+        """
+        self.threads = dict(threads)
         self.read_bytes = math.inf  # While this many bytes are being read, the next read waits.
+        self._tier = tier
+        self._wake = wake
+        self._monitor = monitor
         self._moved_at = 0.0  # When a read or write last ended.
         self._queues: dict[str, deque[AnyJob]] = {kind: deque() for kind in threads}
         self._running: list[AnyJob] = []
-        self._stalled: list[AnyJob] = []  # Jobs that were given up, but whose threads still run.
+        self._stalled: list[AnyJob] = []  # These jobs were given up, but their threads still run.
 
     def submit(self, job: AnyJob) -> None:
+        """Queue a job, and start it at once if its kind has a thread to spare."""
         queue = self._queues[job.kind]
-        place = next((n for n, j in enumerate(queue) if not j.urgent), None) if job.urgent else None
-        queue.insert(len(queue) if place is None else place, job)
+        if job.urgent:
+            urgent_ahead = list(takewhile(lambda queued: queued.urgent, queue))
+            queue.insert(len(urgent_ahead), job)
+        else:
+            queue.append(job)
         self._start()
 
     def count(self, kind: str) -> int:
+        """Return how many jobs of this kind are queued or running."""
         return len(self._queues[kind]) + sum(job.kind == kind for job in self._running)
 
     def age(self, kind: str) -> float:
-        """Seconds since the oldest running job of this kind began."""
-        return max((runtime.now() - j.started for j in self._running if j.kind == kind), default=0)
+        """Return the seconds since the oldest running job of this kind began, or 0 if none runs."""
+        ages = (runtime.now() - job.started for job in self._running if job.kind == kind)
+        return max(ages, default=0)
 
     def idle(self) -> bool:
+        """Return whether no job is running, apart from those that were given up."""
         return not self._running
 
     def exhausted(self) -> bool:
+        """Return whether so many threads are stuck that no more should be risked."""
         return len(self._stalled) >= MAX_STALLED
 
     def collect(self) -> None:
+        """Run the callbacks of the jobs that have ended, and start queued jobs in their place."""
         for job in [job for job in self._running if job.outcome.done()]:
             self._running.remove(job)
-            result = job.outcome
             if job.size:
-                self._moved_at = now = runtime.now()
-                if not result.exception() and (job.kind == "write" or result.result()):
-                    self._monitor.moved(self._tier, job.kind, job.size, now - job.started)
-            attempt(self._monitor, job.done, result)
+                self._count_transfer(job)
+            attempt(self._monitor, job.done, job.outcome)
             job.release()
         for job in [job for job in self._stalled if job.outcome.done()]:
             self._stalled.remove(job)
@@ -109,16 +130,21 @@ class IoThreads:
         self._start()
 
     def hanging(self) -> bool:
-        """A scan may rightly take long, and a health check is meant to wait."""
+        """Return whether running jobs have made no progress for too long."""
+        # A scan may rightly take long, and a health check is meant to wait until storage is back.
         watched = [job for job in self._running if job.kind not in ("scan", "health")]
         if not watched:
             return False
-        quiet_from = min(max(job.started, job.progress.at) + job.grace for job in watched)
-        since = max(self._moved_at, quiet_from)
-        return runtime.now() - since > STALL_SECONDS + sum(j.size for j in watched) / SLOWEST_RATE
+        oldest_progress = min(max(job.started, job.progress.at) + job.grace for job in watched)
+        quiet_since = max(self._moved_at, oldest_progress)
+        allowed_seconds = STALL_SECONDS + sum(job.size for job in watched) / SLOWEST_RATE
+        return runtime.now() - quiet_since > allowed_seconds
 
     def give_up(self, spare: str = "") -> None:
-        """Fail every job. A thread cannot be stopped, so a running job keeps its memory."""
+        """Fail every job with Stalled, except the running jobs of the kind `spare`.
+
+        A thread cannot be stopped, so a running job is released only when its thread has returned.
+        """
         running = [job for job in self._running if job.kind != spare]
         queued = [job for queue in self._queues.values() for job in queue]
         self._running = [job for job in self._running if job.kind == spare]
@@ -130,17 +156,30 @@ class IoThreads:
         for job in queued:
             job.release()
 
+    def _count_transfer(self, job: AnyJob) -> None:
+        """Record that a read or write has ended, and add it to the metrics if it succeeded."""
+        now = runtime.now()
+        self._moved_at = now
+        # A read returns None if the tier did not have the chunk.
+        if not job.outcome.exception() and (job.kind == "write" or job.outcome.result()):
+            self._monitor.moved(self._tier, job.kind, job.size, now - job.started)
+
     def _limit(self, job: AnyJob) -> int:
-        """Loads go before saves. One write still runs, so that saves are not starved."""
+        """Return how many jobs of its kind may run at once, if this job is the next to start."""
         if job.kind == "read":
             reading = sum(each.size for each in self._running if each.kind == "read")
             return self.threads["read"] if reading < self.read_bytes else 0
-        yields = job.kind == "write" and not job.urgent and self.count("read")
-        return 1 if yields else self.threads[job.kind]
+        if job.kind == "write" and not job.urgent and self.count("read"):
+            return 1  # Loads go before saves. One write still runs, so that saves are not starved.
+        return self.threads[job.kind]
 
     def _start(self) -> None:
+        """Start as many queued jobs as the limits allow."""
         for kind, queue in self._queues.items():
-            while queue and self.count(kind) - len(queue) < self._limit(queue[0]):
+            while queue:
+                running = self.count(kind) - len(queue)
+                if running >= self._limit(queue[0]):
+                    break
                 job = queue.popleft()
                 job.started = runtime.now()
                 job.outcome = start(job.work)
@@ -149,6 +188,7 @@ class IoThreads:
 
 
 def _failure() -> Future[object]:
+    """Return the outcome of a job that was given up."""
     failure: Future[object] = Future()
     failure.set_exception(Stalled())
     return failure

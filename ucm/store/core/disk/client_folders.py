@@ -1,9 +1,11 @@
 """Where a `Client` without a `disk_path` keeps its chunks.
 
-A store deletes whatever in its folder is over its quota or past its age. Unrelated programs meet in
-the default folder, so there each `Client` has a subfolder, named after its limits. It *borrows* a
-chunk that only the default folder or another subfolder has, by a hard link: to delete that link
-takes nothing from the lender. Every function but `name_for` blocks.
+A store deletes whatever in its folder is over its quota or past its age. Unrelated programs all use
+the default folder, so there each `Client` has a subfolder that is named after its limits.
+
+A client can still hit a chunk that only the default folder or another subfolder has. It *borrows*
+the chunk by making a hard link in its own subfolder. Deleting that link later takes nothing from
+the folder that lent it.
 """
 
 import os
@@ -13,7 +15,7 @@ PARENT = "clients"
 
 
 def name_for(disk_size: int | None, max_age: float) -> str:
-    """The subfolder's path within the default folder."""
+    """Return the subfolder for clients with these limits, relative to the default folder."""
     limits = []
     if disk_size:
         limits.append(f"{disk_size}B")
@@ -23,7 +25,7 @@ def name_for(disk_size: int | None, max_age: float) -> str:
 
 
 def within(folder: str) -> list[str]:
-    """The subfolders that clients have made in a folder."""
+    """Return the subfolders that clients have made in a folder. Blocks."""
     try:
         with os.scandir(os.path.join(folder, PARENT)) as entries:
             return sorted(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
@@ -32,6 +34,7 @@ def within(folder: str) -> list[str]:
 
 
 def lenders(default_folder: str) -> list[str]:
+    """Return the folders that a client may borrow chunks from. Blocks."""
     with suppress(OSError):
         return [default_folder, *within(default_folder)]
     return [default_folder]

@@ -1,4 +1,9 @@
-"""Chunk files in their folders. Every method blocks, and may hang with its mount."""
+"""Reads, writes and lists chunk files. All of that blocks, and may hang with the mount.
+
+A chunk's file is `DISK_PATH/v1/SHARD/KEY.ucm`. The key is in hex, and the *shard* is a subfolder
+named after the key's first byte. The file's modification time stores what eviction needs after a
+restart: the chunk's *rank*, which is the time of its last use, and its eviction *level*.
+"""
 
 import errno
 import fcntl
@@ -8,10 +13,10 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from threading import BoundedSemaphore
 from typing import NamedTuple
 
+from ucm.files import lock
 from ucm.store import chunk
 from ucm.store.core.disk import client_folders
 from ucm.store.core.eviction.levels import LEVELS, UNGRADED
@@ -21,29 +26,42 @@ log = logging.getLogger("vllm.ucm")
 # UCM counts and deletes only what has these names.
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _FILE = re.compile(r"(?P<key>[0-9a-f]{64})\.ucm(?P<temporary>\.[0-9a-f]{16}\.tmp)?")
-_GONE = (errno.ENOENT, errno.ESTALE)
+_GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives ESTALE for a file that another host has removed.
 
-DEPTH = 8  # Reads that go to the drives at a time, and as many writes.
-TURN_SECONDS = 0.5  # The longest wait for such a turn: the transfers ahead may hang for good.
+DEPTH = 8  # This many reads go to the drives at a time, and as many writes.
+# A transfer waits at most this long for its turn, because those ahead of it may hang for good.
+TURN_SECONDS = 0.5
 MAX_RANK = (1 << 63) - 1
-_TICK_NS = 100  # Some file systems round times to this.
-RANK_STEP_NS = LEVELS * _TICK_NS  # Between neighbours in a chain. The ticks between tell the level.
+_TICK_NS = 100  # Some file systems round modification times to this.
+# The ranks of two neighbours in a chain differ by this much. That leaves one tick for each level.
+RANK_STEP_NS = LEVELS * _TICK_NS
 
 
 class Record(NamedTuple):
+    """What a scan finds out about one chunk file."""
+
     key: bytes
     size: int
-    rank: int  # Its time of modification, in ns.
+    rank: int  # When the chunk was last used, in nanoseconds since 1970.
     level: int = UNGRADED
 
 
 def stamp_of(rank: int, level: int) -> int:
-    """The time of modification that tells both."""
+    """Return the modification time, in nanoseconds, that encodes a chunk's rank and level."""
     return rank - rank % RANK_STEP_NS + level * _TICK_NS
 
 
+def _decode_stamp(mtime_ns: int) -> tuple[int, int]:
+    """Return the rank and the level that a modification time encodes."""
+    stamp = min(max(mtime_ns, 0), MAX_RANK)
+    level, rest = divmod(stamp % RANK_STEP_NS, _TICK_NS)
+    if rest:  # `stamp_of` has not made this time, so it holds no level.
+        level = UNGRADED
+    return stamp - level * _TICK_NS, level
+
+
 def key_of(name: str) -> bytes | None:
-    """Of the chunk whose file has this name."""
+    """Return the key of the chunk file with this name, or None if it is no chunk file's name."""
     match = _FILE.fullmatch(name)
     return bytes.fromhex(match["key"]) if match and not match["temporary"] else None
 
@@ -51,9 +69,15 @@ def key_of(name: str) -> bytes | None:
 def walk(
     folders: Iterable[str], tidy: bool, on_shard: Callable[[str], None] = lambda path: None
 ) -> Iterator[tuple[str, bytes, os.DirEntry[str]]]:
-    """Each chunk's folder, key and file. With `tidy`, it removes what dead writers left."""
+    """Yield the folder, the key and the file of each chunk in folders such as `DISK_PATH/v1`.
+
+    With `tidy`, this also removes the temporary files that dead writers have left. `on_shard` is
+    called with each shard's path before that shard is listed.
+    """
     for folder in folders:
-        for shard in [shard for shard in _list(folder) if _SHARD.fullmatch(shard.name)]:
+        for shard in _list(folder):
+            if not _SHARD.fullmatch(shard.name):
+                continue
             on_shard(shard.path)
             for entry in _list(shard.path):
                 match = entry.name.startswith(shard.name) and _FILE.fullmatch(entry.name)
@@ -67,7 +91,7 @@ def walk(
 
 
 def estimate_size(folder: str) -> int:
-    """The bytes of the chunk files in a folder such as `v1`, judged by a sixteenth of them."""
+    """Estimate the bytes of the chunks in a folder such as `v1`, from 16 of its 256 shards."""
     total = 0
     for shard in range(16):
         for entry in _list(f"{folder}/{shard:02x}"):
@@ -78,13 +102,15 @@ def estimate_size(folder: str) -> int:
 
 
 def read_start(path: str) -> bytes:
-    """As much of a file as its header takes."""
+    """Return the first bytes of a chunk file, which hold its header."""
     with open(path, "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # This turns read-ahead off.
         return file.read(chunk.HEADER_BYTES)
 
 
 class ChunkFiles:
+    """The chunk files of one store. Several I/O threads use it at once."""
+
     def __init__(
         self,
         folders: Sequence[str],
@@ -92,21 +118,30 @@ class ChunkFiles:
         codec: chunk.Codec = chunk.PLAIN,
         borrows_in: str = "",
     ) -> None:
-        """`borrows_in` is the default folder, for a store that may borrow from others there."""
+        """`folders` is `disk_path`, and `depth` limits the reads, and the writes, at a time.
+
+        `borrows_in` is the default folder, if this store may borrow chunks from others there; see
+        `client_folders.py`.
+        """
         self.borrows_in = borrows_in
         self.folders = [os.path.join(folder, codec.folder) for folder in folders]
-        self._codec = codec
         self.first_folder = self.folders[0]
         self.depth = depth
-        self._direct = os.O_DIRECT
-        self._reads, self._writes = BoundedSemaphore(depth), BoundedSemaphore(depth)
-        self._strays: dict[bytes, str] = {}  # The folders of files that another list placed.
-        self.on_shard: Callable[[str], None] = lambda path: None  # Before it is listed or filled.
+        # This is called with a shard's path before a scan lists it, and when it has been created.
+        self.on_shard: Callable[[str], None] = lambda path: None
+        self._codec = codec
+        self._direct = os.O_DIRECT  # This becomes 0 if the file system refuses O_DIRECT.
+        self._reads = BoundedSemaphore(depth)
+        self._writes = BoundedSemaphore(depth)
+        # The folder of each file that is not in its home folder, because `disk_path` has changed.
+        self._strays: dict[bytes, str] = {}
 
     def path(self, key: bytes) -> str:
+        """Return where the key's file is, or where it would be written."""
         return _path(self._strays.get(key) or self._home(key), key)
 
     def read(self, key: bytes, slot: memoryview) -> chunk.Header:
+        """Read a chunk into `slot`, and verify it. Raises OSError, Damaged or UnknownKey."""
         try:
             return self._read(key, slot)
         except OSError as error:
@@ -126,25 +161,32 @@ class ChunkFiles:
     def write(
         self, key: bytes, slot: memoryview, is_cancelled: Callable[[], bool] = lambda: False
     ) -> None:
-        """There is no fsync: a file that a power cut tears fails its checksum."""
+        """Write the chunk in `slot`, unless `is_cancelled` returns True before the final rename.
+
+        There is no fsync. A file that a power cut tears fails its checksum, and is then a miss.
+        """
         if is_cancelled():
             return
         with self._codec.encode(slot) as data:
             try:
                 self._write(self.path(key), data, is_cancelled)
-            except FileNotFoundError:  # Where locks do not reach other hosts, a scan may take it.
+            except FileNotFoundError:
+                # Where locks do not reach other hosts, a scan there may have taken the temporary
+                # file for abandoned, and removed it.
                 self._write(self.path(key), data, is_cancelled)
 
     def _write(self, path: str, slot: memoryview, is_cancelled: Callable[[], bool]) -> None:
+        # `write_atomically` cannot do this: the file is locked, and is written with O_DIRECT.
         self._make_shard(os.path.dirname(path))
         temporary = f"{path}.{secrets.token_hex(8)}.tmp"
         fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             with suppress(OSError):  # Some mounts have no locks.
-                fcntl.flock(fd, fcntl.LOCK_EX)  # Tells a scan that the writer is alive.
+                lock(fd, wait=True)  # The lock tells a scan that the file's writer is alive.
             with _turn(self._writes):
                 self._transfer(fd, slot, writing=True)
-            os.close(os.dup(fd))  # NFS sends the bytes on any close, and the lock stays.
+            # Any close makes NFS send the bytes. Closing a duplicate keeps the lock.
+            os.close(os.dup(fd))
             if is_cancelled():
                 os.unlink(temporary)
             else:
@@ -157,24 +199,28 @@ class ChunkFiles:
             os.close(fd)
 
     def delete(self, key: bytes) -> bool:
-        """Whether there was a file."""
+        """Delete the key's file, and return whether there was one."""
         try:
             os.unlink(self.path(key))
         except OSError as error:
-            # A folder is not of UCM's making, whatever its name.
+            # A folder with a chunk file's name is not UCM's, so it counts as no file.
             if error.errno not in (*_GONE, errno.EISDIR):
                 raise
             return False
         return True
 
     def look(self, keys: Iterable[bytes]) -> dict[bytes, int]:
-        """As `sizes`, with what other hosts have just written, and what can be borrowed."""
-        if self.borrows_in:
-            keys = map(partial(self._borrow, client_folders.lenders(self.borrows_in)), keys)
-        return self.sizes(filter(self._refresh, keys))
+        """Like `sizes`, but also find what other hosts have just written or can lend."""
+        lenders = client_folders.lenders(self.borrows_in) if self.borrows_in else []
+        found = {}
+        for key in keys:
+            self._borrow(lenders, key)
+            if self._refresh(key):
+                found.update(self.sizes([key]))
+        return found
 
     def sizes(self, keys: Iterable[bytes]) -> dict[bytes, int]:
-        """The size in bytes of each key's file, if it has one."""
+        """Return the file size in bytes for each key that has a file."""
         found = {}
         for key in keys:
             with suppress(OSError):
@@ -182,36 +228,41 @@ class ChunkFiles:
         return found
 
     def stamp(self, times: Iterable[tuple[bytes, int]]) -> list[bytes]:
-        """Keep the order of use across restarts, in modification times. Returns the keys gone."""
+        """Set each key's modification time to a result of `stamp_of`.
+
+        Returns the keys whose files have gone. Other errors are ignored, so that a read-only folder
+        still serves hits.
+        """
         gone = []
         for key, time_ns in times:
             try:
                 os.utime(self.path(key), ns=(time_ns, time_ns))
-            except OSError as error:  # A read-only folder still serves.
-                gone += [key] * (error.errno in _GONE)
+            except OSError as error:
+                if error.errno in _GONE:
+                    gone.append(key)
         return gone
 
     def scan(self) -> Iterator[Record]:
-        """Every chunk. Removes what dead writers left, and second copies in other folders."""
+        """Yield every chunk. This also removes dead writers' files, and a chunk's second copies."""
         strays: dict[bytes, str] = {}
         for folder, key, entry in walk(self.folders, tidy=True, on_shard=self.on_shard):
             try:
                 stat = entry.stat(follow_symlinks=False)
-                if folder != (home := self._home(key)):
+                home = self._home(key)
+                if folder != home:
                     if key in strays or os.path.exists(_path(home, key)):
                         os.unlink(entry.path)
                         continue
-                    self._strays[key] = strays[key] = folder
+                    strays[key] = folder
+                    self._strays[key] = folder  # The chunk may be read before the scan has ended.
             except OSError:
                 continue
-            rank = min(max(stat.st_mtime_ns, 0), MAX_RANK)
-            level, rest = divmod(rank % RANK_STEP_NS, _TICK_NS)
-            level = UNGRADED if rest else level  # Then `stamp_of` has not made this time.
-            yield Record(key, stat.st_size, rank - level * _TICK_NS, level)
+            rank, level = _decode_stamp(stat.st_mtime_ns)
+            yield Record(key, stat.st_size, rank, level)
         self._strays = strays
 
     def check_health(self) -> None:
-        """Returns once every folder answers."""
+        """Return once every folder has answered, even with an error. Hangs while a mount does."""
         for folder in self.folders:
             with suppress(OSError):
                 os.statvfs(folder)
@@ -220,31 +271,36 @@ class ChunkFiles:
     def _make_shard(self, shard: str) -> None:
         if not os.path.isdir(shard):
             version = os.path.dirname(shard)
+            # `makedirs` gives the mode only to the last folder, so each gets a call of its own.
             for folder in (os.path.dirname(version), version, shard):
                 os.makedirs(folder, 0o700, exist_ok=True)
             self.on_shard(shard)
 
-    def _borrow(self, lenders: Iterable[str], key: bytes) -> bytes:
-        """Link the key's file into this store's folder, if a lender has one. Returns the key."""
+    def _borrow(self, lenders: Iterable[str], key: bytes) -> None:
+        """Link the key's file into this store's folder, if one of the `lenders` has it."""
         for lender in lenders:
             theirs = _path(os.path.join(lender, self._codec.folder), key)
             if os.path.isfile(theirs):
-                with suppress(OSError):  # Such as when this store has one already.
+                with suppress(OSError):  # For example, this store may have the file already.
                     self._make_shard(os.path.dirname(self.path(key)))
                     os.link(theirs, self.path(key))
-                break
-        return key
+                return
 
     def _refresh(self, key: bytes) -> bool:
-        """NFS remembers "no such file" until it sees the folder change. An open makes it look.
-        Returns whether the key's folder exists."""
+        """Make NFS forget what it has cached about the key's shard. Returns whether that exists.
+
+        NFS remembers "no such file" until it sees the folder change, and opening the folder makes
+        it look. The shard itself may be remembered as missing too, so its parent is tried next.
+        """
         shard = os.path.dirname(self.path(key))
         return _opens(shard) or (_opens(os.path.dirname(shard)) and _opens(shard))
 
     def _home(self, key: bytes) -> str:
+        """Return the folder that a key belongs in. Keys are spread evenly over the folders."""
         return self.folders[int.from_bytes(key[1:3], "big") % len(self.folders)]
 
     def _transfer(self, fd: int, slot: memoryview, writing: bool) -> None:
+        """Write or read all of `slot`, with O_DIRECT where the file system has it."""
         direct = self._direct
         try:
             fcntl.fcntl(fd, fcntl.F_SETFL, direct)
@@ -258,7 +314,7 @@ class ChunkFiles:
         except OSError as error:
             if error.errno != errno.EINVAL or not direct:
                 raise
-            if self._direct:
+            if self._direct:  # Another thread may have found this out first, and logged it.
                 self._direct = 0
                 log.info("UCM uses the page cache: this file system has no O_DIRECT")
             self._transfer(fd, slot, writing)
@@ -266,11 +322,14 @@ class ChunkFiles:
 
 @contextmanager
 def _turn(turns: BoundedSemaphore) -> Iterator[None]:
+    """Wait for a turn at the drives, but go ahead without one after TURN_SECONDS."""
     turns.acquire(timeout=TURN_SECONDS)
     try:
         yield
     finally:
-        with suppress(ValueError):  # One that began anyway gives back a turn that a hang has taken.
+        # A transfer that went ahead without a turn releases one too, which replaces a turn that a
+        # hanging transfer keeps. The semaphore raises ValueError if no turn is missing.
+        with suppress(ValueError):
             turns.release()
 
 
@@ -287,6 +346,7 @@ def _opens(folder: str) -> bool:
 
 
 def _list(folder: str) -> list[os.DirEntry[str]]:
+    """Return a folder's entries. A folder that is missing has none."""
     try:
         return list(os.scandir(folder))
     except OSError as error:
@@ -296,10 +356,9 @@ def _list(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _remove_if_abandoned(path: str) -> None:
+    """Remove a temporary file, unless its writer still holds its lock."""
     with open(path, "r+b") as file:
-        with suppress(OSError):
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with suppress(OSError):  # On a mount without locks, the file counts as abandoned.
+            if not lock(file.fileno()):
                 return
         os.unlink(path)

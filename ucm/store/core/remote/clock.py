@@ -1,4 +1,7 @@
-"""The remote tier's clock. Hosts that all date their chunks by it agree on each one's age."""
+"""Follows the remote tier's clock, for `max_age`.
+
+Hosts whose own clocks disagree still agree on a chunk's age, if all date their chunks by this one.
+"""
 
 import time
 from collections.abc import Callable
@@ -7,33 +10,43 @@ from concurrent.futures import Future
 from ucm import runtime
 from ucm.store.core.io_threads import IoThreads, Job
 
-READ_SECONDS = 600.0  # Between readings. S3's takes a write.
-RETRY_SECONDS = 60.0
+READ_SECONDS = 600.0  # The clock is read only this often, because on S3 a reading takes a write.
+RETRY_SECONDS = 60.0  # A reading that has failed is repeated after this long.
 
 
 class RemoteClock:
+    """Reads the remote clock now and then on an I/O thread, and extrapolates in between."""
+
     def __init__(
         self,
         read: Callable[[], float | None],
         jobs: IoThreads,
         on_error: Callable[[BaseException], None],
     ) -> None:
-        """`read` blocks. It gives seconds since 1970, or None if the system has no clock."""
-        self._read, self._jobs, self._on_error = read, jobs, on_error
-        # Less `runtime.now()`, which does not jump when somebody sets this host's clock.
-        self._lead: float | None = None
-        self._read_at = 0.0
-        self.tried = False
+        """`read` blocks, and returns seconds since 1970, or None if the system has no clock.
+
+        `on_error` is called with what `read` has raised.
+        """
+        self.tried = False  # True once a reading has ended, or the tier has been found to be down.
+        self._read = read
+        self._jobs = jobs
+        self._on_error = on_error
+        # The remote time minus `runtime.now()`, which does not jump when this host's clock is set.
+        self._offset: float | None = None
+        self._read_at = 0.0  # When the next reading is due.
 
     def skew_ns(self) -> int:
-        """From this host's clock. 0 until there has been a reading."""
-        if self._lead is None:
+        """Return how far the remote clock is ahead of this host's, or 0 before any reading."""
+        if self._offset is None:
             return 0
-        return int((self._lead + runtime.now()) * 1e9) - time.time_ns()
+        return int((self._offset + runtime.now()) * 1e9) - time.time_ns()
 
     def tick(self, down: bool) -> None:
-        if down:  # Another server, with another clock, may take its place.
-            self._read_at, self.tried = 0.0, True
+        """Start a reading if one is due. `down` is True while the tier does not answer."""
+        if down:
+            # A server with another clock may take over, so read again as soon as the tier is back.
+            self._read_at = 0.0
+            self.tried = True
         elif runtime.now() >= self._read_at:
             self._read_at = runtime.now() + READ_SECONDS
             self._jobs.submit(Job("clock", self._measure, self._measured))
@@ -44,7 +57,9 @@ class RemoteClock:
 
     def _measured(self, result: Future[float | None]) -> None:
         self.tried = True
-        if error := result.exception():
+        error = result.exception()
+        if error:
             self._read_at = runtime.now() + RETRY_SECONDS
-            return self._on_error(error)
-        self._lead = result.result()
+            self._on_error(error)
+        else:
+            self._offset = result.result()

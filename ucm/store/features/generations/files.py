@@ -1,52 +1,51 @@
-"""The records of generations, as `generations/NAME.json` in the disk tier. All here blocks."""
+"""Reads and writes the records of generations: `generations/NAME.json` in the disk tier.
+
+Every function here blocks.
+"""
 
 import os
-import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from ucm.files import write_atomically
 from ucm.store.features.generations.record import NAME_CHARS, Generation
 
-MAX_RECORDS = 256  # In one folder. Those that were started longest ago go first.
-MAX_BYTES = 1 << 20
+FOLDER = "generations"
+MAX_RECORDS = 256  # A folder keeps this many records. Those that were started longest ago go first.
+MAX_BYTES = 1 << 20  # A longer file is no record.
 
 
 def read(folders: Iterable[str]) -> dict[str, Generation]:
-    """By name, the latest last. A record that cannot be read is left out."""
+    """Return the records in these folders by name, oldest first, without any unreadable ones."""
     found = []
     for folder in folders:
-        for path in _path(folder, "").parent.glob("[0-9a-f]" * NAME_CHARS + ".json"):
+        for path in Path(folder, FOLDER).glob("[0-9a-f]" * NAME_CHARS + ".json"):
             with suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
                 found.append(msgspec.json.decode(file.read(MAX_BYTES), type=Generation))
     return {each.name: each for each in sorted(found, key=lambda each: each.started)}
 
 
 def exchange(folders: Sequence[str], generation: Generation) -> dict[str, Generation]:
-    """Writes this record, and returns those from before."""
+    """Write a record into the first folder, and return the records that were there before."""
     stored = read(folders)
     with suppress(OSError):  # A folder that is full or read-only still tells what it has.
         _write(folders[0], generation)
         others = [name for name in stored if name != generation.name]
-        for name in others[: 1 - MAX_RECORDS]:
+        others_to_keep = MAX_RECORDS - 1
+        for name in others[:-others_to_keep]:
             _path(folders[0], name).unlink(missing_ok=True)
     return stored
 
 
 def _write(folder: str, generation: Generation) -> None:
     path = _path(folder, generation.name)
-    for each in (folder, path.parent):
-        os.makedirs(each, 0o700, exist_ok=True)
-    temporary = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(generation)))
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    os.makedirs(folder, 0o700, exist_ok=True)
+    os.makedirs(path.parent, 0o700, exist_ok=True)
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(generation)))
 
 
 def _path(folder: str, name: str) -> Path:
-    return Path(folder, "generations", f"{name}.json")
+    return Path(folder, FOLDER, f"{name}.json")

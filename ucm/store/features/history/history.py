@@ -1,7 +1,8 @@
-"""Which chunks a store has had or was meant to get, and digests of the prompts that missed.
+"""Remembers which chunks a store has had or was meant to get, and digests of prompts that missed.
 
-The engines make the digests and read their marks (`connector/scheduler/misses/`). The history only
-explains: no hit depends on it, so it may forget anything.
+Each digest has a byte of flags, called its *marks*. The engines make the digests of prompts and
+interpret their marks; see `ucm/connector/features/explain/`. The history only explains misses. No
+hit depends on it, so it may forget anything.
 """
 
 import os
@@ -10,7 +11,7 @@ from itertools import repeat
 
 from xxhash import xxh3_64_digest
 
-from ucm.store import messages
+from ucm.store import kept_file, messages
 from ucm.store.catalog import Choice
 from ucm.store.config import Tiers
 from ucm.store.core.cache import Cache
@@ -18,45 +19,67 @@ from ucm.store.features.history.table import DIGEST_BYTES, DigestTable
 from ucm.store.kept_file import KeptFile
 from ucm.store.protocol import ChunkHistory, Recalled
 
-FILE = "v1/history"  # In the disk tier's first folder.
+FILE = "v1/history"  # This path is relative to the disk tier's first folder.
 MAX_FILE_BYTES = 32 << 20
 
-_WANTED, _STORED = 1, 2  # The marks of a chunk's key.
+# These are the marks that the digest of a chunk's key can have.
+_WANTED = 1  # A request has computed the chunk, and a repeat of its prompt would need it.
+_STORED = 2  # The store has had the chunk.
 
 
 def is_erased_by(choice: Choice) -> bool:
-    """Digests do not tell whose they are, so to erase anybody's, all must go. To drop old chunks
-    is not to erase anybody's."""
+    """Return whether clearing these chunks must erase the history too.
+
+    A digest does not tell whose it is, so erasing one user's data takes the whole history. Clearing
+    by age or by generation only drops old chunks, unless it also names a salt.
+    """
     return bool(choice.salt) or (choice.generation is None and choice.before_ns is None)
 
 
+def delete_file(folder: str) -> None:
+    """Delete the history's file from one of the folders of `disk_path`. Blocks."""
+    kept_file.delete(os.path.join(folder, FILE))
+
+
 class History:
+    """A store's table of digests, and the file in which that outlasts a restart."""
+
     def __init__(self, tiers: Tiers, cache: Cache) -> None:
-        self._table, self._cache = DigestTable(), cache
+        self._table = DigestTable()
+        self._cache = cache
         self.file: KeptFile[DigestTable] | None = None
-        # With `max_age`, nothing of a prompt may stay on the disk, and digests have no age.
-        # With `key_file`, nothing of it may lie there unencrypted.
+        # With `max_age`, no trace of a prompt may stay on the disk, but digests have no age. With
+        # `key_file`, no trace may lie there unencrypted. In both cases the history has no file.
         if tiers.disk_path and not tiers.max_age and not tiers.key_file:
-            path = os.path.join(tiers.disk_path[0], FILE)
             self.file = KeptFile(
-                path, MAX_FILE_BYTES, lambda: self._table.pack(), DigestTable.unpack, self._adopt
+                os.path.join(tiers.disk_path[0], FILE),
+                MAX_FILE_BYTES,
+                pack=lambda: self._table.pack(),  # `_table` may be replaced before this is called.
+                unpack=DigestTable.unpack,
+                adopt=self._adopt,
             )
 
     def stored(self, keys: Iterable[bytes]) -> None:
+        """Remember that the store has had these chunks."""
         self._table.mark(map(xxh3_64_digest, keys), repeat(_STORED))
 
     def recall(self, call: messages.Recall) -> Recalled:
+        """Tell what is known of a prompt's chunks and digests, and then remember this prompt."""
         if self.file:
             self.file.changed = True
-        keys, text = call.lacking + call.wanted, call.digests
-        marks = bytes(len(call.lacking)) + bytes([_WANTED]) * len(call.wanted)
-        earlier = self._table.mark(map(xxh3_64_digest, keys), marks)
-        histories = bytes(map(self._fate, keys, earlier) if any(earlier) else earlier)
-        digests = (text[at : at + DIGEST_BYTES] for at in range(0, len(text), DIGEST_BYTES))
+        keys = call.lacking + call.wanted
+        new_marks = bytes(len(call.lacking)) + bytes([_WANTED]) * len(call.wanted)
+        old_marks = self._table.mark(map(xxh3_64_digest, keys), new_marks)
+        if any(old_marks):
+            histories = bytes(map(self._history_of, keys, old_marks))
+        else:  # Fast path: none of the chunks has been seen before.
+            histories = bytes([ChunkHistory.UNKNOWN]) * len(keys)
+        starts = range(0, len(call.digests), DIGEST_BYTES)
+        digests = (call.digests[start : start + DIGEST_BYTES] for start in starts)
         return Recalled(histories, bytes(self._table.mark(digests, call.marks)))
 
     def erase(self) -> None:
-        """`ucm clear` deletes the file."""
+        """Forget everything. The file is left to `ucm clear`, which deletes it next."""
         self._table = DigestTable()
         if self.file:
             self.file.abandon()
@@ -64,11 +87,13 @@ class History:
     def _adopt(self, table: DigestTable) -> None:
         self._table = table
 
-    def _fate(self, key: bytes, marks: int) -> ChunkHistory:
-        """A chunk that is being filled is not there yet: the asking request may be saving it."""
+    def _history_of(self, key: bytes, marks: int) -> ChunkHistory:
         if not marks:
             return ChunkHistory.UNKNOWN
-        chunk, lower = self._cache.memory.chunks.get(key), self._cache.lower.values()
-        if (chunk and not chunk.filling) or any(tier.size_of(key) for tier in lower):
+        chunk = self._cache.memory.chunks.get(key)
+        # A chunk that is being filled does not count: the request that asks may be saving it.
+        if chunk and not chunk.filling:
+            return ChunkHistory.THERE
+        if any(tier.size_of(key) for tier in self._cache.lower.values()):
             return ChunkHistory.THERE
         return ChunkHistory.LOST if marks & _STORED else ChunkHistory.UNSAVED

@@ -1,4 +1,8 @@
-"""A table of fixed size that keeps a byte of marks for each of the digests it has met last."""
+"""A table of fixed size that keeps a byte of flags, or *marks*, for the most recent digests.
+
+It works like a CPU's set-associative cache. A digest's first bytes choose a bucket, and its last
+bytes are the *tag* of its entry there. A full bucket drops the entry that was marked longest ago.
+"""
 
 import mmap
 import zlib
@@ -6,43 +10,68 @@ from collections.abc import Iterable
 
 DIGEST_BYTES = 8
 BUCKETS = 1 << 19
-WAYS = 8  # Entries in a bucket, the latest first.
+WAYS = 8  # A bucket has this many entries, and the most recently marked one comes first.
 
-_TAG = 4  # A digest's last bytes name its entry, and its first ones choose the bucket.
-_ENTRY = _TAG + 1
-_BUCKET = WAYS * _ENTRY
+_TAG_BYTES = 4
+_ENTRY_BYTES = _TAG_BYTES + 1  # An entry is a tag, followed by the marks.
+_BUCKET_BYTES = WAYS * _ENTRY_BYTES
+_PIECE_BYTES = 1 << 19  # The table is packed and unpacked in pieces, to need no second copy of it.
 
 
 class DigestTable:
+    """The marks of about four million digests, in 20 MiB. A digest that it lacks has no marks."""
+
     def __init__(self) -> None:
-        self._bytes = mmap.mmap(-1, BUCKETS * _BUCKET, mmap.MAP_PRIVATE)  # Zeros, until written.
+        # These zeros take memory only where they are written to.
+        self._bytes = mmap.mmap(-1, BUCKETS * _BUCKET_BYTES, mmap.MAP_PRIVATE)
 
     def mark(self, digests: Iterable[bytes], marks: Iterable[int]) -> bytearray:
-        """Add to each digest's marks, and return those that it had. No marks make no entry."""
-        table, earlier = self._bytes, bytearray()
+        """Add to each digest's marks, and return the marks that each had before.
+
+        A mark of 0 only asks: it neither makes an entry nor moves one to the front.
+        """
+        table = self._bytes
+        earlier = bytearray()
         for digest, mark in zip(digests, marks, strict=False):
-            first = int.from_bytes(digest[:-_TAG], "little") % BUCKETS * _BUCKET
-            at = table.find(tag := digest[-_TAG:], first, first + _BUCKET)
-            found = at >= 0 and at % _ENTRY == 0
-            earlier.append(had := table[at + _TAG] if found else 0)
+            bucket_start = int.from_bytes(digest[:-_TAG_BYTES], "little") % BUCKETS * _BUCKET_BYTES
+            bucket_end = bucket_start + _BUCKET_BYTES
+            tag = digest[-_TAG_BYTES:]
+            entry = table.find(tag, bucket_start, bucket_end)
+            if entry >= 0 and entry % _ENTRY_BYTES == 0:  # A match across two entries is chance.
+                old_marks = table[entry + _TAG_BYTES]
+            else:
+                old_marks = 0
+                entry = bucket_end - _ENTRY_BYTES  # A new entry replaces the bucket's oldest.
+            earlier.append(old_marks)
             if mark:
-                end = at if found else first + _BUCKET - _ENTRY  # Of the entries that move back.
-                table[first : end + _ENTRY] = b"%b%c%b" % (tag, had | mark, table[first:end])
+                # Write the entry at the front, and move those that were ahead of it one place back.
+                moved = b"%b%c%b" % (tag, old_marks | mark, table[bucket_start:entry])
+                table[bucket_start : entry + _ENTRY_BYTES] = moved
         return earlier
 
     def pack(self) -> bytes:
-        """Another thread may call this. An entry that changes meanwhile may be lost."""
+        """Return the table, compressed.
+
+        Another thread may call this while `mark` runs. An entry that changes meanwhile may be lost.
+        """
         packer = zlib.compressobj(strategy=zlib.Z_RLE)
-        pieces = (self._bytes[at : at + BUCKETS] for at in range(0, len(self._bytes), BUCKETS))
-        return b"".join([*map(packer.compress, pieces), packer.flush()])
+        packed = []
+        for start in range(0, len(self._bytes), _PIECE_BYTES):
+            packed.append(packer.compress(self._bytes[start : start + _PIECE_BYTES]))
+        packed.append(packer.flush())
+        return b"".join(packed)
 
     @classmethod
     def unpack(cls, packed: bytes) -> "DigestTable":
-        """Raises zlib.error for anything but the result of `pack`."""
-        table, unpacker = cls(), zlib.decompressobj()
-        for _ in range(_BUCKET):
-            table._bytes.write(unpacker.decompress(packed, BUCKETS))
+        """Return the table that `pack` has compressed. Raises zlib.error for any other bytes."""
+        table = cls()
+        unpacker = zlib.decompressobj()
+        size = len(table._bytes)
+        for start in range(0, size, _PIECE_BYTES):
+            table._bytes.write(unpacker.decompress(packed, min(_PIECE_BYTES, size - start)))
             packed = unpacker.unconsumed_tail
-        if unpacker.decompress(packed, 1) or not unpacker.eof or table._bytes.read(1):
+        is_too_long = bool(unpacker.decompress(packed, 1))
+        is_too_short = table._bytes.tell() < size
+        if is_too_long or is_too_short or not unpacker.eof:
             raise zlib.error("it is no whole table")
         return table

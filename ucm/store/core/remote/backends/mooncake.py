@@ -1,4 +1,4 @@
-"""Mooncake Store. UCM is only a client: it lends the cluster no memory."""
+"""The backend for Mooncake Store. UCM is only a client: it lends the cluster no memory."""
 
 import socket
 from collections.abc import Sequence
@@ -9,33 +9,47 @@ from mooncake.store import MooncakeDistributedStore, ReplicaDescriptor
 from ucm.store.core.remote.backends import options
 
 
-class Tier:
-    """Bytes pass through Mooncake's own buffer. With the pool registered, an RDMA write that
-    arrived after its deadline could change a chunk that had been verified since."""
+class MooncakeBackend:
+    """The `RemoteTier` for `mooncake://` URLs.
+
+    All bytes pass through Mooncake's own buffer. If the pool were registered for RDMA, a transfer
+    that arrived after its deadline could overwrite a chunk that had been verified since.
+    """
 
     probes = 2048
 
     def __init__(self, url: str, timeout: float) -> None:
-        given, parts = options(url, "mooncake"), urlsplit(url)
-        master = (parts.hostname, parts.port or 50051)
-        with socket.create_connection(master, timeout) as probe:  # Mooncake would try for minutes.
+        given = options(url, "mooncake")
+        parts = urlsplit(url)
+        port = parts.port or 50051
+        # Try the master first, because Mooncake itself would retry a dead one for minutes.
+        with socket.create_connection((parts.hostname, port), timeout) as probe:
             hostname = given["hostname"] or probe.getsockname()[0]
         self._store = MooncakeDistributedStore()
-        buffer, address = int(given["buffer_mib"]) << 20, "{}:{}".format(*master)
-        transport = (given["protocol"], given["devices"], address)
-        _check(self._store.setup(hostname, given["metadata"], 0, buffer, *transport))
+        result = self._store.setup(
+            hostname,
+            given["metadata"],
+            0,  # This is the size of the memory that UCM lends to the cluster.
+            int(given["buffer_mib"]) << 20,
+            given["protocol"],
+            given["devices"],
+            f"{parts.hostname}:{port}",
+        )
+        _check(result)
 
     def sizes(self, names: Sequence[str]) -> Sequence[int]:
         keys = [f"ucm/{name}" for name in names]
         answers = zip(keys, self._store.batch_is_exist(keys), strict=True)
-        # Only for those that exist, because this logs an error for any other.
+        # Ask only for the replicas of keys that exist, because Mooncake logs an error for others.
         present = [key for key, answer in answers if _check(answer)]
         replicas = self._store.batch_get_replica_desc(present) if present else {}
         return [self._size(key, replicas.get(key, ())) for key in keys]
 
     def read(self, name: str) -> memoryview | None:
-        if (buffer := self._store.get_buffer(f"ucm/{name}")) is not None:
+        buffer = self._store.get_buffer(f"ucm/{name}")
+        if buffer is not None:
             return memoryview(buffer)
+        # Mooncake returns None both for a missing key and for a transfer that has failed.
         if _check(self._store.is_exist(f"ucm/{name}")):
             raise OSError("Mooncake could not transfer a chunk")
         return None
@@ -57,6 +71,7 @@ class Tier:
 
 
 def _check(result: int) -> int:
+    """Return a result of Mooncake's, or raise OSError if it is an error code."""
     if result < 0:
         raise OSError(f"Mooncake answered with error {result}")
     return result

@@ -1,4 +1,4 @@
-"""S3, and what speaks its protocol."""
+"""The backend for S3, and for other systems that speak its protocol."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from ucm.store.core.remote.backends import Throttled, options, public, s3_creden
 if TYPE_CHECKING:
     from obstore.store import BackoffConfig
 
-# The pauses add up to less than the second after which the store takes a lookup for slow.
+# The pauses between retries add up to less than a second, after which a lookup counts as failed.
 RETRIES = 4
 BACKOFF: "BackoffConfig" = {
     "init_backoff": timedelta(milliseconds=25),
@@ -30,7 +30,7 @@ ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 
 @contextmanager
-def _telling_throttling() -> Iterator[None]:
+def _detect_throttling() -> Iterator[None]:
     """Raises Throttled if S3 asks for a lower rate. obstore has the status only in its message."""
     try:
         yield
@@ -41,11 +41,15 @@ def _telling_throttling() -> Iterator[None]:
         raise
 
 
-class Tier:
-    probes = 32  # Each is a request of its own.
+class S3Backend:
+    """The `RemoteTier` for `s3://BUCKET/PREFIX` URLs."""
+
+    probes = 32  # Each name takes an HTTP request of its own.
 
     def __init__(self, url: str, timeout: float) -> None:
-        config: dict[str, Any] = {k: v for k, v in options(url, "s3").items() if v}
+        config: dict[str, Any] = {
+            name: value for name, value in options(url, "s3").items() if value
+        }
         endpoint = _choose_endpoint(config.get("endpoint", ""))
         if endpoint:
             config["endpoint"] = endpoint
@@ -53,21 +57,22 @@ class Tier:
             config["aws_endpoint_url_s3"] = endpoint
         wait = timedelta(seconds=timeout)
         is_http = endpoint.lower().startswith("http://")
-        client: Any = {"allow_http": is_http, "connect_timeout": wait}
-        if bundle := os.environ.get("AWS_CA_BUNDLE"):
+        client_options: Any = {"allow_http": is_http, "connect_timeout": wait}
+        bundle = os.environ.get("AWS_CA_BUNDLE")
+        if bundle:
             with open(bundle) as file:
-                client["root_certificate"] = file.read()
+                client_options["root_certificate"] = file.read()
         parts = urlsplit(public(url))
         self._store = S3Store(  # `S3Store.from_url` refuses the key `aws_endpoint_url_s3`.
             bucket=parts.netloc.partition(":")[0],
             prefix=unquote(posixpath.normpath(f"/{parts.path}")).strip("/") or None,
-            client_options=client,
+            client_options=client_options,
             retry_config={"max_retries": RETRIES, "backoff": BACKOFF, "retry_timeout": wait},
             credential_provider=s3_credentials.find_provider(),
             **config,
         )
 
-    @_telling_throttling()
+    @_detect_throttling()
     def sizes(self, names: Sequence[str]) -> Sequence[int]:
         async def size(name: str) -> int:
             try:
@@ -80,36 +85,38 @@ class Tier:
 
         return asyncio.run(sizes())
 
-    @_telling_throttling()
+    @_detect_throttling()
     def read(self, name: str) -> memoryview | None:
         try:
             return memoryview(self._store.get(name).bytes())
         except FileNotFoundError:
             return None
 
-    @_telling_throttling()
+    @_detect_throttling()
     def write(self, name: str, value: memoryview) -> None:
         self._store.put(name, value, use_multipart=False)
 
     def starts(self, prefix: str, size: int) -> Iterator[tuple[str, bytes]]:
         for page in self._store.list(prefix):
-            for name, length in ((each["path"], min(each["size"], size)) for each in page):
-                with suppress(FileNotFoundError):
+            for listed in page:
+                name = listed["path"]
+                length = min(listed["size"], size)
+                with suppress(FileNotFoundError):  # The object may have been deleted since.
                     start = self._store.get_range(name, start=0, length=length) if length else b""
                     yield name, bytes(start)
 
     def delete(self, names: Sequence[str]) -> None:
         self._store.delete(list(names))
 
-    @_telling_throttling()
+    @_detect_throttling()
     def read_clock(self) -> float:
-        """S3 dates each object, in whole seconds."""
+        """Write an object, and return the time that S3 gives it, which is cut to whole seconds."""
         self._store.put("clock", b"", use_multipart=False)
         return self._store.head("clock")["last_modified"].timestamp() + 0.5
 
 
 def _choose_endpoint(in_url: str) -> str:
-    """The endpoint that the URL or a variable names, or "" for AWS's own."""
+    """Return the endpoint that the URL or a variable names, or "" for AWS's own."""
     named = {"its option endpoint": in_url} if in_url else {}
     named |= {name: os.environ[name] for name in ENDPOINT_VARIABLES if name in os.environ}
     if not named:

@@ -1,5 +1,7 @@
-"""Where S3's credentials come from. obstore reads AWS's variables and roles by itself, but the
-profiles in ~/.aws only through boto3."""
+"""Finds the credentials for S3.
+
+obstore reads AWS's variables and roles by itself, but the profiles in ~/.aws only through boto3.
+"""
 
 import os
 from datetime import datetime, timedelta, timezone
@@ -10,7 +12,8 @@ if TYPE_CHECKING:
     from obstore.auth.boto3 import Boto3CredentialProvider
     from obstore.store import S3Credential
 
-# The variables of each other way to get credentials, or to do without.
+# Each list names the `AWS_` variables of one way to get credentials, or to do without them, that
+# needs neither a profile nor EC2's metadata service.
 CREDENTIALS = [
     ["ACCESS_KEY_ID"],
     ["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
@@ -39,7 +42,7 @@ class Profile:
         self.config = self._provider.config  # obstore takes the profile's region from this.
 
     def __call__(self) -> "S3Credential":
-        """obstore makes one such call at a time."""
+        """Return the current credentials. obstore makes only one such call at a time."""
         file_versions = _file_versions()
         if file_versions != self._file_versions:
             self._provider = _load_profile()
@@ -50,7 +53,7 @@ class Profile:
         return credential
 
     def _hold_seconds(self) -> int:
-        """At most half of what is left of the credentials' life."""
+        """Return how long obstore may keep the credentials: at most half their remaining life."""
         credentials = self._provider.credentials
         if not hasattr(credentials, "refresh_needed"):  # Keys in a file do not tell their expiry.
             return HOLD_SECONDS[-1]
@@ -61,7 +64,7 @@ class Profile:
 
 
 def find_provider() -> Profile | None:
-    """The profile to use, or None if obstore is to find credentials by itself."""
+    """Return the profile to use, or None if obstore is to find credentials by itself."""
     has_profile = "AWS_PROFILE" in os.environ or os.path.exists(_credentials_file())
     if has_profile and "AWS_ACCESS_KEY_ID" not in os.environ:
         return Profile()
@@ -70,7 +73,10 @@ def find_provider() -> Profile | None:
 
 
 def _respect_disabled_metadata() -> None:
-    """obstore asks EC2's metadata service when it has nothing else, whatever AWS's switch says."""
+    """Raise ValueError if obstore would ask EC2's metadata service although that is switched off.
+
+    obstore ignores AWS_EC2_METADATA_DISABLED, and asks the service when it has nothing else.
+    """
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true":
         return
     if not any(all(f"AWS_{name}" in os.environ for name in names) for names in CREDENTIALS):
@@ -96,7 +102,7 @@ def _config_file() -> str:
 
 
 def _file_versions() -> list[tuple[int, int, int]]:
-    """A value that changes when one of the profiles' files is written or replaced."""
+    """Return a value that changes when one of the profiles' files is written or replaced."""
     versions = []
     for path in (_credentials_file(), _config_file()):
         try:

@@ -1,4 +1,4 @@
-"""Valkey and Redis, alone or as a cluster."""
+"""The backend for Valkey and Redis, as a single server or as a cluster."""
 
 import os
 import threading
@@ -13,9 +13,10 @@ from valkey.connection import PythonRespSerializer
 
 from ucm.store.core.remote.backends import options
 
-PIECE_BYTES = 2 << 20  # The most to read at once. The library holds several copies of a reply.
+# Values are read in pieces of this size, because the library holds several copies of each reply.
+PIECE_BYTES = 2 << 20
 
-# After one of these, the servers may have changed roles. ReadOnlyError comes from a former primary.
+# These errors may mean that the servers have changed roles. A former primary gives ReadOnlyError.
 _FAILOVER_ERRORS = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -24,18 +25,20 @@ _FAILOVER_ERRORS = (
     exceptions.ValkeyClusterException,
 )
 
-# This sends a value from where it lies. libvalkey's packer, the default, would copy it twice.
+# This packer sends a value straight from the pool. The default, libvalkey's, would copy it twice.
 _PACKER = PythonRespSerializer(PIECE_BYTES, ConnectionPool().get_encoder().encode)
 
 
-class Tier:
+class ValkeyBackend:
+    """The `RemoteTier` for `valkey://` and `redis://` URLs, and for their forms with TLS."""
+
     probes = 2048
 
     def __init__(self, url: str, timeout: float) -> None:
         given = options(url, "valkey")
         self._ttl = int(given.pop("ttl")) or None
         self._url = urlsplit(url)._replace(query=urlencode(given)).geturl()
-        self._defaults = {  # The URL overrides these.
+        self._defaults = {  # The URL's options override these.
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
             "password": os.environ.get("VALKEYCLI_AUTH") or os.environ.get("REDISCLI_AUTH"),
@@ -59,9 +62,11 @@ class Tier:
     def read_into(self, name: str, slot: memoryview) -> int:
         start = 0
         while True:
-            with self._connected() as client:  # One byte more tells whether another piece follows.
+            with self._connected() as client:
+                # The range includes its end. That extra byte shows whether another piece follows.
                 piece = client.getrange(f"ucm/{name}", start, start + PIECE_BYTES)
-            if (stop := start + len(piece)) <= len(slot):
+            stop = start + len(piece)
+            if stop <= len(slot):
                 slot[start:stop] = piece
             if len(piece) <= PIECE_BYTES or stop > len(slot):
                 return stop
@@ -82,21 +87,25 @@ class Tier:
 
     def read_clock(self) -> float:
         with self._connected() as client:
-            # Of a cluster, every host asks the same node.
+            # In a cluster every host asks the same node, so that all of them read the same clock.
             node = {"target_nodes": client.get_node_from_key("ucm/clock")} if self._nodes else {}
             seconds, microseconds = client.time(**node)
         return float(seconds + microseconds / 1e6)
 
     @contextmanager
     def _connected(self) -> Iterator[Valkey | ValkeyCluster]:
-        """Starts afresh after a failure. The library would keep its connections to a former
-        primary, and of a cluster it forgets every node that it once could not reach."""
+        """Give the library's client, and have the next call make a new one if this call fails.
+
+        The old client would keep its connections to a former primary. In a cluster, it would also
+        forget every node that it once could not reach.
+        """
         with self._connecting:
-            client = self._client = self._client or self._connect()
+            client = self._client or self._connect()
+            self._client = client
         try:
             yield client
         except _FAILOVER_ERRORS:
-            if self._client is client:
+            if self._client is client:  # Another thread may have made a new client already.
                 self._client = None
             raise
         except exceptions.ResponseError as error:
@@ -124,8 +133,11 @@ class Tier:
 
 
 def _is_cluster(client: Valkey) -> bool:
-    """Asks what a cluster's client has to ask in any case. INFO would tell too, but it is among
-    the dangerous commands, which many users are denied."""
+    """Return whether the server is a node of a cluster.
+
+    This uses CLUSTER SLOTS, which a cluster's client needs in any case. INFO would tell too, but it
+    is among the dangerous commands, which many users are denied.
+    """
     try:
         client.execute_command("CLUSTER SLOTS")
     except exceptions.ResponseError:
