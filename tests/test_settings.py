@@ -1,3 +1,5 @@
+"""How settings are read and refused, and the defaults that depend on the host."""
+
 import codecs
 import json
 import logging
@@ -92,9 +94,10 @@ JSON = json.dumps(
 
 @pytest.mark.parametrize("text", [YAML, JSON], ids=["yaml", "json"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_file_reads_the_same_however_it_was_saved(text, newline, encoding, tmp_path):
-    (file := tmp_path / "ucm settings").write_bytes(text.replace("\n", newline).encode(encoding))
+    file = tmp_path / "ucm settings"
+    file.write_bytes(text.replace("\n", newline).encode(encoding))
     expected = Settings(cpu_size=8 << 30, namespace="1.10", model_id="no", disk_path=("/kv é",))
     assert read(config_file=str(file)) == expected
 
@@ -113,13 +116,15 @@ def test_a_file_reads_the_same_however_it_was_saved(text, newline, encoding, tmp
     ids=range(7),
 )
 def test_a_bad_file_is_refused_with_the_cause(data, cause, tmp_path):
-    (file := tmp_path / "ucm.yaml").write_bytes(data)
+    file = tmp_path / "ucm.yaml"
+    file.write_bytes(data)
     with pytest.raises(SettingError, match=cause):
         read(config_file=str(file))
 
 
 def test_settings_beat_variables_which_beat_the_file(tmp_path):
-    (file := tmp_path / "ucm.yaml").write_text("cpu_size: 1GiB\ndisk_size: 1GiB\nnamespace: file")
+    file = tmp_path / "ucm.yaml"
+    file.write_text("cpu_size: 1GiB\ndisk_size: 1GiB\nnamespace: file")
     environ = {"UCM_CONFIG_FILE": str(file), "UCM_CPU_SIZE": "2GiB", "UCM_DISK_SIZE": "2GiB"}
     parsed = read(environ, cpu_size="3GiB")
     assert (parsed.cpu_size, parsed.disk_size, parsed.namespace) == (3 << 30, 2 << 30, "file")
@@ -197,7 +202,7 @@ def test_an_error_spells_out_a_terminal_escape():
         (2048, 8, 8, (60, 1), 120, False),
         (2048, 8, 8, (5, 1), 32, False),
         (2048, 8, 8, (140, 1), 128, True),  # Seven more engines may come.
-        (2048, 8, 1, (140, 1), 128, True),  # Also in other containers.
+        (2048, 8, 1, (140, 1), 128, True),  # They may come in other containers too.
         (2048, 0, 0, (140, 1), 128, True),
         (2048, 8, 8, (480, 8), 960, False),
         (200, 8, 1, (60, 1), 100, False),
@@ -221,7 +226,8 @@ def test_accelerators_are_counted_on_the_bus_and_in_the_container(tmp_path):
     kinds = ["0x030200 0x10de", "0x030000 0x10de", "0x120000 0x19e5"]
     others = ["0x030000 0x1a03", "0x068000 0x10de"]  # A management chip's display, and NVSwitch.
     for number, device in enumerate(kinds + others):
-        (folder := tmp_path / f"sys/bus/pci/devices/{number}").mkdir(parents=True)
+        folder = tmp_path / f"sys/bus/pci/devices/{number}"
+        folder.mkdir(parents=True)
         for name, text in zip(("class", "vendor"), device.split(), strict=True):
             (folder / name).write_text(text + "\n")
     (tmp_path / "dev/dri").mkdir(parents=True)
@@ -280,9 +286,21 @@ def test_the_manual_lists_every_metric_and_reason():
     assert all(f"| `{reason}` |" in manual for reason in MISS_REASONS)
 
 
-def test_a_json_file_may_escape_an_emoji(tmp_path):
-    (file := tmp_path / "ucm.json").write_text(r'{"namespace": "\ud83c\udfa8 caf\u00e9"}')
+@pytest.mark.parametrize(
+    "template",
+    ['{"namespace": TEXT}', '{\n\t"namespace": TEXT,\n}', "namespace: TEXT"],
+    ids=["json", "json with a tab and a last comma", "yaml with a value from json"],
+)
+def test_a_file_may_escape_an_emoji_as_json_does(template, tmp_path):
+    file = tmp_path / "ucm.json"
+    file.write_text(template.replace("TEXT", r'"\ud83c\udfa8 caf\u00e9"'))
     assert read_settings({"config_file": file}).namespace == "🎨 café"
+
+
+def test_a_list_of_folders_may_escape_an_emoji_but_not_half_of_one():
+    assert read({"UCM_DISK_PATH": json.dumps(["/🎨"])}).disk_path == ("/🎨",)
+    with pytest.raises(SettingError, match="UCM_DISK_PATH: must be valid text"):
+        read({"UCM_DISK_PATH": r'["/\ud83c"]'})
 
 
 @pytest.mark.parametrize(

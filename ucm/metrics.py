@@ -1,17 +1,16 @@
 """UCM's Prometheus metrics. docs/operations.md describes them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from itertools import product
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from ucm.monitor import Readings, labelled
-
-T = TypeVar("T")
+from ucm.monitor import Readings, Series, join_series, labelled
 
 TIERS = {"tier": ("memory", "disk", "remote")}
 OPERATIONS = {"operation": ("read", "write")}
-STORE = {"store": ()}  # Always the last label, because its value may hold spaces.
+STORE = {"store": ()}  # The label of a gauge that describes a store, and not an engine.
+ENGINE_GAUGES = ("up", "ready", "host_up")  # A store's own exporter leaves these out.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 
 
@@ -30,7 +29,7 @@ class MissReason(Enum):
 
 
 class Cause(Enum):
-    """Why tokens were absent."""
+    """Why tokens were absent from the store."""
 
     NEW = "new"
     EVICTED = "evicted"
@@ -43,9 +42,12 @@ CAUSES = tuple(cause.value for cause in Cause)
 
 
 class Metric(NamedTuple):
-    kind: str
+    """The definition of one metric. Prometheus sees its name with the prefix `ucm_`."""
+
+    kind: str  # The name of its class in prometheus_client.
     about: str
-    # With the values that are known ahead. These start at 0, so that a first increase shows.
+    # The name of each label, with those of its values that are known ahead. Their series are
+    # exported as 0 from the start, so that Prometheus sees their first increase.
     labels: Mapping[str, Sequence[str]] = {}
 
 
@@ -53,12 +55,14 @@ METRICS = {
     "up": Metric("Gauge", "1 while the engine can use its store"),
     "ready": Metric("Gauge", "1 while the engine's hits and saves work"),
     "host_up": Metric(
-        "Gauge", "1 while an engine over several hosts can use this one's store", {"host": ()}
+        "Gauge", "1 while an engine over several hosts can use this host's store", {"host": ()}
     ),
     "asked_tokens": Metric("Counter", "Prompt tokens that vLLM's own cache lacked"),
-    "hit_tokens": Metric("Counter", "Those that UCM loaded", TIERS),
-    "missed_tokens": Metric("Counter", "Those that it did not", {"reason": MISS_REASONS}),
-    "absent_tokens": Metric("Counter", "Those that were absent", {"cause": CAUSES}),
+    "hit_tokens": Metric("Counter", "Asked tokens that UCM loaded", TIERS),
+    "missed_tokens": Metric(
+        "Counter", "Asked tokens that UCM did not load", {"reason": MISS_REASONS}
+    ),
+    "absent_tokens": Metric("Counter", "Missed tokens that the store lacked", {"cause": CAUSES}),
     "resumed_tokens": Metric(
         "Counter", "Tokens asked for again after a preemption", {"outcome": ("hit", "missed")}
     ),
@@ -66,7 +70,9 @@ METRICS = {
         "Counter", "Chunks compared with recomputed ones", {"outcome": ("match", "mismatch")}
     ),
     "estimated_hit_rate": Metric(
-        "Gauge", "With a tier of so many times its size", {"tier": (), "times": ()} | STORE
+        "Gauge",
+        "The hit rate if the tier had so many times its size",
+        {"tier": (), "times": ()} | STORE,
     ),
     "loads": Metric("Counter", "Hits that were loaded", {"mode": ("sync", "async")}),
     "dropped_saves": Metric("Counter", "Saves that were given up"),
@@ -74,20 +80,28 @@ METRICS = {
     "tier_bytes": Metric("Counter", "Bytes moved", TIERS | OPERATIONS),
     "tier_seconds": Metric("Histogram", "Time for one transfer", TIERS | OPERATIONS),
     "tier_errors": Metric(
-        "Counter", "Errors", TIERS | {"kind": ("damaged", "read", "write", "outage")}
+        "Counter", "Errors of a tier", TIERS | {"kind": ("damaged", "read", "write", "outage")}
     ),
     "evictions": Metric("Counter", "Chunks that made way for others", {"tier": ("memory", "disk")}),
     "tier_used_bytes": Metric("Gauge", "Bytes in use", TIERS | STORE),
-    "tier_capacity_bytes": Metric("Gauge", "cpu_size, and disk_size", TIERS | STORE),
+    "tier_capacity_bytes": Metric(
+        "Gauge", "The size of a tier: cpu_size or disk_size", TIERS | STORE
+    ),
     "tier_up": Metric("Gauge", "1 while the tier works", TIERS | OPERATIONS | STORE),
     "pinned_bytes": Metric("Gauge", "Memory that requests have pinned", STORE),
-    "paused": Metric("Gauge", "1 while paused", {"what": ("loads", "saves")} | STORE),
+    "paused": Metric(
+        "Gauge", "1 while loads or saves are paused", {"what": ("loads", "saves")} | STORE
+    ),
 }
 
 
 class Exporter:
-    """`classes` are prometheus_client's by name, or vLLM's stand-ins for them. A store's gauges get
-    no labels of an engine, so that engines which share it give one series."""
+    """Creates the metrics in Prometheus, and passes readings on to them.
+
+    `classes` has prometheus_client's metric classes by name, or vLLM's stand-ins for them.
+    `engine_labels` names the labels that vLLM adds, and `engines` has their values for each engine.
+    A store's gauges do not get these labels, so that engines which use one store give one series.
+    """
 
     def __init__(
         self,
@@ -97,51 +111,61 @@ class Exporter:
     ) -> None:
         self.families = {}
         for name, (kind, about, labels) in METRICS.items():
-            if name in ("up", "ready", "host_up") and not engine_labels:
+            if name in ENGINE_GAUGES and not engine_labels:
                 continue
-            options: dict[str, Any] = {"buckets": BUCKETS} if kind == "Histogram" else {}
-            options |= {"multiprocess_mode": "mostrecent"} if kind == "Gauge" else {}
-            names = [*(() if "store" in labels else engine_labels), *labels]
+            options: dict[str, Any] = {}
+            if kind == "Histogram":
+                options["buckets"] = BUCKETS
+            elif kind == "Gauge":
+                options["multiprocess_mode"] = "mostrecent"
+            names = [*labels] if "store" in labels else [*engine_labels, *labels]
             self.families[name] = classes[kind](f"ucm_{name}", about, labelnames=names, **options)
             for engine, values in product(engines, product(*labels.values())):
-                self._child(" ".join([name, *values]), engine)
+                self._child(join_series((name, *values)), engine)
 
     def observe(self, readings: Readings, engine: Sequence[object] = ()) -> None:
-        for series, count in _known(readings.counts):
+        """Export `readings`. `engine` has the values of the `engine_labels`."""
+        for series, count in readings.counts.items():
             self._child(series, engine).inc(count)
-        for series, level in _known(readings.levels):
+        for series, level in readings.levels.items():
             self._child(series, engine).set(level)
-        for series, times in _known(readings.times):
+        for series, times in readings.times.items():
             child = self._child(series, engine)
             for seconds in times:
                 child.observe(seconds)
 
-    def _child(self, series: str, engine: Sequence[object]) -> Any:
-        name = series.partition(" ")[0]
-        labels = METRICS[name].labels
-        values = [*(() if "store" in labels else engine), *series.split(" ", len(labels))[1:]]
-        return self.families[name].labels(*values) if values else self.families[name]
+    def _child(self, series: Series, engine: Sequence[object]) -> Any:
+        """The object of prometheus_client that holds one series. The first call creates it."""
+        name, *labels = series.split(" ", len(METRICS[series.partition(" ")[0]].labels))
+        values = labels if "store" in METRICS[name].labels else [*engine, *labels]
+        family = self.families[name]
+        return family.labels(*values) if values else family
 
 
-def _known(by_series: Mapping[str, T]) -> Iterator[tuple[str, T]]:
-    """A newer store may have more metrics than this engine."""
-    return (item for item in by_series.items() if item[0].partition(" ")[0] in METRICS)
+def summarize(counts: Mapping[Series, int], in_detail: bool = False) -> str:
+    """The hit rate as one line, for the log or for `ucm status`.
 
-
-def summarize(counts: Mapping[str, int], in_detail: bool = False) -> str:
-    """For a log line, or `ucm status`."""
-
-    def listed(name: str) -> str:
-        return ", ".join(f"{label} {n:,}" for label, n in labelled(counts, name).items()) or "none"
-
-    hit, missed = (sum(labelled(counts, f"{each}_tokens").values()) for each in ("hit", "missed"))
-    if not (asked := hit + missed):  # Without those that are still being loaded.
+    With `in_detail`, it also lists why tokens were absent, and what preempted requests hit.
+    """
+    hits = labelled(counts, "hit_tokens")
+    misses = labelled(counts, "missed_tokens")
+    hit = sum(hits.values())
+    # The counter `asked_tokens` would include the tokens that are still being loaded.
+    asked = hit + sum(misses.values())
+    if not asked:
         return "no tokens were asked for"
     summary = (
         f"{hit / asked:.1%} of {asked:,} tokens hit; "
-        f"hits: {listed('hit_tokens')}; misses: {listed('missed_tokens')}"
+        f"hits: {format_counts(hits)}; misses: {format_counts(misses)}"
     )
-    for name in ("absent", "resumed") if in_detail else ():
-        if labelled(counts, series := f"{name}_tokens"):
-            summary += f"; {name}: {listed(series)}"
+    if in_detail:
+        for name in ("absent", "resumed"):
+            details = labelled(counts, f"{name}_tokens")
+            if details:
+                summary += f"; {name}: {format_counts(details)}"
     return summary
+
+
+def format_counts(by_label: Mapping[str, int]) -> str:
+    """Counts as text, such as `disk 1,024, memory 256`."""
+    return ", ".join(f"{label} {count:,}" for label, count in by_label.items()) or "none"

@@ -1,4 +1,4 @@
-"""What a process has done and what went wrong, for its log and its metrics."""
+"""Counts what a process has done and what went wrong, for its log and its metrics."""
 
 import logging
 from collections import Counter
@@ -7,22 +7,31 @@ from dataclasses import dataclass, field
 
 from ucm import runtime
 
-LOG_INTERVAL = 60.0  # Seconds between two lines about one kind of fault.
-MAX_TIMES = 4096  # Of one series, between two reports.
+LOG_INTERVAL = 60.0  # Seconds between two log lines about the same kind of fault.
+MAX_TIMES = 4096  # The most durations that one series keeps until they are taken.
+
+Labels = tuple[str, ...]  # The values of a metric's labels, in the order of ucm/metrics.py.
+# A series is a metric's name followed by its labels, such as ("tier_bytes", "disk", "read").
+Series = str
+
+
+def join_series(series: tuple[str, ...]) -> Series:
+    return " ".join(series)
 
 
 @dataclass
 class Readings:
-    """By *series*: a name from ucm/metrics.py and its labels' values, joined by spaces."""
+    """The values of metrics that have not been exported yet, by series."""
 
-    counts: dict[str, int] = field(default_factory=dict)  # Since the readings before.
-    times: dict[str, list[float]] = field(default_factory=dict)
-    levels: dict[str, float] = field(default_factory=dict)
+    counts: dict[Series, int] = field(default_factory=dict)  # How much each counter has grown.
+    times: dict[Series, list[float]] = field(default_factory=dict)  # Seconds, for histograms.
+    levels: dict[Series, float] = field(default_factory=dict)  # The latest value of each gauge.
 
     def __bool__(self) -> bool:
         return bool(self.counts or self.times or self.levels)
 
     def add(self, later: "Readings") -> None:
+        """Merge in readings that were taken later, whose gauges therefore replace these."""
         for series, count in later.counts.items():
             self.counts[series] = self.counts.get(series, 0) + count
         for series, times in later.times.items():
@@ -32,44 +41,62 @@ class Readings:
 
 
 class Monitor:
+    """The object through which every component counts events and reports faults to `log`."""
+
     def __init__(self, log: logging.Logger) -> None:
-        self.totals: Counter[str] = Counter()  # Every count since the start, by series.
-        self.readings = Readings()  # Not taken yet.
+        self.totals: Counter[Series] = Counter()  # Every count since the process started.
+        self.readings = Readings()  # What has happened since the last `take`.
         self._log = log
         self._logged_at: dict[str, float] = {}
 
-    def note(self, kind: str, message: str, *, error: str = "", traceback: bool = False) -> None:
-        """Count a fault, and log each kind at most once a minute. A tier's fault names an `error`
-        as the labels of `tier_errors`."""
-        self.count(f"faults {kind}")
+    def note(
+        self, kind: str, message: str, *, error: Labels | str = (), traceback: bool = False
+    ) -> None:
+        """Count a fault, and log `message` at most once a minute for each `kind`.
+
+        A fault of a tier also gives `error`, the labels under which `tier_errors` counts it, such
+        as ("disk", "read"). With `traceback`, the log shows the exception that is being handled.
+        """
+        self.count("faults", labels=(kind,))
         if error:
-            self.count(f"tier_errors {error}")
+            self.count("tier_errors", labels=(error,) if isinstance(error, str) else error)
         if runtime.now() - self._logged_at.get(kind, -LOG_INTERVAL) >= LOG_INTERVAL:
             self._logged_at[kind] = runtime.now()
-            count = self.totals[f"faults {kind}"]
+            count = self.totals[join_series(("faults", kind))]
             self._log.warning("UCM %s (%s=%d)", message, kind, count, exc_info=traceback)
 
     @property
     def faults(self) -> Counter[str]:
-        """How often each kind has been noted."""
+        """How often each kind of fault has been noted."""
         return Counter(labelled(self.totals, "faults"))
 
-    def count(self, series: str, amount: int = 1) -> None:
+    def count(self, name: str, amount: int = 1, *, labels: Labels = ()) -> None:
+        """Add `amount` to the counter that ucm/metrics.py calls `name`."""
         if amount:
+            series = join_series((name, *labels))
             self.totals[series] += amount
             counts = self.readings.counts
             counts[series] = counts.get(series, 0) + amount
 
     def moved(self, tier: str, operation: str, size: int, seconds: float) -> None:
-        self.count(f"tier_bytes {tier} {operation}", size)
-        self.readings.add(Readings(times={f"tier_seconds {tier} {operation}": [seconds]}))
+        """Record one transfer of `size` bytes. `operation` is "read" or "write"."""
+        self.count("tier_bytes", size, labels=(tier, operation))
+        times = self.readings.times.setdefault(join_series(("tier_seconds", tier, operation)), [])
+        if len(times) < MAX_TIMES:
+            times.append(seconds)
 
     def take(self) -> Readings:
-        readings, self.readings = self.readings, Readings()
+        """Return the readings so far, and start new ones."""
+        readings = self.readings
+        self.readings = Readings()
         return readings
 
 
-def labelled(counts: Mapping[str, int], name: str) -> dict[str, int]:
-    """A metric's counts that are not 0, by their labels."""
-    parts = ((*series.partition(" "), count) for series, count in sorted(counts.items()))
-    return {labels: count for metric, _, labels, count in parts if metric == name and count}
+def labelled(counts: Mapping[Series, int], name: str) -> dict[str, int]:
+    """The counts of the metric `name`, which has one label, by that label. Zeros are left out."""
+    found = {}
+    for series, count in sorted(counts.items()):
+        if series.partition(" ")[0] == name and count:
+            label = series.partition(" ")[2]
+            found[label] = count
+    return found

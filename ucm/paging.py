@@ -1,8 +1,8 @@
 """Shared memory in huge pages, where Linux grants them.
 
-A disk takes a huge page in one piece where it takes small ones 4 KiB at a time, so `O_DIRECT` can
-run twice as fast. These need no reservation and no privilege: MADV_COLLAPSE, from Linux 6.1 on,
-makes them whatever the system's setting for shared memory is.
+A disk transfers a huge page in one piece, and small pages 4 KiB at a time, so `O_DIRECT` can run
+twice as fast with huge pages. The ones here need no reservation and no privilege. MADV_COLLAPSE,
+from Linux 6.1 on, makes them whatever the system's setting for shared memory is.
 """
 
 import ctypes
@@ -15,19 +15,29 @@ from contextlib import suppress
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
-STEP = 8 << 20  # Bytes in one call, which holds off the process's own mmap and munmap.
-# Linux may compact memory for a huge page, which is slow. Once that has taken this long, and this
-# much more for each byte that it won, the rest stays in small pages.
-PATIENCE_SECONDS = 5.0
+# The bytes that one call of madvise covers. The process's own mmap and munmap wait during a call.
+STEP = 8 << 20
+# Linux may have to compact memory to make a huge page, which is slow. It gets a budget of time,
+# which grows with each byte that it has put into huge pages. Once the budget is spent, the rest of
+# the memory stays in small pages.
+INITIAL_BUDGET_SECONDS = 5.0
 SECONDS_PER_BYTE = 2.0 / (1 << 30)
 
 _POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_MAP_FIXED, _MADV_REMOVE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 9, 23, 25
-_MADV_DONTDUMP = 16
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
-# Unlike the mmap module, these take an address, and drop the interpreter lock.
+# These are Linux's constants, which not every build of Python has.
+_MAP_FIXED = 0x10
+_MADV_REMOVE = 9
+_MADV_DONTDUMP = 16
+_MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 2
+_F_SEAL_GROW = 4
+
+# Unlike the mmap module, the C library's functions take an address and release the GIL.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -36,10 +46,13 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def create_file(name: str, size: int) -> int:
-    """The descriptor of a file in memory, whose size nobody can change. It has no path, so it
-    goes with its last user, however that one ends."""
+    """Create a file in memory whose size nobody can change, and return its descriptor.
+
+    The file has no path, so it is freed with its last user, however that process ends.
+    """
     # Python lacks os.memfd_create where it was built for an old C library, as conda-forge's is.
-    if (fd := _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) == -1:
+    fd = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(fd, size)
     fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
@@ -47,14 +60,16 @@ def create_file(name: str, size: int) -> int:
 
 
 def map_shared(fd: int) -> memoryview:
-    """The whole file, at the start of a huge page. It is unmapped with its last view.
+    """Map the whole file, aligned to a huge page. It is unmapped when its last view is gone.
 
-    It is left out of core dumps, because prompts can be recovered from their KV."""
+    The mapping is left out of core dumps, because prompts can be recovered from their KV.
+    """
     size = os.fstat(fd).st_size
+    # Reserve one huge page more than the file needs, so that an aligned range lies inside.
     room = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
     start = room + -room % HUGE_PAGE
     memory = (ctypes.c_ubyte * size).from_address(start)
-    # Not at exit, when a thread may still be copying.
+    # Do not unmap at exit, when a thread may still be copying.
     weakref.finalize(memory, _libc.munmap, room, size + HUGE_PAGE).atexit = False
     _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
     _libc.madvise(start, size, _MADV_DONTDUMP)
@@ -62,7 +77,7 @@ def map_shared(fd: int) -> memoryview:
 
 
 def allocate(size: int) -> memoryview:
-    """Memory of the pool's kind, backed already."""
+    """Return `size` bytes of shared memory like the pool's, already backed by pages."""
     with open(create_file("ucm-buffer", size), "rb") as file:
         memory = map_shared(file.fileno())
     populate(address_of(memory), size)
@@ -70,35 +85,46 @@ def allocate(size: int) -> memoryview:
 
 
 def keep_process_out_of_dumps() -> None:
-    """A core dump of this process, or of one that it starts, will hold none of its memory. That is
-    for secrets in memory that Python or a library manages, which cannot be left out singly."""
+    """Leave all memory out of the core dumps of this process, and of those that it starts.
+
+    This protects secrets in memory that Python or a library manages, which cannot be singled out.
+    """
     with suppress(OSError):  # A kernel without core dumps has no such file.
         Path("/proc/self/coredump_filter").write_text("0")
 
 
 def address_of(memory: memoryview) -> int:
+    """The address of the first byte of a writable view."""
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-class Patience:
-    """The seconds that are left for making huge pages. The pieces of one pool share them."""
+class HugePageBudget:
+    """The time that is left for making huge pages. All pieces of one pool use one budget."""
 
     def __init__(self) -> None:
-        self.seconds = PATIENCE_SECONDS if _allows_huge_pages() else 0.0
+        self.seconds = INITIAL_BUDGET_SECONDS if _allows_huge_pages() else 0.0
+
+
+Patience = HugePageBudget  # Former name.
 
 
 def populate(
-    address: int, size: int, backwards: bool = False, patience: Patience | None = None
+    address: int, size: int, backwards: bool = False, patience: HugePageBudget | None = None
 ) -> None:
-    """Back memory with pages, without changing it. A kernel before 5.14 faults them in on use."""
-    patience = patience or Patience()
+    """Back a range of memory with pages, without changing its content.
+
+    The pages are huge while `patience` lasts. With `backwards`, the end of the range comes first.
+    A kernel before 5.14 cannot do this, and faults the pages in when they are first used.
+    """
+    budget = patience or HugePageBudget()
     starts = range(address, address + size, STEP)
     for start in reversed(starts) if backwards else starts:
         length = min(STEP, address + size - start)
-        if patience.seconds > 0:
+        if budget.seconds > 0:
             began = time.monotonic()
-            won = length if _collapse(start, length) else 0
-            patience.seconds += won * SECONDS_PER_BYTE - (time.monotonic() - began)
+            if _collapse(start, length):
+                budget.seconds += length * SECONDS_PER_BYTE
+            budget.seconds -= time.monotonic() - began
         _libc.madvise(start, length, _MADV_POPULATE_WRITE)
 
 
@@ -109,6 +135,7 @@ def give_back(address: int, size: int) -> None:
 
 
 def _collapse(start: int, length: int) -> bool:
+    """Ask Linux to turn a range into huge pages, and return whether it has."""
     # A huge page needs one small page first, whose NUMA node it then takes.
     for page in range(start, start + length, HUGE_PAGE):
         _libc.madvise(page, 1, _MADV_POPULATE_WRITE)
@@ -116,13 +143,14 @@ def _collapse(start: int, length: int) -> bool:
 
 
 def _allows_huge_pages() -> bool:
-    """Linux would grant them even where the operator has said `never`."""
+    """Whether the operator allows huge pages. MADV_COLLAPSE itself would ignore `never`."""
     with suppress(OSError):
         return "[never]" not in _POLICY.read_text()
     return False
 
 
 def _map(address: int, size: int, protection: int, flags: int, fd: int) -> int:
-    if (start := _libc.mmap(address, size, protection, flags, fd, 0)) == -1:
+    start = _libc.mmap(address, size, protection, flags, fd, 0)
+    if start == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(start)

@@ -1,5 +1,8 @@
-"""The clock and threads. The simulator replaces them, so call them as `runtime.now()` and do not
-import them by name."""
+"""The clock and threads, which the simulator replaces.
+
+Call these functions through the module, as in `runtime.now()`. One that is imported by its name
+would escape the simulator.
+"""
 
 import os
 import threading
@@ -30,18 +33,21 @@ def spawn(work: Callable[[], T]) -> Future[T]:
 
 
 def lane(name: str) -> Executor:
-    """One thread that runs its jobs in order."""
+    """Return an executor with one thread, which therefore runs its jobs in order."""
     return ThreadPoolExecutor(1, f"ucm-{name}")
 
 
 def unbind() -> None:
-    """Let this thread run on any core. vLLM's CPU engine binds the one that started it to one."""
+    """Let this thread run on any core.
+
+    vLLM's CPU engine binds its own thread to one core, and what that thread starts inherits this.
+    """
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
 def finished(result: T) -> Future[T]:
-    """For work that needed no thread."""
+    """Return a future that already has `result`, for work that needed no thread."""
     future: Future[T] = Future()
     future.set_result(result)
     return future

@@ -1,4 +1,8 @@
-"""UCM's settings: read as people type them, and refused with the key and the cause."""
+"""Reads UCM's settings as people type them. docs/settings.md describes each one.
+
+`read_settings` merges the sources, and `PARSERS` at the end has the function that reads each value.
+Such a function raises ValueError with the cause, to which `_parse` adds the setting's name.
+"""
 
 import difflib
 import json
@@ -6,6 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -19,6 +24,7 @@ MIB = 1 << 20
 MAX_FILE_BYTES = 64 << 10
 MAX_TEXT = 1024
 MAX_SOCKET_PATH = 100  # Linux allows 107 bytes, and a second socket adds to the name.
+MISSPELLING_CUTOFF = 0.8  # A key that is this similar to a setting's, by difflib, misspells it.
 
 _TIME_UNITS: dict[str, Fraction | int] = {
     "ms": Fraction(1, 1000),
@@ -33,7 +39,7 @@ class SettingError(ValueError):
     """A setting cannot be used. The message names it and the cause."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(printable(message))  # It may repeat what it was given.
+        super().__init__(printable(message))  # The message may repeat the user's text.
 
 
 class NoDefaultFolder(OSError):
@@ -42,7 +48,10 @@ class NoDefaultFolder(OSError):
 
 @dataclass(frozen=True)
 class Settings:
-    """None stands for a default that depends on the host or its devices."""
+    """All settings, with sizes in bytes and times in seconds.
+
+    None stands for a default that depends on the host or its devices.
+    """
 
     cpu_size: int | None = None
     disk_path: tuple[str, ...] | None = None
@@ -54,7 +63,7 @@ class Settings:
     namespace: str = ""
     model_id: str = ""
     server: str = ""
-    remote_url: str = field(default="", repr=False)  # It may hold a password.
+    remote_url: str = field(default="", repr=False)  # The URL may hold a password.
     max_age: float = 0.0
     pin_size: int = 0
     max_pin_time: float = 3600.0
@@ -71,10 +80,10 @@ def read_settings(given: Mapping[str, object], environ: Mapping[str, str] = os.e
     """Merge `given`, the UCM_* variables and the config file, in that order of precedence."""
     values = _parse(_variables(environ), "environment variable UCM_{KEY}")
     values |= _parse(given, "setting {key}")
-    if path := values.pop("config_file", None):
-        from_file = _parse(
-            read_yaml(path, "config_file", _load_flat), "setting {key} in config_file"
-        )
+    path = values.pop("config_file", None)
+    if path:
+        raw = read_yaml(path, "config_file", _load_flat)
+        from_file = _parse(raw, "setting {key} in config_file")
         if "config_file" in from_file:
             raise SettingError(f"UCM setting config_file: {path} names another config_file")
         values = from_file | values
@@ -82,6 +91,7 @@ def read_settings(given: Mapping[str, object], environ: Mapping[str, str] = os.e
 
 
 def format_size(size: int) -> str:
+    """A number of bytes as text, such as `1.5 GiB`."""
     for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >> power:
             return f"{round(size / (1 << power), 1):g} {unit}"
@@ -104,6 +114,7 @@ def cache_home() -> Path:
 
 
 def _parse(raw: Mapping[str, object], source: str) -> dict[str, Any]:
+    """Parse the values of one source. `source` is a template for a setting's name in an error."""
     values: dict[str, Any] = {}
     for typed, value in raw.items():
         key = str(typed).strip().lower().replace("-", "_")[:80]
@@ -122,13 +133,24 @@ def _parse(raw: Mapping[str, object], source: str) -> dict[str, Any]:
 
 
 def _variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Ours and their misspellings. UCX and Kubernetes set other variables that start with UCM_."""
-    named = {name[4:].lower(): value for name, value in environ.items() if name.startswith("UCM_")}
-    return {k: v for k, v in named.items() if difflib.get_close_matches(k, PARSERS, cutoff=0.8)}
+    """The variables that name a setting or misspell one, by the setting's key.
+
+    The others that start with UCM_ are ignored, because UCX and Kubernetes set some.
+    """
+    found = {}
+    for name, value in environ.items():
+        if name.startswith("UCM_"):
+            key = name.removeprefix("UCM_").lower()
+            if difflib.get_close_matches(key, PARSERS, cutoff=MISSPELLING_CUTOFF):
+                found[key] = value
+    return found
 
 
 def read_yaml(path: object, key: str, load: Callable[[str], dict[Any, Any]]) -> dict[Any, Any]:
-    """The file that the setting `key` names, as people save it."""
+    """Read the YAML or JSON file at `path`, and return what `load` makes of its text.
+
+    `key` is the setting that named the file. Every failure is a SettingError that names it.
+    """
     import yaml  # Few need it, and `ucm bench kernels` must run where it is not installed.
 
     try:
@@ -137,17 +159,22 @@ def read_yaml(path: object, key: str, load: Callable[[str], dict[Any, Any]]) -> 
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"is larger than {format_size(MAX_FILE_BYTES)}")
         text = data.decode(json.detect_encoding(data))
-        # JSON may be indented with tabs; YAML may not.
-        return load(text.replace("\t", " ") if text.lstrip().startswith("{") else text)
+        if text.lstrip().startswith("{"):
+            text = text.replace("\t", " ")  # JSON may be indented with tabs, which PyYAML refuses.
+        return load(text)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         cause = str(error)
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-            cause = f"line {error.problem_mark.line + 1}: {error.problem}"  # Without its text.
+            # PyYAML's own message would quote the line, which may hold a password.
+            cause = f"line {error.problem_mark.line + 1}: {error.problem}"
         raise SettingError(f"UCM setting {key}: {path}: {cause}") from None
 
 
 def _load_flat(text: str) -> dict[str, Any]:
-    """Values stay text: YAML would read `namespace: 1.10` as 1.1, and `no` as false."""
+    """Read `key: value` lines, and leave each value as text or as a list of texts.
+
+    YAML's own types would turn `namespace: 1.10` into 1.1, and `no` into false.
+    """
     import yaml
 
     root = yaml.compose(text, yaml.SafeLoader)
@@ -157,22 +184,24 @@ def _load_flat(text: str) -> dict[str, Any]:
         raise ValueError("must hold `key: value` lines")
     values: dict[str, Any] = {}
     for key, node in root.value:
-        if (name := str(_scalar(key))) in values:
+        name = str(_scalar(key))
+        if name in values:
             raise ValueError(f"sets {name} twice")
-        is_list = isinstance(node, yaml.SequenceNode)
-        values[name] = [_scalar(item) for item in node.value] if is_list else _scalar(node)
+        if isinstance(node, yaml.SequenceNode):
+            values[name] = [_scalar(item) for item in node.value]
+        else:
+            values[name] = _scalar(node)
     return values
 
 
 def _scalar(node: Any) -> str | None:
     if node.id != "scalar":
         raise ValueError(f"line {node.start_mark.line + 1} is nested, but settings are flat")
-    # JSON writes an emoji as two escapes, which YAML leaves apart.
-    text: str = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
-    return None if node.tag.endswith(":null") else text
+    return None if node.tag.endswith(":null") else str(node.value)
 
 
 def _quantity(value: object, example: str) -> tuple[Fraction, str]:
+    """Split text such as `1.5 GiB` into its number and its unit, which is put in lower case."""
     text = _text(value).strip()
     match = re.fullmatch(r"(\d+(?:_\d{3})*(?:\.\d*)?(?:e\+?\d\d?)?|\.\d+)\s*([a-z]*)", text.lower())
     if not match:
@@ -182,22 +211,24 @@ def _quantity(value: object, example: str) -> tuple[Fraction, str]:
 
 def _size(value: object) -> int:
     number, unit = _quantity(value, '"8GiB" or "500 MB"')
-    if unit in ("", "b", "bytes"):
-        if not unit and 0 < number < MIB:
-            raise ValueError(f'{value} would be bytes; add a unit, such as "{value}GiB"')
-    elif match := re.fullmatch(r"([kmgtp])(i?)b?", unit):
-        number *= (1024 if match[2] else 1000) ** ("kmgtp".index(match[1]) + 1)
-    else:
-        raise ValueError(f"{unit!r} is no unit of size; use MB, GB, TB, MiB, GiB or TiB")
+    if not unit and 0 < number < MIB:
+        raise ValueError(f'{value} would be bytes; add a unit, such as "{value}GiB"')
+    if unit not in ("", "b", "bytes"):
+        match = re.fullmatch(r"(?P<prefix>[kmgtp])(?P<binary>i?)b?", unit)
+        if not match:
+            raise ValueError(f"{unit!r} is no unit of size; use MB, GB, TB, MiB, GiB or TiB")
+        base = 1024 if match["binary"] else 1000
+        number *= base ** ("kmgtp".index(match["prefix"]) + 1)
     if 0 < number < MIB or number > 1 << 60:
         raise ValueError(f"{value} is not between 1 MiB and 1 EiB")
     return math.floor(number)
 
 
 def _pool_size(value: object) -> int:
-    if size := _size(value):
-        return size
-    raise ValueError("cannot be 0, because every load and save passes through this memory")
+    size = _size(value)
+    if not size:
+        raise ValueError("cannot be 0, because every load and save passes through this memory")
+    return size
 
 
 def _tokens(value: object) -> int:
@@ -208,112 +239,134 @@ def _tokens(value: object) -> int:
 
 
 def parse_time(value: object) -> float:
-    """In seconds."""
+    """Read a duration such as `500ms` or `7d`, and return it in seconds."""
     number, unit = _quantity(value, '10, "500ms", "30min", "12h" or "7d"')
     if unit not in _TIME_UNITS:
         raise ValueError(f"{unit!r} is no unit of time; use ms, s, min, h or d")
-    if (seconds := number * _TIME_UNITS[unit]) > 3650 * _TIME_UNITS["d"]:
+    seconds = number * _TIME_UNITS[unit]
+    if seconds > 3650 * _TIME_UNITS["d"]:
         raise ValueError(f"{value!r} is more than ten years")
     return float(seconds)
 
 
 def _timeout(value: object) -> float:
-    if not 0.01 <= (seconds := parse_time(value)) <= 600:
+    seconds = parse_time(value)
+    if not 0.01 <= seconds <= 600:
         raise ValueError(f"{value!r} is not a time from 10ms to 600s")
     return seconds
 
 
-def _stall(value: object) -> float:
-    if (seconds := parse_time(value)) > 1:
+def _step_budget(value: object) -> float:
+    seconds = parse_time(value)
+    if seconds > 1:
         raise ValueError(f'{value!r} would stall a step for over 1s; write it like "5ms"')
     return seconds
 
 
 def _text(value: object) -> str:
-    if isinstance(value, bool):  # As a file or a variable would spell it.
-        return str(value).lower()
+    if isinstance(value, bool):
+        return str(value).lower()  # A file or a variable would spell it like this.
     if not isinstance(value, str | int | float | os.PathLike):
         raise ValueError(f"must be text or a number, not a {type(value).__name__}")
-    text = str(value)
-    if len(text) > MAX_TEXT or re.search("[\0\ud800-\udfff]", text):
-        raise ValueError(f"must be valid text of at most {MAX_TEXT} characters")
-    return text
+    # The codec refuses a lone surrogate. It reads a pair, as JSON escapes an emoji, as one letter.
+    with suppress(UnicodeDecodeError):
+        text = str(value).encode("utf-16", "surrogatepass").decode("utf-16")
+        if len(text) <= MAX_TEXT and "\0" not in text:
+            return text
+    raise ValueError(f"must be valid text of at most {MAX_TEXT} characters")
 
 
 def _path(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not (text := _text(value).strip()):
+    text = _text(value).strip() if isinstance(value, str | os.PathLike) else ""
+    if not text:
         raise ValueError(f"must be a path, not {value!r:.80}")
     if "://" in text:
         raise ValueError("must be a path, not a URL")
-    if (text := os.path.expanduser(text)).startswith("~"):
+    text = os.path.expanduser(text)
+    if text.startswith("~"):
         raise ValueError(f"the home folder in {text} is unknown")
     return os.path.abspath(text)
 
 
 def _paths(value: object) -> tuple[str, ...]:
-    if isinstance(value, str | bool) and "://" not in (text := _text(value)):
-        value = typed_paths.folders(text)
-    paths = tuple(map(_path, value if isinstance(value, list | tuple) else [value]))
+    if isinstance(value, str | bool):
+        text = _text(value)
+        if "://" not in text:  # A URL is left to `_path`, which says what is wrong with it.
+            value = typed_paths.folders(text)
+    items = value if isinstance(value, list | tuple) else [value]
+    paths = tuple(map(_path, items))
     if not 1 <= len(paths) <= 64 or len(set(paths)) < len(paths):
         raise ValueError("must be one folder, or a list of up to 64 different ones")
     return paths
 
 
 def _file(value: object) -> str:
-    if isinstance(value, str | bool) and typed_paths.SWITCH.fullmatch(text := _text(value).strip()):
-        raise ValueError(f"takes a file's path, not {text!r}. To turn it off, leave it out")
+    if isinstance(value, str | bool):
+        text = _text(value).strip()
+        if typed_paths.SWITCH.fullmatch(text):
+            raise ValueError(f"takes a file's path, not {text!r}. To turn it off, leave it out")
     return _path(value)
 
 
-def parse_share(value: object) -> float:
+def parse_fraction(value: object) -> float:
+    """Read a fraction from 0 to 1, which is written like `0.01` or `1%`."""
     text = _text(value).strip()
     try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        fraction = float(text.removesuffix("%"))
     except ValueError:
-        share = math.nan
-    if not 0 <= share <= 1:
-        raise ValueError(f'{text!r:.80} is no share from 0 to 1; write it like 0.01 or "1%"')
-    return share
+        fraction = math.nan
+    if text.endswith("%"):
+        fraction /= 100
+    if not 0 <= fraction <= 1:
+        raise ValueError(f'{text!r:.80} is no fraction from 0 to 1; write it like 0.01 or "1%"')
+    return fraction
+
+
+parse_share = parse_fraction  # Former name.
 
 
 def _key_file(value: object) -> str:
-    """No message repeats a value that may hold keys."""
-    if re.search("[0-9a-fA-F]{32}", text := str(value)) and not os.path.exists(
-        os.path.expanduser(text.strip())
-    ):
+    """Read a key file's path. Somebody may give the key itself, so no error repeats a key."""
+    text = _text(value) if isinstance(value, str) else str(value)
+    looks_like_a_key = re.search("[0-9a-fA-F]{32}", text)
+    if looks_like_a_key and not os.path.exists(os.path.expanduser(text.strip())):
         raise ValueError("takes the path of a file that is there, and not a key")
     return _file(value)
 
 
 def _tenant_share(value: object) -> float:
-    if 0 < (share := parse_share(value)) < 0.01:
+    share = parse_fraction(value)
+    if 0 < share < 0.01:
         raise ValueError(f'{value!r} is less than 1%; write it like "50%"')
     return share
 
 
 def parse_generation(value: object) -> str:
-    if not re.fullmatch("[0-9a-f]{8}", name := _text(value).strip().lower()):
+    """Read the name of a generation, which is eight hex digits."""
+    name = _text(value).strip().lower()
+    if not re.fullmatch("[0-9a-f]{8}", name):
         raise ValueError(f"{name!r:.80} is not eight hex digits as text, as `ucm ls` shows them")
     return name
 
 
 def _socket(value: object) -> str:
-    path = _path(re.sub("^(unix|ipc)://", "", value) if isinstance(value, str) else value)
+    if isinstance(value, str):
+        value = re.sub("^(unix|ipc)://", "", value)
+    path = _path(value)
     if len(os.fsencode(path)) > MAX_SOCKET_PATH:
         raise ValueError(f"a socket's path may have {MAX_SOCKET_PATH} bytes, and {path} has more")
     return path
 
 
 def _url(value: object) -> str:
-    """No message repeats it, because it may hold a password."""
+    """Read a URL, and put its scheme in lower case. No error repeats it: it may hold a password."""
     url = _text(value).strip()
-    try:
-        parts = urlsplit(url)
-        stray_password = "@" in parts.path + parts.fragment + parts.query
-        if "://" in url and parts.scheme and parts.port != 0 and not stray_password:
-            return parts.scheme + url[len(parts.scheme) :]
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        parsed = urlsplit(url)
+        # A password with a raw `/`, `#` or `?` ends the host early, so that its `@` comes later.
+        stray_password = "@" in parsed.path + parsed.fragment + parsed.query
+        if "://" in url and parsed.scheme and parsed.port != 0 and not stray_password:
+            return parsed.scheme + url[len(parsed.scheme) :]
     raise ValueError("must be a URL such as valkey://host:6379, with a password percent-encoded")
 
 
@@ -332,12 +385,12 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "chunk_tokens": _tokens,
     "checkpoint_tokens": _tokens,
     "load_timeout": _timeout,
-    "sync_load_budget": _stall,
+    "sync_load_budget": _step_budget,
     "namespace": _text,
     "model_id": _text,
     "trace_path": _file,
     "trace_size": _size,
-    "audit_rate": parse_share,
+    "audit_rate": parse_fraction,
     "earlier_generation": parse_generation,
     "config_file": _path,
 }
