@@ -9,10 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ucm.bench.engine import Engine, Router
+from ucm.bench.engine import Router, VllmServer
 from ucm.bench.models import DEFAULT_MODEL
+from ucm.bench.private_store import end_with_store
 from ucm.bench.results import BenchmarkError, Results, say
-from ucm.bench.ttft import end_with_store, random_tokens
+from ucm.bench.ttft import random_tokens
 
 PREFILL = "vllm:time_to_first_token_seconds_sum"
 
@@ -23,7 +24,9 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--tokens", type=int, default=4097)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--remote-url", help="to hand over through; a folder here by default")
+    parser.add_argument(
+        "--remote-url", help="hand over through this tier, and not through a folder"
+    )
     arguments = parser.parse_args()
     results = Results(f"{arguments.model}, {arguments.tokens} tokens")
     first_token = results.group("First token", "s")
@@ -35,31 +38,37 @@ def main() -> None:
         flags = ["--max-model-len", str(arguments.tokens + 255), "--gpu-memory-utilization", "0.25"]
         flags += ["--dtype", arguments.dtype]
 
-        def start(role: str) -> Engine:
+        def start(role: str) -> VllmServer:
             say(f"Starting vLLM: {role}")
             given = None if role == "alone" else settings
             return stack.enter_context(
-                Engine(arguments.model, given, folder / role, flags, role=role)
+                VllmServer(arguments.model, given, folder / role, flags, role=role)
             )
 
-        alone, prefiller, decoder = map(start, ("alone", "kv_producer", "kv_consumer"))
+        alone = start("alone")
+        prefiller = start("kv_producer")
+        decoder = start("kv_consumer")
         end_with_store(stack, prefiller)
         end_with_store(stack, decoder)
         router = stack.enter_context(Router([prefiller], [decoder], folder / "router"))
         for number in range(arguments.rounds + 1):
-            prompt, before = random_tokens(arguments.tokens, number), sum(decoder.hits().values())
-            began = prefiller.metric(PREFILL)
-            one, two = (each.complete(prompt, 4, model=arguments.model) for each in (alone, router))
-            loaded = sum(decoder.hits().values()) - before
-            if loaded < arguments.tokens - 256 or one.tokens != two.tokens:
-                raise BenchmarkError(f"the decoder loaded {loaded} tokens, and said {two.text!r}")
-            prefill = prefiller.metric(PREFILL) - began
-            say(f"{one.first_token_seconds:.3f} s, and {two.first_token_seconds:.3f} s")
-            if number:  # The first warms all three up.
-                first_token.add("one engine, no connector", one.first_token_seconds)
-                first_token.add("prefiller, hand-over and decoder", two.first_token_seconds)
+            prompt = random_tokens(arguments.tokens, number)
+            hits_before = sum(decoder.hits().values())
+            prefill_before = prefiller.metric(PREFILL)
+            direct = alone.complete(prompt, 4, model=arguments.model)
+            routed = router.complete(prompt, 4, model=arguments.model)
+            loaded = sum(decoder.hits().values()) - hits_before
+            if loaded < arguments.tokens - 256 or direct.tokens != routed.tokens:
+                raise BenchmarkError(
+                    f"the decoder loaded {loaded} tokens, and said {routed.text!r}"
+                )
+            prefill = prefiller.metric(PREFILL) - prefill_before
+            say(f"{direct.first_token_seconds:.3f} s, and {routed.first_token_seconds:.3f} s")
+            if number:  # The first round only warms the three engines up.
+                first_token.add("one engine, no connector", direct.first_token_seconds)
+                first_token.add("prefiller, hand-over and decoder", routed.first_token_seconds)
                 first_token.add("of that, the prefiller's own", prefill)
-                first_token.add("and all after it", two.first_token_seconds - prefill)
+                first_token.add("and all after it", routed.first_token_seconds - prefill)
     print(results.table())
 
 

@@ -13,36 +13,45 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ucm.bench.engine import ONE_CORE, Engine, free_port
+from ucm.bench.engine import ONE_CORE, VllmServer, free_port
 from ucm.bench.models import DEFAULT_MODEL
-from ucm.bench.results import Results, say
+from ucm.bench.results import Results
 from ucm.cli.bench import add_benchmark, run_alone
+from ucm.output import progress
 
-BLOCK_TOKENS = 128  # The CPU engine's.
+BLOCK_TOKENS = 128  # This is the block size of vLLM's CPU engine.
 
 
 class Dynamo:
-    """Its selection service, in this process. Replicas go by their place in `endpoints`."""
+    """Dynamo's selection service, run in this process.
+
+    `endpoints` has the address of each replica's KV events. A replica's number is its index there.
+    """
 
     def __init__(self, endpoints: Sequence[str]) -> None:
-        from dynamo._core import SelectionService
-
-        self._service = SelectionService(indexer_threads=1)
+        self._service = import_module("dynamo._core").SelectionService(indexer_threads=1)
         for number, endpoint in enumerate(endpoints):
-            worker = {"worker_id": number, "endpoint": f"http://127.0.0.1/{number}"}
-            worker |= {"kv_events_endpoint": endpoint, "block_size": BLOCK_TOKENS}
-            self._call("upsert_worker", **worker, max_num_batched_tokens=2048)
+            self._call(
+                "upsert_worker",
+                worker_id=number,
+                endpoint=f"http://127.0.0.1/{number}",
+                kv_events_endpoint=endpoint,
+                block_size=BLOCK_TOKENS,
+                max_num_batched_tokens=2048,
+            )
 
     def select(self, prompt: list[int]) -> dict[str, Any]:
+        """Dynamo's decision for `prompt`, in which "worker_id" is the replica's number."""
         return self._call("select", token_ids=prompt)
 
     def blocks(self, prompt: list[int], replica: int) -> tuple[int, ...]:
-        """How far the prompt reaches on the device, with memory, and with the disk too."""
+        """The blocks of `prompt` that a replica has on its device, with memory, and with disk."""
         workers = self._call("overlap_scores", token_ids=prompt)["workers"]
-        own = next((each for each in workers if each["worker_id"] == replica), {})
+        own: dict[str, int] = next((each for each in workers if each["worker_id"] == replica), {})
         return tuple(own.get(f"{tier}_blocks", 0) for tier in ("device", "host_pinned", "disk"))
 
     def close(self) -> None:
@@ -56,7 +65,10 @@ class Dynamo:
 
 
 def publishing(endpoint: str) -> list[str]:
-    """vLLM binds an address only if it has a wildcard, or is a file."""
+    """The flags that make vLLM publish its KV events at `endpoint`.
+
+    vLLM binds the address only if it has a wildcard or is a file, and otherwise connects to it.
+    """
     return [
         "--kv-events-config",
         json.dumps({"enable_kv_cache_events": True, "endpoint": endpoint}),
@@ -71,37 +83,39 @@ def measure(arguments: argparse.Namespace) -> Results:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         endpoints = [f"ipc://{folder}/events-{free_port()}" for _ in range(2)]
 
-        def start(endpoint: str) -> Engine:
-            flags = [
-                "--max-model-len",
-                "2048",
-                "--num-gpu-blocks-override",
-                "18",
-            ]  # About two chats.
+        def start(endpoint: str) -> VllmServer:
+            # vLLM's own cache holds about two chats.
+            flags = ["--max-model-len", "2048", "--num-gpu-blocks-override", "18"]
             flags += ["--dtype", arguments.dtype, *publishing(endpoint)]
-            log, settings = folder / f"{endpoint[-5:]}.log", {"cpu_size": "1GiB", "disk_size": 0}
-            return stack.enter_context(Engine(arguments.model, settings, log, flags, ONE_CORE))
+            log = folder / f"{endpoint[-5:]}.log"
+            settings = {"cpu_size": "1GiB", "disk_size": 0}
+            return stack.enter_context(VllmServer(arguments.model, settings, log, flags, ONE_CORE))
 
         with ThreadPoolExecutor(2) as threads:
             engines = list(threads.map(start, endpoints))
-        stack.callback((router := Dynamo(endpoints)).close)
+        router = Dynamo(endpoints)
+        stack.callback(router.close)
+        # A route takes a request's number and its prompt, and returns the replica's number.
         routes: dict[str, Callable[[int, list[int]], int]] = {
             "round-robin": lambda number, _: number % 2,
             "Dynamo": lambda _, prompt: int(router.select(prompt)["worker_id"]),
         }
         for name, route in routes.items():
-            say(name)
-            texts, chats = random.Random(name), [list[int]() for _ in range(arguments.chats)]
+            texts = random.Random(name)  # Each route gets other texts, so that it starts cold.
+            chats: list[list[int]] = [[] for _ in range(arguments.chats)]
             order = list(range(arguments.chats)) * arguments.rounds
             random.Random(0).shuffle(order)
-            hit = asked = 0
-            for number, chat in enumerate(map(chats.__getitem__, order)):
-                returns = bool(chat)
+            hit = 0
+            asked = 0
+            for number, index in enumerate(progress(order, name)):
+                chat = chats[index]
+                is_first_turn = not chat
                 chat += [texts.randrange(100, 900) for _ in range(256)]
                 answer = engines[route(number, chat)].complete(chat, 4)
-                if returns:
+                if not is_first_turn:
                     first_token.add(name, answer.first_token_seconds)
-                    hit, asked = hit + answer.cached_tokens, asked + len(chat)
+                    hit += answer.cached_tokens
+                    asked += len(chat)
                 chat += answer.tokens
                 time.sleep(0.1)
             cached.add(name, 100 * hit / asked)

@@ -9,9 +9,11 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from ucm.bench import ttft
-from ucm.bench.engine import Engine
+from ucm.bench.engine import VllmServer
 from ucm.bench.models import DEFAULT_MODEL
+from ucm.bench.private_store import await_exit, find_store
 from ucm.bench.results import BenchmarkError, say
+from ucm.output import table
 
 QUESTION = (
     "\nQuestion: What is the code of the harbour gate?\nAnswer: The code of the harbour gate is"
@@ -19,6 +21,7 @@ QUESTION = (
 
 
 def long_document(tokens: int) -> list[int]:
+    """A harbour's log that ends in the `QUESTION`, as exactly `tokens` tokens."""
     choose = random.Random(0)
     ships = ["Petrel", "Halcyon", "Marigold", "Osprey", "Tern", "Corsair"]
     goods = ["timber", "salt", "wool", "coffee", "slate", "barley"]
@@ -37,13 +40,16 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=4097, choices=[513, 1025, 2049, 4097])
     tokens = parser.parse_args().tokens
     print(f"A harbour's log of {tokens} tokens, and a question about it.", flush=True)
-    prompt, answers = long_document(tokens), {}
+    prompt = long_document(tokens)
+    answers = {}
     with tempfile.TemporaryDirectory() as folder:
 
-        def start() -> Engine:
+        def start() -> VllmServer:
             say(f"Starting vLLM with {DEFAULT_MODEL}")
             settings = {"cpu_size": "512MiB", "disk_path": f"{folder}/kv"}
-            return Engine(DEFAULT_MODEL, settings, Path(folder, "log"), ["--max-model-len", "4608"])
+            return VllmServer(
+                DEFAULT_MODEL, settings, Path(folder, "log"), ["--max-model-len", "4608"]
+            )
 
         with start() as engine:
             say("Asking")
@@ -51,18 +57,20 @@ def main() -> int:
             engine.forget()
             answers["from memory"] = ttft.ask(engine, prompt, "memory", 6)
             say("kill -9 for the engine's whole process group")
-            store = ttft.find_store(engine)
+            store = find_store(engine)
             engine.kill()
-            ttft.await_exit(store)
+            await_exit(store)
         with start() as engine:
             answers["from disk"] = ttft.ask(engine, prompt, "disk", 6)
     cold = answers["cold"]
     print(QUESTION + answers["from disk"].text.rstrip(), "\n")
-    print(f"{'':12}{'first token':>12}{'vs cold':>10}{'cached tokens':>15}  same answer")
+    rows = [["", "first token", "vs cold", "cached tokens", "same answer"]]
     for name, answer in answers.items():
-        seconds, same = answer.first_token_seconds, "yes" if answer.same_as(cold) else "NO"
-        speed = cold.first_token_seconds / seconds
-        print(f"{name:12}{seconds:10.3f} s{speed:9.1f}x{answer.cached_tokens:15}  {same}")
+        seconds = answer.first_token_seconds
+        speedup = cold.first_token_seconds / seconds
+        same = "yes" if answer.same_as(cold) else "NO"
+        rows.append([name, f"{seconds:.3f} s", f"{speedup:.1f}x", str(answer.cached_tokens), same])
+    print("\n".join(table(rows, right=[1, 2, 3])))
     print("\nThe same answer has the cold one's tokens and log-probabilities, bit for bit.")
     return 0 if answers["from disk"].tokens == cold.tokens else 1
 

@@ -15,11 +15,15 @@ from typing import Any
 
 
 def warm(url: str, text: str, params: dict[str, int], salt: str | None) -> int:
-    """Returns the prompt's tokens."""
+    """Have the vLLM at `url` prefill `text`, and return the number of the prompt's tokens.
+
+    `params` are the request's `kv_transfer_params`, and `salt` is its `cache_salt`.
+    """
     body: dict[str, Any] = {"max_tokens": 1, "kv_transfer_params": params, "cache_salt": salt}
     body["messages"] = [{"role": "system", "content": text}, {"role": "user", "content": "."}]
     headers = {"Content-Type": "application/json"}
-    if key := os.environ.get("VLLM_API_KEY"):
+    key = os.environ.get("VLLM_API_KEY")
+    if key:
         headers["Authorization"] = f"Bearer {key}"
     request = urllib.request.Request(
         f"{url}/v1/chat/completions", json.dumps(body).encode(), headers
@@ -31,10 +35,11 @@ def warm(url: str, text: str, params: dict[str, int], salt: str | None) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("documents", nargs="+", type=Path, help="text files in UTF-8")
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="of vLLM")
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="where vLLM listens")
     parser.add_argument("--pin-seconds", type=int, default=0, help="needs the setting pin_size")
-    parser.add_argument("--cache-salt", help="that the real requests will have")
-    arguments, failures = parser.parse_args(), 0
+    parser.add_argument("--cache-salt", help="the salt that the real requests will have")
+    arguments = parser.parse_args()
+    failures = 0
     params = {"pin_seconds": arguments.pin_seconds}
     for path in arguments.documents:
         try:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ucm import cli
-from ucm.bench.results import Group
+from ucm.bench.results import Comparison
 
 
 @pytest.mark.parametrize(
@@ -22,9 +22,8 @@ def test_a_benchmark_writes_its_table_json_and_plot_and_nothing_else(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
-    assert (
-        cli.main(["bench", *arguments, "--rounds", "2", "--json", "a.json", "--plot", "a.svg"]) == 0
-    )
+    outputs = ["--json", "a.json", "--plot", "a.svg"]
+    assert cli.main(["bench", *arguments, "--rounds", "2", *outputs]) == 0
     rows = json.loads((tmp_path / "a.json").read_text())["results"]
     assert {len(row["samples"]) for row in rows} == {2} and ours in {row["name"] for row in rows}
     assert f"  {ours} " in capsys.readouterr().out
@@ -33,7 +32,8 @@ def test_a_benchmark_writes_its_table_json_and_plot_and_nothing_else(
 
 def test_the_p99_of_a_rate_is_its_slow_side():
     samples = {"first": [1.0, 2.0, 4.0], "second": [4.0]}
-    rate, time = Group("", "GB/s", samples), Group("", "s", samples)
+    rate = Comparison("", "GB/s", samples)
+    time = Comparison("", "s", samples)
     assert rate.summary("first") == {"median": 2, "p99": 1, "spread": 1.5, "ratio": 1}
     assert time.summary("first")["p99"] == 4 and time.summary("second")["ratio"] == 2
 

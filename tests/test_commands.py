@@ -3,22 +3,25 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from importlib.metadata import PathDistribution
+from importlib.metadata import PathDistribution, version
+from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import psutil
 import pytest
 
-from tests.store.test_server import DAMAGE, chunk_files, server_of, value
+from tests.store.clients import DAMAGE, chunk_files, server_of, value
 from tests.waiting import until
 from ucm import cli
-from ucm.bench.ttft import await_exit
+from ucm.bench.private_store import await_exit
 from ucm.settings import read_settings
 from ucm.store import Client
 from ucm.store.config import size_tiers
@@ -29,6 +32,7 @@ ODD = "tëam \x1b[31m,\n" + "x" * 600
 
 
 def ucm(*arguments, exits=0, stdin=subprocess.DEVNULL):
+    """Run the command, and check that it ends with the code `exits` and without a traceback."""
     result = subprocess.run([*COMMAND, *arguments], stdin=stdin, capture_output=True, text=True)
     assert result.returncode == exits and "Traceback" not in result.stderr, result
     result.json = json.loads(result.stdout) if "--json" in arguments else None
@@ -37,8 +41,9 @@ def ucm(*arguments, exits=0, stdin=subprocess.DEVNULL):
 
 @pytest.fixture
 def folder(tmp_path):
-    """With two chunks in each of three namespaces, and files that are not UCM's."""
-    folder, name = tmp_path / "kv é", f"00/{'0' * 63}"
+    """A disk tier with two chunks in each of three namespaces, and files that are not UCM's."""
+    folder = tmp_path / "kv é"
+    name = f"00/{'0' * 63}"
     for namespace in ("", "team", ODD):
         with Client(cpu_size="8MiB", disk_path=folder, namespace=namespace) as store:
             assert store.put("a", value(1)) and store.put("b", value(2))
@@ -47,7 +52,8 @@ def folder(tmp_path):
     for file in theirs:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("mine")
-    (link := folder / f"v1/{name}2.ucm").symlink_to(tmp_path / "linked")
+    link = folder / f"v1/{name}2.ucm"
+    link.symlink_to(tmp_path / "linked")
     yield folder
     assert {file.read_text() for file in (*theirs, link)} == {"mine"}
 
@@ -58,7 +64,41 @@ def listed(folder, *flags):
 
 
 def ours(folder):
+    """The real chunks in the `folder` fixture, without the small files that only look like them."""
     return [file for file in chunk_files(folder) if file.stat().st_size > 100_000]
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert ucm("--version").stdout == f"ucm {version('unified-cache-manager')}\n"
+
+
+def test_the_chart_has_the_version_of_the_project():
+    root = Path(__file__).parents[1]
+    (project,) = re.findall(r'(?m)^version = "(.*)"$', (root / "pyproject.toml").read_text())
+    chart = (root / "examples/deployment/chart/Chart.yaml").read_text().splitlines()
+    assert {f"version: {project}", f"appVersion: {project}"} <= set(chart)
+
+
+def test_ls_shows_how_many_chunks_there_are_to_read_only_on_a_terminal(folder, monkeypatch, capsys):
+    monkeypatch.setenv("TERM", "xterm")
+    assert cli.main(["ls", "--disk-path", str(folder)]) == 0
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert cli.main(["ls", "--json", "--disk-path", str(folder)]) == 0
+    printed = capsys.readouterr()
+    assert "0/6" in printed.err and len(json.loads(printed.out)) == 3
+
+
+def test_status_gives_the_estimated_hit_rates_with_their_sizes(monkeypatch, capsys):
+    def ask(found, request, ask=Store.ask):
+        rates = {"memory": {"0.5": 0.33, "2": 0.54}}
+        return msgspec.structs.replace(ask(found, request), estimated_hit_rates=rates)
+
+    with Client(cpu_size="8MiB", disk_size=0) as store:
+        name = Store(store._connection.wire.ticket.address).name
+        monkeypatch.setattr(Store, "ask", ask)
+        assert cli.main(["status", "--store", name]) == 0
+    assert "would be about 33% with 4 MiB, 54% with 16 MiB" in capsys.readouterr().out
 
 
 def test_ls_groups_and_selects(folder):
@@ -75,9 +115,8 @@ def test_verify_finds_damage_and_repair_deletes_only_that(folder, how):
     victim.write_bytes(DAMAGE[how](victim.read_bytes(), other.read_bytes()))
     found = ucm("verify", "--json", "--disk-path", folder, exits=1).json
     assert found["chunks"] == 6 and [file["path"] for file in found["damaged"]] == [str(victim)]
-    assert (
-        victim.exists() and "1 damaged" in ucm("verify", "--repair", "--disk-path", folder).stdout
-    )
+    assert victim.exists()
+    assert "1 damaged" in ucm("verify", "--repair", "--disk-path", folder).stdout
     assert "5 chunks, 1000 KiB: 0 damaged" in ucm("verify", "--disk-path", folder).stdout
 
 
@@ -95,7 +134,7 @@ def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder, monkey
     an_hour_later = time.time_ns() + 3600 * 10**9
     with Client(cpu_size="8MiB", disk_path=folder, namespace="team") as store:
         assert store.get("a") and store.put("new", value(3))
-    monkeypatch.setattr("ucm.cli.files.time", SimpleNamespace(time_ns=lambda: an_hour_later))
+    monkeypatch.setattr("ucm.cli.choice.time", SimpleNamespace(time_ns=lambda: an_hour_later))
     assert cli.main(["clear", "--yes", "--older-than", "1h", "--disk-path", str(folder)]) == 0
     assert listed(folder) == {"team": 1}
 
@@ -110,7 +149,8 @@ def test_a_store_that_ends_meanwhile_does_not_stop_clear(folder, monkeypatch, ca
         return ask(found, request)
 
     with Client(cpu_size="8MiB", disk_path=folder) as store:
-        server, killed = server_of(store), []
+        server = server_of(store)
+        killed = []
         monkeypatch.setattr(Store, "ask", ask)
         assert cli.main(["clear", "--yes", "--disk-path", str(folder)]) == 0
         assert killed and not ours(folder)
@@ -131,7 +171,8 @@ def test_clear_reaches_the_memory_of_a_live_store_and_spares_a_reader(folder, tm
 
 
 def test_without_a_folder_it_takes_those_of_all_running_stores(folder):
-    options = {"cpu_size": "8MiB", "namespace": (namespace := str(folder))}
+    namespace = str(folder)
+    options = {"cpu_size": "8MiB", "namespace": namespace}
     with Client(disk_size=0, **options) as one, Client(disk_path=folder, **options) as other:
         assert one.put("a", value(1)) and other.put("a", value(1))
         assert ucm("clear", "--yes", "--json", "--namespace", namespace).json["disk"]["chunks"] == 1
@@ -159,7 +200,9 @@ def test_clear_names_a_store_that_it_cannot_reach(tmp_path, monkeypatch, capsys)
 
     monkeypatch.setattr("ucm.cli.target.ENDING_SECONDS", 0)
     folders = [tmp_path / "first", tmp_path / "second"]
-    apart = ["unshare", "--net", *["--map-root-user"] * bool(os.geteuid())]
+    apart = ["unshare", "--net"]
+    if os.geteuid():
+        apart.append("--map-root-user")
     command = [*apart, sys.executable, "-c", IN_A_CONTAINER, *folders]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
         server = psutil.Process(int(program.stdout.readline()))
@@ -263,7 +306,8 @@ def test_doctor_passes_here_and_suggests_settings_that_work(tmp_path):
 
 
 def test_doctor_names_each_problem_with_its_fix(tmp_path, monkeypatch, capsys):
-    (clash := tmp_path / "uc_manager-1.dist-info").mkdir()
+    clash = tmp_path / "uc_manager-1.dist-info"
+    clash.mkdir()
     (clash / "METADATA").write_text("Name: uc-manager\nVersion: 1\n")
     (clash / "RECORD").write_text("ucm/__init__.py,,\n")
     monkeypatch.setattr("importlib.metadata.distributions", lambda: [PathDistribution(clash)])
@@ -273,9 +317,8 @@ def test_doctor_names_each_problem_with_its_fix(tmp_path, monkeypatch, capsys):
     assert cli.main(["doctor", "--json", *flags]) == 1
     checks = json.loads(capsys.readouterr().out)["checks"]
     fixes = {check["topic"]: check["fix"] for check in checks if check["verdict"] == "problem"}
-    assert fixes.keys() == {"package", "vLLM", "allocator", "memory", "disk"} and all(
-        fixes.values()
-    )
+    assert fixes.keys() == {"package", "vLLM", "allocator", "memory", "disk"}
+    assert all(fixes.values())
     assert "pip uninstall uc-manager" in fixes["package"]
 
 

@@ -1,5 +1,6 @@
-"""Drives one peer's storage layer. It imports nothing of UCM's, whose name one peer shares.
+"""Drives one peer's storage layer: python layers.py KIND PAGES CHUNK_BYTES CHUNKS
 
+It imports nothing of UCM's, because one peer's package is also named ucm.
 Each line of input gives a pass's number of reads, and is answered with the pass's seconds.
 """
 
@@ -16,20 +17,27 @@ from types import SimpleNamespace
 from typing import Any
 
 Chunks = dict[bytes, memoryview]
-Move = Callable[[Chunks, Chunks], None]  # Reads the first and writes the second, at the same time.
+# A Move reads the chunks of its first argument, and at the same time writes those of its second.
+Move = Callable[[Chunks, Chunks], None]
 
 ROOT = Path("kv").resolve()
 
 
 def vllm(size: int) -> Move:
-    """The engine gives all of a request's chunks to one thread. This lets all 32 work."""
+    """vLLM's file tier, for chunks of `size` bytes.
+
+    vLLM itself gives all of a request's chunks to one thread. With a job for each, all 32 work.
+    """
     from vllm.v1.kv_offload.tiering.fs import io, thread_pool
 
-    pool, direct = thread_pool.DualQueueThreadPool(16, 16), io.probe_o_direct(str(ROOT))
+    pool = thread_pool.DualQueueThreadPool(16, 16)
+    direct = io.probe_o_direct(str(ROOT))
 
     def move(reads: Chunks, writes: Chunks) -> None:
-        ways = [(writes, pool.enqueue_store, io.batch_store_block)]
-        for chunks, enqueue, job in [*ways, (reads, pool.enqueue_load, io.batch_load_block)]:
+        for chunks, enqueue, job in [
+            (writes, pool.enqueue_store, io.batch_store_block),
+            (reads, pool.enqueue_load, io.batch_load_block),
+        ]:
             for key, view in chunks.items():
                 path = f"{ROOT}/{key.hex()[:3]}/{key.hex()[3:5]}_g0/{key.hex()}.bin"
                 enqueue(hash(key), 1, [partial(job, [path], view, [0], size, direct)])
@@ -40,9 +48,11 @@ def vllm(size: int) -> Move:
 
 
 def lmcache(size: int) -> Move:
+    """LMCache's native client for file systems."""
     from lmcache.lmcache_fs import LMCacheFSClient
 
-    client = LMCacheFSClient(str(ROOT), 32, "", True, 0, 256, 0)  # As its server makes it.
+    # LMCache's server makes its client with these arguments.
+    client = LMCacheFSClient(str(ROOT), 32, "", True, 0, 256, 0)
 
     def move(reads: Chunks, writes: Chunks) -> None:
         left = 0
@@ -60,7 +70,8 @@ def lmcache(size: int) -> Move:
 
 
 def uc_manager(size: int, engine: str) -> Move:
-    fake_torch: Any = SimpleNamespace(Tensor=object)  # Only its annotations need one.
+    """The Posix store of uc-manager, whose I/O `engine` is "psync" or "aio"."""
+    fake_torch: Any = SimpleNamespace(Tensor=object)  # Only that package's annotations need torch.
     sys.modules["torch"] = fake_torch
     from importlib import import_module
 
@@ -74,8 +85,8 @@ def uc_manager(size: int, engine: str) -> Move:
         return start(list(chunks), [0] * len(chunks), addresses)
 
     def move(reads: Chunks, writes: Chunks) -> None:
-        ways = ((store.dump_data, writes), (store.load_data, reads))
-        for task in [submit(start, chunks) for start, chunks in ways if chunks]:
+        directions = ((store.dump_data, writes), (store.load_data, reads))
+        for task in [submit(start, chunks) for start, chunks in directions if chunks]:
             store.wait(task)
         while writes and not store.lookup(list(writes)).all():
             time.sleep(0.0005)
@@ -84,7 +95,10 @@ def uc_manager(size: int, engine: str) -> Move:
 
 
 def buffers(size: int, count: int, pages: str) -> list[memoryview]:
-    """A peer's pool has small pages, unless its operator reserves huge ones."""
+    """Return `count` buffers of `size` bytes, in "small" or "huge" `pages`.
+
+    A peer's pool has small pages, unless its operator reserves huge ones.
+    """
     memory = mmap.mmap(-1, size * count, mmap.MAP_PRIVATE if pages == "huge" else mmap.MAP_SHARED)
     if pages == "huge":
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -92,17 +106,21 @@ def buffers(size: int, count: int, pages: str) -> list[memoryview]:
 
 
 def main() -> None:
-    kind, pages, size, count = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+    kind, pages = sys.argv[1:3]
+    size, count = map(int, sys.argv[3:5])
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # The peers log there.
+    os.dup2(2, 1)  # The peers log to stdout, which must carry only the answers.
     ROOT.mkdir()
     move = {"vllm": vllm, "lmcache": lmcache}.get(kind, partial(uc_manager, engine=kind))(size)
-    sources, targets = buffers(size, count, pages), buffers(size, count, pages)
+    sources = buffers(size, count, pages)
+    targets = buffers(size, count, pages)
     noise = os.urandom(size + count)
     for number, source in enumerate(sources):
         source[:] = noise[number : number + size]
     for line in sys.stdin:
-        split, chunks = int(line), [(os.urandom(16), source) for source in sources]
+        split = int(line)
+        chunks = [(os.urandom(16), source) for source in sources]
+        # Store the chunks that will be read, and take them out of the page cache.
         move({}, dict(chunks[:split]))
         for file in filter(Path.is_file, ROOT.rglob("*")):
             with file.open("rb") as opened:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers import HOME, QUIET
-from ucm.bench.engine import LOOPBACK, Engine, free_port
+from ucm.bench.engine import LOOPBACK, VllmServer, free_port
 from ucm.bench.results import BenchmarkError
 from ucm.bench.ttft import Start
 
@@ -21,16 +21,20 @@ ENVIRONMENT = QUIET | {"PYTHONPATH": str(HOME / "lmcache")}
 
 
 class LmCache:
+    """LMCache as a `CacheContestant` of ucm/bench/ttft.py, with a pool of `memory_gib` GiB."""
+
     name = "LMCache"
     tiers = ("memory", "disk")
 
     def __init__(self, memory_gib: int = 2) -> None:
         self._memory_gib = memory_gib
         self._server: subprocess.Popen[bytes] | None = None
-        self._engine: Engine | None = None
+        self._engine: VllmServer | None = None
 
-    def start(self, start: Start, folder: Path, tier: str) -> Engine:
-        port, self._http, self._log = free_port(), free_port(), folder / "server log"
+    def start(self, start: Start, folder: Path, tier: str) -> VllmServer:
+        port = free_port()
+        self._http = free_port()
+        self._log = folder / "server log"
         disk = {"type": "fs_native", "base_path": str(folder / "kv")}
         command = [sys.executable, "-m", "lmcache.v1.multiprocess.http_server"]
         command += ["--host", "127.0.0.1", "--port", str(port), "--http-host", "127.0.0.1"]
@@ -64,14 +68,18 @@ class LmCache:
         if self._server:
             self._server.terminate()  # A kill would leave its pool in /dev/shm.
             self._server.wait()
-        self._engine = self._server = None
+        self._engine = None
+        self._server = None
 
     def settle(self) -> None:
         def idle() -> bool:
             status = self._get("/status")["storage_manager"]
-            stores, memory = status["store_controller"], status["l1_manager"]
-            busy = stores["pending_keys_count"] + stores["in_flight_task_count"]
-            return not busy + memory["write_locked_count"]
+            saves = status["store_controller"]
+            return not (
+                saves["pending_keys_count"]
+                or saves["in_flight_task_count"]
+                or status["l1_manager"]["write_locked_count"]
+            )
 
         time.sleep(0.1)
         self._until(idle)
@@ -80,7 +88,7 @@ class LmCache:
         self._get("/cache/clear", b"")
 
     def hits(self) -> dict[str, int]:
-        """In chunks."""
+        """The chunks that have hit in each tier, by the server's log."""
         found = re.findall(r"retained keys \((\d+) L1, (\d+) L2\)", self._log.read_text())
         return {tier: sum(int(row[n]) for row in found) for n, tier in enumerate(self.tiers)}
 

@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.peers import HOME, QUIET
-from ucm.bench.limits import Work
+from ucm.bench.limits import StorePass
 from ucm.bench.results import BenchmarkError
 
+# This table gives, for each contestant, the argument by which layers.py knows it.
 LAYERS = {
     "vLLM's file tier, a job for each chunk": "vllm",
     "LMCache's fs_native": "lmcache",
@@ -20,11 +21,18 @@ LAYERS = {
 
 
 class Layer:
-    def __init__(self, name: str, pages: str, folder: str, work: Work, stack: ExitStack) -> None:
-        self.name, self._work, kind = f"{name}, {pages} pages", work, LAYERS[name]
+    """One of the `LAYERS` as a `Contestant`. `pages` is "small" or "huge", for its buffers."""
+
+    def __init__(
+        self, name: str, pages: str, folder: str, work: StorePass, stack: ExitStack
+    ) -> None:
+        self.name = f"{name}, {pages} pages"
+        self._work = work
+        kind = LAYERS[name]
         python = HOME / "uc-manager/bin/python" if name.startswith("uc") else sys.executable
         command = [python, Path(__file__).with_name("layers.py"), kind, pages]
-        (home := Path(folder, f"{kind} {pages}")).mkdir()
+        home = Path(folder, f"{kind} {pages}")
+        home.mkdir()
         self._log = home / "log.txt"
         process = subprocess.Popen(
             [*command, str(work.chunk_bytes), str(work.count)],
@@ -41,12 +49,14 @@ class Layer:
     def measure(self) -> float:
         assert self._process.stdin and self._process.stdout
         print(len(self._work.reads), file=self._process.stdin)
-        if not (line := self._process.stdout.readline()):
+        line = self._process.stdout.readline()
+        if not line:
             raise BenchmarkError(f"{self.name} failed:\n{self._log.read_text()[-2000:]}")
         return float(json.loads(line))
 
 
-def start_all(folder: str, work: Work, stack: ExitStack) -> list[Layer]:
+def start_all(folder: str, work: StorePass, stack: ExitStack) -> list[Layer]:
+    """Start every layer with each size of pages, in the scratch `folder`. `stack` ends them."""
     return [
         Layer(name, pages, folder, work, stack) for pages in ("small", "huge") for name in LAYERS
     ]

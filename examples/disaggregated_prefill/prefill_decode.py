@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from ucm.bench.engine import Engine, EngineError, Router
+from ucm.bench.engine import EngineError, Router, VllmServer
 from ucm.bench.models import DEFAULT_MODEL
 
 PROMPT = "The harbour's log says: " + "a ship came in, a ship went out, " * 100 + "and then"
@@ -16,13 +16,16 @@ PROMPT = "The harbour's log says: " + "a ship came in, a ship went out, " * 100 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--remote-url", help="to hand over through; a scratch folder by default")
+    parser.add_argument(
+        "--remote-url", help="hand over through this tier, and not through a folder"
+    )
     parser.add_argument("--keep", action="store_true", help="go on serving until Ctrl-C")
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        shared = {"remote_url": arguments.remote_url, "disk_size": 0}
-        if not arguments.remote_url:
+        if arguments.remote_url:
+            shared = {"remote_url": arguments.remote_url, "disk_size": 0}
+        else:
             shared = {"disk_path": str(folder / "kv")}
         # On one card, each engine takes under half of its memory.
         flags = ["--max-model-len", "2048", "--gpu-memory-utilization", "0.3"]
@@ -30,12 +33,13 @@ def main() -> int:
         for role in ("kv_producer", "kv_consumer"):
             print(f"Starting the {role}", flush=True)
             settings = {"cpu_size": "512MiB", **shared}
-            engine = Engine(arguments.model, settings, folder / role, flags, role=role)
+            engine = VllmServer(arguments.model, settings, folder / role, flags, role=role)
             engines.append(stack.enter_context(engine))
-        router = stack.enter_context(Router(engines[:1], engines[1:], folder / "router"))
+        prefiller, decoder = engines
+        router = stack.enter_context(Router([prefiller], [decoder], folder / "router"))
         answer = router.complete(PROMPT, 12, model=arguments.model)
         print(f"...and then{answer.text}")
-        loaded = sum(engines[1].hits().values())
+        loaded = sum(decoder.hits().values())
         print(f"The decoder took {loaded} prompt tokens from the prefiller.")
         if arguments.keep:
             print(f"Serving OpenAI's API at {router.url}/v1", flush=True)

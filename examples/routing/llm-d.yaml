@@ -1,9 +1,9 @@
-# For the `plugins` of llm-d's EndpointPickerConfig, in place of its precise-prefix-cache-producer.
-# Without these weights it has none for UCM's disk, whose medium is STORAGE.
+# Put this into the `plugins` of llm-d's EndpointPickerConfig, in place of its precise-prefix-cache-producer.
+# By default llm-d has no weight for UCM's disk, whose medium is STORAGE.
 - type: precise-prefix-cache-producer
   parameters:
     tokenProcessorConfig:
-      blockSizeTokens: 16 # vLLM's --block-size.
+      blockSizeTokens: 16 # This must equal vLLM's --block-size.
     indexerConfig:
       kvCacheBackendConfigs:
         - {name: gpu, weight: 1.0}

@@ -1,1 +1,4 @@
-"""Benchmarks. Each runs its contestants in turn, within one run."""
+"""The benchmarks of `ucm bench`.
+
+Each compares *contestants*, which do the same work and take turns within one run.
+"""

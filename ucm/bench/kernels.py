@@ -18,21 +18,21 @@ CHUNK_TOKENS = 256
 
 
 class Case(NamedTuple):
-    """One rank's cache."""
+    """The shape of one rank's KV cache."""
 
     title: str
     layers: int
     heads: int
     block_tokens: int
-    row_bytes: int  # Of one token in one head.
-    heads_first: bool = True  # Within a page.
+    row_bytes: int  # The bytes of one token in one head.
+    heads_first: bool = True  # Whether a page is ordered by head and then by token.
 
     @property
     def chunk_bytes(self) -> int:
         return self.layers * self.heads * CHUNK_TOKENS * self.row_bytes
 
     def size(self, about: int) -> int:
-        """The bytes of as many whole chunks as fit, and of one at least."""
+        """The bytes of as many whole chunks as fit into `about` bytes, and of one at least."""
         return max(about // self.chunk_bytes, 1) * self.chunk_bytes
 
 
@@ -46,68 +46,85 @@ CASES = [
 
 
 class Workload:
-    """A cache of random bytes, and runs between a random half of its blocks and all of a pool."""
+    """A KV cache of random bytes on `device`, twice as large as `pool`.
+
+    Its `runs` map a random half of the cache's blocks to the whole pool.
+    """
 
     def __init__(self, case: Case, pool: torch.Tensor, device: torch.device) -> None:
-        self.case, self.pool = case, pool
+        self.case = case
+        self.pool = pool
         chunks = len(pool) // case.chunk_bytes
         blocks = chunks * CHUNK_TOKENS // case.block_tokens
         words = torch.empty(2 * len(pool) // 8, dtype=torch.int64, device=device).random_()
         self.cache = words.view(torch.uint8).view(case.layers, 2 * blocks, -1)
-        shape = [case.heads, case.block_tokens][:: 1 if case.heads_first else -1]
+        if case.heads_first:
+            shape = (case.heads, case.block_tokens)
+            head_axis = 1
+        else:
+            shape = (case.block_tokens, case.heads)
+            head_axis = 2
         pages = self.cache.view(case.layers, 2 * blocks, *shape, case.row_bytes)
-        axis = 1 if case.heads_first else 2
         self.layout = Layout.dense(
-            [layer.select(axis, head) for head in range(case.heads) for layer in pages]
+            [layer.select(head_axis, head) for head in range(case.heads) for layer in pages]
         )
         self.blocks = np.random.default_rng(0).permutation(2 * blocks)[:blocks]
         self.runs = np.concatenate(
             [
-                self.layout.by_block_table(part, Place(n * case.chunk_bytes, CHUNK_TOKENS))
-                for n, part in enumerate(np.split(self.blocks, chunks))
+                self.layout.by_block_table(table, Place(n * case.chunk_bytes, CHUNK_TOKENS))
+                for n, table in enumerate(np.split(self.blocks, chunks))
             ]
         )
         self.shares = [Share(self.layout, self.runs)]
 
 
 def upload(pool: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """By way of plain memory: the driver refuses one copy of several registered pieces."""
+    """Copy the pool to `device`.
+
+    The copy goes through plain memory, because the driver refuses to copy several host-registered
+    pieces at once.
+    """
     return pool.clone().to(device)
 
 
 def run(batch_bytes: int, rounds: int) -> Results:
+    """Race every way to move a batch of about `batch_bytes`, in each of the `CASES`."""
     gpu = torch.cuda.is_available()
     device = torch.device("cuda", 0) if gpu else torch.device("cpu")
     kernel = best_kernel(device)
     if not gpu:
         torch.set_num_threads(1)
-        kernel = NativeKernel(threads=1) if isinstance(kernel, NativeKernel) else kernel
+        if isinstance(kernel, NativeKernel):
+            kernel = NativeKernel(threads=1)
     where = torch.cuda.get_device_name() if gpu else "one CPU thread"
     results = Results(f"The {kernel.name} kernel on {where}")
     for case in CASES:
         say(case.title)
         with host_memory.scratch_pool(case.size(batch_bytes), device) as registration:
-            _measure(
-                results, Workload(case, registration.pool, device), kernel, registration, rounds
-            )
+            _measure(results, case, kernel, registration, device, rounds)
     return results
 
 
 def _measure(
     results: Results,
-    workload: Workload,
+    case: Case,
     kernel: Kernel,
     registration: host_memory.Registration,
+    device: torch.device,
     rounds: int,
 ) -> None:
-    case, cache, pool = workload.case, workload.cache, workload.pool
-    layout, runs, table = workload.layout, workload.runs, workload.blocks
-    device, size, blocks = cache.device, len(pool), len(table)
+    pool = registration.pool
+    size = len(pool)
+    workload = Workload(case, pool, device)
+    cache = workload.cache
+    layout = workload.layout
+    blocks = len(workload.blocks)
     # On the CPU, the kernels work on the pool itself.
     buffer = pool if device.type == "cpu" else upload(pool, device)
 
-    # What a connector without kernels does: index each layer, in the model's dtype.
-    index, layers = torch.from_numpy(table).to(device), cache.view(torch.bfloat16)
+    # A connector without kernels would index each layer like this, in the model's dtype.
+    index = torch.from_numpy(workload.blocks).to(device)
+    layers = cache.view(torch.bfloat16)
     staging = buffer.view(torch.bfloat16).view(case.layers, blocks, -1)
 
     def torch_gather() -> None:
@@ -121,21 +138,22 @@ def _measure(
     half = cache.view(-1)[:size]
     contestants: dict[str, Callable[[], object]] = {
         "one big copy": (
-            partial(np.copyto, buffer.numpy(), half.numpy())  # The C library's memcpy.
+            partial(np.copyto, buffer.numpy(), half.numpy())  # This calls the C library's memcpy.
             if device.type == "cpu"
             else partial(buffer.copy_, half)
         ),
-        "gather": partial(kernel.gather, layout, runs, buffer),
-        "scatter": partial(kernel.scatter, layout, runs, buffer),
+        "gather": partial(kernel.gather, layout, workload.runs, buffer),
+        "scatter": partial(kernel.scatter, layout, workload.runs, buffer),
         "torch gather": torch_gather,
         "torch scatter": torch_scatter,
     }
-    if copy := block_copy():  # Within the cache.
-        pairs = list(
-            zip(table.tolist(), np.setdiff1d(np.arange(2 * blocks), table).tolist(), strict=True)
-        )
+    copy = block_copy()
+    if copy:
+        # vLLM's kernel copies within the cache, so it gets the other half of the blocks as targets.
+        unused = np.setdiff1d(np.arange(2 * blocks), workload.blocks)
+        pairs = list(zip(workload.blocks.tolist(), unused.tolist(), strict=True))
         contestants["vLLM's block copy"] = partial(copy, list(layers), 2 * blocks, pairs)
-    trips = [("gather", "scatter")]
+    round_trips = [("gather", "scatter")]
     if device.type != "cpu":
         if registration.registered < size:
             raise BenchmarkError("the pool could not be pinned")
@@ -148,10 +166,11 @@ def _measure(
             "save": lambda: transfers.save(workload.shares, pool).result(),
             "load": lambda: transfers.load(workload.shares, pool).result(),
         }
-        trips.append(("save", "load"))
+        round_trips.append(("save", "load"))
 
+    # Before any timing, check that the bytes which go out come back.
     expected = cache[:, index]
-    for out, back in trips:
+    for out, back in round_trips:
         contestants[out]()
         cache[:, index] = 0
         contestants[back]()

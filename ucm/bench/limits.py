@@ -15,80 +15,101 @@ from ucm.store.core.remote import backends
 from ucm.store.core.remote.tier import THREADS, TIMEOUT, name_of
 from ucm.store.protocol import MAX_KEYS
 
-FIO_SWEEP = [(1, 8), (1, 32), (2, 16), (4, 4), (4, 16), (16, 1)]  # Jobs, and depth.
-HUGE_BUFFERS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # As the pool has. From glibc 2.35 on.
+FIO_SWEEP = [(1, 8), (1, 32), (2, 16), (4, 4), (4, 16), (16, 1)]  # Pairs of jobs and depth.
+# From glibc 2.35 on, this puts fio's buffers into huge pages, as UCM's pool is.
+HUGE_BUFFERS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
-class Work:
-    """One pass reads some chunks, which were stored before it, and writes the others."""
+class StorePass:
+    """The work of one pass over `count` chunks.
+
+    A contestant first stores the `reads`. Then it is timed while it reads those back and writes the
+    `writes`. Both map a chunk's key to its bytes.
+    """
 
     def __init__(self, chunk_bytes: int, count: int) -> None:
         if count > MAX_KEYS:
             raise BenchmarkError(f"a pass may have {MAX_KEYS} chunks, and this one has {count}")
-        self.chunk_bytes, self.count, self.size = chunk_bytes, count, chunk_bytes * count
+        self.chunk_bytes = chunk_bytes
+        self.count = count
+        self.size = chunk_bytes * count
         self.reads: dict[bytes, memoryview] = {}
         self.writes: dict[bytes, memoryview] = {}
-        self._sources, self._targets = paging.allocate(self.size), memoryview(b"")
+        self._sources = paging.allocate(self.size)
+        self._targets: memoryview | None = None  # Only some contestants need this memory.
+        # Each chunk starts one byte further into the noise, so that all chunks differ.
         noise = memoryview(secrets.token_bytes(chunk_bytes + count))
         for number in range(count):
-            self._part(self._sources, number)[:] = noise[number : number + chunk_bytes]
+            self._chunk(self._sources, number)[:] = noise[number : number + chunk_bytes]
 
     def renew(self, read_percent: int) -> None:
+        """Give every chunk a new key, and make `read_percent` of the chunks reads."""
         chunks = [
-            (secrets.token_bytes(32), self._part(self._sources, n)) for n in range(self.count)
+            (secrets.token_bytes(32), self._chunk(self._sources, n)) for n in range(self.count)
         ]
         split = round(self.count * read_percent / 100)
-        self.reads, self.writes = dict(chunks[:split]), dict(chunks[split:])
+        self.reads = dict(chunks[:split])
+        self.writes = dict(chunks[split:])
 
     def target(self, number: int) -> memoryview:
-        """Memory to read a chunk into."""
-        self._targets = self._targets or paging.allocate(self.size)
-        return self._part(self._targets, number)
+        """The memory into which the chunk `number` may be read."""
+        if self._targets is None:
+            self._targets = paging.allocate(self.size)
+        return self._chunk(self._targets, number)
 
     def check(self, values: Sequence[bytes | memoryview | None]) -> None:
+        """Raise unless `values` are the bytes of the `reads`, in their order."""
         for value, written in zip(values, self.reads.values(), strict=True):
             if not value:
                 raise BenchmarkError("a chunk that was written did not come back")
             if bytes(value) != bytes(written):
                 raise BenchmarkError("a chunk came back with other bytes")
 
-    def _part(self, whole: memoryview, number: int) -> memoryview:
+    def _chunk(self, whole: memoryview, number: int) -> memoryview:
         return whole[number * self.chunk_bytes : (number + 1) * self.chunk_bytes]
 
 
 class Contestant(Protocol):
+    """Something that can carry out the `StorePass` that it was made with."""
+
     name: str
 
     def measure(self) -> float:
-        """The seconds for one pass."""
+        """Carry out the pass once, and return the seconds that it took."""
 
 
 class Memcpy:
+    """The limit of the memory tier: one plain copy of each chunk."""
+
     name = "memcpy"
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: StorePass) -> None:
         self._work = work
 
     def measure(self) -> float:
-        work, began = self._work, time.perf_counter()
+        work = self._work
+        began = time.perf_counter()
         for number, value in enumerate([*work.reads.values(), *work.writes.values()]):
             work.target(number)[:] = value
         return time.perf_counter() - began
 
 
 class Library:
-    """A remote tier's client library, with as many threads as the store uses."""
+    """The limit of a remote tier: its client library, with as many threads as the store uses."""
 
     name = "its client library alone"
 
-    def __init__(self, url: str, work: Work) -> None:
-        self._work, self._url = work, url
+    def __init__(self, url: str, work: StorePass) -> None:
+        self._work = work
+        self._url = url
         with backends.failures_as(BenchmarkError, url):
             self.tier: backends.RemoteTier = backends.find_tier(url).load()(url, TIMEOUT)
 
     def measure(self) -> float:
-        work, tier = self._work, self.tier
-        reads, writes = (list(map(name_of, keys)) for keys in (work.reads, work.writes))
+        work = self._work
+        tier = self.tier
+        reads = list(map(name_of, work.reads))
+        writes = list(map(name_of, work.writes))
         with (
             backends.failures_as(BenchmarkError, self._url),
             ThreadPoolExecutor(THREADS["read"]) as readers,
@@ -101,7 +122,8 @@ class Library:
                 size = sum(readers.map(lambda name: len(tier.read(name) or b""), reads))
                 list(written)
                 seconds = time.perf_counter() - began
-                # To keep the timed values would make each read wait for new pages.
+                # The check reads the chunks again. Had the timed reads kept their values, each
+                # would have waited for new pages of memory.
                 work.check(list(readers.map(tier.read, reads)))
                 if size != len(reads) * work.chunk_bytes:
                     raise BenchmarkError("a chunk did not come back whole")
@@ -111,18 +133,21 @@ class Library:
 
 
 class Fio:
-    """With the best of several numbers of jobs and depths, for each mix."""
+    """The limit of a disk: fio, with the best entry of `FIO_SWEEP` for each percentage of reads."""
 
     name = "fio"
 
-    def __init__(self, folder: str, work: Work) -> None:
-        self._folder, self._work = folder, work
+    def __init__(self, folder: str, work: StorePass) -> None:
+        self._folder = folder
+        self._work = work
         self._best: dict[int, tuple[int, int]] = {}
 
     @classmethod
-    def find(cls, folder: str, work: Work) -> "Fio | None":
+    def find(cls, folder: str, work: StorePass) -> "Fio | None":
+        """Return this contestant if fio is installed and works in `folder`."""
+        fio = cls(folder, work)
         try:
-            (fio := cls(folder, work))._run(0, 1, 1)
+            fio._run(percent=0, jobs=1, depth=1)
         except (FileNotFoundError, subprocess.CalledProcessError):
             say("No fio to compare with, or no O_DIRECT for it")
             return None
@@ -136,11 +161,15 @@ class Fio:
         return self._work.size / self._run(percent, *self._best[percent])
 
     def _run(self, percent: int, jobs: int, depth: int) -> float:
-        """Bytes per second. It writes new files, as a cache does, except in a mix."""
+        """Run fio with `percent` reads, and return its bytes per second.
+
+        Like a cache, it writes new files. Only in a mix of reads and writes does it overwrite.
+        """
         # With larger blocks, fio would spend its time on first touches of its own buffers.
-        block = min(self._work.chunk_bytes // 4096 * 4096 or 4096, 1 << 20)
-        size, way = max(self._work.size // jobs // block, 1) * block, {0: "write", 100: "read"}
-        command = ["fio", "--name=ucm", f"--rw={way.get(percent, 'rw')}", f"--rwmixread={percent}"]
+        block = min(max(self._work.chunk_bytes // 4096, 1) * 4096, 1 << 20)
+        size = max(self._work.size // jobs // block, 1) * block
+        mode = {0: "write", 100: "read"}.get(percent, "rw")
+        command = ["fio", "--name=ucm", f"--rw={mode}", f"--rwmixread={percent}"]
         command += [f"--bs={block}", f"--size={size}", f"--numjobs={jobs}", f"--iodepth={depth}"]
         command += ["--ioengine=libaio", "--direct=1", "--thread", "--group_reporting"]
         command += ["--unlink=1", "--output-format=json"]

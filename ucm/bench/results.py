@@ -14,16 +14,16 @@ Contestants = Mapping[str, Callable[[], object]]
 
 
 class BenchmarkError(RuntimeError):
-    pass
+    """A benchmark cannot run, or a contestant has given a wrong result."""
 
 
 @dataclass
-class Group:
-    """Contestants that did the same work. The first is the yardstick."""
+class Comparison:
+    """The samples of contestants that did the same work. The first one is the baseline."""
 
     title: str
-    unit: str  # A rate ends in "/s".
-    samples: dict[str, list[float]] = field(default_factory=dict)
+    unit: str  # The unit of a rate ends in "/s".
+    samples: dict[str, list[float]] = field(default_factory=dict)  # The key is a contestant's name.
 
     def add(self, name: str, value: float) -> None:
         self.samples.setdefault(name, []).append(value)
@@ -32,30 +32,42 @@ class Group:
         return statistics.median(self.samples[name])
 
     def summary(self, name: str) -> dict[str, float]:
-        """`p99` is on the slow side, and `spread` is the range of the middle half."""
+        """One contestant's statistics.
+
+        `p99` is on the slow side: high for a time, and low for a rate. `spread` is the range of the
+        middle half of the samples, over their median. `ratio` is the median over the baseline's.
+        """
         values = sorted(self.samples[name], reverse=self.unit.endswith("/s"))
-        median, count = self.median(name), len(values)
+        median = self.median(name)
+        count = len(values)
         middle_half = abs(values[(3 * count) // 4] - values[count // 4])
-        yardstick = self.median(next(iter(self.samples)))
+        baseline = self.median(next(iter(self.samples)))
         return {
             "median": median,
             "p99": values[math.ceil(0.99 * count) - 1],
             "spread": middle_half / abs(median) if median else 0.0,
-            "ratio": median / yardstick if yardstick else 0.0,
+            "ratio": median / baseline if baseline else 0.0,
         }
+
+
+Group = Comparison  # Former name.
 
 
 @dataclass
 class Results:
+    """All the comparisons of one run, and the notes that are printed below them."""
+
     title: str
-    groups: list[Group] = field(default_factory=list)
+    groups: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def group(self, title: str, unit: str) -> Group:
-        self.groups.append(Group(title, unit))
+    def group(self, title: str, unit: str) -> Comparison:
+        """Add an empty comparison, and return it."""
+        self.groups.append(Comparison(title, unit))
         return self.groups[-1]
 
     def table(self) -> str:
+        """The results as text. A bare GPU host prints this too, so it does without rich."""
         lines = [self.title]
         for group in self.groups:
             heading = f"{group.title}, {group.unit}"
@@ -67,14 +79,21 @@ class Results:
 
     def write_json(self, path: Path) -> None:
         rows: list[dict[str, Any]] = [
-            {"group": g.title, "unit": g.unit, "name": name, **g.summary(name), "samples": samples}
-            for g in self.groups
-            for name, samples in g.samples.items()
+            {
+                "group": group.title,
+                "unit": group.unit,
+                "name": name,
+                **group.summary(name),
+                "samples": samples,
+            }
+            for group in self.groups
+            for name, samples in group.samples.items()
         ]
         whole = {"title": self.title, "results": rows, "notes": self.notes}
         path.write_text(json.dumps(whole, indent=1) + "\n")
 
     def write_plot(self, path: Path) -> None:
+        """Draw a bar for each median, with a tick for each sample."""
         from matplotlib.figure import Figure
 
         heights = [len(group.samples) + 2 for group in self.groups]
@@ -92,8 +111,11 @@ class Results:
         figure.savefig(path)
 
 
-def race(group: Group, contestants: Contestants, rounds: int, size: int) -> None:
-    """In turns, after one round that does not count. Each moves `size` bytes."""
+def race(group: Comparison, contestants: Contestants, rounds: int, size: int) -> None:
+    """Time the contestants in turns, and add their speeds in GB/s to `group`.
+
+    Each call moves `size` bytes. A round for warming up comes first, and does not count.
+    """
     for number in range(rounds + 1):
         for name, contestant in contestants.items():
             began = time.perf_counter()
@@ -103,4 +125,5 @@ def race(group: Group, contestants: Contestants, rounds: int, size: int) -> None
 
 
 def say(message: str) -> None:
+    """Tell the user on stderr what a long run is doing."""
     print(f"  {message}", file=sys.stderr, flush=True)

@@ -11,9 +11,10 @@ from pathlib import Path
 from random import Random
 from typing import TypeVar
 
-from ucm.bench.limits import Contestant, Fio, Library, Memcpy, Work
+from ucm.bench.limits import Contestant, Fio, Library, Memcpy, StorePass
 from ucm.bench.models import MODELS
-from ucm.bench.results import BenchmarkError, Results, say
+from ucm.bench.results import BenchmarkError, Comparison, Results
+from ucm.output import progress
 from ucm.settings import MIB, Settings, format_size
 from ucm.store import handshake, messages
 from ucm.store.calls import Call
@@ -30,7 +31,10 @@ T = TypeVar("T")
 
 SECONDS = 600.0  # The time limit of one pass.
 
-Rivals = Callable[[str, Work, ExitStack], Sequence[Contestant]]  # Takes a scratch folder.
+# This starts further contestants in a scratch folder. The ExitStack ends them.
+Rivals = Callable[[str, StorePass, ExitStack], Sequence[Contestant]]
+
+Work = StorePass  # Former name.
 
 
 def run(
@@ -44,57 +48,102 @@ def run(
     model: str,
     rivals: Rivals = lambda *_: (),
 ) -> Results:
-    """The tier is the remote one if there is one, else the disk unless that is off, else memory.
-    A concurrency of 0 stands for the store's own."""
-    url, parents = settings.remote_url, settings.disk_path or (".",)
-    parents = () if url or settings.disk_size == 0 else parents
-    where = backends.public(url) if url else ", ".join(parents) or "memory"
-    results, best = Results(f"{format_size(total)} a pass, at {where}"), {}
+    """Measure the remote tier if there is one, else the disk unless it is off, and else memory.
+
+    There is a comparison for each chunk size and each percentage of reads, in which UCM takes part
+    once for each concurrency. A concurrency of 0 stands for the store's own choice. One pass moves
+    `total` bytes. A note gives the best speed of reading in the tokens of `model`.
+    """
+    url = settings.remote_url
+    parents: Sequence[str] = ()
+    if url:
+        where = backends.public(url)
+    elif settings.disk_size == 0:
+        where = "memory"
+    else:
+        parents = settings.disk_path or (".",)
+        where = ", ".join(parents)
+    results = Results(f"{format_size(total)} a pass, at {where}")
+    best_reads = {}  # UCM's best bytes per second, by the size of a chunk.
     for chunk_bytes in chunk_sizes:
         work = Work(chunk_bytes, max(total // chunk_bytes, 2))
         with ExitStack() as stack:
             scratch = tuple(_scratch(parent, stack) for parent in parents)
-            pool = slot_size(chunk_bytes) * work.count * 4 // 3 + MIB
-            sizes = {"cpu_size": pool, "disk_path": scratch, "disk_size": (1 << 60) * bool(scratch)}
-            tiers = size_tiers(Settings(remote_url=url, **sizes))  # type: ignore[arg-type]
+            tiers = _tiers_for(work, url, scratch)
             ours = [_Store(replace(tiers, threads=n), work, stack) for n in concurrencies]
-            keyed = replace(tiers, key_file=settings.key_file)
-            encrypted = [_Store(keyed, work, stack)] if settings.key_file else []
+            contestants: list[Contestant] = [*ours]
+            if settings.key_file:
+                contestants.append(_Store(replace(tiers, key_file=settings.key_file), work, stack))
             limit = _limit(url, scratch, work)
-            others = rivals(scratch[0], work, stack) if scratch else ()
-            order = [each for each in (limit, *ours, *encrypted, *others) if each]
+            if limit:
+                contestants.insert(0, limit)
+            if scratch:
+                contestants += rivals(scratch[0], work, stack)
             for percent in read_percents:
                 what = {0: "Writing", 100: "Reading"}.get(percent, f"{percent}% reads")
                 group = results.group(f"{what}, chunks of {format_size(chunk_bytes)}", "GB/s")
-                for number in range(rounds + 1):
-                    say(f"{group.title}: round {number} of {rounds}")
-                    # A disk may still be busy with the pass before, so none always follows another.
-                    shuffled = Random(number).sample(order, len(order))
-                    for each in order if number == 1 else shuffled:  # The first sets the table's.
-                        work.renew(percent)
-                        seconds = each.measure()
-                        if number:
-                            group.add(each.name, work.size / seconds / 1e9)
+                _race(group, contestants, work, percent, rounds)
                 if percent == 100:
-                    best[chunk_bytes] = max(group.median(each.name) for each in ours) * 1e9
-    checksums = "include its checksums, and " * bool(url or parents) or "include the copy, and "
-    results.notes.append(f"UCM's figures {checksums}every byte that it read was compared.")
-    if best:
-        size = min(best, key=lambda size: abs(size - 256 * MODELS[model]))
-        tokens = f"{best[size] / MODELS[model]:,.0f} tokens a second for {model}"
-        results.notes.append(f"In chunks of {format_size(size)}, this storage can supply {tokens}.")
+                    best_reads[chunk_bytes] = max(group.median(each.name) for each in ours) * 1e9
+    included = "its checksums" if url or parents else "the copy"
+    results.notes.append(
+        f"UCM's figures include {included}, and every byte that it read was compared."
+    )
+    if best_reads:
+        results.notes.append(_describe_in_tokens(best_reads, model))
     return results
 
 
 def drop_from_page_cache(folder: Path) -> None:
-    """O_DIRECT keeps chunks out of it anyway, where the file system has that."""
+    """Make the next reads of the files in `folder` reach the drive, even without O_DIRECT."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _limit(url: str, scratch: Sequence[str], work: Work) -> Contestant | None:
+def _race(
+    group: Comparison,
+    contestants: Sequence[Contestant],
+    work: StorePass,
+    read_percent: int,
+    rounds: int,
+) -> None:
+    """Round 0 warms up, and does not count."""
+    for number in progress(range(rounds + 1), group.title):
+        # The first round that counts sets the order of the table's rows. The others are shuffled,
+        # because a disk may still be busy with the pass before, whoever made that one.
+        order = list(contestants)
+        if number != 1:
+            order = Random(number).sample(order, len(order))
+        for contestant in order:
+            work.renew(read_percent)
+            seconds = contestant.measure()
+            if number:
+                group.add(contestant.name, work.size / seconds / 1e9)
+
+
+def _describe_in_tokens(best_reads: dict[int, float], model: str) -> str:
+    """Give the speed for the size that is nearest to a chunk of `model`, as tokens a second."""
+    token_bytes = MODELS[model]
+    size = min(best_reads, key=lambda size: abs(size - Settings.chunk_tokens * token_bytes))
+    tokens = f"{best_reads[size] / token_bytes:,.0f} tokens a second for {model}"
+    return f"In chunks of {format_size(size)}, this storage can supply {tokens}."
+
+
+def _tiers_for(work: StorePass, url: str, scratch: tuple[str, ...]) -> Tiers:
+    """Tiers that are so large that nothing is evicted in a pass."""
+    settings = Settings(
+        cpu_size=slot_size(work.chunk_bytes) * work.count * 4 // 3 + MIB,
+        disk_path=scratch,
+        disk_size=1 << 60 if scratch else 0,
+        remote_url=url,
+    )
+    return size_tiers(settings)
+
+
+def _limit(url: str, scratch: Sequence[str], work: StorePass) -> Contestant | None:
+    """The contestant that shows what the tier can do without UCM."""
     if url:
         return Library(url, work)
     return Fio.find(scratch[0], work) if scratch else Memcpy(work)
@@ -106,15 +155,18 @@ def _scratch(parent: str, stack: ExitStack) -> str:
 
 
 class _Store:
-    """A real server, with its pool in memory as an engine's would be."""
+    """UCM as a contestant: a real server, whose pool this process maps as an engine would."""
 
-    def __init__(self, tiers: Tiers, work: Work, stack: ExitStack) -> None:
+    def __init__(self, tiers: Tiers, work: StorePass, stack: ExitStack) -> None:
         self.name = f"UCM, {tiers.threads} at a time" if tiers.threads else "UCM"
-        self.name += ", encrypted" * bool(tiers.key_file)
+        if tiers.key_file:
+            self.name += ", encrypted"
         folders = tuple(f"{folder}/ucm-{tiers.threads}" for folder in tiers.disk_path)
-        self._tiers, self._work = replace(tiers, disk_path=folders), work
+        self._tiers = replace(tiers, disk_path=folders)
+        self._work = work
         wire = Wire(handshake.address_of(secrets.token_hex(16)), self._tiers)
-        self._store, self._pool = stack.enter_context(closing(Connection(wire))), wire.pool
+        self._store = stack.enter_context(closing(Connection(wire)))
+        self._pool = wire.pool
         self._is_memory = not tiers.disk_path and not tiers.remote_url
         self._library = Library(tiers.remote_url, work) if tiers.remote_url else None
         stack.callback(self._clean_up)
@@ -122,23 +174,30 @@ class _Store:
             time.sleep(0.05)
 
     def measure(self) -> float:
-        """From the commit of the writes and the lease of the reads, until both have ended."""
-        store, work = self._store, self._work
+        """Time from the commit of the writes and the lease of the reads, until both have ended.
+
+        For the memory tier the copies into and out of the pool count too: they are its work.
+        """
+        store = self._store
+        work = self._work
         store.commit(self._fill(work.reads))
         self._flush()
         if not self._is_memory:
+            # Empty the pool, so that the reads must come from the tier that is measured.
             self._ask(messages.Erase(Choice(), pretend=False))
             for folder in self._tiers.disk_path:
                 drop_from_page_cache(Path(folder))
         began = time.perf_counter()
         filled = self._fill(work.writes)
-        began = began if self._is_memory else time.perf_counter()
+        if not self._is_memory:
+            began = time.perf_counter()
         store.commit(filled)
         lease = store.lease(list(work.reads), SECONDS)
         slots = store.wait(lease, SECONDS)
         values = [self._pool[s.offset :][: s.length] if s else self._pool[:0] for s in slots]
-        for number, value in enumerate(values) if self._is_memory else ():
-            work.target(number)[:] = value
+        if self._is_memory:
+            for number, value in enumerate(values):
+                work.target(number)[:] = value
         self._flush()
         seconds = time.perf_counter() - began
         work.check(values)
@@ -147,7 +206,9 @@ class _Store:
         return seconds
 
     def _fill(self, chunks: dict[bytes, memoryview]) -> Call[Reserved]:
-        new = [NewChunk(key, len(value), b"\x80") for key, value in chunks.items()]
+        """Reserve room for `chunks`, and copy them into it. The caller commits the reservation."""
+        description = b"\x80"  # This is an empty map in MessagePack.
+        new = [NewChunk(key, len(value), description) for key, value in chunks.items()]
         call = self._store.reserve(list(chunks), new, urgent=False)
         offsets = self._store.wait(call, SECONDS).offsets or []
         for offset, value in zip(offsets, chunks.values(), strict=True):
@@ -159,11 +220,13 @@ class _Store:
             raise BenchmarkError("the tier did not take the chunks")
 
     def _clean_up(self) -> None:
+        """Remove the pass's chunks from every tier."""
         keys = [*self._work.reads, *self._work.writes]
         self._ask(messages.Erase(Choice(), pretend=False))
         self._ask(messages.Forget(keys))
-        for file in (file for each in self._tiers.disk_path for file in Path(each).rglob("*.ucm")):
-            file.unlink()
+        for folder in self._tiers.disk_path:
+            for file in Path(folder).rglob("*.ucm"):
+                file.unlink()
         if self._library and keys:
             codec = open_codec(self._tiers.key_file)
             self._library.tier.delete([name_of(key, codec) for key in keys])

@@ -1,6 +1,7 @@
 """`ucm bench ttft`: time to first token on a real engine, without a cache and from each tier."""
 
 import fcntl
+import math
 import os
 import random
 import secrets
@@ -13,71 +14,90 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import psutil
-
 from ucm import paging
-from ucm.bench.engine import Answer, Engine, is_cpu_build
+from ucm.bench.engine import Completion, VllmServer, is_cpu_build
+from ucm.bench.private_store import await_exit as await_exit
+from ucm.bench.private_store import empty_memory_tier as empty_memory_tier
+from ucm.bench.private_store import end_with_store as end_with_store
+from ucm.bench.private_store import find_store as find_store
+from ucm.bench.private_store import store_of as store_of
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.store import drop_from_page_cache
-from ucm.store import catalog, handshake, messages
-from ucm.store.running import Store
+from ucm.output import progress
+from ucm.store import messages
 
 REPLY_TOKENS = 64
-TURN_TOKENS = 40
+TURN_TOKENS = 40  # The length of the message that begins a chat's next turn.
 BLOCK_TOKENS = 128
 QUIET_SECONDS = 1.2  # vLLM's processes spin for a second after a request.
-GPU_MEMORY_UTILIZATION = 0.9  # Of all engines together.
+GPU_MEMORY_UTILIZATION = 0.9  # All engines together take this fraction of the GPU's memory.
 OWN = "vLLM's own hit"
+NO_CONNECTOR = "no connector"
 
-Start = Callable[..., Engine]  # Takes the settings, the log, more arguments and the environment.
+# This starts an engine. It takes UCM's settings or None, the log, more flags and more variables.
+Start = Callable[..., VllmServer]
 
 
-class Cache(Protocol):
-    """A contestant. benchmarks/peers has others."""
+class CacheContestant(Protocol):
+    """A KV cache that takes part in the race. `Ucm` is one, and benchmarks/peers has another."""
 
     name: str
 
     @property
     def tiers(self) -> Sequence[str]:
-        """Memory first. The others are timed after a restart."""
+        """The names of its tiers. Memory comes first, and the others are timed after a restart."""
 
-    def start(self, start: Start, folder: Path, tier: str) -> Engine: ...
+    def start(self, start: Start, folder: Path, tier: str) -> VllmServer:
+        """Start an engine with this cache, to measure `tier`. Its files go into `folder`."""
 
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """End the engine and the cache's own processes, if they are running."""
 
     def settle(self) -> None:
-        """Wait for its saves."""
+        """Wait until its saves have reached every tier."""
 
-    def empty_memory(self) -> None: ...
+    def empty_memory(self) -> None:
+        """Empty its memory tier, so that the next hit comes from a lower one."""
 
     def hits(self) -> dict[str, int]:
-        """Tokens so far, by tier."""
+        """A count for each tier, which grows with every hit from that tier."""
 
 
 @dataclass
-class Work:
+class TtftWorkload:
+    """What the engines are asked."""
+
     model: str
-    tokens: int
+    tokens: int  # The length of each document.
     documents: int
-    rounds: int
-    turns: bool
-    arguments: Sequence[str]
+    rounds: int  # The number of hits that are timed for each tier.
+    turns: bool  # Whether a hit's prompt is the next turn of a chat, or the same document again.
+    arguments: Sequence[str]  # More flags for vLLM.
+
+
+Cache = CacheContestant  # Former name.
+Work = TtftWorkload  # Former name.
 
 
 def random_tokens(count: int, seed: object) -> list[int]:
+    """A prompt of `count` tokens, which is the same for the same `seed`."""
     choose = random.Random(str(seed))
     return [choose.randrange(100, 30000) for _ in range(count)]
 
 
 def ask(
-    engine: Engine,
+    engine: VllmServer,
     prompt: list[int],
     tier: str | None = None,
     tokens: int = 4,
     hits: Callable[[], dict[str, int]] | None = None,
     **options: Any,
-) -> Answer:
-    """Raises unless the hit comes from `tier` alone, where vLLM tells."""
+) -> Completion:
+    """Complete `prompt` by `tokens` tokens, on an engine that has just been warmed up.
+
+    With a `tier`, it raises unless the hit has come from that tier alone. The counts for that come
+    from `hits`, or else from the engine. A vLLM that does not count by tier is not checked.
+    """
     hits = hits or engine.hits
     before = hits()
     engine.complete([1, 2, 3], 2)  # vLLM's first request after a pause does work of its own.
@@ -88,87 +108,110 @@ def ask(
     return answer
 
 
-def run(work: Work, caches: Sequence[Cache], folder: str) -> Results:
-    """Each cache has an engine of its own, beside one without a connector, and they take turns.
-    On the CPU, an engine's own cache holds one document, so each pushes out the one before. On a
-    GPU it has vLLM's defaults but for its share of the card, and is emptied before each hit."""
+def run(work: TtftWorkload, caches: Sequence[CacheContestant], folder: str) -> Results:
+    """Time misses, and then hits from each tier. The caches keep their files under `folder`.
+
+    Each cache has an engine of its own, beside one without a connector, and they take turns.
+    vLLM's own prefix cache must not serve the hits. On the CPU it holds one document, so each
+    pushes out the one before. On a GPU it has vLLM's defaults, except for the engine's fraction of
+    the memory, and it is emptied before each hit.
+    """
     kind = "chats" if work.turns else "documents"
     results = Results(f"{work.model}, {work.documents} {kind} of {work.tokens} tokens")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "ucm-bench-", folder)))
         race = _Race(work, results, scratch.resolve(), stack, len(caches) + 1)
-        race.prefill(caches)
+        race.time_misses(caches)
         for tier in dict.fromkeys(tier for cache in caches for tier in cache.tiers):
-            race.hit([cache for cache in caches if tier in cache.tiers], tier)
+            race.time_hits([cache for cache in caches if tier in cache.tiers], tier)
     return results
 
 
 class _Race:
-    def __init__(
-        self, work: Work, results: Results, scratch: Path, stack: ExitStack, engines: int
-    ) -> None:
-        self._work, self._results, self._scratch, self._stack = work, results, scratch, stack
-        self._engines: dict[str, Engine] = {}
-        self._share_of_gpu = None if is_cpu_build() else GPU_MEMORY_UTILIZATION / engines
-        self._known: list[tuple[list[int], Answer]] = []  # With the answer of vLLM's own hit.
+    """The engines of one run. `stack` ends them, and `engines` is how many there will be."""
 
-    def prefill(self, caches: Sequence[Cache]) -> None:
-        work, engines = self._work, self._engines
+    def __init__(
+        self, work: TtftWorkload, results: Results, scratch: Path, stack: ExitStack, engines: int
+    ) -> None:
+        self._work = work
+        self._results = results
+        self._scratch = scratch
+        self._stack = stack
+        self._engines: dict[str, VllmServer] = {}
+        self._gpu_fraction = None if is_cpu_build() else GPU_MEMORY_UTILIZATION / engines
+        # Each prompt that should hit, with the answer that it gets from vLLM's own prefix cache.
+        self._known: list[tuple[list[int], Completion]] = []
+
+    def time_misses(self, caches: Sequence[CacheContestant]) -> None:
+        """Start the engines, and give each every document, which also fills the caches."""
         first_token = self._results.group("First token of a miss", "s")
         decoding = self._results.group("Decoding after it", "tokens/s")
         say("Starting vLLM without a connector")
-        plain = engines["no connector"] = self._start_engine(None, self._scratch / "log")
+        self._engines[NO_CONNECTOR] = self._start_engine(None, self._scratch / "log")
         for cache in caches:
             self._start(cache, "memory")
-        for number in range(work.documents):
-            prompt, names = random_tokens(work.tokens, number), list(engines)
-            for name in names[number % len(names) :] + names[: number % len(names)]:
+        names = list(self._engines)
+        for number in progress(range(self._work.documents), "Misses"):
+            prompt = random_tokens(self._work.tokens, number)
+            first = number % len(names)  # Another engine goes first for each document.
+            for name in names[first:] + names[:first]:
                 time.sleep(QUIET_SECONDS)
-                answer = ask(engines[name], prompt, tokens=REPLY_TOKENS)
-                first_token.add(name, seconds := answer.first_token_seconds)
+                answer = ask(self._engines[name], prompt, tokens=REPLY_TOKENS)
+                seconds = answer.first_token_seconds
+                first_token.add(name, seconds)
                 decoding.add(name, (REPLY_TOKENS - 1) / (answer.seconds - seconds))
                 say(f"{name}, miss: {seconds:.3f} s")
                 for cache in caches:
                     cache.settle()
-            prompt += (answer.tokens + random_tokens(TURN_TOKENS, "turn")) * work.turns
-            self._known.append((prompt, ask(plain, prompt)))
+            if self._work.turns:
+                prompt += answer.tokens + random_tokens(TURN_TOKENS, "turn")
+            self._known.append((prompt, ask(self._engines[NO_CONNECTOR], prompt)))
 
-    def hit(self, caches: Sequence[Cache], tier: str) -> None:
-        restart = tier != "memory"
-        group = self._results.group(f"First token from {tier}{', after a restart' * restart}", "s")
-        for cache in caches if restart else ():
-            cache.kill()
-            self._start(cache, tier)
-        for number in range(self._work.rounds):
-            say(f"From {tier}, round {number + 1} of {self._work.rounds}")
+    def time_hits(self, caches: Sequence[CacheContestant], tier: str) -> None:
+        """Time each cache's hits from `tier`, beside those from vLLM's own prefix cache."""
+        title = f"First token from {tier}"
+        if tier != "memory":
+            title += ", after a restart"
+            for cache in caches:
+                cache.kill()
+                self._start(cache, tier)
+        group = self._results.group(title, "s")
+        for number in progress(range(self._work.rounds), f"Hits from {tier}"):
             time.sleep(QUIET_SECONDS)
-            group.add(
-                OWN, ask(self._engines["no connector"], self._known[-1][0]).first_token_seconds
-            )
+            # The engine without a connector is sure to hold only the prompt that it saw last.
+            last_prompt, _ = self._known[-1]
+            group.add(OWN, ask(self._engines[NO_CONNECTOR], last_prompt).first_token_seconds)
             prompt, own = self._known[number % len(self._known)]
             for cache in caches:
-                if restart:
-                    cache.empty_memory()
-                    drop_from_page_cache(self._scratch / cache.name)
-                if self._share_of_gpu:
-                    self._engines[cache.name].forget()
-                time.sleep(QUIET_SECONDS)
-                hit = ask(self._engines[cache.name], prompt, tier, hits=cache.hits)
-                if hit.cached_tokens < self._work.tokens - 2 * BLOCK_TOKENS:
-                    raise BenchmarkError(f"{cache.name} hit only {hit.cached_tokens} tokens")
-                if hit.cached_tokens == own.cached_tokens and not hit.same_as(own):
-                    raise BenchmarkError(f"{cache.name} changed the answer")
+                hit = self._hit(cache, tier, prompt, own)
                 group.add(cache.name, hit.first_token_seconds)
-                if not number:
-                    same = "and its answer bit for bit" * (hit.cached_tokens == own.cached_tokens)
-                    tokens = f"{hit.cached_tokens} cached tokens, for vLLM's {own.cached_tokens}"
-                    self._results.notes.append(f"{cache.name} from {tier}: {tokens} {same}".strip())
+                if number == 0:
+                    self._results.notes.append(f"{cache.name} from {tier}: {_compare(hit, own)}")
                 cache.settle()
             if tier == "disk":
                 group.add("the disk alone, for those bytes", self._read_alone(number))
 
+    def _hit(
+        self, cache: CacheContestant, tier: str, prompt: list[int], own: Completion
+    ) -> Completion:
+        """Make `prompt` hit in `tier`, and check the answer against `own`, from vLLM's own hit."""
+        engine = self._engines[cache.name]
+        if tier != "memory":
+            cache.empty_memory()
+            drop_from_page_cache(self._scratch / cache.name)
+        if self._gpu_fraction:
+            engine.forget()
+        time.sleep(QUIET_SECONDS)
+        hit = ask(engine, prompt, tier, hits=cache.hits)
+        if hit.cached_tokens < self._work.tokens - 2 * BLOCK_TOKENS:
+            raise BenchmarkError(f"{cache.name} hit only {hit.cached_tokens} tokens")
+        # Hits of different lengths compute different tokens, and so may round differently.
+        if hit.cached_tokens == own.cached_tokens and not hit.same_as(own):
+            raise BenchmarkError(f"{cache.name} changed the answer")
+        return hit
+
     def _read_alone(self, number: int) -> float:
-        """As many of UCM's files as a document has."""
+        """The seconds that plain reads take for as many of UCM's files as one document has."""
         files = sorted((self._scratch / "UCM").rglob("*.ucm"))
         files = files[number % len(self._known) :: len(self._known)]
         buffers = [paging.allocate(file.stat().st_size) for file in files]
@@ -179,9 +222,10 @@ class _Race:
             list(threads.map(_read, files, buffers))
             return time.perf_counter() - began
 
-    def _start(self, cache: Cache, tier: str) -> None:
+    def _start(self, cache: CacheContestant, tier: str) -> None:
         say(f"Starting vLLM with {cache.name}")
-        (folder := self._scratch / cache.name).mkdir(exist_ok=True)
+        folder = self._scratch / cache.name
+        folder.mkdir(exist_ok=True)
         self._stack.callback(cache.kill)
         self._engines[cache.name] = cache.start(self._start_engine, folder, tier)
 
@@ -191,36 +235,49 @@ class _Race:
         log: Path,
         arguments: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
-    ) -> Engine:
-        blocks = -(-(self._work.tokens + REPLY_TOKENS + TURN_TOKENS + 4) // BLOCK_TOKENS)
+    ) -> VllmServer:
+        longest_request = self._work.tokens + REPLY_TOKENS + TURN_TOKENS + 4
+        blocks = math.ceil(longest_request / BLOCK_TOKENS)
         flags = ["--max-model-len", str(blocks * BLOCK_TOKENS)]
-        flags += ["--gpu-memory-utilization", str(self._share_of_gpu or 0.25)]
-        if not self._share_of_gpu:
+        flags += ["--gpu-memory-utilization", str(self._gpu_fraction or 0.25)]
+        if not self._gpu_fraction:
             flags += ["--block-size", str(BLOCK_TOKENS)]
             flags += ["--num-gpu-blocks-override", str(blocks + 1)]
         flags += [*self._work.arguments, *arguments]
         return self._stack.enter_context(
-            Engine(self._work.model, settings, log, flags, environment)
+            VllmServer(self._work.model, settings, log, flags, environment)
         )
+
+
+def _compare(hit: Completion, own: Completion) -> str:
+    text = f"{hit.cached_tokens} cached tokens, for vLLM's {own.cached_tokens}"
+    if hit.cached_tokens == own.cached_tokens:
+        text += " and its answer bit for bit"
+    return text
 
 
 def _read(path: Path, buffer: memoryview) -> None:
     with path.open("rb", buffering=0) as file:
-        with suppress(OSError):
+        with suppress(OSError):  # Not every file system has O_DIRECT.
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
         file.readinto(buffer)
 
 
 class Ucm:
+    """UCM as a `CacheContestant`. It has a remote tier if `remote_url` is given."""
+
     name = "UCM"
 
     def __init__(self, cpu_size: str, remote_url: str = "") -> None:
-        self.tiers = ["memory", "disk", *["remote"] * bool(remote_url)]
+        self.tiers = ["memory", "disk"]
+        if remote_url:
+            self.tiers.append("remote")
+        # A namespace of its own keeps out the chunks that earlier runs left in a remote tier.
         self._settings = {"cpu_size": cpu_size, "namespace": f"bench {secrets.token_hex(8)}"}
         self._url = remote_url
-        self._engine: Engine | None = None
+        self._engine: VllmServer | None = None
 
-    def start(self, start: Start, folder: Path, tier: str) -> Engine:
+    def start(self, start: Start, folder: Path, tier: str) -> VllmServer:
         disk = {"disk_size": 0} if tier == "remote" else {"disk_path": str(folder)}
         self._engine = start(
             self._settings | disk, folder / "log", (), {"UCM_REMOTE_URL": self._url}
@@ -246,49 +303,3 @@ class Ucm:
     def empty_memory(self) -> None:
         assert self._engine
         empty_memory_tier(self._engine)
-
-
-def empty_memory_tier(engine: Engine) -> None:
-    store_of(engine).ask(messages.Erase(catalog.Choice(), pretend=False))
-
-
-def store_of(engine: Engine) -> Store:
-    """An engine's private store."""
-    sockets = find_store(engine).net_connections("unix")
-    (address,) = {str(s.laddr).replace("@", "\0", 1) for s in sockets} & {*handshake.find_servers()}
-    return Store(address)
-
-
-def find_store(engine: Engine) -> psutil.Process:
-    """A private store is not the engine's child, but its last argument names who started it."""
-    root = psutil.Process(engine.process.pid)
-    starters = {str(process.pid) for process in (root, *root.children(recursive=True))}
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, ProcessLookupError):
-                command = process.cmdline()
-                is_launcher = os.getsid(process.pid) == process.pid  # It is about to fork.
-                if "ucm.store.server" in command and command[-1] in starters and not is_launcher:
-                    return process
-        time.sleep(0.05)
-    raise BenchmarkError("the engine has no private store")
-
-
-def end_with_store(stack: ExitStack, engine: Engine) -> None:
-    """When `stack` closes, it kills the engine and waits for its private store. That outlives the
-    engine, and writes to its folder until it ends."""
-    stack.callback(await_exit, find_store(engine))
-    stack.callback(engine.kill)
-
-
-def await_exit(process: psutil.Process, timeout: float = 30) -> None:
-    deadline = time.monotonic() + timeout
-    try:
-        # Its files stay open for as long as any of its threads lives.
-        while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-            if time.monotonic() > deadline:
-                raise BenchmarkError("the store has outlived its engine")
-            time.sleep(0.05)
-    except psutil.NoSuchProcess:
-        pass

@@ -4,11 +4,12 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from typing import NoReturn
 
 from ucm.bench.results import BenchmarkError
-from ucm.cli import bench, doctor, files, resize, serve, simulate, status
-from ucm.cli.common import FAILED
+from ucm.cli import bench, clear, doctor, listing, resize, serve, simulate, status, verify
+from ucm.cli.common import DISTRIBUTION, FAILED, INTERRUPTED
 from ucm.settings import SettingError
 from ucm.simulation.trace import TraceError
 from ucm.store import StoreError
@@ -18,24 +19,35 @@ EXITS = "Exit codes: 0 for all well, 1 for a problem found, 2 if the command cou
 
 
 class _Parser(argparse.ArgumentParser):
-    """Its subcommands get this class too."""
+    """A parser whose errors hold no control characters. argparse uses it for subcommands too."""
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 
 
+class _ShowVersion(argparse.Action):
+    """Looks the version up only on request, so that the rest runs from a bare checkout too."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        print(f"ucm {metadata.version(DISTRIBUTION)}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return its exit code."""
     parser: argparse.ArgumentParser
     parser = _Parser(prog="ucm", description="A KV cache for vLLM.", epilog=EXITS)
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, status, resize, files, serve, bench, simulate):
+    for module in (doctor, status, resize, listing, verify, clear, serve, bench, simulate):
         module.add_to(commands)
-    arguments = parser.parse_args(argv)
     try:
+        arguments = parser.parse_args(argv)
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # As into `head`.
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python's last flush of stdout must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except ModuleNotFoundError as error:
         print(f"ucm: this needs {error.name}; run it in vLLM's environment", file=sys.stderr)

@@ -1,4 +1,8 @@
-"""`ucm doctor`: whether UCM can work here, and how to mend what is in the way."""
+"""`ucm doctor`: whether UCM can work here, and how to mend what is in the way.
+
+Each check yields findings: a topic, a verdict ("ok", "warning" or "problem"), what was found, and
+the fix. A check that takes `suggested` also adds to it the settings that would suit this machine.
+"""
 
 import argparse
 import errno
@@ -23,9 +27,18 @@ from pathlib import Path
 from ucm import runtime
 from ucm.bench.results import say
 from ucm.cli import wear
-from ucm.cli.common import PROBLEM, Commands, add_command, add_settings, settings_from, show
+from ucm.cli.common import (
+    DISTRIBUTION,
+    PROBLEM,
+    Commands,
+    add_command,
+    add_settings,
+    settings_from,
+    show,
+)
 from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
+from ucm.output import table
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import StoreError, config, host, messages
 from ucm.store.core.remote import backends
@@ -33,12 +46,10 @@ from ucm.store.core.remote.tier import name_of
 from ucm.store.key_file import read_keys
 from ucm.store.running import Store
 
-NAME = "unified-cache-manager"
-CHECKUP_SECONDS = 300.0
-STORAGE_SECONDS = 10.0
-RATED_DRIVE_WRITES = (
-    3  # A day. Data-centre drives for mixed use are commonly sold with this rating.
-)
+ENGINE_CHECK_SECONDS = 300.0  # The time limit of the checks that import vLLM.
+STORAGE_SECONDS = 10.0  # A folder or a remote tier gets this long to answer.
+# Data-centre drives for mixed use are commonly rated for this many drive writes a day.
+RATED_DRIVE_WRITES = 3
 
 
 def add_to(commands: Commands) -> None:
@@ -49,31 +60,48 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    settings, suggested = settings_from(arguments), dict[str, object]()
+    settings = settings_from(arguments)
+    suggested: dict[str, object] = {}
     findings = [*_package(), *_engine(), *_allocator()]
     if settings.server:
         findings += _server(settings.server, suggested)
     else:
         findings += _keys(settings, suggested)
-        settings = replace(settings, key_file="")  # So that its fault is not blamed on a tier.
+        # The tiers are checked without the key file, so that its faults are not blamed on them.
+        settings = replace(settings, key_file="")
         findings += [*_memory(settings, suggested), *_disk(settings, suggested), *_remote(settings)]
-    config: dict[str, object] = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
-    config |= {"kv_connector_module_path": "ucm.connector", "kv_connector_extra_config": suggested}
-    lines = []
-    for topic, verdict, found, fix in findings:
-        lines += [f"{verdict:8} {topic:14} {found}", *[f"{'':23} Fix: {fix}"] * bool(fix)]
-    lines += ["", "For one engine on this machine:"]
-    lines.append(f"  --kv-transfer-config {shlex.quote(json.dumps(config))}")
+    transfer_config = {
+        "kv_connector": "UCMConnector",
+        "kv_role": "kv_both",
+        "kv_connector_module_path": "ucm.connector",
+        "kv_connector_extra_config": suggested,
+    }
+    lines = [*_describe(findings), "", "For one engine on this machine:"]
+    lines.append(f"  --kv-transfer-config {shlex.quote(json.dumps(transfer_config))}")
     if settings.remote_url:
         lines.append("  with the remote tier in UCM_REMOTE_URL, because vLLM logs its arguments")
-    checks = [dict(zip(("topic", "verdict", "found", "fix"), f, strict=True)) for f in findings]
-    show(arguments, {"checks": checks, "kv_transfer_config": config}, lines)
+    checks = [
+        {"topic": topic, "verdict": verdict, "found": found, "fix": fix}
+        for topic, verdict, found, fix in findings
+    ]
+    show(arguments, {"checks": checks, "kv_transfer_config": transfer_config}, lines)
     return PROBLEM if any(check["verdict"] == "problem" for check in checks) else 0
 
 
+def _describe(findings: list[Finding]) -> list[str]:
+    rows = []
+    for topic, verdict, found, fix in findings:
+        rows.append([verdict, topic, found])
+        if fix:
+            rows.append(["", "", f"Fix: {fix}"])
+    return table(rows)
+
+
 def _package() -> Iterator[Finding]:
+    """Look for another distribution that installs a package named ucm, over this one's files."""
     names = {each.lower().replace("_", "-") for each in _owners_of_the_package()}
-    if others := " ".join(sorted(names - {NAME})):
+    others = " ".join(sorted(names - {DISTRIBUTION}))
+    if others:
         fix = f"pip uninstall {others}; then install UCM again with --force-reinstall"
         yield "package", "problem", f"{others} also installs a package named ucm", fix
     else:
@@ -87,6 +115,7 @@ def _owners_of_the_package() -> Iterator[str]:
 
 
 def _engine() -> Iterator[Finding]:
+    """Run the checks that need vLLM in another process, so that a crash cannot end this one."""
     if not find_spec("vllm"):
         yield "vLLM", "problem", "it is not installed", "Install UCM into vLLM's environment"
         if not find_spec("torch"):
@@ -94,7 +123,7 @@ def _engine() -> Iterator[Finding]:
     say("Importing vLLM and torch")
     command = host.python_command(doctor.__name__)
     try:
-        result = subprocess.run(command, capture_output=True, timeout=CHECKUP_SECONDS)
+        result = subprocess.run(command, capture_output=True, timeout=ENGINE_CHECK_SECONDS)
     except subprocess.TimeoutExpired:
         yield "vLLM", "problem", "its import hangs", "Try: python -c 'import vllm'"
         return
@@ -122,18 +151,21 @@ def _server(path: str, suggested: dict[str, object]) -> Iterator[Finding]:
         yield "server", "problem", str(error), f"Run: ucm serve --server {shlex.quote(path)}"
     else:
         yield "server", "ok", f"{path} answers; `ucm status` shows its tiers", ""
-        if amounts := wear.wear_by(status):
+        amounts = wear.wear_by(status)
+        if amounts:
             yield _wear(f"it {wear.describe(amounts)}", amounts.get("budget", amounts["rate"]))
 
 
 def _wear(found: str, most: wear.Wear) -> Finding:
+    """Warn if `most`, the highest rate of writes to expect, is more than drives are rated for."""
     if (most.drive_writes_per_day or 0) > RATED_DRIVE_WRITES:
         return "wear", "warning", found, "Set disk_writes_per_day to what the drive is rated for"
     return "wear", "ok", found, ""
 
 
 def _keys(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]:
-    if path := settings.key_file:
+    path = settings.key_file
+    if path:
         suggested["key_file"] = path
         try:
             yield "encryption", "ok", f"keys in {path}: {len(read_keys(path))}", ""
@@ -145,8 +177,9 @@ def _memory(settings: Settings, suggested: dict[str, object]) -> Iterator[Findin
     allowed = host.memory_limit()
     match = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
     free = min(int(match[1]) << 10, allowed) if match else allowed
-    size = settings.cpu_size or min(allowed // 4, free // 2)
-    fix = f"Set cpu_size to {_setting(min(allowed // 4, free // 2))}, or raise the limit"
+    advisable = min(allowed // 4, free // 2)
+    size = settings.cpu_size or advisable
+    fix = f"Set cpu_size to {_setting(advisable)}, or raise the limit"
     try:
         config.size_tiers(replace(settings, cpu_size=size, disk_size=0, remote_url=""))
     except SettingError as error:
@@ -154,12 +187,18 @@ def _memory(settings: Settings, suggested: dict[str, object]) -> Iterator[Findin
         return
     suggested["cpu_size"] = _setting(size)
     found = f"{format_size(allowed)} allowed, {format_size(free)} free"
-    yield ("memory", "ok", found, "") if size <= free else ("memory", "warning", found, fix)
-    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    found = f"ulimit -l is {'unlimited' if locked < 0 else format_size(locked)}"
-    if 0 <= locked < size and (
-        os.path.exists("/dev/kfd") or "protocol=rdma" in settings.remote_url
-    ):
+    if size <= free:
+        yield "memory", "ok", found, ""
+    else:
+        yield "memory", "warning", found, fix
+    yield from _locked_memory(size, settings.remote_url)
+
+
+def _locked_memory(pool_size: int, remote_url: str) -> Iterator[Finding]:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    found = f"ulimit -l is {'unlimited' if limit < 0 else format_size(limit)}"
+    has_rocm = os.path.exists("/dev/kfd")
+    if 0 <= limit < pool_size and (has_rocm or "protocol=rdma" in remote_url):
         fix = "ROCm and RDMA count pinned memory against it: ulimit -l unlimited"
         yield "limits", "warning", found, fix
     else:
@@ -174,28 +213,34 @@ def _disk(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]
         folders = settings.disk_path or (str(cache_home()),)
         given = replace(settings, disk_path=folders, cpu_size=MIB, pin_size=0, remote_url="")
         tiers = config.size_tiers(given)
-        direct = [runtime.spawn(partial(_has_o_direct, f)).result(STORAGE_SECONDS) for f in folders]
+        without_o_direct = [
+            folder
+            for folder in folders
+            if not runtime.spawn(partial(_has_o_direct, folder)).result(STORAGE_SECONDS)
+        ]
     except (SettingError, OSError, FutureTimeout) as error:
         fix = "Name a folder that this user can write to, with disk_path"
         yield "disk", "problem", str(error) or "it does not answer", fix
         return
     suggested["disk_path"] = folders[0] if len(folders) == 1 else list(folders)
     suggested["disk_size"] = _setting(tiers.disk_size)
-    if transient := list(filter(host.is_on_overlay, folders)):
+    transient = list(filter(host.is_on_overlay, folders))
+    if transient:
         fix = "Mount a volume, and name it with disk_path"
         yield "disk", "warning", f"{', '.join(transient)} {config.ON_OVERLAY}", fix
     else:
         yield "disk", "ok", f"{format_size(tiers.disk_size)} in {', '.join(folders)}", ""
-    if per_day := settings.disk_writes_per_day:
+    per_day = settings.disk_writes_per_day
+    if per_day:
         suggested["disk_writes_per_day"] = _setting(per_day)
         budget = wear.wear_of(per_day, folders)
         yield _wear(f"the budget is {budget}", budget)
     else:
         filled = wear.wear_of(tiers.disk_size, folders)
         yield "wear", "ok", f"no disk_writes_per_day; to fill the tier daily is {filled}", ""
-    if without := [folder for folder, has in zip(folders, direct, strict=True) if not has]:
+    if without_o_direct:
         fix = "Chunks will fill the page cache; prefer ext4 or XFS on a local drive"
-        yield "O_DIRECT", "warning", f"{', '.join(without)} has none", fix
+        yield "O_DIRECT", "warning", f"{', '.join(without_o_direct)} has none", fix
     else:
         yield "O_DIRECT", "ok", "works", ""
 
@@ -213,14 +258,13 @@ def _has_o_direct(folder: str) -> bool:
 
 
 def _remote(settings: Settings) -> Iterator[Finding]:
-    if not (url := settings.remote_url):
+    url = settings.remote_url
+    if not url:
         return
 
     def round_trip() -> bool:
-        tier, name = (
-            backends.find_tier(url).load()(url, STORAGE_SECONDS / 2),
-            name_of(os.urandom(32)),
-        )
+        tier = backends.find_tier(url).load()(url, STORAGE_SECONDS / 2)
+        name = name_of(os.urandom(32))
         tier.write(name, memoryview(b"ucm"))
         same = bytes(tier.read(name) or b"") == b"ucm"
         tier.delete([name])
@@ -238,4 +282,7 @@ def _remote(settings: Settings) -> Iterator[Finding]:
 
 
 def _setting(size: int) -> str:
-    return f"{size >> 30}GiB" if size >> 32 or not size % (1 << 30) else f"{size >> 20}MiB"
+    """A size as the value of a setting. It is rounded down: from 4 GiB on to whole GiB."""
+    if size >= 4 << 30 or size % (1 << 30) == 0:
+        return f"{size >> 30}GiB"
+    return f"{size >> 20}MiB"

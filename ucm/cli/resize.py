@@ -1,4 +1,4 @@
-"""`ucm resize`."""
+"""`ucm resize`: changes the sizes and limits of a running store."""
 
 import argparse
 
@@ -7,12 +7,14 @@ from ucm.cli.status import NO_STORE
 from ucm.cli.stores import add_store_flag, find_stores
 from ucm.settings import SettingError, format_size, read_settings
 from ucm.store import StoreError, messages
+from ucm.store.running import Store
 
+# These are the settings that can change, each with the help text of its flag.
 FLAGS = {
     "cpu_size": "the pool, up to the size that it began with",
     "disk_size": "the disk tier's quota",
-    "tenant_share": "such as 50%%, or 0 for none",
-    "disk_writes_per_day": "a size, or 0 for no limit",
+    "tenant_share": "the most of a tier that one tenant may have, such as 50%%, or 0 for none",
+    "disk_writes_per_day": "the disk's write budget: a size, or 0 for no limit",
 }
 
 
@@ -25,34 +27,39 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    given = {name: text for name in FLAGS if (text := getattr(arguments, name))}
+    given = {name: getattr(arguments, name) for name in FLAGS if getattr(arguments, name)}
     if not given:
         raise SettingError("name a new size, as with --disk-size 2TB")
     settings = read_settings(given, environ={})
     changes = {name: getattr(settings, name) for name in given}
     if changes.get("disk_size") == 0:
         raise SettingError("--disk-size cannot be 0: only a restart turns the disk tier off")
-    if len(stores := find_stores(arguments.store)) != 1:
-        names = ", ".join(store.name for store in stores)
-        raise StoreError(f"name one store with --store: {names}" if stores else NO_STORE)
-    refusal = stores[0].ask(messages.Resize(**changes))
+
+    store = _only_store(arguments.store)
+    refusal = store.ask(messages.Resize(**changes))
     changed = {} if refusal else changes
     in_effect = dict(changed)
-    done = {name: f"{name} is now {text}" for name, text in given.items()}
+    outcomes = {name: f"{name} is now {text}" for name, text in given.items()}
     if "disk_size" in changed:
-        quota = stores[0].ask(messages.Status()).tiers["disk"].capacity or 0
+        # Stores that use one folder all keep to the largest of their quotas.
+        quota = store.ask(messages.Status()).tiers["disk"].capacity or 0
         if quota > changed["disk_size"]:
             in_effect["disk_size"] = quota
-            done["disk_size"] = (
+            outcomes["disk_size"] = (
                 f"the quota stays {format_size(quota)}, which another store on its folder keeps; "
                 f"{given['disk_size']} holds once that one has been resized too, or has ended"
             )
-    result = {
-        "store": stores[0].name,
-        "changed": changed,
-        "in_effect": in_effect,
-        "refusal": refusal,
-    }
-    outcome = f"nothing has changed: {refusal}" if refusal else ", ".join(done.values())
-    show(arguments, result, [f"{stores[0].name}: {outcome}"])
+    result = {"store": store.name, "changed": changed, "in_effect": in_effect, "refusal": refusal}
+    outcome = f"nothing has changed: {refusal}" if refusal else ", ".join(outcomes.values())
+    show(arguments, result, [f"{store.name}: {outcome}"])
     return PROBLEM if refusal else 0
+
+
+def _only_store(name: str | None) -> Store:
+    stores = find_stores(name)
+    if not stores:
+        raise StoreError(NO_STORE)
+    if len(stores) > 1:
+        names = ", ".join(store.name for store in stores)
+        raise StoreError(f"name one store with --store: {names}")
+    return stores[0]

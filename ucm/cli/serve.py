@@ -1,4 +1,4 @@
-"""`ucm serve`."""
+"""`ucm serve`: runs a shared store, which outlives the engines that use it."""
 
 import argparse
 import os
@@ -8,15 +8,16 @@ from ucm.cli.common import Commands, add_command, add_settings, settings_from
 from ucm.settings import SettingError
 from ucm.terminal import log_to_stderr
 
-# As a container's first process, it would ignore a signal for which it has no handler.
+# This program waits for SIGTERM. It needs a handler for that, because the first process of a
+# container ignores every signal for which it has none.
 _IDLE = "import signal as s; s.signal(s.SIGTERM, lambda *_: None); s.pause()"
 
 
 def add_to(commands: Commands) -> None:
     about = "run a store that the engines of this host share"
     parser = add_command(commands, "serve", about, _run, json=False)
-    parser.add_argument("--server", metavar="PATH", help="of the socket that engines will name")
-    parser.add_argument("--group", help="whose members may use the store, besides its owner")
+    parser.add_argument("--server", metavar="PATH", help="the socket that engines will name")
+    parser.add_argument("--group", help="the group whose members may use the store too")
     about = "serve /metrics, /healthz and /readyz there, on 127.0.0.1 unless a host is named"
     parser.add_argument("--metrics", type=_address, metavar="[HOST:]PORT", help=about)
     about = "replace a store that runs there, and keep its pool"
@@ -31,6 +32,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _address(text: str) -> tuple[str, int]:
+    """The argparse type of --metrics."""
     host, _, port = text.rpartition(":")
     if not port.isdecimal() or not 0 < int(port) < 65536:
         raise argparse.ArgumentTypeError("write it like 9400, or 0.0.0.0:9400")
@@ -40,10 +42,12 @@ def _address(text: str) -> tuple[str, int]:
 def _run(arguments: argparse.Namespace) -> int:
     from ucm.store.server import shared
 
-    if not (settings := settings_from(arguments)).server:
+    settings = settings_from(arguments)
+    if not settings.server:
         raise SettingError("name the socket with --server PATH, or with UCM_SERVER")
     log_to_stderr("%(asctime)s %(levelname)s %(message)s")
     replaced = shared.serve(settings, arguments.group, arguments.metrics, arguments.take_over)
-    if replaced and arguments.linger:  # A new program has none of this one's threads and files.
+    if replaced and arguments.linger:
+        # To idle in a new program frees this one's threads and files.
         os.execv(sys.executable, [sys.executable, "-I", "-c", _IDLE])
-    os._exit(0)  # Without waiting for threads that hang in a mount.
+    os._exit(0)  # A normal exit would wait for threads that hang in a mount.

@@ -10,28 +10,29 @@ import msgspec
 from ucm.cli import wear
 from ucm.cli.common import PROBLEM, Commands, add_command, format_time, show
 from ucm.cli.stores import add_store_flag, find_stores, statuses
-from ucm.metrics import summarize
-from ucm.monitor import labelled
+from ucm.metrics import format_counts, summarize
+from ucm.monitor import join_series, labelled
 from ucm.settings import format_size
 from ucm.store import StoreError, messages
 from ucm.store.protocol import PAUSABLE, StoreStatus, TierStatus
 from ucm.store.running import StoreEnded
 
 WATCH_SECONDS = 2.0
+CLEAR_SCREEN = "\x1b[H\x1b[2J"
 NO_STORE = "No store is running for this user. In a container, run this inside it."
 
 
 def add_to(commands: Commands) -> None:
     about = "show each running store's hit rate, tiers and health; exits with 1 if one is unwell"
     parser = add_command(commands, "status", about, _status)
-    parser.add_argument("--watch", action="store_true", help=f"again every {WATCH_SECONDS:g} s")
+    parser.add_argument("--watch", action="store_true", help=f"repeat every {WATCH_SECONDS:g} s")
     add_store_flag(parser)
     for name, about in [
         ("pause", "stop loads or saves, until `ucm resume` or the store's restart"),
         ("resume", "undo `ucm pause`"),
     ]:
         parser = add_command(commands, name, about, _pause)
-        parser.add_argument("what", nargs="?", choices=PAUSABLE, help="both, if left out")
+        parser.add_argument("what", nargs="?", choices=PAUSABLE, help="both by default")
         parser.set_defaults(paused=name == "pause")
         add_store_flag(parser)
 
@@ -40,9 +41,14 @@ def _status(arguments: argparse.Namespace) -> int:
     while True:
         found = {store.name: status for store, status in statuses(arguments.store).items()}
         if arguments.watch and sys.stdout.isatty() and not arguments.json:
-            print("\x1b[H\x1b[2J", end="")
-        lines = [line for each in found.items() for line in (*_describe(*each), "")]
-        show(arguments, [_as_json(*each) for each in found.items()], lines[:-1] or [NO_STORE])
+            print(CLEAR_SCREEN, end="")
+        lines: list[str] = []
+        for name, status in found.items():
+            if lines:
+                lines.append("")
+            lines += _describe(name, status)
+        data = [_as_json(name, status) for name, status in found.items()]
+        show(arguments, data, lines or [NO_STORE])
         if not arguments.watch:
             return 0 if found and all(map(_is_healthy, found.values())) else PROBLEM
         time.sleep(WATCH_SECONDS)
@@ -56,7 +62,8 @@ def _as_json(name: str, status: StoreStatus | StoreError) -> dict[str, object]:
     if isinstance(status, StoreError):
         return {"store": name, "error": str(status), "healthy": False}
     totals = status.totals
-    asked, hits = totals.get("asked_tokens", 0), labelled(totals, "hit_tokens")
+    asked = totals.get(join_series(("asked_tokens",)), 0)
+    hits = labelled(totals, "hit_tokens")
     return {
         "store": name,
         "pid": status.pid,
@@ -96,48 +103,65 @@ def _describe(name: str, status: StoreStatus | StoreError) -> Iterator[str]:
     for awaited in status.awaited:
         yield f"  an engine is not ready: it waits for {', and '.join(awaited)}"
     for label, tier in status.tiers.items():
-        about = _describe_tier(tier)
-        if label == "disk":
-            about += f" in {', '.join(status.folders)}"
-        elif label == "memory" and status.pinned_bytes:
-            about += f", {format_size(status.pinned_bytes)} pinned"
-        yield f"  {label:7} {about}"
-        if label == "disk":
-            yield f"          {wear.describe(wear.wear_by(status))}"
-        for tenant, size in status.tenants.get(label, {}).items():
-            part = f"{size / (tier.capacity or 1):.0%}; its share is {status.tenant_share:.0%}"
-            yield f"          tenant {tenant}: {format_size(size)}, {part}"
-        if rates := status.estimated_hit_rates.get(label):
-            listed = ", ".join(f"{rate:.0%} at {times}x" for times, rate in rates.items())
-            yield f"          by its size, whole chunks would hit {listed}"
+        yield from _describe_own_tier(status, label, tier)
     for each in status.divergences:
         yield (
             f"  changed at token {each.position:,} of {each.model}: {each.requests:,} requests "
             f"missed {each.missed_tokens:,} tokens, about {each.repeated_tokens:,} sent before"
         )
-    if audited := labelled(status.totals, "audited_chunks"):
-        yield f"  audits  {', '.join(f'{outcome} {n:,}' for outcome, n in audited.items())}"
+    audited = labelled(status.totals, "audited_chunks")
+    if audited:
+        yield f"  audits  {format_counts(audited)}"
     for host, tiers in status.hosts.items():
         listed = "; ".join(f"{label} {_describe_tier(tier)}" for label, tier in tiers.items())
         yield f"  host    {host}: {listed}"
     if status.paused:
         yield f"  paused  {' and '.join(status.paused)}"
-    if faults := labelled(status.totals, "faults"):
-        yield f"  faults  {', '.join(f'{kind} {n:,}' for kind, n in faults.items())}"
+    faults = labelled(status.totals, "faults")
+    if faults:
+        yield f"  faults  {format_counts(faults)}"
+
+
+def _describe_own_tier(status: StoreStatus, label: str, tier: TierStatus) -> Iterator[str]:
+    """The lines about one of this store's tiers, which say more than those about another host's."""
+    about = _describe_tier(tier)
+    if label == "disk":
+        about += f" in {', '.join(status.folders)}"
+    elif label == "memory" and status.pinned_bytes:
+        about += f", {format_size(status.pinned_bytes)} pinned"
+    yield f"  {label:7} {about}"
+    if label == "disk":
+        yield f"          {wear.describe(wear.wear_by(status))}"
+    for tenant, size in status.tenants.get(label, {}).items():
+        used = f"{format_size(size)}, {size / (tier.capacity or 1):.0%}"
+        yield f"          tenant {tenant}: {used}; its share is {status.tenant_share:.0%}"
+    estimates = [
+        f"{rate:.0%} with {format_size(round(float(times) * (tier.capacity or 0)))}"
+        for times, rate in status.estimated_hit_rates.get(label, {}).items()
+    ]
+    if estimates:
+        yield f"          the hit rate would be about {', '.join(estimates)}"
 
 
 def _describe_tier(tier: TierStatus) -> str:
-    health = "ok" if tier.writable else "takes no writes" if tier.readable else "is down"
+    if tier.writable:
+        health = "ok"
+    elif tier.readable:
+        health = "takes no writes"
+    else:
+        health = "is down"
     sizes = f"{format_size(tier.used or 0)} of {format_size(tier.capacity or 0)}"
     return f"{health}, {tier.url or sizes}"
 
 
 def _pause(arguments: argparse.Namespace) -> int:
+    """Carry out `ucm pause` or `ucm resume`, which differ only in `arguments.paused`."""
+    activities = [arguments.what] if arguments.what else PAUSABLE
     results: list[dict[str, object]] = []
     lines = []
     for store in find_stores(arguments.store):
         try:
-            for what in [arguments.what] if arguments.what else PAUSABLE:
+            for what in activities:
                 store.ask(messages.Pause(what, arguments.paused))
             paused = store.ask(messages.Status()).paused
             results.append({"store": store.name, "paused": paused})

@@ -10,7 +10,10 @@ from ucm.store.running import Store, StoreEnded
 
 
 def statuses(name: str | None) -> dict[Store, StoreStatus | StoreError]:
-    """The status of each of `find_stores` that has not ended since, or why it gives none."""
+    """Ask each store of `find_stores(name)` for its status.
+
+    A store that does not answer has its error instead, and one that has just ended is left out.
+    """
     found: dict[Store, StoreStatus | StoreError] = {}
     for store in find_stores(name):
         try:
@@ -23,23 +26,29 @@ def statuses(name: str | None) -> dict[Store, StoreStatus | StoreError]:
 
 
 def add_store_flag(parser: argparse.ArgumentParser) -> None:
+    """Add the flag --store, whose value is for `find_stores`."""
     about = "only this store: a name from `ucm status`, or the socket of a `ucm serve`"
     parser.add_argument("--store", "--server", dest="store", metavar="NAME", help=about)
 
 
 def find_stores(name: str | None) -> list[Store]:
-    """The store of that name. Without one, all that can be seen, and the settings' `server`."""
+    """The store that `name` gives, as a name from `ucm status` or as a socket's path.
+
+    Without a name, it is every store that this user can reach, and the one in the setting `server`.
+    """
     addresses = handshake.find_servers()
+    if name and name.startswith("private-") and not os.path.exists(name):
+        found = [Store(address) for address in addresses if handshake.name_of(address) == name]
+        if not found:
+            raise StoreError(f"no store named {name} is running")
+        return found
     if name:
-        if name.startswith("private-") and not os.path.exists(name):
-            if not (found := [Store(a) for a in addresses if handshake.name_of(a) == name]):
-                raise StoreError(f"no store named {name} is running")
-            return found
         return [Store(read_settings({"server": name}).server)]
-    # A shared store may be listed that belongs to another user, or to another container.
+
+    # The list may include a shared store that belongs to another user, or to another container.
     addresses = [a for a in addresses if handshake.is_private(a) or os.access(a, os.W_OK)]
-    if (named := read_settings({}).server) and os.path.realpath(named) not in [
-        os.path.realpath(address) for address in addresses if not handshake.is_private(address)
-    ]:
-        addresses.append(named)
+    sockets = [os.path.realpath(a) for a in addresses if not handshake.is_private(a)]
+    configured = read_settings({}).server
+    if configured and os.path.realpath(configured) not in sockets:
+        addresses.append(configured)
     return list(map(Store, addresses))

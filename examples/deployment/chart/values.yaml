@@ -1,4 +1,4 @@
-# vLLM with UCM in it, as this repository's Dockerfile builds it.
+# The image holds vLLM and UCM, as this repository's Dockerfile builds it.
 image: vllm-with-ucm
 imagePullSecrets: []
 
@@ -11,12 +11,14 @@ tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 store:
-  socketFolder: /run/ucm # On the node. An engine mounts it, and sets UCM_SERVER.
-  diskFolder: /mnt/nvme/ucm # On the node.
-  # Any of the store's settings, as text: docs/settings.md.
+  # These two folders are on the node.
+  socketFolder: /run/ucm # An engine mounts it, and sets UCM_SERVER.
+  diskFolder: /mnt/nvme/ucm
+  # Give any of the store's settings here, as text. docs/settings.md lists them.
   settings:
     cpu_size: 128GiB
-    # disk_size: 2TB # Only where diskFolder is a drive of its own. By default, a tenth of the drive.
+    # The default disk_size is a tenth of the drive. Raise it only if diskFolder has a drive to itself.
+    # disk_size: 2TB
   # The pool is charged to this container, and may take 90% of its limit.
   resources:
     requests: {cpu: "4", memory: 144Gi}
@@ -29,10 +31,10 @@ store:
   # wants room on the node for both pods' requests, although the pool is there once.
   takeOver: false
   port: 9400
-  # For the Prometheus Operator. The pods also have the prometheus.io annotations.
+  # Turn this on if you run the Prometheus Operator. The pods also have the prometheus.io annotations.
   podMonitor: false
 
-# An example, to copy into your own deployment of vLLM.
+# This engine is an example, to copy into your own deployment of vLLM.
 engine:
   enabled: false
   replicas: 1

@@ -10,7 +10,7 @@ prometheus.io/port: {{ . | quote }}
 
 {{- define "ucm.pod" -}}
 automountServiceAccountToken: false
-# Or a Service named ucm would set variables that begin with UCM_.
+# Otherwise a Service named ucm would set variables that begin with UCM_.
 enableServiceLinks: false
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ toJson .Values.nodeSelector }}

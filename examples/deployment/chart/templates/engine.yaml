@@ -32,7 +32,7 @@ spec:
             - {name: USER, value: vllm} # torch asks for the name, and the image has none for this id.
           ports:
             - {name: metrics, containerPort: {{ int $engine.port }}}
-          # vLLM serves without its store, so no probe here asks for that.
+          # vLLM serves without its store, so no probe here checks the store.
           readinessProbe:
             httpGet: {path: /health, port: metrics}
           resources: {{ toJson $engine.resources }}

@@ -25,7 +25,7 @@ spec:
         # Kubernetes makes a host folder for root alone, whatever the pod's fsGroup.
         - name: folders
           image: {{ .Values.image | quote }}
-          # With what a store under another user has left there.
+          # This also takes over the files that a store under another user has left there.
           command:
             - sh
             - -ec
@@ -33,7 +33,7 @@ spec:
             - "{{ int .Values.user }}"
           env:
             {{- include "ucm.noGpus" . | nindent 12 }}
-          # A ResourceQuota refuses a container without any. These add nothing to the pod's.
+          # A ResourceQuota refuses a container without resources. These add nothing to the pod's.
           resources: {{ toJson $store.resources }}
           securityContext:
             runAsNonRoot: false
@@ -56,7 +56,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - {name: UCM_SERVER, value: /run/ucm/ucm.sock}
             - {name: UCM_DISK_PATH, value: /cache}
-            # For `ucm doctor`, which imports vLLM.
+            # `ucm doctor` needs these two, because it imports vLLM.
             - {name: HOME, value: /tmp}
             - {name: USER, value: ucm}
             {{- range $key, $value := $store.settings }}
@@ -71,7 +71,7 @@ spec:
           {{- end }}
           ports:
             - {name: metrics, containerPort: {{ int $store.port }}}
-          # A store that takes over opens its port only then, after up to 35 s.
+          # A new server opens its port only after the handoff, which may take 35 s.
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2

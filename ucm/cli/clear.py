@@ -1,0 +1,137 @@
+"""`ucm clear`: deletes chunks from every tier, in a live cache or a stopped one."""
+
+import argparse
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from ucm.cli.choice import add_choice_flags, choice_from
+from ucm.cli.common import PROBLEM, Commands, add_command, show
+from ucm.cli.target import Target, add_target_flags
+from ucm.output import progress
+from ucm.settings import SettingError, format_size
+from ucm.store import StoreError, catalog, messages
+from ucm.store.catalog import Choice
+from ucm.store.features.history import history
+from ucm.terminal import printable
+
+
+def add_to(commands: Commands) -> None:
+    about = "delete chunks from the disk and from running stores: all, or those that fit every flag"
+    parser = add_command(commands, "clear", about, _run)
+    add_target_flags(parser)
+    parser.add_argument("--remote-url", help="delete from this tier too; or UCM_REMOTE_URL")
+    parser.add_argument("--dry-run", action="store_true", help="only count")
+    parser.add_argument("--yes", "-y", action="store_true", help="do not ask")
+    add_choice_flags(parser)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    choice = choice_from(arguments)
+    target = Target(arguments)
+    if not arguments.dry_run and not arguments.yes:
+        _confirm(target, choice)
+    deletion = _Deletion(target, choice, pretend=arguments.dry_run)
+    deletion.run()
+    verb = "Would delete" if arguments.dry_run else "Deleted"
+    lines = [f"{verb} {deletion.describe()}."]
+    lines += [f"Not all is covered: {warning}" for warning in deletion.warnings]
+    result = {**deletion.amounts, "dry_run": arguments.dry_run, "warnings": deletion.warnings}
+    show(arguments, result, lines)
+    return PROBLEM if deletion.warnings else 0
+
+
+def _confirm(target: Target, choice: Choice) -> None:
+    """Tell the user how much would be deleted, and raise unless they agree."""
+    if not sys.stdin.isatty():
+        raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
+    trial = _Deletion(target, choice, pretend=True)
+    trial.run()
+    question = f"Delete {trial.describe()}, in {printable(str(target))}? [y/N] "
+    print(question, end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise SettingError("nothing was deleted")
+
+
+class _Deletion:
+    """One pass that deletes the chunks of `choice`, or with `pretend` only counts them."""
+
+    def __init__(self, target: Target, choice: Choice, pretend: bool) -> None:
+        self.amounts = {tier: {"chunks": 0, "bytes": 0} for tier in ("memory", "disk", "remote")}
+        self.warnings = list(target.warnings)  # Each names copies that the pass may have missed.
+        self._target = target
+        self._choice = choice
+        self._pretend = pretend
+        self._keys: list[bytes] = []  # The chunks that were found on disk or in the remote tier.
+
+    def run(self) -> None:
+        self._warn_of_other_copies()
+        # Memory goes first, because that cancels its writes to the lower tiers.
+        self._clear_memory()
+        self._clear_disk()
+        self._clear_remote()
+        if self._pretend:
+            return
+        self._target.forget(self._keys)
+        # A request may have read a chunk from a lower tier meanwhile, so memory goes once more.
+        self._target.ask(messages.Erase(self._choice, pretend=False))
+        if history.is_erased_by(self._choice):
+            for folder in self._target.folders:
+                Path(folder, history.FILE).unlink(missing_ok=True)
+
+    def describe(self) -> str:
+        """The amounts as text. The disk is named even if it had no chunks."""
+        return ", ".join(
+            f"{amount['chunks']:,} chunks ({format_size(amount['bytes'])}) from {tier}"
+            for tier, amount in self.amounts.items()
+            if amount["chunks"] or tier == "disk"
+        )
+
+    def _warn_of_other_copies(self) -> None:
+        for owner in self._target.out_of_reach():
+            self.warnings.append(
+                f"{owner} cannot be reached from here, and keeps its copies in memory"
+            )
+        for status in self._target.stores.values():
+            remote = status.tiers.get("remote")
+            if remote and not self._target.settings.remote_url:
+                self.warnings.append(f"{remote.url} keeps its copies; name it with --remote-url")
+
+    def _clear_memory(self) -> None:
+        for chunks, size in self._target.ask(messages.Erase(self._choice, self._pretend)):
+            self._count("memory", chunks, size)
+        if self._pretend:
+            return
+        # Writes that had already begun must reach the lower tiers before those are searched.
+        for store in self._target.stores:
+            with suppress(StoreError):  # A busy store may never run out of chunks to write.
+                store.ask(messages.Flush())
+
+    def _clear_disk(self) -> None:
+        unreadable = 0
+        for entry in self._target.entries(tidy=not self._pretend):
+            if self._choice.takes(entry.header):
+                self._count("disk", 1, entry.size)
+                self._keys.append(entry.key)
+                if not self._pretend:
+                    Path(entry.path).unlink(missing_ok=True)
+            elif not entry.header:
+                unreadable += 1
+        if unreadable:
+            self.warnings.append(f"{unreadable} chunks have no readable header; use `ucm verify`")
+
+    def _clear_remote(self) -> None:
+        url = self._target.settings.remote_url
+        if not url:
+            return
+        try:
+            erased = catalog.erase_remote(url, self._choice, self._pretend)
+            for key, size in progress(erased, "Chunks in the remote tier"):
+                self._count("remote", 1, size)
+                self._keys.append(key)
+        except StoreError as error:
+            self.warnings.append(str(error))
+
+    def _count(self, tier: str, chunks: int, size: int) -> None:
+        self.amounts[tier]["chunks"] += chunks
+        self.amounts[tier]["bytes"] += size
