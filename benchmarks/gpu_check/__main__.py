@@ -16,8 +16,8 @@ from benchmarks.gpu_check.rig import Rig
 from ucm.bench.kernels import Case, Workload
 from ucm.bench.results import Results
 from ucm.kernels import host_memory
-from ucm.kernels.layout import OFFSET, Share
-from ucm.kernels.transfer import Job, Transfers
+from ucm.kernels.layout import OFFSET, CacheSlice
+from ucm.kernels.transfer import TransferFuture, Transfers
 
 DEFAULT = "UCM's choice"
 SYNCHRONOUS_SHARE = 4  # A quarter of a GiB is what PCIe 5 moves in the default 5 ms.
@@ -75,11 +75,15 @@ def _race(rig: Rig, results: Results, workload: Workload, ways: Mapping[str, Tra
         race(rig, results, f"{title}, {kind}", moves, size)
     if DEFAULT in ways:
         few = workload.runs[workload.runs[:, OFFSET] < size // SYNCHRONOUS_SHARE]
-        load = partial(ways[DEFAULT].load_for_model, [Share(workload.layout, few)], workload.pool)
+        load = partial(
+            ways[DEFAULT].load_for_model, [CacheSlice(workload.layout, few)], workload.pool
+        )
         time_stall(rig, results, title, load)
 
 
-def _finish(move: Callable[[Sequence[Share], torch.Tensor], Job], workload: Workload) -> None:
+def _finish(
+    move: Callable[[Sequence[CacheSlice], torch.Tensor], TransferFuture], workload: Workload
+) -> None:
     move(workload.shares, workload.pool).result()
 
 

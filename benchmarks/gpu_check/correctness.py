@@ -7,7 +7,7 @@ import torch
 from benchmarks.gpu_check.rig import Rig
 from ucm.bench.kernels import Workload, upload
 from ucm.kernels.kernel import TorchKernel
-from ucm.kernels.layout import OFFSET, Share, Table
+from ucm.kernels.layout import OFFSET, CacheSlice, Table
 from ucm.kernels.transfer import Transfers
 
 Move = Callable[[], object]
@@ -57,7 +57,7 @@ def check_loads_before_a_graph(rig: Rig, workload: Workload, transfers: Transfer
     _delay_model(rig)
     replay()
     for half, copy in zip(halves, seen, strict=True):
-        ends.append(transfers.load_for_model([Share(layout, half)], pool))
+        ends.append(transfers.load_for_model([CacheSlice(layout, half)], pool))
         replay()
         copy.copy_(read)
         _delay_model(rig)

@@ -8,7 +8,7 @@ from functools import partial
 from benchmarks.gpu_check.neighbours import Model, hold_the_interpreter, repeating
 from benchmarks.gpu_check.rig import Rig
 from ucm.bench.results import Group, Results
-from ucm.kernels.transfer import Job
+from ucm.kernels.transfer import TransferFuture
 
 TURNS_BESIDE_MODEL = 3  # In a row, so that they span many of the model's steps.
 ROUNDS_PER_PYTHON = 3  # Beside a busy Python thread, a way of many calls takes seconds.
@@ -52,7 +52,7 @@ def race(
                     turn(python, name)
 
 
-def time_stall(rig: Rig, results: Results, title: str, load: Callable[[], Job]) -> None:
+def time_stall(rig: Rig, results: Results, title: str, load: Callable[[], TransferFuture]) -> None:
     """What a synchronous load costs the model's thread and its stream, behind a queued step."""
     model = Model(rig)
     group = results.group(f"{title}, a synchronous load", "ms")

@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import torch
 
-from ucm.kernels.layout import Layout, Place, Plane, Share
+from ucm.kernels.layout import CacheSlice, Layout, Place, Plane
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
@@ -82,7 +82,7 @@ def chunks(layout, blocks):
     rows = layout.block_rows
     places = [Place(block * rows * layout.row_bytes, rows) for block in blocks]
     tables = map(layout.by_block_table, [[block] for block in blocks], places)
-    return [Share(layout, np.concatenate(list(tables)))]
+    return [CacheSlice(layout, np.concatenate(list(tables)))]
 
 
 def round_trips(transfers, cache, layout, pool):
@@ -118,7 +118,7 @@ class RandomTransfer:
                 in_pool.copy_(in_cache) if saving else in_cache.copy_(in_pool)
         border = random.randint(1, len(tables))
         parts = tables[:border], tables[border:]
-        self.shares = [Share(layout, np.concatenate(part)) for part in parts if part]
+        self.shares = [CacheSlice(layout, np.concatenate(part)) for part in parts if part]
         self.slot_bytes = -(-random.choice([1, 2, 100]) * rows * width // 16) * 16
 
     def is_right(self):

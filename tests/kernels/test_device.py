@@ -1,5 +1,6 @@
 """The choice of a way to move a device's bytes, and transfers during the pool's registration."""
 
+import gc
 from contextlib import closing
 
 import pytest
@@ -71,6 +72,8 @@ def test_transfers_are_right_while_the_pool_is_being_registered(width, options, 
 )
 def test_what_fails_its_check_is_not_used(fault, second_works, refused, monkeypatch):
     cache, layout, pool = small_cache()
+    # An earlier test's engine calls the driver when it is freed, and would take the failing call.
+    gc.collect()
     card = Card(monkeypatch)
     card.driver.set(**fault)
     if not second_works:

@@ -20,7 +20,7 @@ from ucm import runtime
 from ucm.bench.kernels import Workload
 from ucm.kernels import host_memory
 from ucm.kernels.device import transfers_for
-from ucm.kernels.layout import Share
+from ucm.kernels.layout import CacheSlice
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 
@@ -72,7 +72,9 @@ class OnePieceACopy(TorchFunctionMode):
 
 
 def moving(move, workload, count=None):
-    return lambda: move([Share(workload.layout, workload.runs[:count])], workload.pool).result()
+    return lambda: move(
+        [CacheSlice(workload.layout, workload.runs[:count])], workload.pool
+    ).result()
 
 
 def test_the_checks_never_copy_several_pieces_of_the_pool_at_once(monkeypatch):

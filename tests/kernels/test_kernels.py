@@ -13,7 +13,7 @@ import triton
 from tests.kernels.caches import DEVICE, noise, random_cache, slots_of
 from ucm.kernels import triton_move
 from ucm.kernels.kernel import NativeKernel, TorchKernel, TritonKernel, best_kernel
-from ucm.kernels.layout import Batch, Layout, Place
+from ucm.kernels.layout import KernelBatch, Layout, Place
 
 CPU = torch.device("cpu")
 NATIVE = "ucm.kernels._native"  # The host of scripts/gpu-check may lack it.
@@ -170,7 +170,7 @@ def test_batches_that_share_a_table_arrive():
     for planes, blocks in shares:
         layout = whole.sibling(list(planes))
         runs = layout.by_block_table(blocks, Place(0, 4 * len(blocks)))
-        batches.append(Batch(layout, runs, torch.zeros_like(planes[:, blocks]).flatten()))
+        batches.append(KernelBatch(layout, runs, torch.zeros_like(planes[:, blocks]).flatten()))
     for launch in TritonKernel().prepare(batches, False):
         launch()
     for (planes, blocks), batch in zip(shares, batches, strict=True):

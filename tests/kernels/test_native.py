@@ -22,7 +22,7 @@ from tests.fake_gpu import driver as fake
 from tests.kernels.caches import RandomTransfer, chunks, round_trips, small_cache
 from ucm.bench.kernels import CASES, CHUNK_TOKENS
 from ucm.kernels import host_memory
-from ucm.kernels.layout import Layout, Place, Share
+from ucm.kernels.layout import CacheSlice, Layout, Place
 from ucm.kernels.native import EngineOptions, NativeTransfers
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -201,7 +201,7 @@ def test_a_run_out_of_bounds_is_refused_before_anything_is_queued(kind, bad):
     _, layout, pool = small_cache()
     with engine(pool, kind) as gpu:
         with pytest.raises(IndexError):
-            gpu.move([*chunks(layout, [1]), Share(layout, np.array([bad]))], pool)
+            gpu.move([*chunks(layout, [1]), CacheSlice(layout, np.array([bad]))], pool)
         assert not gpu.driver.state.copies
 
 
@@ -233,7 +233,9 @@ def a_gib(case):
     layout = Layout.dense([layer.select(axis, h) for h in range(case.heads) for layer in cache])
     places = [Place(n * case.chunk_bytes, CHUNK_TOKENS) for n in range(count)]
     tables = np.arange(count * blocks).reshape(count, blocks)
-    return [Share(layout, np.concatenate(list(map(layout.by_block_table, tables, places))))], pool
+    return [
+        CacheSlice(layout, np.concatenate(list(map(layout.by_block_table, tables, places))))
+    ], pool
 
 
 @pytest.mark.parametrize("case", CASES[3:], ids=lambda case: case.title)

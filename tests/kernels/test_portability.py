@@ -17,7 +17,7 @@ from tests.kernels.fakes import CUDA, FakeCudart
 from ucm import runtime
 from ucm.kernels import host_memory
 from ucm.kernels.device import transfers_for
-from ucm.kernels.layout import Layout, Place, Share
+from ucm.kernels.layout import CacheSlice, Layout, Place
 
 ROOT = Path(__file__).parents[2]
 
@@ -127,7 +127,7 @@ def test_a_device_other_than_cuda_needs_nothing_of_it(monkeypatch):
             (0, transfers.load),
             (2, transfers.load_for_model),
         ):
-            move([Share(layout, layout.by_block_table([block], Place(0, 4)))], pool).result()
+            move([CacheSlice(layout, layout.by_block_table([block], Place(0, 4)))], pool).result()
         registration.close()
     assert cache.flatten().tolist() == 3 * list(range(64, 128))
 

@@ -1,13 +1,13 @@
-"""What differs between the versions of vLLM, found by feature and not by number.
+"""Hides the differences between vLLM's versions, which it detects by feature and not by number.
 
-What a vLLM before 0.32 does not *do* for a connector is made up for in patches/legacy.py.
+This module only reads vLLM. patches/legacy.py does the work that a vLLM before 0.32 does not do for
+a connector.
 """
 
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import vllm
@@ -33,7 +33,7 @@ except ImportError as error:
 
 
 class _Absent:
-    """In place of a marker class that this vLLM does not have."""
+    """Stands in for a class that this vLLM does not have."""
 
 
 def _parameters(function: Callable[..., object]) -> Any:
@@ -62,15 +62,22 @@ else:
         ConnectorStats = metrics.KVConnectorStats
 
 _HOOKS = ("bind_kv_cache_manager", "get_transfer_results", "has_pending_block_frees")
-IS_LEGACY = not all(hasattr(Connector, hook) for hook in _HOOKS)  # Than 0.32.
+# This is true before vLLM 0.32, which has all of these hooks.
+IS_LEGACY = not all(hasattr(Connector, hook) for hook in _HOOKS)
+# This is true if vLLM tells a connector before a sleep unmaps the KV cache.
 TELLS_OF_SLEEP = hasattr(Connector, "unregister_kv_caches")
+# This is true if vLLM exports a connector's metrics to Prometheus.
 EXPORTS_METRICS = hasattr(Connector, "build_prom_metrics")
+# This is true if vLLM counts each request's tokens in steps that have not returned yet.
 COUNTS_IN_FLIGHT = "num_in_flight_tokens" in Request.__init__.__code__.co_names
+# This is true if `BlockPool.touch` takes one list of blocks for each cache group.
 _TOUCH_IS_NESTED = str(_parameters(BlockPool.touch)["blocks"].annotation).startswith("tuple")
-# Otherwise it allocates blocks before a window too, and takes them all as loaded.
+# This is true if vLLM can load a sliding window alone. Older versions also allocate the blocks
+# before the window, and take them all as loaded.
 LOADS_WINDOWS = "num_external_computed_tokens" in _parameters(KVCacheManager.allocate_slots)
 
-# Each by its path in the configuration. A version that lacks one lacks what it switches on.
+# Each flag has the paths in vLLM's configuration under which some version keeps it. A version that
+# has none of them also lacks the feature.
 FLAGS = {
     "dcp": ("parallel_config.decode_context_parallel_size",),
     "pcp": ("parallel_config.prefill_context_parallel_size",),
@@ -85,12 +92,18 @@ FLAGS = {
 
 
 def flag(config: Any, name: str) -> int:
-    """The largest value among a flag's spellings, or 0."""
-    found = (reduce(lambda at, n: getattr(at, n, 0), p.split("."), config) for p in FLAGS[name])
-    return max(int(value or 0) for value in found)
+    """Return the largest value among the paths of a flag in `FLAGS`, or 0 if none is set."""
+    values = []
+    for path in FLAGS[name]:
+        value = config
+        for attribute in path.split("."):
+            value = getattr(value, attribute, 0)
+        values.append(int(value or 0))
+    return max(values)
 
 
 def is_tested() -> bool:
+    """Return whether UCM has been tested with this minor version of vLLM."""
     return VERSION.split(".")[:2] in [tested.split(".")[:2] for tested in TESTED]
 
 
@@ -105,38 +118,44 @@ def require_v1_engine() -> None:
 
 
 def transfer_config(config: "VllmConfig") -> "KVTransferConfig":
-    assert config.kv_transfer_config  # Or there would be no connector.
+    assert config.kv_transfer_config  # Without one, vLLM would not have built a connector.
     return config.kv_transfer_config
 
 
 def base_arguments(config: Any, role: Any, kv_cache_config: Any) -> tuple[Any, ...]:
-    """For the constructor of vLLM's connector."""
+    """Return as many of these arguments as this vLLM's connector base class takes."""
     return (config, role, kv_cache_config)[: len(_parameters(Connector.__init__)) - 1]
 
 
 def callers() -> Iterator[dict[str, Any]]:
-    """The local variables of each caller. vLLM hands a connector no reference to its engine or
-    scheduler, and older versions no cache configuration, but it calls from where they are."""
+    """Yield the local variables of each calling frame, innermost first.
+
+    vLLM gives a connector no reference to its engine or its scheduler, and older versions give no
+    cache configuration. But all of these can be found in the frames that call the connector.
+    """
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame and frame.f_back:
+        frame = frame.f_back
         yield frame.f_locals
 
 
 def calling(kind: type) -> Any:
-    """The nearest caller that is an instance of `kind`, or None."""
+    """Return the nearest caller that is an instance of `kind`, or None."""
     selves = (variables.get("self") for variables in callers())
     return next((each for each in selves if isinstance(each, kind)), None)
 
 
 def calling_instance() -> str | None:
-    """The id of the engine whose model runner is calling."""
+    """Return the instance id of the engine whose model runner is calling."""
     configs = (getattr(variables.get("self"), "vllm_config", None) for variables in callers())
     return next((str(config.instance_id) for config in configs if config), None)
 
 
 def find_cache_config() -> Any:
+    """Find the KVCacheConfig in a calling frame, for a vLLM that does not pass it."""
     for variables in callers():
-        if hasattr(found := variables.get("kv_cache_config"), "kv_cache_groups"):
+        found = variables.get("kv_cache_config")
+        if hasattr(found, "kv_cache_groups"):
             return found
     raise Unsupported("UCM does not support a vLLM that keeps its cache configuration from it")
 
@@ -145,57 +164,72 @@ def find_cache_config() -> Any:
 
 
 class CacheGroup(NamedTuple):
-    block_tokens: int
-    dcp: int  # The ranks over which decode context parallelism spreads each block's tokens.
-    specs: dict[str, Any]  # By layer: only those with a cache of their own, on this rank.
-    kinds: set[str]  # The class names of its specs, and of its manager where that is the policy.
-    cached: bool  # By vLLM's prefix cache. UCM skips any other group too.
-    replay_tokens: int  # vLLM rebuilds it by computing so many of a hit's last tokens again.
+    """What UCM needs to know about one of vLLM's KV cache groups, in every version."""
+
+    block_tokens: int  # The tokens in one block, on all of its `dcp` ranks together.
+    dcp: int  # Decode context parallelism spreads each block's tokens over this many ranks.
+    specs: dict[str, Any]  # The spec of each layer that has a cache of its own on this rank.
+    kinds: set[str]  # The class names of its specs, and of its manager if the group names one.
+    cached: bool  # True if vLLM's prefix cache covers the group. UCM skips any other group.
+    replay_tokens: int  # vLLM rebuilds the group by recomputing this many of a hit's last tokens.
     on_device: bool
-    mixes_rows: bool  # Its layers' pages differ in their number of rows, on whichever ranks.
-    causal: bool
-    keeps_states: bool  # At block ends, if it has recurrent state at all.
-    aligns_prefill: bool  # Its kernels give the same numbers only if prefill resumes on their grid.
+    mixes_rows: bool  # True if its layers' pages differ in their number of rows, on any rank.
+    causal: bool  # True if no token's KV depends on later tokens.
+    keeps_states: bool  # False if it has recurrent state that vLLM does not keep at block ends.
+    # This is true if its kernels give the same numbers only when a prefill resumes on their grid.
+    aligns_prefill: bool
 
 
 def cache_groups(config: Any, kv_cache_config: Any) -> list[CacheGroup]:
-    tensors = kv_cache_config.kv_cache_tensors
-    owners = {n for t in tensors for n in (t.layers if hasattr(t, "layers") else t.shared_by)}
-    groups = []
-    for number, group in enumerate(kv_cache_config.kv_cache_groups):
-        if hasattr(group, "manager_cls"):
-            size, by_layer = group.block_size, group.kv_cache_specs
-            specs = _specs_of_all_stages(kv_cache_config, number)
-            kinds, policies = {group.manager_cls.__name__}, [group]
-            keeps_states = getattr(group.manager_config.params, "enable_prefix_caching", True)
-            # Its layers no longer say so.
-            causal = "HrmTextForCausalLM" not in config.model_config.architectures
-        else:
-            spec = group.kv_cache_spec
-            by_layer = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(
-                group.layer_names, spec
-            )
-            size, specs, kinds = spec.block_size, list(by_layer.values()) or [spec], set()
-            policies = specs
-            keeps_states = all(getattr(s, "mamba_cache_mode", "align") == "align" for s in specs)
-            causal = not any(getattr(s, "non_causal", False) for s in specs)
-        cached = all(getattr(policy, "prefix_cacheable", True) for policy in policies)
-        replay = max(getattr(policy, "prefix_replay_tokens", 0) for policy in policies)
-        on_device = (
+    """Describe each cache group, in vLLM's order."""
+    owners = set()
+    for tensor in kv_cache_config.kv_cache_tensors:
+        owners.update(tensor.layers if hasattr(tensor, "layers") else tensor.shared_by)
+    count = len(kv_cache_config.kv_cache_groups)
+    return [_cache_group(config, kv_cache_config, number, owners) for number in range(count)]
+
+
+def _cache_group(config: Any, kv_cache_config: Any, number: int, owners: set[str]) -> CacheGroup:
+    """Describe one group. `owners` are the layers that have a cache of their own on this rank."""
+    group = kv_cache_config.kv_cache_groups[number]
+    if hasattr(group, "manager_cls"):  # In newer versions, the group holds the caching policy.
+        block_size = group.block_size
+        by_layer = group.kv_cache_specs
+        specs = _specs_of_all_stages(kv_cache_config, number)
+        kinds = {group.manager_cls.__name__}
+        policies = [group]
+        keeps_states = getattr(group.manager_config.params, "enable_prefix_caching", True)
+        # The specs of these versions do not say whether a layer is causal.
+        causal = "HrmTextForCausalLM" not in config.model_config.architectures
+    else:  # In older versions, each spec holds its own policy.
+        spec = group.kv_cache_spec
+        block_size = spec.block_size
+        by_layer = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
+        specs = list(by_layer.values()) or [spec]
+        kinds = set()
+        policies = specs
+        keeps_states = all(getattr(s, "mamba_cache_mode", "align") == "align" for s in specs)
+        causal = not any(getattr(s, "non_causal", False) for s in specs)
+    params = getattr(getattr(group, "manager_config", None), "params", None)
+    sharded = getattr(getattr(group, "kv_cache_spec", group), "dcp_sharded", False)
+    dcp = flag(config, "dcp") if sharded else 1
+    return CacheGroup(
+        block_tokens=block_size * dcp,
+        dcp=dcp,
+        specs={name: by_layer[name] for name in group.layer_names if name in owners},
+        kinds=kinds | {type(spec).__name__ for spec in specs},
+        cached=all(getattr(policy, "prefix_cacheable", True) for policy in policies),
+        replay_tokens=max(getattr(policy, "prefix_replay_tokens", 0) for policy in policies),
+        on_device=(
             getattr(group, "enable_kv_transfer", True)
             and not getattr(group, "host_resident", False)
             and not any(getattr(spec, "store_on_host", False) for spec in specs)
-        )
-        mixes_rows = len({getattr(spec, "tokens_per_state", 1) for spec in specs}) > 1
-        own = {name: by_layer[name] for name in group.layer_names if name in owners}
-        kinds |= {type(spec).__name__ for spec in specs}
-        params = getattr(getattr(group, "manager_config", None), "params", None)
-        aligns = getattr(params, "prefill_chunk_alignment", 1) > 1
-        traits = (cached, replay, on_device, mixes_rows, causal, keeps_states, aligns)
-        sharded = getattr(getattr(group, "kv_cache_spec", group), "dcp_sharded", False)
-        dcp = flag(config, "dcp") if sharded else 1
-        groups.append(CacheGroup(size * dcp, dcp, own, kinds, *traits))
-    return groups
+        ),
+        mixes_rows=len({getattr(spec, "tokens_per_state", 1) for spec in specs}) > 1,
+        causal=causal,
+        keeps_states=keeps_states,
+        aligns_prefill=getattr(params, "prefill_chunk_alignment", 1) > 1,
+    )
 
 
 def _specs_of_all_stages(kv_cache_config: Any, group: int) -> list[Any]:
@@ -205,11 +239,14 @@ def _specs_of_all_stages(kv_cache_config: Any, group: int) -> list[Any]:
 
 
 class Backend(NamedTuple):
+    """A layer's attention backend."""
+
     name: str
-    is_vllms: bool  # A plugin's may have the name of one of vLLM's, and another layout.
+    is_vllms: bool  # False for a plugin's, which may reuse a name of vLLM's with another layout.
 
 
 def backend_of(config: Any, layer_name: str) -> Backend:
+    """Return a layer's backend, under a name that tells different page layouts apart."""
     layer = config.compilation_config.static_forward_context.get(layer_name)
     if hasattr(layer, "get_attn_backend"):
         kind = layer.get_attn_backend()
@@ -217,7 +254,8 @@ def backend_of(config: Any, layer_name: str) -> Backend:
     else:
         kind = type(getattr(layer, "impl", None))
         name = kind.__name__
-    # AITER's goes by the name of FlashAttention, and may shuffle a page without a sign in its spec.
+    # ROCm's AITER backend calls itself FlashAttention, and may shuffle a page without any sign of
+    # that in its spec.
     if "rocm" in kind.__module__ and not name.startswith("ROCM"):
         name = f"ROCM {name}"
     if getattr(getattr(layer, "impl", None), "_use_shuffle_kv", False):
@@ -226,12 +264,12 @@ def backend_of(config: Any, layer_name: str) -> Backend:
 
 
 def has_joint_rows(spec: Any) -> bool:
-    """Whether vLLM itself allocates this cache as [block, head, row, K and V]."""
+    """Return whether vLLM itself allocates this cache as [block, head, row, K and V]."""
     return hasattr(spec, "state_content_size_bytes")
 
 
 def dtype_of(spec: Any) -> str:
-    """A recurrent state has several parts, each with a shape and a dtype."""
+    """Describe a cache's dtype. For a recurrent state, list the shape and dtype of each tensor."""
     dtype = str(getattr(spec, "dtype", None) or (spec.shapes, spec.dtypes))
     # vLLM keeps fp8 as bytes, and the platform decides which number each of them stands for.
     fp8 = str(current_platform.fp8_dtype())
@@ -239,16 +277,19 @@ def dtype_of(spec: Any) -> str:
 
 
 def tp_shards(spec: Any) -> int | None:
-    """How many different shares the ranks hold of an attention cache, where vLLM says."""
+    """Return how many different slices of an attention cache the ranks hold, if vLLM says."""
     if hasattr(spec, "max_tp_shards"):
         return spec.max_tp_shards  # type: ignore[no-any-return]
     return 1 if getattr(spec, "use_mla", False) or "MLA" in type(spec).__name__ else None
 
 
 def device_cache(config: Any, kv_cache_config: Any) -> tuple[int, int]:
-    """About how many bytes of different KV the devices hold, and how many accelerators those are.
-    Only this host's count, and data-parallel ranks on it share a store, so they count together."""
-    parallel, tensors = config.parallel_config, kv_cache_config.kv_cache_tensors
+    """Estimate the bytes of distinct KV on this host's devices, and count those accelerators.
+
+    The data-parallel ranks on a host use one store, so they are counted together.
+    """
+    parallel = config.parallel_config
+    tensors = kv_cache_config.kv_cache_tensors
     sizes = [tensor.size for tensor in tensors]
     # Tensors that name `layers` are views of one allocation.
     size = max(sizes) if tensors and hasattr(tensors[0], "layers") else sum(sizes)
@@ -267,31 +308,35 @@ def runs_on_cpu() -> bool:
 
 
 def is_plugin() -> bool:
+    """Return whether the platform comes from a hardware vendor's plugin."""
     return bool(current_platform.is_out_of_tree())
 
 
 def moves_blocks() -> bool:
-    """vllm-gaudi's defragmenter moves blocks without telling the scheduler."""
+    """Return whether vllm-gaudi's defragmenter moves blocks, which the scheduler is not told."""
     runners = (variables.get("self") for variables in callers())
     return any(getattr(getattr(each, "defragmenter", None), "enabled", False) for each in runners)
 
 
 def replaces_caches_in_sleep() -> bool:
-    """vllm-gaudi allocates new tensors on waking. The others map the same addresses again."""
+    """Return whether waking allocates new tensors, as in vllm-gaudi. Others keep the addresses."""
     return bool(current_platform.device_name == "hpu")
 
 
-# Its models.
+# The engine's models.
 
 
 class Drafts(NamedTuple):
-    tokens: int  # Guessed in a step.
-    has_model: bool
-    lookahead: int  # Later tokens that the draft model's KV depends on.
+    """An engine's settings for speculative decoding."""
+
+    tokens: int  # The number of tokens that are drafted in a step.
+    has_model: bool  # True if a draft model with KV of its own makes the drafts.
+    lookahead: int  # The draft model's KV at a position depends on this many later tokens.
 
 
 def drafts(config: Any) -> Drafts:
-    if not (speculative := config.speculative_config):
+    speculative = config.speculative_config
+    if not speculative:
         return Drafts(0, False, 0)
     tokens = speculative.num_speculative_tokens
     if hasattr(config, "num_prefill_lookahead_tokens"):
@@ -301,7 +346,7 @@ def drafts(config: Any) -> Drafts:
 
 
 def models_of(worker: Any) -> list[Any]:
-    """The model, and the draft model if there is one."""
+    """Return a worker's model, and its draft model if there is one."""
     runner = getattr(worker, "model_runner", None)
     if hasattr(worker, "get_draft_model"):
         draft = worker.get_draft_model()
@@ -316,7 +361,9 @@ def load_format(load_config: Any) -> str:
 
 
 def pools_without_prefixes(config: Any) -> bool:
-    model, caching = config.model_config, config.cache_config.enable_prefix_caching
+    """Return whether this is a pooling model that cannot resume from a cached prefix."""
+    model = config.model_config
+    caching = config.cache_config.enable_prefix_caching
     return bool(model.pooler_config and not getattr(model, "is_prefix_caching_supported", caching))
 
 
@@ -324,10 +371,12 @@ def pools_without_prefixes(config: Any) -> bool:
 
 
 class Media(NamedTuple):
-    name: str  # What vLLM's own caches know it by.
+    """One multimodal item of a request."""
+
+    name: str  # vLLM's own caches know the item by this name.
     modality: str
-    position: Any
-    data: dict[str, Any] | None
+    position: Any  # This is vLLM's PlaceholderRange.
+    data: dict[str, Any] | None  # The processed inputs, or None if the scheduler lacks them.
 
 
 class Extras(NamedTuple):
@@ -335,8 +384,8 @@ class Extras(NamedTuple):
 
     media: list[Media]
     embeddings: Any
-    is_token: list[bool] | None  # For a prompt of both tokens and embeddings.
-    resumable: bool
+    is_token: list[bool] | None  # In a prompt of tokens and embeddings, this marks the tokens.
+    resumable: bool  # True if more input may be streamed into the request later.
 
 
 def extras(request: Any) -> Extras:
@@ -350,9 +399,8 @@ def extras(request: Any) -> Extras:
         ]
         items = zip(names, request.mm_positions, request.mm_inputs, strict=True)
         media = [Media(name, "media item", position, dict(data)) for name, position, data in items]
-    embeddings, is_token = (
-        getattr(request, f"prompt_{n}", None) for n in ("embeds", "is_token_ids")
-    )
+    embeddings = getattr(request, "prompt_embeds", None)
+    is_token = getattr(request, "prompt_is_token_ids", None)
     return Extras(media, embeddings, is_token, getattr(request, "resumable", False))
 
 
@@ -363,8 +411,10 @@ def _data(feature: Any) -> dict[str, Any] | None:
 
 
 def adapter_name(request: Any) -> str:
-    """What vLLM's prefix cache knows the request's adapter by: its id, its name, or its name and
-    its path, depending on the version."""
+    """Return what vLLM's prefix cache knows the request's adapter by.
+
+    Depending on the version, that is its id, its name, or its name and its path.
+    """
     return repr(kv_cache_utils._gen_lora_extra_hash_keys(request))
 
 
@@ -373,7 +423,7 @@ def has_media(request: Any) -> bool:
 
 
 def must_recompute(request: Any) -> bool:
-    """As for prompt log-probabilities."""
+    """Return whether the request may use no cached KV, as when it asks for prompt logprobs."""
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     if hasattr(request, "skip_reading_prefix_cache"):
@@ -386,11 +436,12 @@ def session_and_hints(request: Any) -> tuple[object, Any]:
 
 
 def shared_prefix_end(request: Any) -> int:
+    """Return the end of the prefix that vLLM takes to be common to other requests, or 0."""
     return getattr(request, "shared_prefix_boundary", 0)
 
 
 def extend_shared_prefix(request: Any, end: int) -> None:
-    """From 0.32 on, vLLM ends a step there if a recurrent state needs that."""
+    """Move that end forward. From 0.32 on, vLLM ends a step there if a recurrent state needs it."""
     request.shared_prefix_boundary = max(shared_prefix_end(request), end)
 
 
@@ -398,6 +449,7 @@ def extend_shared_prefix(request: Any, end: int) -> None:
 
 
 def hold_blocks(block_pool: Any, blocks: Sequence[Any]) -> None:
+    """Take a reference on each block, so that vLLM does not reuse it."""
     block_pool.touch((blocks,) if _TOUCH_IS_NESTED else blocks)
 
 
@@ -407,28 +459,30 @@ def evict_all_blocks(manager: Any) -> None:
 
 
 def counts_loaded_state(state_manager: Any) -> bool:
-    """Whether its count of the blocks that a request needs includes one for a loaded state."""
+    """Return whether the manager counts a block for a loaded state among those a request needs."""
     count = type(state_manager).get_num_blocks_to_allocate
     return "num_external_blocks" in count.__code__.co_varnames
 
 
 def skipped_tokens(single_type_manager: Any) -> Callable[[int], int]:
+    """Return the function that tells how many computed tokens a group no longer needs."""
     return getattr(single_type_manager, "get_num_skipped_tokens", lambda _: 0)
 
 
 def zeroes_blocks(kv_cache_config: Any) -> bool:
+    """Return whether vLLM zeroes a block when it allocates it."""
     return getattr(kv_cache_config, "needs_kv_cache_zeroing", False)
 
 
 def hit_sources() -> tuple[Any, ...]:
-    """vLLM's labels for memory, disk and the remote tier."""
+    """Return vLLM's labels for hits from memory, disk and the remote tier."""
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
     return CacheHitSource.HOST, CacheHitSource.DISK, CacheHitSource.EXTERNAL_UNSPECIFIED
 
 
 def async_load_steps(config: Any) -> int:
-    """By how many steps even the shortest asynchronous load delays its request.
+    """Return by how many steps even the shortest asynchronous load delays its request.
 
     Its result travels with a step's output, and the steps that are in flight by then run without
     the request. Unless it polls, vLLM collects an accelerator's results when it launches a step,
@@ -441,19 +495,25 @@ def async_load_steps(config: Any) -> int:
 
 
 def can_ask_again(scheduler: Any) -> bool:
-    """Whether a lookup may answer None. vllm-ascend's scheduler cannot take that in any version."""
+    """Return whether a lookup may answer None, which vllm-ascend's scheduler never accepts."""
     answer = inspect.signature(Connector.get_num_new_matched_tokens).return_annotation
     return "None" in str(answer) and type(scheduler).__module__.startswith("vllm.")
 
 
 def runner_carries_reports() -> bool:
-    """A plugin's model runner may leave out hooks that vLLM's own has."""
+    """Return whether the model runner is sure to pass a worker's metadata to the scheduler.
+
+    Older versions have no such metadata, and a plugin's runner may leave the hook out.
+    """
     return hasattr(base, "KVConnectorWorkerMetadata") and not is_plugin()
 
 
 def loses_stages_on_ray(config: Any) -> bool:
-    """Whether UCM cannot hear from all stages of a pipeline. Ray's compiled graph passes on only
-    the last one's reports, and a call to the workers can overtake its steps."""
+    """Return whether UCM cannot hear from all stages of a pipeline.
+
+    Ray's compiled graph passes on only the last stage's reports, and a call to the workers can
+    overtake its steps.
+    """
     parallel = config.parallel_config
     graph = not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", False)
     on_ray = parallel.distributed_executor_backend == "ray"
@@ -463,7 +523,9 @@ def loses_stages_on_ray(config: Any) -> bool:
 
 
 def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, ...]) -> list[Any]:
-    if getattr(executor, "io_thread_pool", None):  # It reads the replies to the steps under way.
+    """Call `function(worker, *args)` on every rank, and return the results."""
+    if getattr(executor, "io_thread_pool", None):
+        # That pool reads the replies to the steps in flight, so this reply must queue behind them.
         futures = executor.collective_rpc(function, timeout, args, non_block=True)
         return [future.result() for future in futures]
     return list(executor.collective_rpc(function, timeout, args))
@@ -473,12 +535,16 @@ def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, 
 
 
 def publishes_events(config: Any) -> bool:
+    """Return whether KV events are switched on, and this vLLM takes them from a connector."""
     enabled = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
     return bool(enabled and hasattr(Connector, "take_events"))
 
 
 def block_hashes(block_pool: Any, request: Any, block: int, start: int, stop: int) -> list[Any]:
-    """vLLM's own, for these tokens. It may hash smaller blocks, and the last stands for all."""
+    """Return vLLM's own hash of each block of `block` tokens in [start, stop).
+
+    vLLM may hash smaller blocks. The hash of the last small block then stands for the large one.
+    """
     small = getattr(block_pool, "hash_block_size", block)
     hashes = request.block_hashes[(start + block) // small - 1 : stop // small : block // small]
     return list(map(kv_cache_utils.maybe_convert_block_hash, hashes))
@@ -487,9 +553,12 @@ def block_hashes(block_pool: Any, request: Any, block: int, start: int, stop: in
 def stored_event(
     manager: Any, request: Any, medium: str, group: int, block: int, start: int, stop: int
 ) -> Any:
-    first = max(start - block, 0)
+    """Build the BlockStored event for the tokens [start, stop), in blocks of `block` tokens."""
+    first = max(start - block, 0)  # The block before `start` gives the parent's hash.
     hashes = block_hashes(manager.block_pool, request, block, first, stop)
-    lora, extras, item = request.lora_request, [], 0
+    lora = request.lora_request
+    extras = []
+    item = 0
     for at in range(start, stop, block):
         keys, item = kv_cache_utils.generate_block_hash_extra_keys(request, at, at + block, item)
         extras.append(keys)
@@ -515,4 +584,5 @@ def removed_event(hashes: list[Any], medium: str, group: int) -> Any:
 
 
 def _event(kind: Any, **fields: Any) -> Any:
+    """Build an event from those of the fields that this vLLM's class has."""
     return kind(**{name: fields[name] for name in kind.__struct_fields__ if name in fields})

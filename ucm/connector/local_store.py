@@ -1,4 +1,4 @@
-"""The store of the host that this process runs on."""
+"""Finds or starts the store of the host that this process runs on."""
 
 import hashlib
 import re
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class LocalStore:
-    """Raises SettingError for settings that this host cannot meet."""
+    """The shared store that the settings name, or else a private one for the engine `engine_id`.
+
+    The constructor raises SettingError for settings that this host cannot meet.
+    """
 
     def __init__(
         self,
@@ -37,11 +40,11 @@ class LocalStore:
         self.description = printable(str(self._tiers or f"the store at {settings.server}"))
 
     def connect(self) -> Channel:
-        """Starts the store first, if it is private. This blocks, so it belongs on a thread."""
+        """Connect, and first start the store if it is private. This blocks, so use a thread."""
         return Wire(self._address, self._tiers)
 
 
 def _private_address(engine_id: str, settings: Settings) -> str:
-    """The data-parallel ranks of one engine arrive at the same address, and share a server."""
+    """Return an address on which all data-parallel ranks of an engine agree, to use one server."""
     name = repr((re.sub(r"(_dp\d+)+$", "", engine_id), astuple(settings)))
     return handshake.address_of(hashlib.sha256(name.encode()).hexdigest()[:32])

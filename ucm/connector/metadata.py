@@ -11,22 +11,25 @@ from ucm.store.handshake import Ticket
 
 
 class Move(NamedTuple):
-    """`count_rows` rows of the chunk at `offset`, from row `position` on, and their blocks."""
+    """Pairs some rows of a chunk in the pool with the blocks that hold them in the KV cache."""
 
     group: int
-    offset: int | Placement
-    chunk_rows: int
-    position: int
-    count_rows: int
-    blocks: list[int]
+    offset: int | Placement  # Where the chunk starts in the pool, or its parts in several pools.
+    chunk_rows: int  # The number of rows in the whole chunk.
+    position: int  # The first row of the chunk to move.
+    count_rows: int  # The number of rows to move.
+    blocks: list[int]  # vLLM's ids of the blocks, in the order of the rows.
 
 
 @dataclass(frozen=True)
 class JoinPool:
-    """Map the pool that later moves refer to, and host-register its first piece. It comes only when
-    no transfer is under way. Its result's seconds are those in which the rank loads one GiB."""
+    """Map the pool that later moves refer to, and host-register its first piece.
 
-    tickets: dict[str, Ticket]  # By host.
+    This job is sent only while no transfer runs. The `seconds` of its result are the time that the
+    rank takes to load its slice of one GiB of chunks.
+    """
+
+    tickets: dict[str, Ticket]  # Each host has a ticket for its own store.
     groups: tuple[Group, ...]
     ranks: list[RankLayout]
 
@@ -43,53 +46,56 @@ class LeavePool:
 
 @dataclass(frozen=True)
 class Save:
+    """Copy blocks to the pool, while the model goes on."""
+
     moves: list[Move]
 
 
 @dataclass(frozen=True)
 class AsyncLoad:
-    """Runs beside the model. With `moves` None, it only reports that a promised load has failed."""
+    """Copy chunks into blocks, while the model goes on with other requests."""
 
-    moves: list[Move] | None
-    request_id: str | None = None  # The request whose wait vLLM ends when this load has ended.
+    moves: list[Move] | None  # With None, the job only reports that a promised load has failed.
+    request_id: str | None = None  # vLLM ends this request's wait when the load has ended.
 
 
-# Reported as an invalid block, this says that no token of the step may be used.
+# A worker reports this as an invalid block to say that no token of the step may be used.
 VOID_STEP = -1
 
 
 @dataclass(frozen=True)
 class SyncLoad:
-    """Runs before this step's forward pass. With `moves` None it fails."""
+    """Copy chunks into blocks before this step's forward pass."""
 
-    moves: list[Move] | None
-    # What the workers report as invalid if it fails: the blocks that it fills and those that are
-    # computed from them, or else `VOID_STEP`.
+    moves: list[Move] | None  # With None, the job fails.
+    # If the job fails, the workers report these as invalid: the blocks that it fills and those that
+    # are computed from them, or else `VOID_STEP`.
     blocks: list[int]
 
 
 @dataclass(frozen=True)
 class Compare:
-    """Measure how far each move's chunk lies from its blocks. The reply has a `Difference` each."""
+    """Measure how far each move's chunk lies from its blocks. The reply lists `Difference`s."""
 
     moves: list[Move]
 
 
 class Difference(NamedTuple):
-    """Between a stored chunk and a recomputed one. 0 is equal, and unrelated KV gives about 1.4."""
+    """How far a stored chunk lies from a recomputed one: 0 if equal, and about 1.4 if unrelated."""
 
-    plane: float  # The length of the error over that of the values, in the worst head of any layer.
-    row: float  # The same for the worst token, as the root mean square over all heads and layers.
-    opaque: float  # The share of bytes that differ, where only the backend knows what they mean.
+    plane: float  # The norm of the error over the norm of the values, in the worst plane.
+    row: float  # The same ratio for the worst token, as the root mean square over all planes.
+    opaque: float  # The fraction of differing bytes, among those that only the backend can read.
 
     @classmethod
     def worst(cls, several: Iterable["Difference"]) -> "Difference":
+        """Return the maximum of each of the three figures."""
         return cls(*map(max, zip(*several, strict=True)))
 
 
 @dataclass
 class RelayJob:
-    """For one rank alone, which stands in for the scheduler side on its host."""
+    """A job for the one rank that connects the scheduler side to the store of another host."""
 
     relay: Rank
 
@@ -105,11 +111,11 @@ class OpenStore(RelayJob):
 class CallStore(RelayJob):
     """Pass messages on to the store. Its answers come as `StoreReplies`, with any later step."""
 
-    token: bytes  # Of the session.
+    token: bytes  # The token of the session with the store.
     messages: list[bytes] = field(default_factory=list)
-    awaited: bool = False  # A request waits for a reply.
-    kill: bool = False  # The server, which has been silent for too long.
-    close: bool = False  # The session.
+    awaited: bool = False  # True if a request waits for a reply.
+    kill: bool = False  # True if the server has been silent for too long, and is to be killed.
+    close: bool = False  # True if the session is to be closed.
 
 
 @dataclass
@@ -121,43 +127,51 @@ Work = (
     JoinPool | RegisterPool | LeavePool | Save | AsyncLoad | SyncLoad | Compare
     | OpenStore | CallStore | NameWeights
 )  # fmt: skip
-# These touch no KV cache, so nothing waits for their end.
+# These jobs touch no KV cache, so a worker does not wait for them when it drains.
 BACKGROUND = (RegisterPool, CallStore, NameWeights)
 
 
 class OpenedStore(NamedTuple):
+    """The reply to `OpenStore`."""
+
     ticket: Ticket
     pool_size: int
     description: str
 
 
 class StoreReplies(NamedTuple):
-    token: bytes  # Of the session.
+    """What a host's store has answered since the relay's last report."""
+
+    token: bytes  # The token of the session with the store.
     messages: list[bytes]
-    broken: bool  # The server has ended.
+    broken: bool  # True if the server has ended, or a message to it was lost.
 
 
 class JobResult(NamedTuple):
-    """One rank's part of a job."""
+    """One rank's result of a job."""
 
     job_id: int
     good: bool
-    seconds: float  # That the bytes took to move, without any wait for the model.
+    seconds: float  # The time that the bytes took to move, without any wait for the model.
     reply: object = None  # What a relay or a comparison found, or the text of its error.
 
 
 @dataclass
 class ConnectorMetadata(compat.KVConnectorMetadata):
-    jobs: dict[int, Work] = field(default_factory=dict)  # By id.
-    idle: bool = False  # No request computes, so the step may wait a little for its loads.
+    """What the scheduler side sends to every worker with a step."""
+
+    jobs: dict[int, Work] = field(default_factory=dict)  # The keys are job ids.
+    idle: bool = False  # True if no request computes, so the step may wait a little for its loads.
 
     def __bool__(self) -> bool:
-        """vllm-gaudi takes any metadata that is true for that of another connector."""
+        """Be false without jobs: vllm-gaudi takes any true metadata for another connector's."""
         return bool(self.jobs)
 
 
 @dataclass
 class WorkerMetadata(compat.KVConnectorWorkerMetadata):
+    """What the workers send back with a step's output."""
+
     results: list[JobResult]
     replies: list[StoreReplies] = field(default_factory=list)
 

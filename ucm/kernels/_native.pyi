@@ -3,12 +3,16 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-# A table of planes, the number of their blocks, the rows in a block, and a table of runs.
-Share: TypeAlias = tuple[NDArray[np.int64], int, int, NDArray[np.int64]]
+# This has a table of planes, the number of their blocks, the rows in a block, and a table of runs.
+NativeSlice: TypeAlias = tuple[NDArray[np.int64], int, int, NDArray[np.int64]]
 
 def instruction_sets() -> list[str]: ...
 def move(
-    share: Share, buffer: NDArray[np.uint8], to_cache: bool, instruction_set: str, threads: int
+    share: NativeSlice,
+    buffer: NDArray[np.uint8],
+    to_cache: bool,
+    instruction_set: str,
+    threads: int,
 ) -> None: ...
 
 class Job:
@@ -16,7 +20,7 @@ class Job:
     def wait(self, seconds: float, /) -> bool: ...
     def seconds(self) -> float: ...
 
-# csrc/gpu/engine.h describes it. A pool and a stream are given by their addresses.
+# csrc/gpu/engine.h describes this class. A pool and a stream are given by their addresses.
 class Engine:
     def __init__(
         self,
@@ -29,9 +33,11 @@ class Engine:
         model_slots: int,
         load_blocks: int,
     ) -> None: ...
-    def save(self, shares: list[Share], pool: int, size: int, stream: int, /) -> Job: ...
+    def save(self, slices: list[NativeSlice], pool: int, size: int, stream: int, /) -> Job: ...
     def load(
-        self, shares: list[Share], pool: int, size: int, registered: int, stream: int, /
+        self, slices: list[NativeSlice], pool: int, size: int, registered: int, stream: int, /
     ) -> Job: ...
-    def load_for_model(self, shares: list[Share], pool: int, size: int, stream: int, /) -> Job: ...
+    def load_for_model(
+        self, slices: list[NativeSlice], pool: int, size: int, stream: int, /
+    ) -> Job: ...
     def time_link(self, pool: int, size: int, times: int, /) -> Job: ...

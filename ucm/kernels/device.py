@@ -1,4 +1,4 @@
-"""Chooses how a device's bytes are moved: by the fastest way that passes a check at start-up."""
+"""Chooses how to move a device's bytes: by the fastest method that passes a check at start-up."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,80 +9,90 @@ from ucm.kernels import host_memory, self_check
 from ucm.kernels.cpu import CpuTransfers
 from ucm.kernels.host_memory import Registration
 from ucm.kernels.kernel import TorchKernel, TritonKernel, best_kernel, has_native_module
-from ucm.kernels.layout import Layout, Share
+from ucm.kernels.layout import CacheSlice, Layout
 from ucm.kernels.staging import StagedTransfers
 from ucm.kernels.streams import Streams
-from ucm.kernels.transfer import Job, Transfers
+from ucm.kernels.transfer import TransferFuture, Transfers
 
 log = logging.getLogger("vllm.ucm")
 
 MIB = 1 << 20
 LEAST_SLOT_BYTES = 4 * MIB
-MOST_SLOT_BYTES = 16 * MIB  # Large enough that a DMA copy runs at the link's speed.
+MOST_SLOT_BYTES = 16 * MIB  # A DMA copy of this size runs at the link's full speed.
 
-# Makes one way of moving bytes, given the size of a slot of staging memory.
-Way = Callable[[int], Transfers]
+# A factory builds one method of moving bytes, given the size of a slot of staging memory.
+TransfersFactory = Callable[[int], Transfers]
 
 
 def slot_bytes_for(free_bytes: int) -> int:
-    """The native engine has 16 slots, which together take a quarter of the device's free memory. It
-    allocates them outside torch, for which vLLM's extensible KV cache leaves 512 MiB."""
-    share = free_bytes // 4 // 16 // MIB * MIB
-    return min(max(share, LEAST_SLOT_BYTES), MOST_SLOT_BYTES)
+    """Return the size of a staging slot, given the device's free memory.
+
+    The native engine has 16 slots, which together may take a quarter of that memory. It allocates
+    them outside torch, and vLLM's extensible KV cache leaves 512 MiB for such allocations.
+    """
+    affordable = free_bytes // 4 // 16 // MIB * MIB
+    return min(max(affordable, LEAST_SLOT_BYTES), MOST_SLOT_BYTES)
 
 
 def transfers_for(device: torch.device) -> Transfers:
+    """Return the transfers for a KV cache on this device."""
     return CpuTransfers(best_kernel(device)) if device.type == "cpu" else device_transfers(device)
 
 
 def device_transfers(device: torch.device) -> "DeviceTransfers":
+    """Return the transfers for an accelerator, with every method that it may support."""
     kernel = best_kernel(device)
     streams = Streams(device)
-    ways: dict[str, Way] = {}
+    factories: dict[str, TransfersFactory] = {}
     if host_memory.is_nvidia(device) and has_native_module():
         from ucm.kernels.native import EngineOptions, NativeTransfers
 
-        ways[NativeTransfers.name] = lambda slot_bytes: NativeTransfers(
+        factories[NativeTransfers.name] = lambda slot_bytes: NativeTransfers(
             device.index, lambda: streams.current().cuda_stream, EngineOptions(slot_bytes)
         )
     if isinstance(kernel, TritonKernel):
-        ways[kernel.name] = lambda slot_bytes: StagedTransfers(kernel, streams, slot_bytes)
-    return DeviceTransfers(streams, ways)
+        factories[kernel.name] = lambda slot_bytes: StagedTransfers(kernel, streams, slot_bytes)
+    return DeviceTransfers(streams, factories)
 
 
 class DeviceTransfers(Transfers):
-    def __init__(self, streams: Streams, ways: dict[str, Way]) -> None:
-        """`ways` are by name, fastest first. Staging with torch's own indexing comes after them."""
-        self.name = next(iter(ways), TorchKernel.name)
-        self.refused: dict[str, str] = {}  # Why each way has failed its check.
+    """Passes each transfer to the fastest method that has passed its self-check.
+
+    `factories` has the methods by name, fastest first. The last resort, after all of them, is
+    staging with torch's own indexing.
+    """
+
+    def __init__(self, streams: Streams, factories: dict[str, TransfersFactory]) -> None:
+        self.name = next(iter(factories), TorchKernel.name)
+        self.refused: dict[str, str] = {}  # This has the error of each method that has failed.
         self._streams = streams
-        self._ways = dict(ways)
+        self._factories = dict(factories)
         self._plain = StagedTransfers(TorchKernel(), streams, LEAST_SLOT_BYTES)
         self._chosen: Transfers = self._plain
         self._has_warned = False
 
     def start(self, layouts: Sequence[Layout], registration: Registration) -> None:
-        """Staging memory is taken now, when vLLM has taken what it needs."""
+        """Choose a method. Staging memory is allocated only now, after vLLM has taken its own."""
         device = self._streams.device
         host_memory.allow_calls_during_captures(device)
-        # A sleeping engine has no layouts, and its way must be checked all the same.
+        # A sleeping engine has no layouts, but the method must be checked all the same.
         samples = layouts or [Layout.dense([torch.empty(1, 16, 512, dtype=torch.uint8)])]
         with host_memory.scratch_pool(self_check.POOL_BYTES, device) as scratch:
             self._choose(samples, scratch)
         self.name = self._chosen.name
         self._chosen.start(layouts, registration)
 
-    def save(self, shares: Sequence[Share], pool: torch.Tensor) -> Job:
-        return self._or_plainly(self._chosen.save, self._plain.save, shares, pool)
+    def save(self, slices: Sequence[CacheSlice], pool: torch.Tensor) -> TransferFuture:
+        return self._or_plainly(self._chosen.save, self._plain.save, slices, pool)
 
-    def load(self, shares: Sequence[Share], pool: torch.Tensor) -> Job:
-        return self._or_plainly(self._chosen.load, self._plain.load, shares, pool)
+    def load(self, slices: Sequence[CacheSlice], pool: torch.Tensor) -> TransferFuture:
+        return self._or_plainly(self._chosen.load, self._plain.load, slices, pool)
 
-    def load_for_model(self, shares: Sequence[Share], pool: torch.Tensor) -> Job:
-        return self._chosen.load_for_model(shares, pool)
+    def load_for_model(self, slices: Sequence[CacheSlice], pool: torch.Tensor) -> TransferFuture:
+        return self._chosen.load_for_model(slices, pool)
 
-    def load_plainly(self, shares: Sequence[Share], pool: torch.Tensor) -> Job:
-        return self._plain.load_for_model(shares, pool)
+    def load_plainly(self, slices: Sequence[CacheSlice], pool: torch.Tensor) -> TransferFuture:
+        return self._plain.load_for_model(slices, pool)
 
     def measure_link(self, pool: torch.Tensor) -> float:
         return self._chosen.measure_link(pool)
@@ -95,16 +105,17 @@ class DeviceTransfers(Transfers):
         self._plain.forget_caches()
 
     def _choose(self, layouts: Sequence[Layout], scratch: Registration) -> None:
-        for name, make in list(self._ways.items()):
+        for name, make in list(self._factories.items()):
             try:
                 if self._chosen is self._plain:
                     self._chosen = make(slot_bytes_for(self._streams.free_bytes()))
-                return self._check(layouts, scratch)
-            except Exception as error:  # noqa: BLE001 - Whatever it is, a plainer way takes over.
+                self._check(layouts, scratch)
+                return
+            except Exception as error:  # noqa: BLE001 - After any error, the next method is tried.
                 log.warning("UCM falls back from a way to move bytes (%s): %r", name, error)
                 self.refused[name] = repr(error)
                 self._chosen = self._plain
-                del self._ways[name]
+                del self._factories[name]
         self._check(layouts, scratch)
 
     def _check(self, layouts: Sequence[Layout], scratch: Registration) -> None:
@@ -114,15 +125,15 @@ class DeviceTransfers(Transfers):
 
     def _or_plainly(
         self,
-        move: Callable[[Sequence[Share], torch.Tensor], Job],
-        plain_move: Callable[[Sequence[Share], torch.Tensor], Job],
-        shares: Sequence[Share],
+        move: Callable[[Sequence[CacheSlice], torch.Tensor], TransferFuture],
+        plain_move: Callable[[Sequence[CacheSlice], torch.Tensor], TransferFuture],
+        slices: Sequence[CacheSlice],
         pool: torch.Tensor,
-    ) -> Job:
+    ) -> TransferFuture:
         try:
-            return move(shares, pool)
+            return move(slices, pool)
         except ValueError as error:  # The chunks are too large for the native engine's slots.
             if not self._has_warned:
                 log.warning("UCM moves some chunks slowly; lower chunk_tokens: %s", error)
             self._has_warned = True
-            return plain_move(shares, pool)
+            return plain_move(slices, pool)

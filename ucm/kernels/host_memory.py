@@ -13,18 +13,18 @@ import torch
 
 from ucm import paging, runtime
 
-# Bytes registered in one call. The driver holds a lock meanwhile, so small pieces let the model
-# run in between.
+# One call registers this many bytes. The driver holds a lock meanwhile, so small pieces let the
+# model run in between.
 PIECE = 256 << 20
 CLOSE_SECONDS = 1.0
 NVIDIA_DRIVER = "libcuda.so.1"
 
 _CAPTURE_MODE_RELAXED = 2
-_PORTABLE_AND_MAPPED = 1 | 2  # Flags of cudaHostRegister: for every context, and for kernels too.
+_PORTABLE_AND_MAPPED = 1 | 2  # With these flags, every context and its kernels can use the memory.
 
 
 def pieces(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Cut a range of the pool at the borders of its pieces, which one DMA copy may not cross."""
+    """Split a range of the pool at the borders of its pieces, which one DMA copy may not cross."""
     while start < stop:
         border = min(stop, (start // PIECE + 1) * PIECE)
         yield start, border
@@ -36,8 +36,11 @@ def is_nvidia(device: torch.device) -> bool:
 
 
 def allow_calls_during_captures(device: torch.device) -> None:
-    """Let the calling thread register, allocate and wait while the model's thread captures a CUDA
-    graph, as on a rank that joins a running engine. By default any such call ends that capture."""
+    """Let the calling thread register, allocate and wait during a CUDA graph capture.
+
+    By default any such call aborts a capture on the model's thread. Captures happen this late on a
+    rank that joins a running engine.
+    """
     if is_nvidia(device):
         with suppress(OSError):  # Another vendor's build of torch may claim CUDA.
             mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
@@ -47,27 +50,34 @@ def allow_calls_during_captures(device: torch.device) -> None:
 class Registration:
     """Registers a pool piece by piece, from its start, while transfers go on.
 
-    `first` and `rest` each need a thread that ends with them: they bind it to the device's NUMA
-    node, and CUDA hands a refusal on to the thread's next launch. They return False if the driver
-    refuses a piece. Copies of the pool from there on are right, but slow.
+    `first` and `rest` must each run on a thread that ends with them. They bind their thread to the
+    device's NUMA node, and CUDA would report a refusal again at that thread's next launch. They
+    return False if the driver refuses a piece. Copies beyond that point are correct, but slow.
     """
 
     def __init__(self, pool: torch.Tensor, device: torch.device) -> None:
-        self.pool, self._device = pool, device
-        # Bytes from the pool's start. A piece counts only once the driver's call has returned.
+        self.pool = pool
+        self._device = device
+        # This many bytes from the pool's start are registered. A piece counts only once the
+        # driver's call has returned.
         self.registered = 0
         self._closed = False
         self._patience = paging.Patience()
         self._driver_lock = threading.Lock()
 
     def first(self) -> bool:
+        """Register the first piece, after which hits can be served."""
         return self._register(0, min(PIECE, len(self.pool)))
 
     def rest(self) -> bool:
+        """Register all other pieces."""
         return self._register(PIECE, len(self.pool))
 
     def close(self) -> None:
-        """Call once no transfer runs. What outlasts the wait goes on, and keeps the pool mapped."""
+        """Unregister the pool. Call this once no transfer runs.
+
+        If the driver takes too long, its thread goes on, and keeps the pool mapped until it ends.
+        """
         self._closed = True
         if self._device.type == "cuda":
             wait([runtime.spawn(self._unregister)], CLOSE_SECONDS)
@@ -97,8 +107,7 @@ class Registration:
 
 @contextmanager
 def scratch_pool(size: int, device: torch.device) -> Iterator[Registration]:
-    """Memory of the pool's kind, on the device's NUMA node, registered as far as the driver
-    agrees."""
+    """Provide temporary memory like the pool: near the device, and registered if possible."""
     with open(paging.create_file("ucm-scratch", size), "rb") as file:
         pool = torch.frombuffer(paging.map_shared(file.fileno()), dtype=torch.uint8)
     with closing(Registration(pool, device)) as registration:
@@ -107,8 +116,10 @@ def scratch_pool(size: int, device: torch.device) -> Iterator[Registration]:
 
 
 def pinned_near(size: int, device: torch.device) -> torch.Tensor:
-    """The driver's own pinned memory, in one piece, on the device's NUMA node. Benchmarks take one
-    copy of it as the link's best."""
+    """Allocate the driver's own pinned memory, in one piece, on the device's NUMA node.
+
+    Benchmarks take the speed of one copy of it as the best that the link can do.
+    """
 
     def allocate() -> torch.Tensor:
         _move_thread_near(device)
@@ -118,8 +129,10 @@ def pinned_near(size: int, device: torch.device) -> torch.Tensor:
 
 
 def prefault(buffer: torch.Tensor, device: torch.device, patience: paging.Patience) -> None:
-    """Back the buffer with memory, without changing it. Moves the calling thread to the device's
-    NUMA node, where Linux then places the pages."""
+    """Back the buffer with memory, without changing its contents.
+
+    This moves the calling thread to the device's NUMA node, where Linux then places the pages.
+    """
     _move_thread_near(device)
     paging.populate(buffer.data_ptr(), len(buffer), patience=patience)
 

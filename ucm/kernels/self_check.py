@@ -1,4 +1,4 @@
-"""Tries a way of moving bytes on known ones, in a small cache and a small pool of its own."""
+"""Checks a method of moving bytes on known data, in a small cache and a small pool of its own."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from ucm.kernels.layout import Layout, Place, Share
+from ucm.kernels.layout import CacheSlice, Layout, Place
 from ucm.kernels.streams import Streams
-from ucm.kernels.transfer import Job, Transfers
+from ucm.kernels.transfer import TransferFuture, Transfers
 
 POOL_BYTES = 2 << 20
 PLANES = 2
@@ -17,14 +17,17 @@ _USED_BLOCKS = [2, 0]
 
 
 def check(transfers: Transfers, streams: Streams, like: Layout, pool: torch.Tensor) -> None:
-    """Raises unless each operation moves the right bytes and no others. That runs, and so compiles,
-    the kernel that `like` needs. `pool` is overwritten."""
+    """Raise unless each operation of `transfers` moves the right bytes and no others.
+
+    The trial cache is shaped `like` the real one, so the check also compiles the kernel that the
+    real one needs. It overwrites `pool`.
+    """
     for move in (transfers.save, transfers.load, transfers.load_for_model):
         _check_move(move, move == transfers.save, streams, like, pool)
 
 
 def _check_move(
-    move: Callable[[Sequence[Share], torch.Tensor], Job],
+    move: Callable[[Sequence[CacheSlice], torch.Tensor], TransferFuture],
     saving: bool,
     streams: Streams,
     like: Layout,
@@ -33,18 +36,18 @@ def _check_move(
     rows = like.block_rows
     most_width = min(like.widest, len(pool) // (PLANES * BLOCKS * rows))
     width = max(most_width // like.word, 1) * like.word
-    random = np.random.default_rng()  # No bytes that an earlier check left behind can pass.
+    random = np.random.default_rng()  # With fresh bytes, an earlier check's leftovers cannot pass.
     known_cache = random.integers(256, size=(PLANES, BLOCKS, rows, width), dtype=np.uint8)
     known_pool = random.integers(256, size=known_cache.size, dtype=np.uint8)
     pool = pool[: known_pool.size]
     pool.numpy()[:] = known_pool
-    stream = streams.create()  # It takes the place of the model's.
+    stream = streams.create()  # This stream takes the place of the model's.
     cache = streams.allocate(stream, known_cache.size).view(known_cache.shape)
     streams.copy(stream, cache, torch.from_numpy(known_cache.copy()))
     layout = like.sibling(list(cache))
     runs = layout.by_block_table(_USED_BLOCKS, Place(0, len(_USED_BLOCKS) * rows))
 
-    streams.call(stream, partial(move, [Share(layout, runs)], pool)).result()
+    streams.call(stream, partial(move, [CacheSlice(layout, runs)], pool)).result()
 
     found = torch.empty(known_cache.shape, dtype=torch.uint8)
     streams.copy(stream, found, cache)

@@ -1,5 +1,8 @@
-"""The torch path: copies between the pool and a ring of device memory, and a kernel between that
-ring and the cache. It works on every device, and on memory that is not registered."""
+"""Transfers through torch, staged in a ring of device memory.
+
+Copies run between the pool and the ring, and a kernel between the ring and the cache. This works on
+every device, and on host memory that is not registered.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -12,16 +15,25 @@ import torch
 from ucm import runtime
 from ucm.kernels import host_memory
 from ucm.kernels.kernel import Kernel
-from ucm.kernels.layout import CHUNK_ROWS, OFFSET, WIDEST_WORD, Batch, Layout, Plane, Share, Table
+from ucm.kernels.layout import (
+    CHUNK_ROWS,
+    OFFSET,
+    WIDEST_WORD,
+    CacheSlice,
+    KernelBatch,
+    Layout,
+    Plane,
+    Table,
+)
 from ucm.kernels.streams import Event, Stream, Streams
-from ucm.kernels.transfer import Job, Transfers
+from ucm.kernels.transfer import TransferFuture, Transfers
 
-SLOTS = 2  # The kernel works on one while the other crosses the link.
+SLOTS = 2  # The kernel works on one slot while the other crosses the link.
 TRIAL_COPIES = 8
 
 
 class StagedTransfers(Transfers):
-    """It takes no device memory until it is used."""
+    """Has one ring for each kind of transfer, with slots of `slot_bytes` allocated at first use."""
 
     def __init__(self, kernel: Kernel, streams: Streams, slot_bytes: int) -> None:
         self.name = kernel.name
@@ -30,38 +42,39 @@ class StagedTransfers(Transfers):
         self._loads = _Ring(kernel, streams, slot_bytes, saving=False)
         self._model_loads = _Ring(kernel, streams, slot_bytes, saving=False)
 
-    def save(self, shares: Sequence[Share], pool: torch.Tensor) -> Job:
-        return self._saves.lane.submit(self._move, self._saves, shares, pool, self._mark())
+    def save(self, slices: Sequence[CacheSlice], pool: torch.Tensor) -> TransferFuture:
+        return self._saves.executor.submit(self._move, self._saves, slices, pool, self._mark())
 
-    def load(self, shares: Sequence[Share], pool: torch.Tensor) -> Job:
-        return self._loads.lane.submit(self._move, self._loads, shares, pool, self._mark())
+    def load(self, slices: Sequence[CacheSlice], pool: torch.Tensor) -> TransferFuture:
+        return self._loads.executor.submit(self._move, self._loads, slices, pool, self._mark())
 
-    def load_for_model(self, shares: Sequence[Share], pool: torch.Tensor) -> Job:
+    def load_for_model(self, slices: Sequence[CacheSlice], pool: torch.Tensor) -> TransferFuture:
         ring = self._model_loads
-        done = ring.queue(shares, pool, self._mark())
+        done = ring.queue(slices, pool, self._mark())
         try:
             self._streams.wait(self._streams.current(), done)
         except BaseException:
             ring.drain()
             raise
-        return ring.lane.submit(self._await_untimed, done)
+        return ring.executor.submit(self._await_untimed, done)
 
     def measure_link(self, pool: torch.Tensor) -> float:
-        return self._loads.lane.submit(self._loads.measure_link, pool).result()
+        return self._loads.executor.submit(self._loads.measure_link, pool).result()
 
     def forget_caches(self) -> None:
         for ring in (self._saves, self._loads, self._model_loads):
             ring.forget_caches()
 
     def _mark(self) -> Event:
+        """Return an event that follows all that has been queued for the model so far."""
         return self._streams.record(self._streams.current())
 
     def _move(
-        self, ring: "_Ring", shares: Sequence[Share], pool: torch.Tensor, after: Event
+        self, ring: "_Ring", slices: Sequence[CacheSlice], pool: torch.Tensor, after: Event
     ) -> float:
         self._streams.synchronize(after)
         began = time.perf_counter()
-        self._streams.synchronize(ring.queue(shares, pool, None))
+        self._streams.synchronize(ring.queue(slices, pool, None))
         return time.perf_counter() - began
 
     def _await_untimed(self, done: Event) -> float:
@@ -70,6 +83,8 @@ class StagedTransfers(Transfers):
 
 
 class _Copy(NamedTuple):
+    """One copy between a slot and the pool, with its offset in each, in bytes."""
+
     in_slot: int
     in_pool: int
     size: int
@@ -79,16 +94,20 @@ class _Fill(NamedTuple):
     """What passes through a slot at once."""
 
     layout: Layout
-    runs: Table  # With offsets in the slot.
+    runs: Table  # Their offsets refer to the slot, and not to the pool.
     copies: list[_Copy]
 
 
 class _Ring:
-    """Two slots and two streams, for one direction. One thread at a time may queue on it."""
+    """Two slots and two streams, for one direction. One thread at a time may queue work on it.
+
+    One stream fills a slot while the other drains the slot before. In a save the kernel fills and
+    the copies drain, and in a load it is the other way round.
+    """
 
     def __init__(self, kernel: Kernel, streams: Streams, slot_bytes: int, saving: bool) -> None:
-        self.lane = runtime.lane("save" if saving else "load")
-        self.lane.submit(host_memory.allow_calls_during_captures, streams.device)
+        self.executor = runtime.lane("save" if saving else "load")
+        self.executor.submit(host_memory.allow_calls_during_captures, streams.device)
         self._kernel = kernel
         self._streams = streams
         self._slot_bytes = slot_bytes
@@ -96,7 +115,7 @@ class _Ring:
         self._filler = streams.create()
         self._drainer = streams.create()
         self._slots: list[torch.Tensor] = []
-        self._last_done: Event | None = None  # The transfer before may still run.
+        self._last_done: Event | None = None  # The previous transfer may run until this event.
         self._groups: dict[tuple[Layout, int], list[_PlaneGroup]] = {}
 
     def forget_caches(self) -> None:
@@ -112,11 +131,13 @@ class _Ring:
             self.drain()
         return TRIAL_COPIES * size / (time.perf_counter() - began)
 
-    def queue(self, shares: Sequence[Share], pool: torch.Tensor, after: Event | None) -> Event:
-        """Queues all of a transfer, which touches the cache only `after` that event. Returns the
-        event of its end."""
+    def queue(self, slices: Sequence[CacheSlice], pool: torch.Tensor, after: Event | None) -> Event:
+        """Queue a whole transfer, and return the event of its end.
+
+        The transfer does not touch the cache before the event `after`.
+        """
         fills: list[_Fill] = []
-        for layout, runs in shares:
+        for layout, runs in slices:
             layout.check(runs, len(pool))
             if len(runs):
                 self._allocate(layout.widest * int(runs[:, CHUNK_ROWS].max()))
@@ -126,16 +147,17 @@ class _Ring:
         try:
             self._last_done = self._queue(fills, pool, after)
         except BaseException:
-            self.drain()  # The caller now gives blocks and chunks away.
+            self.drain()  # After an error the caller gives the blocks and chunks away.
             raise
         return self._last_done
 
     def drain(self) -> None:
+        """Wait until both streams are idle."""
         for stream in (self._filler, self._drainer):
             self._streams.synchronize(self._streams.record(stream))
 
     def _allocate(self, least_slot_bytes: int) -> None:
-        """Slots grow if one plane of one chunk would not fit."""
+        """Allocate the slots, or replace them with larger ones if they are below this size."""
         if self._slots and least_slot_bytes <= self._slot_bytes:
             return
         if self._slots:
@@ -145,10 +167,15 @@ class _Ring:
         self._slot_bytes = size
 
     def _queue(self, fills: list[_Fill], pool: torch.Tensor, after: Event | None) -> Event:
-        streams, filler, drainer = self._streams, self._filler, self._drainer
-        kernel_stream, copy_stream = (filler, drainer) if self._saving else (drainer, filler)
+        streams = self._streams
+        filler = self._filler
+        drainer = self._drainer
+        kernel_stream = filler if self._saving else drainer
+        copy_stream = drainer if self._saving else filler
         slots = [self._slots[number % SLOTS] for number in range(len(fills))]
-        batches = [Batch(f.layout, f.runs, slot) for f, slot in zip(fills, slots, strict=True)]
+        batches = [
+            KernelBatch(f.layout, f.runs, slot) for f, slot in zip(fills, slots, strict=True)
+        ]
         prepare = partial(self._kernel.prepare, batches, not self._saving)
         launches = streams.call(kernel_stream, prepare)
         if after is not None:
@@ -179,6 +206,7 @@ class _Ring:
                 self._streams.copy(stream, target, source)
 
     def _fills(self, layout: Layout, runs: Table) -> Iterator[_Fill]:
+        """Divide the runs into portions that each fit into a slot."""
         chunks = np.split(runs, np.flatnonzero(np.diff(runs[:, OFFSET])) + 1)
         # Rounding up keeps the number of cached groupings small.
         most_rows = 1 << (int(runs[:, CHUNK_ROWS].max()) - 1).bit_length()
@@ -190,10 +218,13 @@ class _Ring:
             copies: list[_Copy] = []
             used = 0
             for chunk in chunks:
-                offset, rows = int(chunk[0, OFFSET]), int(chunk[0, CHUNK_ROWS])
+                offset = int(chunk[0, OFFSET])
+                rows = int(chunk[0, CHUNK_ROWS])
                 if used + group.layout.row_bytes * rows > self._slot_bytes:
                     yield _Fill(group.layout, np.concatenate(tables), copies)
-                    tables, copies, used = [], [], 0
+                    tables = []
+                    copies = []
+                    used = 0
                 tables.append(chunk.copy())
                 tables[-1][:, OFFSET] = used
                 for column, width in group.ranges:
@@ -204,11 +235,12 @@ class _Ring:
 
 
 class _PlaneGroup:
-    """Planes that cross together. They lie densely in a slot, and in `ranges` of a chunk's row."""
+    """Planes that cross the link together. They lie densely in a slot, but may not in a chunk."""
 
     def __init__(self, whole: Layout, planes: Sequence[Plane]) -> None:
         self.layout = whole.sibling([plane.view for plane in planes])
-        self.ranges: list[tuple[int, int]] = []  # Each has a column and a width.
+        # Each range is the column and the width of some planes that are adjacent in a chunk.
+        self.ranges: list[tuple[int, int]] = []
         for view, column in planes:
             width = view.shape[2]
             if self.ranges and sum(self.ranges[-1]) == column:
@@ -218,7 +250,7 @@ class _PlaneGroup:
 
 
 def _group_planes(layout: Layout, row_bytes: int) -> list[_PlaneGroup]:
-    """A chunk that is larger than a slot crosses in several groups of planes."""
+    """Group the planes to at most `row_bytes` each, for a chunk that is larger than a slot."""
     groups: list[list[Plane]] = []
     room = 0
     for plane in layout.planes:

@@ -1,4 +1,4 @@
-"""The few things that UCM asks of a device through torch, whoever has made that device."""
+"""Wraps the few things that UCM asks of a device through torch, for any vendor's device."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Streams:
+    """Creates and uses the streams and events of one device. Any thread may call it."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._api = torch.get_device_module(device.type)
@@ -24,7 +26,7 @@ class Streams:
         return self._api.Stream(device=self.device, **({"priority": -1} if self._is_cuda else {}))
 
     def free_bytes(self) -> int:
-        """Device memory that no process holds. 0 where that is not known."""
+        """Return the device memory that no process holds, or 0 if that is not known."""
         return int(self._api.mem_get_info(self.device)[0]) if self._is_cuda else 0
 
     def allocate(self, stream: Stream, size: int) -> torch.Tensor:
@@ -42,19 +44,21 @@ class Streams:
         self.call(stream, kernel)
 
     def copy(self, stream: Stream, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Host memory may be pageable, in which case this may block until the copy has run."""
+        """Queue a copy. With pageable host memory, this may block until the copy has run."""
         self.call(stream, lambda: target.copy_(source, non_blocking=True))
 
     def record(self, stream: Stream) -> Event:
-        # Unless it is blocking, a thread that waits for an event spins on a core.
+        """Return an event that follows all that is queued on `stream`."""
+        # A thread that waits for an event spins on a core, unless the event is blocking.
         event = self._api.Event(**({"blocking": True} if self._is_cuda else {}))
         event.record(stream)
         return event
 
     def wait(self, stream: Stream, event: Event) -> None:
-        """Hold back `stream`, and not the calling thread."""
+        """Make `stream` wait for the event. The calling thread goes on."""
         stream.wait_event(event)
 
     def synchronize(self, event: Event) -> None:
+        """Make the calling thread wait for the event."""
         self._api.set_device(self.device)
         event.synchronize()

@@ -13,9 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ucm.kernels.layout import OFFSET, Batch, Layout, Table
+from ucm.kernels.layout import OFFSET, KernelBatch, Layout, Table
 
-TILE_BYTES = 8192  # Four 16-byte loads in flight for each of a program's 128 threads.
+TILE_BYTES = 8192  # This keeps four 16-byte loads in flight for each of a program's 128 threads.
 
 
 @triton.jit(do_not_specialize=["start", "num_planes"])
@@ -34,15 +34,23 @@ def move(
     plane = tables + (pair % num_planes) * 5
     run = tables + num_planes * 5 + (pair // num_planes) * 6
 
-    address, block_stride, column = tl.load(plane), tl.load(plane + 1), tl.load(plane + 4)
+    # These offsets follow the fields of the two tables in layout.py.
+    address = tl.load(plane)
+    block_stride = tl.load(plane + 1)
+    column = tl.load(plane + 4)
     row_stride = tl.multiple_of(tl.load(plane + 2), WORD)
     width = tl.multiple_of(tl.load(plane + 3), WORD)
-    block, row, count = tl.load(run), tl.load(run + 1), tl.load(run + 2)
-    chunk, chunk_rows, position = tl.load(run + 3), tl.load(run + 4), tl.load(run + 5)
+    block = tl.load(run)
+    row = tl.load(run + 1)
+    count = tl.load(run + 2)
+    chunk = tl.load(run + 3)
+    chunk_rows = tl.load(run + 4)
+    position = tl.load(run + 5)
 
     cache = (address + block * block_stride + row * row_stride).to(tl.pointer_type(tl.uint8))
     buffer = (chunk + column * chunk_rows + position * width).to(tl.pointer_type(tl.uint8))
-    cache, buffer = tl.multiple_of(cache, WORD), tl.multiple_of(buffer, WORD)
+    cache = tl.multiple_of(cache, WORD)
+    buffer = tl.multiple_of(buffer, WORD)
 
     tiles_across = tl.cdiv(width, TILE_WIDTH)
     tiles = tl.cdiv(count, TILE_ROWS) * tiles_across
@@ -61,28 +69,30 @@ def move(
 
 
 def tile_shape(layout: Layout) -> tuple[int, int]:
-    """Rows and bytes per row. It depends on the layout alone, so that no batch compiles anew."""
+    """Return a tile's rows and width. They depend only on the layout, so no batch recompiles."""
     width = min(triton.next_power_of_2(layout.widest), TILE_BYTES)
     return min(TILE_BYTES // width, triton.next_power_of_2(layout.block_rows)), width
 
 
-def prepare(batches: Sequence[Batch], to_cache: bool) -> list[Callable[[], None]]:
+def prepare(batches: Sequence[KernelBatch], to_cache: bool) -> list[Callable[[], None]]:
+    """Upload the tables of all batches at once, and return a function that launches each."""
     _compile_unreported()
-    parts = []
+    by_batch = []
     for layout, runs, buffer in batches:
         runs = runs.copy()
         runs[:, OFFSET] += buffer.data_ptr()
         # The planes travel with every transfer: a table left on the device would not survive a
         # sleep.
-        parts.append(np.concatenate([layout.table.ravel(), runs.ravel()]))
-    tables = upload(np.concatenate(parts), batches[0].layout.device)
+        by_batch.append(np.concatenate([layout.table.ravel(), runs.ravel()]))
+    tables = upload(np.concatenate(by_batch), batches[0].layout.device)
 
-    def launch(batch: Batch, start: int) -> None:
+    def launch(batch: KernelBatch, start: int) -> None:
         layout, runs, buffer = batch
-        planes, word = len(layout.planes), layout.word_size(runs, buffer)
+        planes = len(layout.planes)
+        word = layout.word_size(runs, buffer)
         move[(len(runs) * planes,)](tables, start, planes, to_cache, word, *tile_shape(layout))
 
-    starts = accumulate(map(len, parts), initial=0)
+    starts = accumulate(map(len, by_batch), initial=0)
     return [partial(launch, batch, start) for batch, start in zip(batches, starts, strict=False)]
 
 
@@ -93,8 +103,11 @@ def upload(table: Table, device: torch.device) -> torch.Tensor:
 
 
 def _compile_unreported() -> None:
-    """vLLM warns of any kernel that Triton compiles after the model's warm-up, or raises. UCM
-    starts only then, so it takes this kernel out of what Triton reports."""
+    """Hide this kernel from Triton's reports of compilations.
+
+    vLLM warns of any kernel that Triton compiles after the model's warm-up, or even raises, and UCM
+    starts only after that warm-up.
+    """
     settings = getattr(getattr(triton, "knobs", None), "runtime", None)
     report = getattr(settings, "jit_post_compile_hook", None)
     if settings and report and getattr(report, "func", None) is not _report_others:

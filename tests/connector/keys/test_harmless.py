@@ -12,7 +12,7 @@ import vllm
 from vllm.config import CacheConfig, LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.models.registry import ModelRegistry
 
-from tests.connector.keys.test_identity import GROUP
+from tests.connector.keys.groups import GROUP
 from tests.engine.models import save_model
 from ucm.connector.keys import harmless
 from ucm.connector.keys.file_digests import digest_files, stamp

@@ -12,18 +12,19 @@ from huggingface_hub import ResolvedRevision
 from vllm import ModelRegistry
 from vllm.config import CacheConfig, LoadConfig, ModelConfig, VllmConfig
 
+from tests.connector.keys.groups import GROUP
 from tests.engine.models import save_model
 from ucm.connector.keys import file_digests
 from ucm.connector.keys.file_digests import Unkeyable
-from ucm.connector.keys.identity import describe_engine, digest_weights
+from ucm.connector.keys.identity import describe_engine
 from ucm.connector.keys.weight_checksum import unknown_weights
+from ucm.connector.keys.weight_files import digest_weights
 from ucm.connector.keys.weights import Weights
-from ucm.connector.layout.groups import Group, Layer
+from ucm.connector.layout.groups import Group
 from ucm.connector.local_store import _private_address
 from ucm.settings import Settings
 
 GOLDEN = Path(__file__).parents[2] / "golden/engine-v1.json"
-GROUP = Group(16, 16, (Layer("layers.0", 2, 256, "torch.bfloat16", "plain FLASH_ATTN"),))
 
 
 @pytest.fixture(scope="module")

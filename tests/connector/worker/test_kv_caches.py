@@ -30,7 +30,7 @@ from ucm.connector.layout.parts import Part
 from ucm.connector.metadata import Move
 from ucm.connector.worker.kv_caches import PLAIN_BACKENDS, KVCaches, Rank
 from ucm.kernels.device import transfers_for
-from ucm.kernels.layout import Share
+from ucm.kernels.layout import CacheSlice
 
 BLOCK, BLOCKS = 128, 6
 LAYERS = ["layers.0.attn", "layers.1.attn"]
@@ -123,8 +123,8 @@ def round_trip(config, cache_config, tensors):
         transfers_for(whole.device),
     )
     sources, targets = (planes.runs([Move(0, 0, rows, 0, rows, ids)]) for ids in ([4, 1], [2, 5]))
-    transfers.save([Share(planes.save, sources)], pool).result()
-    transfers.load([Share(planes.load, targets)], pool).result()
+    transfers.save([CacheSlice(planes.save, sources)], pool).result()
+    transfers.load([CacheSlice(planes.load, targets)], pool).result()
     assert torch.equal(whole, expected) and not torch.equal(whole, before)
     return group
 

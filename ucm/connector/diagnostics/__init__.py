@@ -1,1 +1,1 @@
-"""The parts of `ucm doctor` and `ucm bench` that need vLLM. They import without it."""
+"""The code of `ucm doctor` and `ucm bench` that needs vLLM. It can be imported without vLLM."""

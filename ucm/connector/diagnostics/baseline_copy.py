@@ -5,9 +5,12 @@ from typing import Any
 
 
 def block_copy() -> Callable[..., Any] | None:
-    """It takes each layer's cache, the number of blocks, and pairs of a source and a target."""
+    """Return vLLM's function that copies blocks within a cache, or None if there is none.
+
+    The function takes each layer's cache, the number of blocks, and (source, target) pairs.
+    """
     try:
         from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
-    except ImportError:  # No vLLM, or an old one.
+    except ImportError:  # vLLM is missing or old.
         return None
     return copy_kv_cache_blocks_inplace

@@ -1,5 +1,8 @@
-"""The checks of `ucm doctor` that need vLLM or torch. They run in a process of their own, which
-prints each as JSON, so that a broken install cannot end the command."""
+"""The checks of `ucm doctor` that need vLLM or torch.
+
+They run in a process of their own, so that a broken install cannot end the command. That process
+prints each finding as JSON, on a line that starts with `MARK`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -12,10 +15,11 @@ if TYPE_CHECKING:
 MARK = "ucm checkup "
 REBUILD = "Install a C++ compiler, then UCM again with --force-reinstall --no-cache-dir"
 
-Finding = tuple[str, str, str, str]  # Topic, verdict, what was found, and the fix.
+Finding = tuple[str, str, str, str]  # The topic, the status, what was found, and the fix.
 
 
 def check_vllm() -> Iterator[Finding]:
+    """Check that UCM has been tested with the installed vLLM."""
     from ucm.connector import compat
 
     tested = ", ".join(compat.TESTED)
@@ -26,7 +30,7 @@ def check_vllm() -> Iterator[Finding]:
 
 
 def check_patches() -> Iterator[Finding]:
-    """Applies them to an engine core that has not been started."""
+    """Check that UCM's patches fit, by applying them to an engine core that is not started."""
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.abstract import Executor
@@ -42,15 +46,18 @@ def check_patches() -> Iterator[Finding]:
     if compat.IS_LEGACY:
         from ucm.connector.patches import legacy
 
-        object.__new__(legacy.UCMConnector).patch_scheduler(engine, object.__new__(Scheduler))
+        object.__new__(legacy.LegacyConnector).patch_scheduler(engine, object.__new__(Scheduler))
     yield "patches", "ok", ", ".join(engine.patches), ""
 
 
 def check_device() -> Iterator[Finding]:
+    """Check that the kernels move the right bytes on this host's device."""
     import torch
 
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    yield from _check_cpu_kernel() if device.type == "cpu" else _check_transfers(device)
+    if torch.cuda.is_available():
+        yield from _check_transfers(torch.device("cuda", 0))
+    else:
+        yield from _check_cpu_kernel()
 
 
 def _check_cpu_kernel() -> Iterator[Finding]:
@@ -61,7 +68,8 @@ def _check_cpu_kernel() -> Iterator[Finding]:
 
     kernel = best_kernel(torch.device("cpu"))
     cache = torch.arange(256).to(torch.uint8).view(4, 4, 16)
-    layout, buffer = Layout.dense([cache]), torch.zeros_like(cache).view(-1)
+    layout = Layout.dense([cache])
+    buffer = torch.zeros_like(cache).view(-1)
     kernel.gather(layout, layout.by_block_table([3, 2, 1, 0], Place(0, 16)), buffer)
     found = f"{kernel.name} on cpu"
     if not torch.equal(buffer, cache.flip(0).view(-1)):
@@ -75,7 +83,7 @@ def _check_cpu_kernel() -> Iterator[Finding]:
 
 
 def _check_transfers(device: "torch.device") -> Iterator[Finding]:
-    """Runs the check that an engine runs at its start, which raises if no way moves bytes."""
+    """Run the self-check of an engine's start-up, which raises if no method moves bytes."""
     from ucm.kernels import host_memory
     from ucm.kernels.device import device_transfers
     from ucm.kernels.kernel import has_native_module
@@ -110,7 +118,7 @@ def main() -> None:
     for topic, check in (checks | {"kernels": check_device}).items():
         try:
             findings = list(check())
-        except Exception as error:  # noqa: BLE001 - Whatever it is, it is the finding.
+        except Exception as error:  # noqa: BLE001 - Any error is a finding to report.
             fix = "Install UCM beside a working vLLM from 0.9.1 to 0.36"
             findings = [(topic, "problem", f"{type(error).__name__}: {error}", fix)]
         for finding in findings:

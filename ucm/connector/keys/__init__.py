@@ -1,1 +1,1 @@
-"""Computes the keys of chunks, from all that decides their bytes."""
+"""Computes the keys of chunks from everything that decides their bytes."""

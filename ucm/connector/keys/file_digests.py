@@ -1,4 +1,4 @@
-"""SHA-256 of files, remembered for as long as nothing has touched them."""
+"""Computes the SHA-256 of files, and remembers it for as long as nothing touches them."""
 
 import hashlib
 import os
@@ -14,11 +14,12 @@ from ucm.connector.keys import memos
 from ucm.connector.keys.hashing import field
 
 THREADS = 4
-PROGRESS_SECONDS = 1.0  # Between a reader's signs of life to the processes that wait for it.
-SAMPLES = 16  # Pages of a file that are read to recognise it.
+# A process that reads a file reports its progress this often to the processes that wait for it.
+PROGRESS_SECONDS = 1.0
+SAMPLES = 16  # This many pages of a file are read to recognise it.
 PAGE_BYTES = 4096
-# A younger file is not remembered: it could change again within the same tick of a coarse clock,
-# and keep its stamp.
+# The digest of a file younger than this is not remembered. The file could change again within the
+# same tick of a coarse clock, and keep its stamp.
 SETTLE_NS = 2_000_000_000
 
 
@@ -27,8 +28,10 @@ class Unkeyable(Exception):
 
 
 class Stamp(NamedTuple):
-    """What shows that a file was touched. A user can set its modification time back, but not its
-    change time."""
+    """The metadata that changes whenever a file is touched.
+
+    A user can set a file's modification time back, but not its change time.
+    """
 
     path: str
     device: int
@@ -39,6 +42,7 @@ class Stamp(NamedTuple):
 
 
 def stamp(path: Path | str) -> Stamp:
+    """Read a file's present stamp."""
     # Opening makes NFS ask the server, where a bare stat could answer from its cache.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -51,12 +55,15 @@ def stamp(path: Path | str) -> Stamp:
 
 
 def digest_files(stamps: Sequence[Stamp], shared: memos.MemoFolder | None = None) -> str:
-    """Covers the files' names and contents, and not their folder. Each file's digest is kept in
-    the user's cache folder, and in `shared` if other containers can recognise the file."""
+    """Return one digest of the files' names and contents, which does not depend on their folder.
+
+    Each file's digest is remembered in the user's cache folder, and also in `shared` if other
+    containers can recognise the file.
+    """
 
     def digest_some(first: int) -> dict[Stamp, str]:
         files = stamps[first::THREADS]
-        # First those that no other process is reading, so that the processes share the work.
+        # Start with the files that no other process is reading, so that processes split the work.
         found = {file: _digest_file(file, shared, wait=False) for file in files}
         found = {file: found[file] or _digest_file(file, shared, wait=True) for file in files}
         return cast(dict[Stamp, str], found)
@@ -72,17 +79,18 @@ def digest_files(stamps: Sequence[Stamp], shared: memos.MemoFolder | None = None
 
 
 def _digest_file(file: Stamp, shared: memos.MemoFolder | None, wait: bool) -> str | None:
-    """None if another process is reading it, and this one may not `wait`."""
+    """Return a file's digest, or None if another process is reading it and `wait` is false."""
     if time.time_ns() - file.changed_ns <= SETTLE_NS:
         return _read_whole(file, lambda _: None)
-    # The path and the device's number differ from one container to the next, so they are left out.
-    # Another host's file may have the same inode, but hardly the same change time to the
-    # nanosecond as well, and the same bytes wherever they are sampled.
+    # The memo's name leaves out the path and the device number, which differ between containers.
+    # Another host's file may have the same inode. But it will hardly also have the same change
+    # time to the nanosecond, and the same bytes in every sampled page.
     identity: list[object] = [file.inode, file.size, file.modified_ns, file.changed_ns]
     identity.append(_sample(file))
     folders = [memos.home_folder()]
     if file.changed_ns % 1_000_000 == 0:
-        # Its file system keeps only coarse times, or one time for all files, as an image does.
+        # This file system keeps only coarse times, or one time for all files, as a container image
+        # does. The times cannot identify the file then, so the memo holds only on this host.
         identity += [socket.gethostname(), file.device, file.path]
     elif shared and shared.path != folders[0].path:
         folders.insert(0, shared)
@@ -90,7 +98,7 @@ def _digest_file(file: Stamp, shared: memos.MemoFolder | None, wait: bool) -> st
 
 
 def _sample(file: Stamp) -> str:
-    """A digest of pages that are spread evenly from the file's start to its end."""
+    """Return a digest of pages that are spread evenly from the file's start to its end."""
     last = max(file.size - PAGE_BYTES, 0)
     offsets = sorted({last * n // (SAMPLES - 1) for n in range(SAMPLES)})
     with open(file.path, "rb", buffering=0) as source:
@@ -99,7 +107,8 @@ def _sample(file: Stamp) -> str:
 
 
 def _read_whole(file: Stamp, progress: memos.Progress) -> str:
-    hasher, buffer = hashlib.sha256(), memoryview(bytearray(4 << 20))
+    hasher = hashlib.sha256()
+    buffer = memoryview(bytearray(4 << 20))
     shown = runtime.now()
     with open(file.path, "rb", buffering=0) as source:
         while size := source.readinto(buffer):

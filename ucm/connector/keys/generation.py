@@ -1,4 +1,4 @@
-"""Lays out what a root was made from as flat fields, in which two roots can be compared."""
+"""Lists what a root was made from as flat fields, so that people can compare two generations."""
 
 import hashlib
 import json
@@ -9,11 +9,12 @@ from ucm.connector.keys.identity import canonical
 from ucm.connector.layout.groups import Group
 from ucm.store.features.generations.record import MAX_CHARS, MAX_FIELDS
 
-MAX_VALUE_CHARS = 60  # A longer value is given as a digest.
-MAX_ENTRIES = 200  # A larger table counts as one value.
+MAX_VALUE_CHARS = 60  # A longer value is replaced by its digest.
+MAX_ENTRIES = 200  # A larger dictionary counts as one value, and is not flattened.
 
 
 def list_fields(engine: Description, weights: str, groups: Sequence[Group]) -> dict[str, str]:
+    """Flatten the normalised config, the weights' name and the cache's shape to short strings."""
     layers = [layer for group in groups for layer in group.layers]
     shapes = [
         [group.plain or group.block_tokens, group.block_rows / group.block_tokens]
@@ -40,7 +41,7 @@ def list_fields(engine: Description, weights: str, groups: Sequence[Group]) -> d
 
 def _flatten(values: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
-        name = prefix + json.dumps(key)[1:-1]  # Escaped, since it goes into a log's line.
+        name = prefix + json.dumps(key)[1:-1]  # The name is escaped, since it will be logged.
         if isinstance(value, dict) and 0 < len(value) <= MAX_ENTRIES:
             yield from _flatten(value, f"{name}.")
         else:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from ucm.connector.keys import hashing
 from ucm.connector.keys.extra_keys import ExtraKeys, ExtraKeysReader
 from ucm.connector.keys.generation import list_fields
-from ucm.connector.keys.harmless import essence, whole_descriptions
-from ucm.connector.keys.identity import canonical, describe_engine, with_own_loader
+from ucm.connector.keys.harmless import normalised_config, whole_descriptions
+from ucm.connector.keys.identity import canonical, describe_engine
+from ucm.connector.keys.weight_files import with_own_loader
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.monitor import Monitor
@@ -24,27 +25,35 @@ log = logging.getLogger("vllm.ucm")
 
 @dataclass
 class VllmCache:
-    """One of vLLM's own caches. vLLM keeps what is in them when the weights change."""
+    """Tracks one of vLLM's own caches, whose contents vLLM keeps when the weights change."""
 
-    used: bool = False  # Since it was last emptied.
-    stale: bool = False  # It may hold what other weights have computed.
+    used: bool = False  # True if vLLM has used the cache since it was last emptied.
+    stale: bool = False  # True if the cache may hold what other weights have computed.
 
     def mark_stale(self) -> None:
-        self.stale |= self.used
+        """Note that the weights have changed. An empty cache cannot become stale."""
+        if self.used:
+            self.stale = True
 
     def emptied(self) -> None:
-        self.used = self.stale = False
+        self.used = False
+        self.stale = False
 
 
 @dataclass(eq=False)
 class OtherRoot:
-    """Of keys that this engine reads, and never writes."""
+    """A root under which this engine reads chunks, but never writes any."""
 
     root: bytes
-    fruitless: int = 0  # Lookups since one last found anything under it.
+    fruitless: int = 0  # The number of lookups since one last found a chunk under this root.
 
 
 class KeyManager:
+    """Holds the root of an engine's keys, and replaces it when the weights change.
+
+    `namespace` is the operator's setting that keeps otherwise equal engines apart.
+    """
+
     def __init__(
         self,
         config: "VllmConfig",
@@ -53,70 +62,93 @@ class KeyManager:
         weights: Weights,
         monitor: Monitor,
     ) -> None:
-        self.weights, self.extra_keys = weights, ExtraKeysReader(config, monitor)
-        self.root: bytes | None = None  # Of all keys. None while the weights are being hashed.
+        self.weights = weights
+        self.extra_keys = ExtraKeysReader(config, monitor)
+        self.root: bytes | None = None  # This is None while the weights are being hashed.
         self.other_roots: list[OtherRoot] = []
-        self.generation: Generation | None = None  # That of its first root.
-        self._afresh = False  # New keys have been asked for.
-        self.prefix_cache, self.encoder_cache = VllmCache(), VllmCache()
-        self._config, self._namespace = config, namespace
-        self._layout, self._monitor = layout, monitor
+        self.generation: Generation | None = None  # This describes the engine's first root.
+        self.prefix_cache = VllmCache()
+        self.encoder_cache = VllmCache()
+        self._afresh = False  # True from `start_afresh` until `changed` has reported it.
+        self._config = config
+        self._namespace = namespace
+        self._layout = layout
+        self._monitor = monitor
 
     def find_root(self) -> None:
-        """Unless the weights are still being hashed. Raises Unkeyable or OSError."""
-        if not (weights := self.weights.name()):
+        """Compute the roots, unless the weights are still being hashed.
+
+        Raises Unkeyable or OSError if the weights could not be hashed.
+        """
+        weights = self.weights.name()
+        if not weights:
             return
-        config, layout = self._config, self._layout
+        config = self._config
+        layout = self._layout
         described = describe_engine(
             config, layout.groups, layout.chunk, self._namespace, self.weights.variables
         )
-        engine = (described, config, bool(layout.states))
-        root = hashing.root_of(canonical(essential := essence(*engine)), weights)
+        has_states = bool(layout.states)
+        normalised = normalised_config(described, config, has_states)
+        root = hashing.root_of(canonical(normalised), weights)
         others = dict.fromkeys(
             hashing.root_of(whole, name)
             for name in (with_own_loader(weights, config), weights)
-            for whole in whole_descriptions(*engine)
+            for whole in whole_descriptions(described, config, has_states)
         )
-        self.root, self.other_roots = root, [OtherRoot(each) for each in others if each != root]
+        self.root = root
+        self.other_roots = [OtherRoot(each) for each in others if each != root]
         if not self.generation:
             roots = [each.hex() for each in dict.fromkeys([root, *others])]
             model = label(str(config.model_config.served_model_name))
-            fields = list_fields(essential, weights, layout.groups)
+            fields = list_fields(normalised, weights, layout.groups)
             self.generation = Generation(roots, model, fields)
 
     def resume_after_idling(self) -> None:
-        """A request has arrived at an engine without any. A trainer may have written to the weights
-        meanwhile, through shared memory. It has to reset a prefix cache, which UCM would see, but
-        without one it need not tell vLLM anything."""
+        """Call this when a request arrives at an idle engine.
+
+        A trainer may have written to the weights meanwhile, through shared memory. With prefix
+        caching it has to reset that cache, which UCM sees. Without, it need not tell vLLM anything.
+        """
         if self.weights.are_exposed and not self._config.cache_config.enable_prefix_caching:
             self.weights.mark_stale()
 
     def start_afresh(self) -> None:
-        """Take keys that no chunk has. Other engines keep theirs, so nothing is deleted."""
+        """Switch to keys that no chunk has. Other engines keep theirs, so nothing is deleted."""
         self.weights.begin_epoch()
         self._afresh = True
 
     def new_chain(self, root: bytes, tokens: Sequence[int], extra_keys: ExtraKeys) -> hashing.Chain:
+        """Return the chain of keys for a request with these tokens and extras."""
         layout = self._layout
         return hashing.Chain(root, tokens, extra_keys.marks, layout.chunk, layout.lookahead)
 
     def trusts_caches(self, reuses_device: bool, has_media: bool) -> bool:
-        """Whether all that vLLM's own caches give a request now comes from the present weights."""
-        self.encoder_cache.used |= has_media
+        """Return whether all that vLLM's own caches give a request comes from the present weights.
+
+        `reuses_device` says that the request has a hit in vLLM's prefix cache.
+        """
+        if has_media:
+            self.encoder_cache.used = True
         if has_media and self.encoder_cache.stale:
             return self._distrust()
         return not (reuses_device and self.prefix_cache.stale)
 
     def trusts_names(self, extra_keys: ExtraKeys, reuses_device: bool) -> bool:
-        """Whether the names by which vLLM's own caches know a request's media and adapter have
-        always stood for the same content."""
+        """Return whether vLLM's names for a request's media and adapter are unambiguous.
+
+        A name is ambiguous if it has ever stood for other content. `reuses_device` says that the
+        request has a hit in vLLM's prefix cache. Only then does the adapter's name matter.
+        """
         ambiguous = self.extra_keys.ambiguous
         if any(map(ambiguous, extra_keys.media_names)):
             return self._distrust()
-        return self._distrust() if reuses_device and ambiguous(extra_keys.adapter_name) else True
+        if reuses_device and ambiguous(extra_keys.adapter_name):
+            return self._distrust()
+        return True
 
     def changed(self) -> bool:
-        """Tells once of each change of the keys. No chain from before may be used then."""
+        """Return True once for each change of the keys. No earlier chain may be used after that."""
         if self.weights.changed():
             log.info("UCM uses new keys: the weights have changed")
             self.prefix_cache.mark_stale()
@@ -125,7 +157,8 @@ class KeyManager:
             log.info("UCM uses new keys: its cache was reset")
         else:
             return False
-        self.root, self._afresh = None, False
+        self.root = None
+        self._afresh = False
         return True
 
     def _distrust(self) -> bool:

@@ -1,11 +1,10 @@
-"""Digests kept in small files, so that a large file is read once however many processes need it.
+"""Keeps digests in small files (*memos*), so that only one process has to read a large file.
 
-A memo's file is also its lock. The process that holds it writes its progress there, and then the
-digest. The others wait for as long as they see progress: the lock of a process that dies is free at
-once, and one that freezes is left behind.
+A memo's file is also its lock. The process that holds the lock writes its progress there, and then
+the digest. The others wait for as long as they see progress. If the holder dies, the lock is free
+at once. If it freezes, the others stop waiting and read the large file themselves.
 """
 
-import fcntl
 import hashlib
 import os
 import secrets
@@ -15,28 +14,29 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from ucm import runtime
+from ucm import files, runtime
 from ucm.connector.keys.hashing import field
 from ucm.settings import Settings, cache_home
 
 T = TypeVar("T")
 
-MAX_MEMOS = 10_000  # In one folder.
+MAX_MEMOS = 10_000  # One folder holds at most this many.
 ANSWER_SECONDS = 5.0  # A mount that takes longer for one operation is not asked again.
 STALL_SECONDS = 15.0  # A lock's holder that shows no progress for this long counts as frozen.
 POLL_SECONDS = 0.05
 DIGEST_CHARS = 64
 
-Progress = Callable[[int], None]  # Takes the bytes that have been read so far.
+Progress = Callable[[int], None]  # It is called with the number of bytes read so far.
 
 
 class MemoFolder:
-    """Nothing that goes wrong in it is an error: without a memo, a file is read again."""
+    """A folder of memos. No failure in it is an error: without a memo, a file is read again."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def attempt(self, operation: Callable[[], T]) -> T | None:
+        """Run a file operation on this folder. Returns None if it fails."""
         try:
             return operation()
         except OSError:
@@ -48,7 +48,7 @@ class MemoFolder:
 
 
 class _OnVolume(MemoFolder):
-    """On a mount that may hang."""
+    """A folder on a mount that may hang, where every operation has a deadline."""
 
     _hangs = False
 
@@ -64,7 +64,10 @@ class _OnVolume(MemoFolder):
 
 
 class _BesideSocket(MemoFolder):
-    """Perhaps in /tmp, where another user could have made the folder, to give false digests."""
+    """A folder beside a shared store's socket, which is used only if this user owns it.
+
+    It may be in /tmp, where another user could have made it in order to plant false digests.
+    """
 
     def attempt(self, operation: Callable[[], T]) -> T | None:
         def if_ours() -> T | None:
@@ -75,14 +78,14 @@ class _BesideSocket(MemoFolder):
 
 
 class _Nowhere(MemoFolder):
-    """Keeps nothing."""
+    """Stands in for the user's cache folder where there is none, and keeps nothing."""
 
     def attempt(self, operation: Callable[[], T]) -> T | None:
         return None
 
 
 def home_folder() -> MemoFolder:
-    """Beside the default disk tier."""
+    """Return the folder of memos in the user's cache folder, beside the default disk tier."""
     try:
         return MemoFolder(cache_home() / "digests")
     except OSError:
@@ -90,7 +93,7 @@ def home_folder() -> MemoFolder:
 
 
 def shared_folder(settings: Settings) -> MemoFolder | None:
-    """A place that the next container will probably have too, if the settings name one."""
+    """Return a folder that the next container will probably see too, if the settings name one."""
     if settings.server:  # The disk is then the server's, and need not be mounted here.
         return _BesideSocket(Path(f"{settings.server}.digests"))
     # A key_file says that the volume is not trusted, and a false digest would give wrong hits.
@@ -102,8 +105,11 @@ def shared_folder(settings: Settings) -> MemoFolder | None:
 def recall_or_compute(
     folders: Sequence[MemoFolder], identity: str, compute: Callable[[Progress], str], wait: bool
 ) -> str | None:
-    """The digest that some folder keeps for `identity`, or else a new one, which all then keep.
-    Unless it may `wait`, it returns None if another process is computing that digest."""
+    """Return the digest of the file that `identity` names, and have all `folders` remember it.
+
+    `compute` is called if no folder has the digest. If another process is computing it already,
+    this waits for that process, or returns None when `wait` is false.
+    """
     with ExitStack() as stack:
         memos = [stack.enter_context(_Memo(folder, identity)) for folder in folders]
         known = [memo.digest() for memo in memos]
@@ -124,6 +130,8 @@ def recall_or_compute(
 
 
 class _Memo:
+    """One file's memo in one folder."""
+
     def __init__(self, folder: MemoFolder, identity: str) -> None:
         self._folder = folder
         self._path = folder.path / hashlib.sha256(field("identity", identity)).hexdigest()
@@ -136,25 +144,32 @@ class _Memo:
         self._on_file(os.close)
 
     def digest(self) -> str | None:
+        """Return the digest in the memo, or None if it holds no valid one."""
         text = self._read()
         digest = text[:DIGEST_CHARS]
         return digest if text == self._with_checksum(digest) else None
 
     def open(self) -> bool:
-        """For writing. False if the folder does not allow that."""
+        """Open the memo for writing. Returns False if the folder does not allow that."""
         self._fd = self._folder.attempt(self._create)
         return self._fd is not None
 
     def is_taken(self) -> bool:
-        """Takes the lock, unless another process has it. Where a mount has no locks, none does."""
-        return bool(self._on_file(_is_locked))
+        """Try to take the lock, and return True if another process holds it.
+
+        On a mount without locks, nobody is taken to hold it.
+        """
+        return bool(self._on_file(lambda fd: not files.lock(fd)))
 
     def wait(self) -> None:
-        """Until the lock is ours, the digest is there, or the lock's holder has stalled."""
-        progress, deadline = self._read(), runtime.now() + STALL_SECONDS
+        """Wait until the lock is ours, the digest is there, or the lock's holder has stalled."""
+        progress = self._read()
+        deadline = runtime.now() + STALL_SECONDS
         while self.is_taken() and not self.digest() and runtime.now() < deadline:
             runtime.sleep(POLL_SECONDS)
-            if progress != (progress := self._read()):
+            latest = self._read()
+            if latest != progress:
+                progress = latest
                 deadline = runtime.now() + STALL_SECONDS
 
     def show_progress(self, size: int) -> None:
@@ -164,13 +179,14 @@ class _Memo:
         self._write(self._with_checksum(digest))
 
     def _with_checksum(self, digest: str) -> str:
-        """A memo that is torn, or that was renamed, fails it."""
+        """Append a checksum, which exposes a memo that was half written or renamed."""
         fields = field("digest", digest) + field("name", self._path.name)
         return digest + hashlib.sha256(fields).hexdigest()
 
     def _create(self) -> int:
         self._folder.create()
-        if len(memos := list(self._folder.path.glob("[0-9a-f]" * 64))) >= MAX_MEMOS:
+        memos = list(self._folder.path.glob("[0-9a-f]" * 64))
+        if len(memos) >= MAX_MEMOS:
             secrets.choice(memos).unlink()
         return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
@@ -184,18 +200,10 @@ class _Memo:
     def _write(self, text: str) -> None:
         def write(fd: int) -> None:
             os.pwrite(fd, text.encode(), 0)
-            os.close(os.dup(fd))  # NFS sends the bytes on any close, and the lock stays.
+            os.close(os.dup(fd))  # Any close makes NFS send the bytes. The lock is kept.
 
         self._on_file(write)
 
     def _on_file(self, operation: Callable[[int], T]) -> T | None:
         fd = self._fd
         return None if fd is None else self._folder.attempt(lambda: operation(fd))
-
-
-def _is_locked(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False

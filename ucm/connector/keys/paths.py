@@ -11,7 +11,7 @@ MAX_LINKS = 40  # Linux follows no more in one path.
 
 
 def find_redirection(file: Path, since_ns: int) -> Path | None:
-    """The first link or folder on the way to `file` that was put in its place after `since_ns`."""
+    """Return the first link or folder on the way to `file` that was replaced after `since_ns`."""
     folder = Path("/")
     names = list(file.absolute().parts[1:])
     links = 0
@@ -36,8 +36,11 @@ def find_redirection(file: Path, since_ns: int) -> Path | None:
 
 
 def _was_placed(entry: os.stat_result, since_ns: int) -> bool:
-    """Making or renaming an entry sets its change time. So does a new file within a folder, but
-    that also gives the folder an equal time of modification."""
+    """Return whether this entry was created or renamed after `since_ns`.
+
+    Either sets its change time. A new file in a folder sets the folder's change time too, but then
+    the folder's modification time is equal to it.
+    """
     if entry.st_ctime_ns <= since_ns:
         return False
     return not stat.S_ISDIR(entry.st_mode) or entry.st_ctime_ns != entry.st_mtime_ns

@@ -1,7 +1,7 @@
-"""Which of vLLM's environment variables decide KV bytes.
+"""Lists which of vLLM's environment variables decide KV bytes.
 
-A variable is part of the keys only while it is set. A test fails for each name of the installed
-vLLM that is in neither list. With a vLLM that is newer than the lists, such a name counts as keyed.
+A keyed variable goes into the keys only while it is set. A test fails for each variable of the
+installed vLLM that is in neither list. With a newer vLLM, an unlisted variable counts as keyed.
 """
 
 # ruff: noqa: SIM905
@@ -11,12 +11,12 @@ import os
 import vllm.envs
 
 KEYED = frozenset(
-    # They make the model compute another function.
+    # These make the model compute another function.
     """
     VLLM_KIMI_K3_AUX_ATTN_RES_STREAM VLLM_MOE_ROUTING_SIMULATION_STRATEGY
     VLLM_TEST_FORCE_LOAD_FORMAT
     """
-    # They quantize weights, activations or messages between ranks anew, or keep them from it.
+    # These switch a quantization of weights, activations or messages between ranks on or off.
     """
     VLLM_B12X_MOE_FP4_FORCE_A16 VLLM_CPU_INT4_W4A8 VLLM_DEEPEPLL_NVFP4_DISPATCH
     VLLM_FLASHINFER_DISABLE_Q_QUANTIZATION VLLM_FLASHINFER_MOE_A2A_LOW_PRECISION_COMBINE
@@ -31,14 +31,14 @@ KEYED = frozenset(
     VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8 VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8_CUTLASS
     VLLM_USE_NVFP4_CT_EMULATIONS VLLM_XPU_SUPPORT_FP8_QUERY
     """
-    # They scale an fp8 cache.
+    # These scale an fp8 cache.
     """
     K_SCALE_CONSTANT Q_SCALE_CONSTANT V_SCALE_CONSTANT
     """.split()
 )
 
 HARMLESS = frozenset(
-    # They choose the attention backend or the layout of a page, which the keys have already.
+    # These choose the attention backend or the layout of a page, which the keys cover already.
     """
     VLLM_ATTENTION_BACKEND VLLM_KV_CACHE_LAYOUT VLLM_MLA_DISABLE VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT
     VLLM_ROCM_USE_AITER_MHA VLLM_ROCM_USE_AITER_MLA VLLM_ROCM_USE_AITER_PAGED_ATTN
@@ -46,7 +46,7 @@ HARMLESS = frozenset(
     VLLM_USE_HPU_CONTIGUOUS_CACHE_FETCH VLLM_USE_TRITON_FLASH_ATTN
     VLLM_V1_USE_PREFILL_DECODE_ATTENTION
     """
-    # They choose files or decode media. The keys cover the content that comes of it.
+    # These choose files or decode media. The keys cover the resulting content.
     """
     AZURE_STORAGE_ACCOUNT_KEY AZURE_STORAGE_ACCOUNT_NAME AZURE_STORAGE_CONNECTION_STRING
     AZURE_STORAGE_ENDPOINT_SUFFIX AZURE_STORAGE_SAS_TOKEN S3_ACCESS_KEY_ID S3_ENDPOINT_URL
@@ -62,7 +62,7 @@ HARMLESS = frozenset(
     VLLM_MM_INPUT_CACHE_GIB VLLM_MODEL_REDIRECT_PATH VLLM_PLUGINS VLLM_RELOAD_MODE
     VLLM_USE_MODELSCOPE VLLM_VIDEO_FETCH_TIMEOUT VLLM_VIDEO_LOADER_BACKEND
     """
-    # They belong to the build, the logs or the profilers.
+    # These belong to the build, the logs or the profilers.
     """
     CMAKE_BUILD_TYPE CUDA_HOME FORCE_COLOR MAX_JOBS NO_COLOR NVCC_THREADS VERBOSE VLLM_BUILD_COMMIT
     VLLM_BUILD_PIPELINE VLLM_BUILD_URL VLLM_CACHE_ROOT VLLM_COMPUTE_NANS_IN_LOGITS
@@ -82,7 +82,7 @@ HARMLESS = frozenset(
     VLLM_USAGE_SOURCE VLLM_USAGE_STATS_SERVER VLLM_USE_PRECOMPILED VLLM_USE_PRECOMPILED_RUST
     VLLM_USE_RUST_BENCH
     """
-    # They belong to the front end, sampling or structured output.
+    # These belong to the front end, sampling or structured output.
     """
     VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN VLLM_ALLOW_LONG_MAX_MODEL_LEN VLLM_API_KEY
     VLLM_BEAM_ALWAYS_CONSTRAIN_OUTPUT VLLM_CHAT_TEMPLATE_FUEL VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT
@@ -100,7 +100,7 @@ HARMLESS = frozenset(
     VLLM_V1_OUTPUT_PROC_CHUNK_SIZE VLLM_V1_USE_OUTLINES_CACHE VLLM_XGRAMMAR_CACHE_MB
     VLLM_XPU_USE_SAMPLER_KERNEL
     """
-    # They place processes and memory, or connect them.
+    # These place processes and memory, or connect them.
     """
     CUDA_VISIBLE_DEVICES LD_LIBRARY_PATH LOCAL_RANK MOONCAKE_PREFERRED_SEGMENT
     MOONCAKE_REQUESTER_LOCAL_HOSTNAME VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE
@@ -135,7 +135,7 @@ HARMLESS = frozenset(
     VLLM_WEIGHT_OFFLOADING_DISABLE_UVA VLLM_WORKER_MULTIPROC_METHOD
     VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS VLLM_WSL2_ENABLE_PIN_MEMORY VLLM_XPU_PP_MICROBATCH
     """
-    # They choose among kernels, compilers or collectives, which differ only in rounding.
+    # These choose among kernels, compilers or collectives, which differ only in rounding.
     """
     VLLM_ALL2ALL_BACKEND VLLM_ALLREDUCE_USE_FLASHINFER VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC
     VLLM_ALLREDUCE_USE_SYMM_MEM VLLM_BATCH_INVARIANT VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER
@@ -196,6 +196,6 @@ HARMLESS = frozenset(
 
 
 def keyed_variables() -> dict[str, str]:
-    """The variables that are set in this process and may decide KV bytes, with their values."""
+    """Return the variables that are set in this process and may decide KV bytes."""
     names = vllm.envs.environment_variables.keys() - HARMLESS
     return {name: os.environ[name] for name in names if os.environ.get(name)}

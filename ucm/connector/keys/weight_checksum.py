@@ -1,4 +1,4 @@
-"""Checksums of the weights that a worker holds now, on its device."""
+"""Computes checksums of the weights that a worker holds on its device now."""
 
 import secrets
 from collections.abc import Iterable, Iterator
@@ -17,20 +17,21 @@ if TYPE_CHECKING:
 _ROW_WORDS = 4096  # A tensor's bytes are summed as rows of this many 64-bit words.
 
 
-class Survey(TypedDict):
-    """One worker's answer."""
+class WeightChecksum(TypedDict):
+    """What one worker reports about its live weights."""
 
-    digest: str  # Of all its weights but `experts`.
-    # The name and digest of each expert that vLLM's load balancer may move to another slot or rank.
+    digest: str  # This covers all of its weights except those in `experts`.
+    # These are the names and digests of the experts that vLLM's load balancer may move to another
+    # slot or rank.
     experts: list[tuple[str, str]]
-    hidden: bool  # Whether some of its weights cannot be read back.
-    elsewhere: bool  # Whether the model loads weights from outside the top of its folder.
-    variables: dict[str, str]  # Those of its environment that decide KV bytes.
+    hidden: bool  # True if some of its weights cannot be read back.
+    elsewhere: bool  # True if the model loads weights from outside the top of its folder.
+    variables: dict[str, str]  # These are its environment variables that decide KV bytes.
 
 
-def unknown_weights() -> Survey:
-    """A survey that equals no other."""
-    return Survey(
+def unknown_weights() -> WeightChecksum:
+    """Return a checksum that equals no other, for weights that could not be read."""
+    return WeightChecksum(
         digest=secrets.token_hex(16),
         experts=[],
         hidden=False,
@@ -39,10 +40,11 @@ def unknown_weights() -> Survey:
     )
 
 
-def survey_weights(worker: "WorkerBase") -> Survey:
-    """Runs in a worker, between steps."""
+def survey_weights(worker: "WorkerBase") -> WeightChecksum:
+    """Compute the checksum of a worker's weights. This runs in the worker, between steps."""
     try:
-        models, balanced = compat.models_of(worker), _balanced_models(worker)
+        models = compat.models_of(worker)
+        balanced = _balanced_models(worker)
         tensors = [item for model in models for item in model.state_dict().items()]
         movable = {
             _extent(tensor)
@@ -50,7 +52,7 @@ def survey_weights(worker: "WorkerBase") -> Survey:
             for layer in state.model.expert_weights
             for tensor in layer
         }
-        return Survey(
+        return WeightChecksum(
             digest=_digest(
                 (name, tensor)
                 for name, tensor in tensors
@@ -71,27 +73,29 @@ def survey_weights(worker: "WorkerBase") -> Survey:
 
 
 def _balanced_models(worker: "WorkerBase") -> list["EplbModelState"]:
-    """What the expert load balancer (EPLB) knows of each model; nothing where it is off."""
+    """Return the expert load balancer's (EPLB) state of each model, or [] if it is off."""
     balancer = getattr(getattr(worker, "model_runner", None), "eplb_state", None)
     return list(getattr(balancer, "model_states", {}).values())
 
 
 def _experts(model_number: int, state: "EplbModelState") -> Iterator[tuple[str, str]]:
-    """This rank's experts, named by their number in the model and not by the slot they are in."""
+    """Yield each local expert's name and digest. The name does not depend on the expert's slot."""
     from vllm.distributed.parallel_state import get_ep_group
 
-    rank, placement = get_ep_group().rank_in_group, state.physical_to_logical_map.tolist()
+    rank = get_ep_group().rank_in_group
+    placement = state.physical_to_logical_map.tolist()
     for layer, tensors in enumerate(state.model.expert_weights):
-        slots = len(tensors[0])  # Every rank has as many, and the ranks follow each other.
+        slots = len(tensors[0])  # Every rank has this many slots, numbered in the order of ranks.
         for slot in range(slots):
-            if (expert := placement[layer][rank * slots + slot]) >= 0:
-                # Copied, because the sums depend on where in its storage a tensor starts.
-                parts = (("", tensor[slot].clone()) for tensor in tensors)
-                yield f"{model_number}.{layer}.{expert}", _digest(parts)
+            expert = placement[layer][rank * slots + slot]
+            if expert >= 0:
+                # The tensors are copied, because the sums depend on a tensor's storage offset.
+                copies = (("", tensor[slot].clone()) for tensor in tensors)
+                yield f"{model_number}.{layer}.{expert}", _digest(copies)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """Address and bytes, which a tensor has in common with a reshaped view of it."""
+    """Return a tensor's address and size, which any reshaped view of it has too."""
     return tensor.data_ptr(), tensor.nbytes
 
 
@@ -103,13 +107,16 @@ def _digest(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
 
 
 def _sums(tensor: torch.Tensor) -> bytes:
-    """Row and column sums of a tensor's bytes. They run at the speed of the device's memory, and
-    miss a change only if it cancels out both ways."""
+    """Return the row and column sums of a tensor's bytes, and the unaligned bytes at its ends.
+
+    Sums run at the speed of the device's memory. They miss a change only if it cancels out in both
+    directions.
+    """
     data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
     start = min(-data.storage_offset() % 8, len(data))
     stop = len(data) - (len(data) - start) % (8 * _ROW_WORDS)
-    parts = [data[:start], data[stop:]]
+    pieces = [data[:start], data[stop:]]
     if stop > start:
         words = data[start:stop].view(torch.int64).view(-1, _ROW_WORDS)
-        parts += [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8)]
-    return torch.cat(parts).cpu().numpy().tobytes()
+        pieces += [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8)]
+    return torch.cat(pieces).cpu().numpy().tobytes()

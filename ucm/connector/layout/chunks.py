@@ -1,4 +1,4 @@
-"""Which chunks a request needs in order to resume at a given token."""
+"""Works out which chunks a request needs in order to resume at a given token."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,10 @@ from ucm.settings import Settings
 
 
 class Span(NamedTuple):
-    """The tokens of one chunk. It never crosses a multiple of `chunk_tokens`."""
+    """The tokens [start, stop) of one chunk of a cache group.
+
+    A span never crosses a multiple of `chunk_tokens`.
+    """
 
     group: int
     start: int
@@ -23,13 +26,25 @@ class Span(NamedTuple):
 class Rule(NamedTuple):
     """How vLLM treats a cache group."""
 
-    skipped: Callable[[int], int]  # How many of so many computed tokens it no longer needs.
-    is_state: bool  # A block holds the state after its last token.
-    is_draft: bool = False  # A drafter's window, which is read only before a request's last token.
-    replay: int = 0  # It computes so many of a hit's last tokens again, to rebuild the group.
+    # Given a number of computed tokens, returns how many of the first ones vLLM no longer needs.
+    skipped: Callable[[int], int]
+    is_state: bool  # True if a block holds the recurrent state after its last token.
+    # True for a draft model's window, which is read only before a request's last token.
+    is_draft: bool = False
+    replay: int = 0  # vLLM recomputes this many of a hit's last tokens to rebuild the group.
 
 
 class ChunkLayout:
+    """Divides a request's tokens into chunks, for every cache group of a model.
+
+    Args:
+        groups: The shape of each of vLLM's cache groups.
+        rules: How vLLM treats each of those groups.
+        settings: Gives the sizes of chunks and checkpoints, which are rounded up to whole blocks.
+        lookahead: The number of later tokens that a draft model's KV at a position depends on.
+        allow_tails: Whether a hit may end inside a block, if the model's cache permits that.
+    """
+
     def __init__(
         self,
         groups: Sequence[Group],
@@ -38,62 +53,81 @@ class ChunkLayout:
         lookahead: int = 0,
         allow_tails: bool = True,
     ) -> None:
-        self.groups, self._rules = groups, rules
-        self.lookahead = lookahead  # Later tokens that a draft model's KV depends on.
+        self.groups = groups
+        self._rules = rules
+        self.lookahead = lookahead
+        # These four are numbers of tokens. `block` is a whole number of blocks in every group.
         self.block = math.lcm(*(group.block_tokens for group in groups))
         self.chunk = _round_up(settings.chunk_tokens, self.block)
         self.checkpoint = _round_up(settings.checkpoint_tokens, self.chunk)
         self.replay = max(rule.replay for rule in rules)
+
+        # These lists hold the indices of the groups of each kind. A group counts as full attention
+        # if vLLM still needs its first token after any number of tokens.
         self.cached = [i for i, group in enumerate(groups) if group.layers]
         self.full = [i for i in self.cached if not rules[i].skipped((1 << 40) + 1)]
-        self.windows_and_states = [
-            i for i in self.cached if i not in self.full
-        ]  # Windows and states.
+        self.windows_and_states = [i for i in self.cached if i not in self.full]
         self.states = [i for i in self.windows_and_states if rules[i].is_state]
         self.drafts = [i for i in self.windows_and_states if rules[i].is_draft]
-        # Any other group, even a skipped one, lets a request resume only at a block's end.
+
+        # With any group other than full attention, even one that UCM skips, a request can resume
+        # only at the end of a block.
         self._only_full = len(self.full) == len(groups)
         tails = allow_tails and self._only_full and all(group.plain for group in groups)
         self.alignment = 1 if tails else self.block  # A hit ends at a multiple of this.
+        # This is the size in bytes of the largest chunk of any group.
         self.longest = max(self.length(Span(index, 0, self.chunk)) for index in range(len(groups)))
         self._descriptions = [group.description() for group in groups]
 
     def reach(self, tokens: int, keyable: int) -> int:
-        """The furthest end of a hit for a prompt of this length. Full attention may load all of it
-        and compute the last token again; no other group can step back."""
-        end = min(tokens - (not self._only_full), min(tokens, keyable) - self.lookahead)
+        """Return the furthest end of a hit in a prompt of `tokens`, of which `keyable` have keys.
+
+        vLLM must compute the prompt's last token. Full attention can load the whole prompt and
+        recompute that token, but no other group can step back, so there the hit ends before it.
+        """
+        loadable = tokens if self._only_full else tokens - 1
+        end = min(loadable, min(tokens, keyable) - self.lookahead)
         return max(end, 0) // self.alignment * self.alignment
 
     def first_needed(self, group: int, end: int) -> int:
+        """Return the start of the first block of `group` that resuming at token `end` needs."""
         block = self.groups[group].block_tokens
         return self._rules[group].skipped(end) // block * block
 
     def first_read(self, group: int, tokens: int) -> int:
-        """A request of so many tokens reads nothing before this, wherever it resumes."""
+        """Return the first token of `group` that a request of this length may read at all."""
         return self.first_needed(group, tokens) if group in self.drafts else 0
 
     def spans(
         self, end: int, groups: Iterable[int] | None = None, after: int = 0, tokens: int = 0
     ) -> list[Span]:
-        """Those that resuming at `end` needs and that reach past `after`, earliest first. A request
-        whose number of `tokens` is given may need fewer."""
+        """Return the chunks that a request needs in order to resume at `end`, earliest first.
+
+        Args:
+            groups: The cache groups to cover. The default is all that have chunks.
+            after: Chunks that end at or before this token are left out.
+            tokens: The request's length, if known. A draft model's window may then need less.
+        """
         spans: list[Span] = []
         for group in self.cached if groups is None else groups:
             past = max(after, self.first_read(group, tokens))
             start = max(self.first_needed(group, end), past // self.chunk * self.chunk)
             if end > max(start, past):
-                cuts = range(start - start % self.chunk + self.chunk, end, self.chunk)
-                spans += map(Span, repeat(group), [start, *cuts], [*cuts, end])
+                borders = range(start - start % self.chunk + self.chunk, end, self.chunk)
+                spans += map(Span, repeat(group), [start, *borders], [*borders, end])
         spans.sort(key=attrgetter("stop"))
         return spans
 
     def rows(self, span: Span) -> int:
+        """Return the number of rows in each plane of this chunk."""
         return self.groups[span.group].rows(span.stop - span.start)
 
     def length(self, span: Span) -> int:
+        """Return the size of this chunk's KV in bytes."""
         return self.rows(span) * self.groups[span.group].row_bytes
 
     def description(self, span: Span, labels: dict[str, str]) -> bytes:
+        """Encode the description that goes into this chunk's header, with `labels` added."""
         own = {"group": span.group, "tokens": span.stop - span.start, "rows": self.rows(span)}
         return msgspec.msgpack.encode(own | self._descriptions[span.group] | labels)
 

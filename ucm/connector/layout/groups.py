@@ -1,4 +1,4 @@
-"""The shape of a cache group's chunks for the whole model, put together from each rank's share."""
+"""The shape of a cache group's chunks for the whole model, merged from each rank's slice."""
 
 import re
 from collections.abc import Sequence
@@ -12,41 +12,53 @@ class Unsupported(ValueError):
 
 
 class Layer(NamedTuple):
+    """The shape of one layer's cache. All of its fields go into the keys."""
+
     name: str
-    heads: int  # On all ranks together, with replicas counted once.
-    width: int  # Bytes in one row of one head.
+    heads: int  # The heads of all ranks together, with replicas counted once.
+    width: int  # The bytes in one row of one head.
     dtype: str
-    encoding: str  # "plain" or "packed", then whatever else decides the bytes of a row.
+    # This starts with "plain" if a row is one token's KV, and with "packed" if the backend arranges
+    # its pages in another way. The rest names whatever else decides the bytes of a row.
+    encoding: str
 
 
 @dataclass(frozen=True)
 class Group:
-    """One without layers is *skipped*: it keeps vLLM's number, and has no chunks."""
+    """The shape of one of vLLM's KV cache groups.
+
+    A group without layers is *skipped*: it has no chunks, and only keeps vLLM's numbering intact.
+    """
 
     block_tokens: int
-    block_rows: int
+    block_rows: int  # A block has this many rows in each head. Mostly a row is one token.
     layers: tuple[Layer, ...]
 
     @cached_property
     def plain(self) -> bool:
+        """Whether every row is one token's KV, so that chunks do not depend on the block size."""
         return all(layer.encoding.startswith("plain") for layer in self.layers)
 
     @property
     def encoding(self) -> str:
-        return "skipped" if not self.layers else "plain" if self.plain else "packed"
+        if not self.layers:
+            return "skipped"
+        return "plain" if self.plain else "packed"
 
     @cached_property
     def row_bytes(self) -> int:
+        """The bytes in one row of all heads of all layers."""
         return sum(layer.heads * layer.width for layer in self.layers)
 
     def rows(self, tokens: int) -> int:
         return tokens * self.block_rows // self.block_tokens
 
     def identity(self) -> object:
+        """Return what this group contributes to the keys."""
         return self.layers if self.plain else (self.block_tokens, self.block_rows, self.layers)
 
     def description(self) -> dict[str, object]:
-        """For a chunk's header."""
+        """Return the fields that describe this group in a chunk's header."""
         return {
             "encoding": self.encoding,
             "layers": len(self.layers),
@@ -58,30 +70,31 @@ class Group:
 class Rank(NamedTuple):
     """A worker's place in its engine."""
 
-    number: int  # Within its tensor-parallel group.
-    size: int  # Of that group.
-    stage: int = 0  # Of the pipeline.
-    pcp: int = 0  # Its rank for prefill context parallelism.
-    dcp: int = 0  # And for decode context parallelism.
-    host: str = ""
+    number: int  # The rank within its tensor-parallel group.
+    size: int  # The size of that group.
+    stage: int = 0  # The pipeline stage.
+    pcp: int = 0  # The rank for prefill context parallelism.
+    dcp: int = 0  # The rank for decode context parallelism.
+    host: str = ""  # Ranks with the same value use the same store.
 
 
 @dataclass(frozen=True)
 class RankLayout:
-    """One rank's groups, each with the layers of its pipeline stage."""
+    """What a worker reports about its KV cache at start-up."""
 
-    kernel: str
-    groups: tuple[Group, ...]
+    kernel: str  # The name of the way in which it moves bytes.
+    groups: tuple[Group, ...]  # Each group has only the layers of this rank's pipeline stage.
     rank: Rank
-    heads: dict[str, range]  # By layer: those of its heads that this rank holds.
+    heads: dict[str, range]  # For each layer, the heads that this rank holds.
 
 
 def merge(ranks: Sequence[RankLayout]) -> tuple[Group, ...]:
+    """Combine the ranks' groups into those of the whole model. Raises if the ranks disagree."""
     groups = []
-    for parts in zip(*(rank.groups for rank in ranks), strict=True):
-        shapes = {(part.block_tokens, part.block_rows) for part in parts if part.layers}
-        shapes = shapes or {(parts[0].block_tokens, 0)}
-        layers = {layer for part in parts for layer in part.layers}
+    for by_rank in zip(*(rank.groups for rank in ranks), strict=True):
+        shapes = {(group.block_tokens, group.block_rows) for group in by_rank if group.layers}
+        shapes = shapes or {(by_rank[0].block_tokens, 0)}
+        layers = {layer for group in by_rank for layer in group.layers}
         if len(shapes) != 1 or len({layer.name for layer in layers}) != len(layers):
             raise Unsupported("the ranks lay out one cache group in different ways")
         groups.append(Group(*shapes.pop(), tuple(sorted(layers, key=_in_model_order))))

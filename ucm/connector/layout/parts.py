@@ -1,8 +1,8 @@
 """Which planes of a chunk each host of an engine holds. A plane is one head of one layer.
 
-A host stores a *part*: an ordinary chunk with only its own planes, in the usual order, under a key
-of its own. A *cut* is the parts of one engine's hosts. Any engine of the same model can read any
-cut, and an engine on one host has the cut whose one part is the whole chunk.
+A host stores a *part*: an ordinary chunk with only that host's planes, in the usual order, under a
+key of its own. A *sharding* is the way in which one engine's hosts divide a chunk into parts. Any
+engine of the same model can read any sharding. On a single host, the one part is the whole chunk.
 """
 
 import hashlib
@@ -12,19 +12,23 @@ from dataclasses import dataclass, field
 from ucm.connector.layout.groups import Group, RankLayout, Unsupported
 
 Heads = tuple[tuple[int, ...], ...]  # For each layer of a group, the numbers of some of its heads.
-Sharding = tuple[tuple[Heads, ...], ...]  # By group, then by host.
+Sharding = tuple[tuple[Heads, ...], ...]  # It is indexed by group, and then by host.
 
-_KEPT_BYTES = 6  # At a key's end: the chunk's group and its number of tokens.
+# A key ends with the chunk's group and its number of tokens. A part's key keeps those bytes.
+_KEPT_BYTES = 6
 
 
 @dataclass(frozen=True)
 class Part:
-    name: bytes  # Empty for the whole chunk.
+    """The planes of a cache group's chunks that one host stores."""
+
+    name: bytes  # A digest of `heads`. It is empty if the part is the whole chunk.
     heads: Heads = field(compare=False)
-    row_bytes: int = field(compare=False)
+    row_bytes: int = field(compare=False)  # The bytes in one row of all of its planes.
 
     @classmethod
     def of(cls, group: Group, heads: Heads) -> "Part":
+        """Return the part of `group` that consists of these heads."""
         pairs = zip(group.layers, heads, strict=True)
         row_bytes = sum(layer.width * len(own) for layer, own in pairs)
         text = ";".join(",".join(map(str, own)) for own in heads)
@@ -37,35 +41,44 @@ class Part:
 
     @classmethod
     def held_by(cls, group: Group, ranks: Sequence[RankLayout]) -> "Part":
+        """Return the part of `group` that these ranks hold together."""
         held = [{h for rank in ranks for h in rank.heads.get(x.name, ())} for x in group.layers]
         return cls.of(group, tuple(tuple(sorted(each)) for each in held))
 
     def key(self, chunk_key: bytes) -> bytes:
+        """Return the key under which this part of a chunk is stored."""
         if not self.name:
             return chunk_key
         digest = hashlib.sha256(b"ucm part" + self.name + chunk_key).digest()
         return digest[:-_KEPT_BYTES] + chunk_key[-_KEPT_BYTES:]
 
     def planes(self) -> set[tuple[int, int]]:
-        """Each as the number of its layer, and of its head."""
+        """Return each plane as the number of its layer and the number of its head."""
         return {(layer, head) for layer, heads in enumerate(self.heads) for head in heads}
 
     def columns(self, group: Group) -> dict[tuple[str, int], int]:
-        """Where each (layer, head) starts. Heads come first, so a rank's share is one range."""
-        columns, column = {}, 0
+        """Map each (layer name, head) to its column: the total width of the planes before it.
+
+        Planes are ordered by head first, so that a rank's slice is one contiguous range.
+        """
+        columns = {}
+        column = 0
         for head, layer in sorted((head, layer) for layer, head in self.planes()):
             columns[group.layers[layer].name, head] = column
             column += group.layers[layer].width
         return columns
 
 
-# Where a chunk lies that is loaded or saved in parts: for each host, its parts with their offsets
-# in its pool.
+# A placement says where a chunk lies that is loaded or saved in parts. It maps each host to its
+# parts, each with its offset in that host's pool.
 Placement = dict[str, list[tuple[Part, int]]]
 
 
 def parts_by_host(groups: Sequence[Group], ranks: Sequence[RankLayout]) -> dict[str, list[Part]]:
-    """For each host, in the order of its lowest rank, its part of each group. One may be empty."""
+    """Return each host's part of each group, with the hosts in the order of their lowest ranks.
+
+    A part may be empty, if the host's pipeline stages have no layer of that group.
+    """
     if any(Part.held_by(group, ranks).name for group in groups):
         raise Unsupported("the ranks together do not hold all heads of a layer")
     hosts: dict[str, list[RankLayout]] = {}
@@ -75,27 +88,33 @@ def parts_by_host(groups: Sequence[Group], ranks: Sequence[RankLayout]) -> dict[
 
 
 def host_name(host: str) -> str:
+    """Return the machine's name, which is the readable start of a `Rank.host`."""
     return host.rpartition("/")[0]
 
 
 def host_labels(hosts: Iterable[str]) -> list[str]:
-    """For people. Containers on one machine may have the same name, so each gets a number."""
+    """Label hosts for people. Containers may have the same name, so each label has a number."""
     return [f"{number}:{host_name(host)}" for number, host in enumerate(hosts)]
 
 
 def cover(needed: Part, offered: Iterable[Part]) -> list[Part] | None:
-    """Those of the offered parts that a host reads to get the planes of `needed`."""
-    missing, chosen = needed.planes(), []
-    for part in sorted(offered, key=lambda part: part != needed):
-        if missing & (planes := part.planes()):
+    """Choose among `offered` the parts that hold all planes of `needed`, or return None."""
+    missing = needed.planes()
+    chosen = []
+    for part in sorted(offered, key=lambda part: part != needed):  # An exact match comes first.
+        planes = part.planes()
+        if missing & planes:
             missing -= planes
             chosen.append(part)
     return None if missing else chosen
 
 
 def save_turns(own: RankLayout, near: Sequence[RankLayout]) -> dict[str, tuple[int, int]]:
-    """Ranks of one host that hold the same bytes split their save. For each layer of `own`: its
-    place among the host's ranks, `near`, that do, and their number."""
+    """Divide the work of a save among the ranks of one host that hold the same bytes.
+
+    `near` lists all ranks on the host of `own`. For each layer of `own`, the result has its index
+    among the ranks that replicate that layer's heads, and the number of those ranks.
+    """
     turns = {}
     for layer, heads in own.heads.items():
         replicas = [each.rank for each in near if each.heads.get(layer) == heads]

@@ -16,8 +16,10 @@ from ucm.connector.patches.wrapping import around, before
 
 
 def keep_worker_connector_apart(executor: Any) -> None:
-    """vLLM keeps the workers' connector in a global, which a second engine would take for its own.
-    From now on the global holds this engine's connector only while this engine calls its worker."""
+    """Keep this engine's worker connector out of vLLM's global, except during its own calls.
+
+    vLLM keeps the workers' connector in a global, which a second engine would take for its own.
+    """
     own = kv_transfer_state._KV_CONNECTOR_AGENT
     kv_transfer_state._KV_CONNECTOR_AGENT = None
 
@@ -28,7 +30,7 @@ def keep_worker_connector_apart(executor: Any) -> None:
         try:
             return call()
         finally:
-            own = kv_transfer_state._KV_CONNECTOR_AGENT  # A shutdown has set it to None.
+            own = kv_transfer_state._KV_CONNECTOR_AGENT  # A shutdown sets the global to None.
             kv_transfer_state._KV_CONNECTOR_AGENT = other
 
     around(executor, "collective_rpc", (), with_own_connector)
@@ -37,8 +39,10 @@ def keep_worker_connector_apart(executor: Any) -> None:
 
 
 def after_user_code(scheduler: Any, callback: Callable[[], None]) -> None:
-    """Call back before each step that may follow code of the engine's user. Within one call of
-    `LLM.generate` or its like, that is only the first."""
+    """Call back before each new request, and before each step that may follow the user's code.
+
+    Within one call of `LLM.generate` or a similar method, only the first step can follow such code.
+    """
 
     def before_step() -> None:
         if not _is_within_llm_loop():
@@ -49,9 +53,12 @@ def after_user_code(scheduler: Any, callback: Callable[[], None]) -> None:
 
 
 def keep_stepping_while(condition: Callable[[], bool]) -> None:
-    """Have `LLM.generate` step on after its last request while the condition holds. The process
-    may end without a shutdown once that call has returned, as a forked one does."""
-    if engine := compat.calling(LLMEngine):
+    """Make `LLM.generate` keep stepping after its last request, while the condition holds.
+
+    Once that call has returned, the process may end without a shutdown, as a forked one does.
+    """
+    engine = compat.calling(LLMEngine)
+    if engine:
         requests = engine.output_processor
         around(requests, "has_unfinished_requests", (), lambda call: call() or condition())
 

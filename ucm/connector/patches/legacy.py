@@ -1,9 +1,13 @@
 """The connector for a vLLM before 0.32. It supplies what those versions do not do for a connector.
 
-Their model runners lose finished transfers: 0.9.1 and vllm-ascend 0.9.1 pass on only one rank's,
-and none from an earlier pipeline stage; 0.9.1 drops a pipeline's empty steps; and none before 0.18,
-nor a plugin's, carries a connector's own reports. So there UCM calls all ranks itself, between
-steps, and needs no more of a runner than that it registers its caches.
+The model runners of those versions lose finished transfers:
+
+- vLLM 0.9.1 and vllm-ascend 0.9.1 pass on only one rank's, and none from an earlier pipeline stage.
+- vLLM 0.9.1 drops a pipeline's empty steps.
+- No runner before 0.18, and no plugin's runner, carries a connector's own reports.
+
+With such a runner, the scheduler side calls all ranks itself, between steps. It then needs nothing
+from the runner but that it registers its caches.
 """
 
 from collections.abc import Callable
@@ -15,52 +19,63 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import RequestStatus
 
 from ucm import runtime
-from ucm.connector import compat, connector, metrics
+from ucm.connector import compat, metrics
 from ucm.connector.connector import guarded
 from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
 from ucm.connector.patches.engine import Engine
+from ucm.connector.patches.load_reports import SchedulerReportsLoads
 from ucm.connector.patches.wrapping import around, before, expect
 
-IDLE_SECONDS = 0.0005  # Between empty steps, on which old engines spin.
-HURRY_SECONDS = 0.05  # For saves to find room in the pool, when vLLM needs their blocks.
+IDLE_SECONDS = 0.0005  # Old engines spin on empty steps, so UCM sleeps this long between two.
+HURRY_SECONDS = 0.05  # When vLLM needs the blocks of saves, they get this long to find room.
+
+# This lists the requests of one step, each with the number of its scheduled tokens.
+ScheduledTokens = list[tuple[Any, int]]
 
 
 @dataclass
-class Loading:
+class PendingLoad:
+    """An asynchronous load whose end vLLM has not been told of yet."""
+
     request: Any
-    status: Any  # The request's, before vLLM made it wait for the load.
-    end: int  # The tokens that it has once the load has ended.
-    blocks: list[Any]
+    status: Any  # The request had this status before vLLM made it wait for the load.
+    end: int  # The request has this many computed tokens once the load has ended.
+    blocks: list[Any]  # UCM holds a reference on each of these until then.
 
 
-class UCMConnector(connector.UCMConnector):
+class LegacyConnector(SchedulerReportsLoads):
+    """The connector that `ucm.connector.UCMConnector` stands for on a vLLM before 0.32."""
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._by_runner = compat.runner_carries_reports()
-        if not self._startup:
+        self._runner_reports = compat.runner_carries_reports()
+        if not self._startup:  # This is a worker, or UCM caches nothing for this engine.
             return
-        host = self._engine.scheduler
-        self._host: Any = host
-        self._manager: Any = None
-        self._ended: list[tuple[str, bool]] = []  # Loads, by request id, that vLLM must hear of.
-        self._can_ask_again = compat.can_ask_again(host)
-        self._asked: tuple[Any, int] = (None, 0)  # The last request, and its tokens on the device.
-        self._deferred = None  # The last request, if its answer was "ask again".
-        self._loads: dict[str, Loading] = {}
-        self._parked: dict[str, Any] = {}  # Requests that are loaded, and have not run yet.
-        self._flights: list[list[tuple[Any, int]]] = []  # Each step's requests and tokens.
-        self._was_empty = False
-        self.patch_scheduler(self._engine, host)
+        self._vllm_scheduler: Any = self._engine.scheduler
+        self._manager: Any = None  # `_start_late` sets this to vLLM's KVCacheManager.
+        self._can_ask_again = compat.can_ask_again(self._vllm_scheduler)
+        # The request that vLLM has asked about last has this many tokens in the prefix cache.
+        self._local_tokens = 0
+        # This is that request, if it has to wait and this vLLM cannot be told to ask again.
+        self._deferred = None
+        self._loads: dict[str, PendingLoad] = {}  # The keys are request ids.
+        # vLLM has yet to hear of these loads. Each has a request id, and whether it succeeded.
+        self._ended: list[tuple[str, bool]] = []
+        self._loaded_and_waiting: dict[str, Any] = {}  # These requests have not run since a load.
+        self._steps_in_flight: list[ScheduledTokens] = []  # The oldest step comes first.
+        self._was_empty = False  # True if the last step computed nothing.
+        self.patch_scheduler(self._engine, self._vllm_scheduler)
 
-    def patch_scheduler(self, engine: Engine, host: Any) -> None:
+    def patch_scheduler(self, engine: Engine, scheduler: Any) -> None:
+        """Wrap the methods of vLLM's scheduler for which these versions have no hook."""
         expect(KVCacheManager, "allocate_slots", ("request",))
-        around(host, "has_requests", (), lambda call: call() or self._has_work())
-        before(host, "schedule", (), self._before_schedule)
+        around(scheduler, "has_requests", (), lambda call: call() or self._has_work())
+        before(scheduler, "schedule", (), self._before_schedule)
         engine.patches += ["idle steps", "finished loads", "block shortage"]
         if not compat.runner_carries_reports():
             engine.patches.append("reports from all ranks")
         if not compat.COUNTS_IN_FLIGHT:
-            before(host, "update_from_output", ("scheduler_output",), self._landed)
+            before(scheduler, "update_from_output", ("scheduler_output",), self._step_returned)
             engine.patches.append("tokens in flight")
 
     # vLLM's hooks, where they differ.
@@ -70,71 +85,65 @@ class UCMConnector(connector.UCMConnector):
     ) -> tuple[int | None, bool]:
         if not self._active:
             return 0, False
-        self._asked, self._deferred = (request, num_computed_tokens), None
-        # A preempted request can still end by its step in flight, and 0.22 raises if it has been
-        # skipped meanwhile. And a client may reuse the id of a request aborted while it loaded.
-        landed = not vars(request).setdefault("num_in_flight_tokens", 0)
-        if landed and request.request_id not in self._loads:
+        self._local_tokens = num_computed_tokens
+        self._deferred = None
+        # Two kinds of request must wait. A preempted one can still be ended by its step in flight,
+        # and 0.22 raises if it has been skipped meanwhile. And a client may reuse the id of a
+        # request that was aborted while it loaded.
+        in_flight = vars(request).setdefault("num_in_flight_tokens", 0)
+        if not in_flight and request.request_id not in self._loads:
             tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
             if tokens is not None:
                 return tokens, is_async
-        if landed and self._can_ask_again:
+        if not in_flight and self._can_ask_again:
             return None, False
-        self._deferred = request  # It will find no blocks, and so stay at the head of the queue.
+        # `_allocate` will give this request no blocks, so it stays at the head of the queue.
+        self._deferred = request
         return 0, False
 
     @guarded()
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._parked.pop(request.request_id, None)
+        self._loaded_and_waiting.pop(request.request_id, None)
         if num_external_tokens:
-            # Before 0.18, an abort frees these at once, with the load still writing to them.
+            # Before 0.18, an abort would free these blocks while the load still writes to them.
             held = [block for group in blocks.blocks for block in group if not block.is_null]
             compat.hold_blocks(self._manager.block_pool, held)
-            end = self._asked[1] + num_external_tokens
-            self._loads[request.request_id] = Loading(request, request.status, end, held)
+            end = self._local_tokens + num_external_tokens
+            self._loads[request.request_id] = PendingLoad(request, request.status, end, held)
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     @guarded(ConnectorMetadata)
     def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
-        plan = super().build_connector_meta(scheduler_output)
+        metadata = super().build_connector_meta(scheduler_output)
         self._was_empty = not scheduler_output.total_num_scheduled_tokens
         if not compat.COUNTS_IN_FLIGHT:
-            # By object, because a client may reuse an id.
-            steps = scheduler_output.num_scheduled_tokens.items()
-            flights = [(self._host.requests[name], tokens) for name, tokens in steps]
-            self._fly(flights, 1)
-            self._flights += [flights] if flights else []
-        if self._by_runner or not plan:
-            return plan
-        self._scheduler.jobs.exchange(plan)
+            self._step_launched(scheduler_output)
+        if self._runner_reports or not metadata:
+            return metadata
+        self._scheduler.jobs.exchange(metadata)
         return ConnectorMetadata()
 
     @guarded()
     def update_connector_output(self, connector_output: Any) -> None:
-        if self._by_runner:
+        if self._runner_reports:
             self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
         if self._active:
-            self._parked.pop(request.request_id, None)
+            self._loaded_and_waiting.pop(request.request_id, None)
             vars(request).setdefault("num_in_flight_tokens", 0)
         delay, promise = super().request_finished(request, block_ids)
-        # Their MultiConnector may raise if two connectors have something for the reply.
-        return delay, promise if promise and self._host.connector is self else None
+        if not promise or self._vllm_scheduler.connector is not self:
+            # These versions' MultiConnector may raise if two connectors add to the reply.
+            return delay, None
+        return delay, promise
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        """Some of these versions may call it. `_start_late` serves them all."""
-
-    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return compat.TransferResults()  # The scheduler side tells vLLM of loads.
+        """Do nothing. Only some of these versions call this, and `_start_late` serves them all."""
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        self._forget_ended_loads()
-        return super().build_connector_worker_meta() if self._by_runner else None
-
-    def run_jobs(self, metadata: ConnectorMetadata, drain: bool) -> Any:
-        self._forget_ended_loads()
-        return super().run_jobs(metadata, drain)
+        # Without the runner's help, `run_jobs` returns the results.
+        return super().build_connector_worker_meta() if self._runner_reports else None
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
         stats = super().get_kv_connector_stats()
@@ -143,9 +152,10 @@ class UCMConnector(connector.UCMConnector):
         return stats or (metrics.Stats({}) if answers else None)
 
     def _start_late(self) -> bool:
-        """The scheduler side starts in the first hook or patch after vLLM's own start-up."""
+        """Start the scheduler side in the first hook or patch after vLLM's own start-up."""
         if self._startup and not self._manager:
-            self._manager = manager = self._host.kv_cache_manager
+            manager = self._vllm_scheduler.kv_cache_manager
+            self._manager = manager
             self._start_scheduler(manager)
             if self._active:
                 self._scheduler.loads.on_load_end = lambda *ended: self._ended.append(ended)
@@ -154,11 +164,8 @@ class UCMConnector(connector.UCMConnector):
 
     @guarded()
     def _schedule(self, output: Any) -> None:
-        self._scheduler.schedule(output, {})  # A preemption shows when vLLM asks again.
-
-    @guarded()
-    def _forget_ended_loads(self) -> None:
-        self._worker.take_ended_loads()
+        # These versions do not list preemptions. One shows when vLLM asks about the request again.
+        self._scheduler.schedule(output, {})
 
     # The patches.
 
@@ -172,34 +179,48 @@ class UCMConnector(connector.UCMConnector):
 
     @guarded()
     def _before_schedule(self) -> None:
-        if not self._by_runner:
+        if not self._runner_reports:
             if self._was_empty:
                 runtime.sleep(IDLE_SECONDS)
             if any(self._scheduler.jobs):
                 self._scheduler.jobs.exchange(ConnectorMetadata())
         self._deliver_loads()
 
-    @guarded()
-    def _landed(self, scheduler_output: Any) -> None:
-        if scheduler_output.num_scheduled_tokens:
-            self._fly(self._flights.pop(0), -1)
+    def _step_launched(self, scheduler_output: Any) -> None:
+        """Count the step's tokens as in flight, as later versions of vLLM do themselves."""
+        # The step keeps the request objects and not their ids, because a client may reuse an id.
+        requests = self._vllm_scheduler.requests
+        step = [(requests[name], n) for name, n in scheduler_output.num_scheduled_tokens.items()]
+        for request, tokens in step:
+            request.num_in_flight_tokens += tokens
+        if step:
+            self._steps_in_flight.append(step)
 
-    def _fly(self, flights: list[tuple[Any, int]], sign: int) -> None:
-        for request, tokens in flights:
-            request.num_in_flight_tokens += sign * tokens
+    @guarded()
+    def _step_returned(self, scheduler_output: Any) -> None:
+        if scheduler_output.num_scheduled_tokens:
+            for request, tokens in self._steps_in_flight.pop(0):
+                request.num_in_flight_tokens -= tokens
 
     def _allocate(self, call: Callable[[], Any], request: Any) -> Any:
+        """Wrap `allocate_slots`: hold a deferred request back, and retry after freeing blocks."""
         if request is self._deferred:
             return None
         blocks = call()
-        return call() if blocks is None and self._free_blocks_for(request) else blocks
+        if blocks is None and self._free_blocks_for(request):
+            return call()
+        return blocks
 
     @guarded(bool)
     def _free_blocks_for(self, request: Any) -> bool:
-        """vLLM would preempt for blocks that a save is about to give back. And it cannot preempt a
-        request that is loaded but waits, so a few of those could hold all blocks for ever."""
-        free = self._manager.block_pool.get_num_free_blocks
-        at_first, alone = free(), all(other is request for other in self._host.running)
+        """Give back blocks that UCM holds, and return whether any have come free.
+
+        Otherwise vLLM would preempt a request for blocks that a save is about to give back. And it
+        cannot preempt a request that is loaded but waits, so a few could hold all blocks for ever.
+        """
+        count_free = self._manager.block_pool.get_num_free_blocks
+        free_before = count_free()
+        alone = all(other is request for other in self._vllm_scheduler.running)
         running = request.status == RequestStatus.RUNNING
         if running and (self._scheduler.frees_blocks() or (alone and self._loads)):
             self._scheduler.saves.crowded = True
@@ -207,39 +228,50 @@ class UCMConnector(connector.UCMConnector):
             self._deliver_loads()
         if alone:
             self._scheduler.planner.shed()
-        if alone and free() == at_first:
-            for other in [other for other in self._parked.values() if other is not request]:
-                self._unload(self._parked.pop(other.request_id))
-        return bool(free() > at_first)
+        if alone and count_free() == free_before:
+            for name, other in list(self._loaded_and_waiting.items()):
+                if other is not request:
+                    del self._loaded_and_waiting[name]
+                    self._unload(other)
+        return bool(count_free() > free_before)
 
     def _deliver_loads(self) -> None:
+        """Tell vLLM of every load that has ended."""
         while self._ended:
             name, good = self._ended.pop(0)
             self._deliver(self._loads.pop(name), good)
         self._scheduler.hear(None)
 
-    def _deliver(self, load: Loading, good: bool) -> None:
-        request, name = load.request, load.request.request_id
+    def _deliver(self, load: PendingLoad, good: bool) -> None:
+        request = load.request
+        name = request.request_id
         self._manager.block_pool.free_blocks(load.blocks[::-1])
-        if self._host.requests.get(name) is not request:  # Aborted and freed.
-            return
-        # Later versions note a load's end, and keep an aborted request until the load is reported.
+        if self._vllm_scheduler.requests.get(name) is not request:
+            return  # The request was aborted, and vLLM has freed it.
+        # Later versions record how far a load goes, and keep an aborted request until they are told
+        # that its load has ended.
         vllm_knows = request.num_computed_tokens or request.is_finished()
         if not vllm_knows:
-            # These would take all allocated blocks as loaded, and a preempted request as new.
-            request.status, request.num_computed_tokens = load.status, load.end
+            # Earlier versions would take all allocated blocks as loaded, and a preempted request as
+            # new. So UCM ends the request's wait itself.
+            request.status = load.status
+            request.num_computed_tokens = load.end
             if good and self._manager.enable_caching:
                 self._manager.cache_blocks(request, load.end)
         if not request.is_finished():
             if good:
-                self._parked[name] = request
+                self._loaded_and_waiting[name] = request
             else:
                 self._unload(request)
         if vllm_knows:
             finished = outputs.KVConnectorOutput(finished_recving={name})
-            self._host._update_from_kv_xfer_finished(finished)
+            self._vllm_scheduler._update_from_kv_xfer_finished(finished)
 
     def _unload(self, request: Any) -> None:
-        """vLLM will ask about it again."""
+        """Free a waiting request's blocks. vLLM will look it up again."""
         self._manager.free(request)
         request.num_computed_tokens = 0
+
+
+# vLLM's MultiConnector looks a connector up in the registry by the name of its class.
+LegacyConnector.__name__ = "UCMConnector"

@@ -14,8 +14,10 @@ METHOD = "_resolve_mm_embedding_inputs"
 
 
 def keep_mm_embeds_as_set() -> None:
-    """This patches a class, because vLLM decides while it builds its configuration. An engine with
-    any connector but UCM's is treated as before."""
+    """Patch VllmConfig, unless that is done already. Engines with other connectors are unaffected.
+
+    This patches the class and not an object, because vLLM decides while it builds the config.
+    """
     resolve = getattr(VllmConfig, METHOD, None)
     if resolve is None or hasattr(resolve, "keeps_mm_embeds"):
         return

@@ -9,29 +9,31 @@ from typing import Any
 
 from vllm.v1.outputs import KVConnectorOutput
 
-from ucm.connector import compat, connector
 from ucm.connector.connector import guarded
-from ucm.connector.metadata import ConnectorMetadata, WorkerMetadata
+from ucm.connector.metadata import ConnectorMetadata
+from ucm.connector.patches.load_reports import SchedulerReportsLoads
 from ucm.connector.patches.rollback import restart_loading_requests
 from ucm.connector.patches.wrapping import before, expect
 
 
-class UCMConnector(connector.UCMConnector):
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
-        self._runner_reports = False  # It has passed reports on in a step that computed.
-        self._ended_loads: dict[str, bool] = {}  # By request id: whether the load was good.
-        super().__init__(vllm_config, role, kv_cache_config)
-        if not self._startup:
-            return
-        host = self._engine.scheduler
-        expect(type(host), "_handle_failed_recving", ("failed_req_ids",))
-        expect(type(host), "_update_from_kv_xfer_finished", ("kv_connector_output",))
-        before(host, "schedule", (), self._before_schedule)
-        outputs = ("scheduler_output", "model_runner_output")
-        before(host, "update_from_output", outputs, self._watch_runner)
-        self._engine.patches.append("reports from all ranks")
+class PluginConnector(SchedulerReportsLoads):
+    """The connector that `ucm.connector.UCMConnector` stands for on a vendor's platform."""
 
-    # The scheduler side.
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
+        # This becomes true once the runner has passed reports on in a step that computed tokens.
+        self._runner_reports = False
+        # vLLM has yet to hear of these loads. They map a request's id to whether it succeeded.
+        self._ended_loads: dict[str, bool] = {}
+        super().__init__(vllm_config, role, kv_cache_config)
+        if not self._startup:  # This is a worker, or UCM caches nothing for this engine.
+            return
+        scheduler = self._engine.scheduler
+        expect(type(scheduler), "_handle_failed_recving", ("failed_req_ids",))
+        expect(type(scheduler), "_update_from_kv_xfer_finished", ("kv_connector_output",))
+        before(scheduler, "schedule", (), self._before_schedule)
+        outputs = ("scheduler_output", "model_runner_output")
+        before(scheduler, "update_from_output", outputs, self._watch_runner)
+        self._engine.patches.append("reports from all ranks")
 
     def has_pending_push_work(self) -> bool:
         return bool(self._ended_loads) or super().has_pending_push_work()
@@ -52,29 +54,17 @@ class UCMConnector(connector.UCMConnector):
 
     @guarded()
     def _before_schedule(self) -> None:
+        """Ask the ranks for results if the runner may not bring them, and tell vLLM of loads."""
         jobs = self._scheduler.jobs
         if not self._runner_reports and any(job.sent for job in jobs):
             jobs.exchange(ConnectorMetadata())
         if not self._ended_loads:
             return
         ended, self._ended_loads = self._ended_loads, {}
-        host = self._engine.scheduler
-        restart_loading_requests(host, {name for name, good in ended.items() if not good})
-        host._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving=set(ended)))
+        scheduler = self._engine.scheduler
+        restart_loading_requests(scheduler, {name for name, good in ended.items() if not good})
+        scheduler._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving=set(ended)))
 
-    # The worker side. Its loads end with their jobs, of which the scheduler side tells vLLM.
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> compat.TransferResults:
-        return compat.TransferResults()
-
-    def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        self._forget_ended_loads()
-        return super().build_connector_worker_meta()
-
-    def run_jobs(self, metadata: ConnectorMetadata, drain: bool) -> Any:
-        self._forget_ended_loads()
-        return super().run_jobs(metadata, drain)
-
-    @guarded()
-    def _forget_ended_loads(self) -> None:
-        self._worker.take_ended_loads()
+# vLLM's MultiConnector looks a connector up in the registry by the name of its class.
+PluginConnector.__name__ = "UCMConnector"

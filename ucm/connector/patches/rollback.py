@@ -15,9 +15,10 @@ from ucm.connector.patches.wrapping import before, expect
 
 
 def roll_back_void_steps(engine: Engine) -> None:
+    """Patch vLLM's scheduler to roll back whenever a step's output reports `VOID_STEP`."""
     scheduler = engine.scheduler
 
-    # No guard may catch an error here, because vLLM would then send wrong tokens.
+    # This is deliberately not `guarded`: after a swallowed error, vLLM would send wrong tokens.
     def before_update(_: object, model_runner_output: Any) -> None:
         output = model_runner_output.kv_connector_output
         if output and VOID_STEP in output.invalid_block_ids:
@@ -34,7 +35,8 @@ def roll_back_void_steps(engine: Engine) -> None:
 def _roll_back(scheduler: Any) -> None:
     # A request that waits for a load may have taken the unfilled blocks from the prefix cache.
     restart_loading_requests(scheduler, set(scheduler.requests))
-    # vLLM preempts first. It then raises if any block is still held, as by a step in flight.
+    # This call preempts every running request first. It then raises if any block is still held, as
+    # by a step in flight, which does no harm here.
     with suppress(RuntimeError):
         scheduler.reset_prefix_cache(reset_running_requests=True)
     if scheduler.running:
@@ -43,8 +45,11 @@ def _roll_back(scheduler: Any) -> None:
 
 
 def restart_loading_requests(scheduler: Any, request_ids: set[str]) -> None:
-    """Of these requests, take those that wait for an asynchronous load. vLLM frees their blocks
-    once the load has ended, and looks them up again, whatever its failure policy is."""
+    """Treat as failed the asynchronous loads that any of these requests wait for.
+
+    vLLM frees their blocks once the load has ended, and looks them up again, whatever its failure
+    policy is.
+    """
     recomputes = scheduler.recompute_kv_load_failures
     scheduler.recompute_kv_load_failures = True
     scheduler._handle_failed_recving(request_ids)

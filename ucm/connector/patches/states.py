@@ -26,7 +26,7 @@ COUNT_PARAMETERS = (
 
 
 def skips_last_block(manager: Any) -> bool:
-    """Whether vLLM may leave no state at a prompt's last whole block, where UCM's hits can end.
+    """Return whether vLLM may keep no state at a prompt's last whole block, where UCM's hits end.
 
     vLLM mostly ends a step there by itself. But some kernels, as those of Mamba-2 and KDA, can keep
     one state from within a step. With `--prefix-match-unit`, vLLM then computes the prompt in one
@@ -40,17 +40,21 @@ def skips_last_block(manager: Any) -> bool:
 
 
 def end_steps_at(engine: Engine, find_boundary: Callable[[Any], int]) -> None:
-    """No step of a request's prefill goes past the token that `find_boundary` gives for it. vLLM is
-    only offered fewer tokens, as with a smaller budget, so that its own rules still hold."""
+    """End a prefill step at the token that `find_boundary` returns for the request.
+
+    The patch only offers vLLM fewer tokens, as a smaller budget would, so vLLM's own rules hold.
+    """
     scheduler = engine.scheduler
     expect(type(scheduler), SPLIT, PARAMETERS)
     split = getattr(scheduler, SPLIT)
 
-    # vLLM calls this for every request in every step, so it does without the general wrapper.
+    # vLLM calls this for every request in every step, so it avoids the cost of `around`.
     def split_earlier(request: Any, num_new_tokens: int, *hits: int) -> Any:
         start = request.num_computed_tokens + sum(hits)
-        if start < request.num_prompt_tokens and start < (boundary := find_boundary(request)):
-            num_new_tokens = min(num_new_tokens, boundary - start)
+        if start < request.num_prompt_tokens:
+            boundary = find_boundary(request)
+            if start < boundary:
+                num_new_tokens = min(num_new_tokens, boundary - start)
         return split(request, num_new_tokens, *hits)
 
     setattr(scheduler, SPLIT, split_earlier)
@@ -58,8 +62,11 @@ def end_steps_at(engine: Engine, find_boundary: Callable[[Any], int]) -> None:
 
 
 def count_loaded_states(engine: Engine, managers: Sequence[Any]) -> None:
-    """A request that loads a state and runs in the same step needs two blocks of each state's
-    manager. Before 0.36 vLLM checks that one is free, and dies if the other is not."""
+    """Make these managers of recurrent state count the block that a loaded state takes.
+
+    A request that loads a state and runs in the same step needs two blocks from each manager.
+    Before 0.36, vLLM checks only that one is free, and dies if the other is not.
+    """
     undercounting = [manager for manager in managers if not compat.counts_loaded_state(manager)]
     for manager in undercounting:
         _count_loaded_state(manager)
@@ -71,10 +78,12 @@ def _count_loaded_state(manager: Any) -> None:
     expect(type(manager), COUNT, COUNT_PARAMETERS)
     count = getattr(manager, COUNT)
 
-    # vLLM calls this for every request in every step, too.
+    # vLLM calls this for every request in every step, so it avoids the cost of `around`.
     def count_both(*arguments: Any, **options: Any) -> Any:
         _, _, _, computed, on_device, step_end = arguments[: len(COUNT_PARAMETERS)]
-        loads_and_runs = on_device < computed < step_end
-        return count(*arguments, **options) + loads_and_runs
+        blocks = count(*arguments, **options)
+        if on_device < computed < step_end:  # The request loads a state and runs in this step.
+            return blocks + 1
+        return blocks
 
     setattr(manager, COUNT, count_both)

@@ -9,7 +9,7 @@ from ucm.connector.layout.groups import Unsupported
 
 
 def expect(kind: type, name: str, parameters: tuple[str, ...]) -> None:
-    """Stop start-up unless the method's parameters begin with these."""
+    """Raise Unsupported unless `kind` has this method, and its parameters begin with these."""
     method = getattr(kind, name, None)
     found = tuple(inspect.signature(method).parameters)[1:] if callable(method) else None
     if found is None or found[: len(parameters)] != parameters:
@@ -18,7 +18,11 @@ def expect(kind: type, name: str, parameters: tuple[str, ...]) -> None:
 
 
 def around(target: Any, name: str, parameters: tuple[str, ...], patch: Callable[..., Any]) -> None:
-    """`patch` gets a function that makes the original call, and the named arguments."""
+    """Replace the method `name` of `target` with `patch`.
+
+    `patch` gets a function that makes the original call, and then the values of `parameters`, which
+    name the method's first parameters.
+    """
     expect(type(target), name, parameters)
     method = getattr(target, name)
 
@@ -31,6 +35,8 @@ def around(target: Any, name: str, parameters: tuple[str, ...], patch: Callable[
 
 
 def before(target: Any, name: str, parameters: tuple[str, ...], hook: Callable[..., Any]) -> None:
+    """Call `hook` with the values of `parameters` before each call of the method."""
+
     def patch(call: Callable[[], Any], *named: Any) -> Any:
         hook(*named)
         return call()
@@ -39,10 +45,11 @@ def before(target: Any, name: str, parameters: tuple[str, ...], hook: Callable[.
 
 
 def after(target: Any, name: str, hook: Callable[[Any], Any]) -> None:
-    """`hook` gets the result."""
+    """Call `hook` with the result after each call of the method."""
 
     def patch(call: Callable[[], Any]) -> Any:
-        hook(result := call())
+        result = call()
+        hook(result)
         return result
 
     around(target, name, (), patch)

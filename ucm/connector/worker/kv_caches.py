@@ -1,4 +1,7 @@
-"""Reads a worker's KV cache tensors and specs as planes. It never guesses at a layout."""
+"""Presents a worker's KV cache as planes, each of which is one head of one layer.
+
+It raises Unsupported for a layout that it does not know, and never guesses.
+"""
 
 import hashlib
 import os
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
-# These keep each token of each head as one row, unless the cache's spec reshapes it.
+# These backends keep each token of each head as one row, unless the cache's spec reshapes it.
 PLAIN_BACKENDS = {
     "AMX_MLA",
     "CPU_MLA",
@@ -41,36 +44,47 @@ PLAIN_BACKENDS = {
     "TRITON_ATTN",
     "TRITON_MLA",
 }
-# These keep a head's bytes within that head's part of the page. Others are cut by rank alone.
+# These backends keep each head's bytes apart within a page. With any other backend, a page can be
+# divided only by rank.
 HEAD_WISE_BACKENDS = PLAIN_BACKENDS | {"CPU_ATTN", "FlashAttentionImpl", "TorchSDPABackendImpl"}
-# Variables that can repack a page and leave its shape as it was.
+# These environment variables can repack a page without changing its shape.
 _SWITCHES = re.compile("VLLM_(ASCEND|ROCM|SSM|V1_USE_PREFILL).*")
 
 
 class _Cache(NamedTuple):
+    """One layer's cache on this rank, or one of its tensors if K and V are kept apart."""
+
     layer: Layer
-    pages: torch.Tensor  # uint8, [kernel block, head, row, byte]
-    first_head: int  # Of this rank, among all of the layer's.
+    pages: torch.Tensor  # This is uint8, shaped [kernel block, head, row, byte].
+    first_head: int  # The index of this rank's first head among all heads of the layer.
 
 
 @dataclass
 class Planes:
-    """One cache group on one rank."""
+    """The planes that one rank loads and saves for one cache group."""
 
     load: Layout
-    save: Layout | None  # Replicas split a save; there may be too few planes to go round.
-    split: int  # Kernel blocks per block of vLLM's manager.
+    # Ranks that hold the same heads divide a save among them. This is None if no plane is left for
+    # this rank.
+    save: Layout | None
+    split: int  # Each block of vLLM's KV cache manager consists of this many kernel blocks.
 
     def runs(self, moves: Sequence[Move]) -> Table:
-        """One table for all of them, with a run for each block. The model's thread builds it, so it
-        does without numpy's arithmetic, which gives up the interpreter lock."""
-        split, block_rows = self.split, self.load.block_rows
+        """Return one table of runs for all moves, with a run for each kernel block.
+
+        This runs on the model's thread, so it avoids numpy's arithmetic, which would give up the
+        interpreter lock.
+        """
+        split = self.split
+        block_rows = self.load.block_rows
         table = array("q")
         for _, offset, chunk_rows, position, count_rows, blocks in moves:
             if split > 1:
-                blocks = [block * split + part for block in blocks for part in range(split)]
+                blocks = [block * split + index for block in blocks for index in range(split)]
             whole, tail = divmod(count_rows, block_rows)
-            counts = [block_rows] * whole + [tail] * bool(tail)
+            counts = [block_rows] * whole
+            if tail:
+                counts.append(tail)
             positions = range(position, position + count_rows, block_rows)
             # The worker has chosen this host's part of the chunk, so the offset is a number.
             place = (repeat(cast(int, offset)), repeat(chunk_rows), positions)
@@ -82,15 +96,19 @@ class Planes:
 
 
 def find_rank(config: "VllmConfig") -> Rank:
+    """Return the calling worker's place in its engine."""
     if config.parallel_config.world_size == 1:
         return Rank(0, 1, host=host.identity())
-    tensor, stage = parallel_state.get_tp_group(), parallel_state.get_pp_group().rank_in_group
+    tensor = parallel_state.get_tp_group()
+    stage = parallel_state.get_pp_group().rank_in_group
     pcp = parallel_state.get_pcp_group().rank_in_group if compat.flag(config, "pcp") > 1 else 0
     dcp = parallel_state.get_dcp_group().rank_in_group if compat.flag(config, "dcp") > 1 else 0
     return Rank(tensor.rank_in_group, tensor.world_size, stage, pcp, dcp, host.identity())
 
 
 class KVCaches:
+    """One rank's KV cache. `tensors` is what vLLM registers: each layer's cache by its name."""
+
     def __init__(
         self,
         config: "VllmConfig",
@@ -98,15 +116,17 @@ class KVCaches:
         tensors: Mapping[str, object],
         rank: Rank,
     ):
-        self._config, self.rank = config, rank
+        self._config = config
+        self.rank = rank
         self._blocks = kv_cache_config.num_blocks
         self.device = torch.device("cpu")
         self._groups: list[list[_Cache]] = []
         shapes = []
         for group in compat.cache_groups(config, kv_cache_config):
-            layers = group.specs.items() if group.cached else ()
-            read = (self._read(name, spec, tensors[name], group.dcp) for name, spec in layers)
-            caches = list(chain.from_iterable(read))
+            caches: list[_Cache] = []
+            if group.cached:
+                for name, spec in group.specs.items():
+                    caches += self._read(name, spec, tensors[name], group.dcp)
             if group.mixes_rows or len({cache.pages.shape[2] for cache in caches}) > 1:
                 caches = [_as_one_row(cache) for cache in caches]
             if len({len(cache.pages) for cache in caches}) > 1:
@@ -126,8 +146,10 @@ class KVCaches:
         columns: Mapping[tuple[str, int], int],
         turns: Mapping[str, tuple[int, int]],
     ) -> Planes | None:
-        """Those of this rank's planes in a group that a chunk with these `columns` has. `turns` are
-        from `save_turns`."""
+        """Return this rank's planes of group `index` that a part has, or None if there are none.
+
+        `columns` comes from `Part.columns`, and `turns` from `save_turns`.
+        """
         by_turn: dict[tuple[int, int], list[Plane]] = {}
         for layer, pages, first in self._groups[index]:
             by_turn.setdefault(turns[layer.name], []).extend(
@@ -135,7 +157,8 @@ class KVCaches:
                 for head in self.heads[layer.name]
                 if (layer.name, head) in columns
             )
-        loaded, saved = [], []
+        loaded = []
+        saved = []
         for (turn, replicas), planes in by_turn.items():
             planes.sort(key=lambda plane: plane.column)
             loaded += planes
@@ -146,7 +169,7 @@ class KVCaches:
         return Planes(Layout(loaded), Layout(saved) if saved else None, split)
 
     def layers_by_address(self, index: int) -> dict[int, Layer]:
-        """The layer of each of a group's planes."""
+        """Map the address of each plane of group `index` to its layer."""
         caches = self._groups[index]
         return {head.data_ptr(): layer for layer, pages, _ in caches for head in pages.unbind(1)}
 
@@ -154,17 +177,18 @@ class KVCaches:
         return int(len(cache.pages) // self._blocks)
 
     def _read(self, name: str, spec: "KVCacheSpec", cache: object, dcp: int) -> Iterator[_Cache]:
+        """Yield a layer's cache, with an encoding that names all that decides its bytes."""
         backend = compat.backend_of(self._config, name)
-        parts = read_pages(name, spec, cache, backend, self._blocks)
+        views = read_pages(name, spec, cache, backend, self._blocks)
         known = backend.is_vllms and hasattr(spec, "num_kv_heads")
         head_wise = known and backend.name in HEAD_WISE_BACKENDS
         head_wise &= getattr(spec, "num_head_slots", None) is None
         joint = compat.has_joint_rows(spec)
-        head_wise &= joint or not _has_scales(spec)  # Older specs do not say where those lie.
+        head_wise &= joint or not _has_scales(spec)  # Older specs do not say where scales lie.
         replicas = self._replicas(spec)
-        share, shares = self._share(replicas, dcp)
+        own_slice, slices = self._share(replicas, dcp)
         dtype = compat.dtype_of(spec)
-        for number, pages in enumerate(parts):
+        for number, pages in enumerate(views):
             _, heads, rows, width = pages.shape
             self.device = pages.device
             if head_wise and backend.name in PLAIN_BACKENDS and _has_token_rows(spec):
@@ -178,26 +202,35 @@ class KVCaches:
             if dcp > 1:  # A row is no longer a token, so a hit must end with a block.
                 interleave = compat.flag(self._config, "dcp interleave")
                 encoding = f"packed over {dcp} ranks in runs of {interleave}, {encoding}"
-            part = f"{name} {number}" if len(parts) > 1 else name
-            yield _Cache(Layer(part, heads * shares, width, dtype, encoding), pages, heads * share)
+            layer_name = f"{name} {number}" if len(views) > 1 else name
+            layer = Layer(layer_name, heads * slices, width, dtype, encoding)
+            yield _Cache(layer, pages, heads * own_slice)
 
     def _share(self, replicas: int, dcp: int) -> tuple[int, int]:
-        """Which of the different shares of a layer this rank holds, and how many there are. So many
-        neighbouring ranks hold the same heads. The tokens of each DCP rank count as other heads."""
-        rank, pcp = self.rank, max(compat.flag(self._config, "pcp"), 1)
+        """Return the index of this rank's slice of a layer, and the number of different slices.
+
+        `replicas` neighbouring ranks hold the same heads. Decode context parallelism spreads the
+        tokens over `dcp` ranks, and the tokens of each of those count as heads of their own.
+        """
+        rank = self.rank
+        pcp = max(compat.flag(self._config, "pcp"), 1)
         # vLLM's DCP groups run along the PCP ranks first, and then along the tensor-parallel ones.
         places = enumerate(product(range(rank.size), range(pcp)))
-        shares = sorted({(at % dcp, number // replicas) for at, (number, _) in places})
-        if (own := (rank.dcp % dcp, rank.number // replicas)) not in shares:
+        slices = sorted({(at % dcp, number // replicas) for at, (number, _) in places})
+        own = (rank.dcp % dcp, rank.number // replicas)
+        if own not in slices:
             raise Unsupported(
                 "UCM does not know how this vLLM groups ranks for context parallelism"
             )
-        return shares.index(own), len(shares)
+        return slices.index(own), len(slices)
 
     def _replicas(self, spec: "KVCacheSpec") -> int:
-        """When in doubt 1, which is always right and stores replicas once per rank."""
+        """Return how many tensor-parallel ranks hold the same heads of this layer.
+
+        Where that is uncertain it returns 1, which is always correct but stores every replica.
+        """
         size = self.rank.size
-        if not hasattr(spec, "num_kv_heads"):  # Recurrent state.
+        if not hasattr(spec, "num_kv_heads"):  # The layer holds recurrent state.
             return size if getattr(spec, "tp_replicated", False) else 1
         shards = compat.tp_shards(spec)
         # A compressed cache is an indexer's, whose heads are not the model's.
@@ -207,7 +240,7 @@ class KVCaches:
         return int(size // shards) if shards and size % shards == 0 else 1
 
     def _heads_are_uniform(self) -> bool:
-        """Whether the model's one count of KV heads holds for every layer."""
+        """Return whether the model's one count of KV heads holds for every layer."""
         settings = self._config.model_config.hf_text_config.to_dict()
         words = ("kv_head", "key_value_head", "head_kv", "per_layer", "block_configs")
         counts = [v for k, v in settings.items() if v is not None and any(w in k for w in words)]
@@ -225,20 +258,21 @@ def _has_token_rows(spec: "KVCacheSpec") -> bool:
 
 
 def _has_scales(spec: "KVCacheSpec") -> bool:
-    """Within a page."""
+    """Return whether quantization scales are stored within the pages."""
     mode = getattr(spec, "kv_quant_mode", None)
     return mode is not None and mode.name not in ("NONE", "FP8_PER_TENSOR")
 
 
 def _as_one_row(cache: _Cache) -> _Cache:
-    """Layers whose pages hold different numbers of rows still move together, as whole pages."""
+    """View each page as one row, so that layers with different numbers of rows move together."""
     layer, pages, first_head = cache
     blocks, heads, rows, width = pages.shape
     if min(heads, rows) > 1 and pages.stride()[1:3] == (width, heads * width):
-        # Within a page the heads alternate, so this rank's count as one.
+        # Within a page the heads alternate, so all of this rank's heads count as one.
         pages = pages.transpose(1, 2).view(blocks, 1, rows, heads * width)
         layer = layer._replace(heads=layer.heads // heads, encoding=f"{layer.encoding} x{heads}")
-        heads, width = 1, heads * width
+        width *= heads
+        heads = 1
     if rows > 1 and pages.stride(2) != width:
         raise Unsupported(f"UCM does not know the layout of the KV cache of {layer.name}")
     layer = layer._replace(width=rows * width, encoding=f"packed pages, {layer.encoding}")
@@ -246,7 +280,10 @@ def _as_one_row(cache: _Cache) -> _Cache:
 
 
 def _switches(config: "VllmConfig") -> str:
-    """A plugin keeps its own, such as Ascend's `enable_kv_nz`, in `additional_config`."""
+    """Return a digest of the switches that may repack a page.
+
+    A plugin keeps its switches, such as Ascend's `enable_kv_nz`, in `additional_config`.
+    """
     variables = {name: value for name, value in os.environ.items() if _SWITCHES.fullmatch(name)}
     switches = canonical([variables, config.additional_config])
     return hashlib.sha256(switches.encode()).hexdigest()[:16]

@@ -1,5 +1,8 @@
-"""Starts one rank's jobs, and collects their results. All of it runs on the model's thread, but for
-what goes to the one thread that joins a pool and compares chunks."""
+"""Starts the jobs that the scheduler side sends to one rank, and collects their results.
+
+The public methods run on the model's thread. One background thread joins and leaves the pool, and
+compares chunks.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -33,25 +36,26 @@ from ucm.connector.metadata import (
     Work,
     WorkerMetadata,
 )
-from ucm.connector.worker.compare import ChunkShare, compare
+from ucm.connector.worker.compare import ChunkSlice, compare
 from ucm.connector.worker.kv_caches import KVCaches, Planes
 from ucm.connector.worker.relay import Relay
 from ucm.kernels.device import transfers_for
 from ucm.kernels.host_memory import Registration
-from ucm.kernels.layout import Layout, Share
-from ucm.kernels.transfer import Job
+from ucm.kernels.layout import CacheSlice, Layout
+from ucm.kernels.transfer import TransferFuture
 from ucm.monitor import Monitor
 from ucm.store import handshake
 from ucm.store.protocol import StoreError
 
 log = logging.getLogger("vllm.ucm")
 
-SHUTDOWN_SECONDS = 3.0  # For transfers under way. vLLM gives a worker five in all.
-DRAIN_SECONDS = 60.0  # For transfers under way, before a sleep or a reset.
+# A shutdown waits this long for running transfers. vLLM gives a worker five seconds in all.
+SHUTDOWN_SECONDS = 3.0
+DRAIN_SECONDS = 60.0  # A sleep or a reset waits this long for running transfers.
 IDLE_WAIT_SECONDS = 0.025  # A step that computes nothing waits this long for its loads.
-RELAY_WAIT_SECONDS = 0.002  # And any other this long for a lease in its host's store.
+RELAY_WAIT_SECONDS = 0.002  # A step that computes waits this long for its host's store to answer.
 
-# By kind of job: the name of its fault, and the line in the log.
+# For each kind of job, this has the name under which a failure is counted and the line to log.
 _FAULTS: dict[type, tuple[str, str]] = {
     JoinPool: ("failed_joins", "could not map the pool"),
     RegisterPool: ("unpinned", "could not host-register its pool, so transfers will be slower"),
@@ -66,35 +70,55 @@ _FAULTS: dict[type, tuple[str, str]] = {
 }
 
 
-class Started(NamedTuple):
+class StartedJob(NamedTuple):
+    """A job whose result has not been collected yet."""
+
     work: Work
-    outcome: Job  # Its result's seconds, a relay's reply, or None if it was to fail.
+    # The result is the seconds that the job took, or a reply, or None for a load that was sent only
+    # in order to fail.
+    outcome: TransferFuture
 
 
 class Worker:
+    """The worker side of the connector on one rank.
+
+    Args:
+        caches: This rank's KV cache.
+        relay: The connection to this host's store, used only if the scheduler side picks this rank.
+        monitor: Counts and logs failures.
+    """
+
     def __init__(self, caches: KVCaches, relay: Relay, monitor: Monitor) -> None:
-        self._caches: KVCaches | None = caches  # None while the engine sleeps.
-        self._device, self._relay, self._monitor = caches.device, relay, monitor
+        self._caches: KVCaches | None = caches  # This is None while the engine sleeps.
+        self._device = caches.device
+        self._relay = relay
+        self._monitor = monitor
         self._transfers = transfers_for(caches.device)
         self.layout = RankLayout(self._transfers.name, caches.shapes, caches.rank, caches.heads)
-        self._lane = runtime.lane("worker")
+        self._executor = runtime.lane("worker")
         if caches.device.type == "cpu":
-            self._lane.submit(runtime.unbind)
-        self._started: dict[int, Started] = {}  # By job id.
-        self._results: list[JobResult] = []  # For the scheduler side.
-        self._ended_loads: dict[str, bool] = {}  # For vLLM: whether each request's load was good.
+            self._executor.submit(runtime.unbind)
+
+        self._started: dict[int, StartedJob] = {}  # The keys are job ids.
+        self._results: list[JobResult] = []  # The scheduler side has yet to take these.
+        # vLLM has yet to take these. They map a request's id to whether its load succeeded.
+        self._ended_loads: dict[str, bool] = {}
+
+        # A JoinPool job sets the rest.
         self._groups: tuple[Group, ...] = ()
-        self._parts: list[Part] = []  # What this host stores of each group.
+        self._parts: list[Part] = []  # This host stores these parts, one of each group.
         self._turns: dict[str, tuple[int, int]] = {}  # See `save_turns`.
-        self._planes: dict[tuple[int, Part], Planes | None] = {}  # By group and part.
+        self._planes: dict[tuple[int, Part], Planes | None] = {}  # The keys are (group, part).
         self._member: handshake.Membership | None = None
         self._pool = torch.empty(0, dtype=torch.uint8)
         self._registration: Registration | None = None
-        self._registered_first = False
+        self._registered_first = False  # True if the driver accepted the pool's first piece.
 
     def start(self, metadata: ConnectorMetadata) -> set[int]:
-        """Call just before the step's forward pass is launched. Returns the ids of the synchronous
-        loads whose bytes that pass will see."""
+        """Start a step's jobs. Call this just before the step's forward pass is launched.
+
+        Returns the ids of the synchronous loads whose bytes that pass will see.
+        """
         delivered = set()
         # Synchronous loads go first, so that they have the link to themselves. No job waits for
         # this step's forward pass, which is queued after them all.
@@ -106,46 +130,52 @@ class Worker:
                 outcome = self._submit(work, metadata.idle)
                 if isinstance(work, SyncLoad):
                     delivered.add(job_id)
-            except Exception as error:  # noqa: BLE001 - It is this job's result.
+            except Exception as error:  # noqa: BLE001 - The error becomes this job's result.
                 outcome = _failed(error)
-            self._started[job_id] = Started(work, outcome)
-        if metadata.idle:  # Or vLLM would poll with empty steps, which take the cores.
+            self._started[job_id] = StartedJob(work, outcome)
+        if metadata.idle:
+            # Without this wait, vLLM would poll with empty steps, which keep the cores busy.
             loads = [job.outcome for job in self._started.values() if type(job.work) is AsyncLoad]
             wait(loads, IDLE_WAIT_SECONDS)
         return delivered
 
     def take_ended_loads(self) -> dict[str, bool]:
+        """Return the requests whose loads have ended since the last call, each with its success."""
         self._collect()
         ended, self._ended_loads = self._ended_loads, {}
         return ended
 
     def take_results(self) -> WorkerMetadata | None:
+        """Return the job results and store replies since the last call, or None without any."""
         self._collect()
         results, self._results = self._results, []
-        if replies := self._relay.take_replies():
+        replies = self._relay.take_replies()
+        if replies:
             return WorkerMetadata(results, [replies])
         return WorkerMetadata(results) if results else None
 
     def attach(self, caches: KVCaches | None) -> None:
-        """Use these caches from now on. None lets go of them, before their memory is unmapped."""
+        """Use these caches from now on. Pass None to let go of them before vLLM unmaps them."""
         self.drain()
-        self._caches, self._planes = caches, {}
+        self._caches = caches
+        self._planes = {}
         self._transfers.forget_caches()
         self._own_layouts()
 
     def drain(self, timeout: float = DRAIN_SECONDS) -> bool:
-        """Whether all that touches the cache has ended."""
+        """Wait for all jobs that touch the cache. Returns False if some outlast `timeout`."""
         started = [job for job in self._started.values() if not isinstance(job.work, BACKGROUND)]
         return wait([job.outcome for job in started], timeout)
 
     def close(self) -> None:
-        # The session must outlast any copy, or the server would reuse slots that are being written.
+        """Leave the pool and stop the threads, at the engine's shutdown."""
+        # Leave only after all copies, or the server could reuse slots that they still write to.
         if self.drain(SHUTDOWN_SECONDS):
             self._leave()
         self._relay.shutdown()
-        self._lane.shutdown(wait=False)
+        self._executor.shutdown(wait=False)
 
-    def _submit(self, work: Work, idle: bool) -> Job:
+    def _submit(self, work: Work, idle: bool) -> TransferFuture:
         match work:
             case Save(moves):
                 return self._transfers.save(self._shares(moves, saving=True), self._pool)
@@ -156,13 +186,13 @@ class Worker:
             case SyncLoad(moves):
                 return self._load_for_model(moves)
             case Compare(moves):
-                return self._lane.submit(self._compare, moves)
+                return self._executor.submit(self._compare, moves)
             case JoinPool():
-                return self._lane.submit(self._join, work)
+                return self._executor.submit(self._join, work)
             case RegisterPool():
                 return self._register_rest()
             case LeavePool():
-                return self._lane.submit(self._leave)
+                return self._executor.submit(self._leave)
             case OpenStore():
                 return runtime.spawn(partial(self._relay.open, work))
             case CallStore():
@@ -172,9 +202,11 @@ class Worker:
                 return runtime.spawn(self._relay.name_weights)
 
     def _collect(self) -> None:
+        """Turn every job that has ended into a result."""
         for job_id in [job_id for job_id, job in self._started.items() if job.outcome.done()]:
             work, outcome = self._started.pop(job_id)
-            if error := outcome.exception():
+            error = outcome.exception()
+            if error:
                 kind, what = _FAULTS[type(work)]
                 self._monitor.note(kind, f"{what}: {error!r}")
             if isinstance(work, RelayJob | Compare):
@@ -186,76 +218,91 @@ class Worker:
             if isinstance(work, AsyncLoad) and work.request_id is not None:
                 self._ended_loads[work.request_id] = seconds is not None
 
-    def _shares(self, moves: list[Move], saving: bool) -> list[Share]:
-        """This rank's share of the moves: one table of runs for each cache group and part."""
+    def _shares(self, moves: list[Move], saving: bool) -> list[CacheSlice]:
+        """Return this rank's slices of the moves: one table of runs for each group and part."""
         if not (self._caches and self._member):
             raise RuntimeError("the KV cache is not mapped")
         by_part: dict[tuple[int, Part], list[Move]] = {}
-        for index, whole in enumerate(self._parts):  # With plain offsets, there is one host.
-            if own := [move for move in moves if move.group == index and type(move.offset) is int]:
+        # A move has a plain offset if the engine has one host, whose part is the whole chunk.
+        for index, whole in enumerate(self._parts):
+            own = [move for move in moves if move.group == index and type(move.offset) is int]
+            if own:
                 by_part[index, whole] = own
+        # Any other move has a placement, which lists the parts that each host moves.
         for move in moves:
             if not isinstance(move.offset, int):
                 for part, offset in move.offset.get(self.layout.rank.host, ()):
                     by_part.setdefault((move.group, part), []).append(move._replace(offset=offset))
-        shares = []
+        slices = []
         for (index, part), own in by_part.items():
             planes = self._planes_of(self._caches, index, part)
-            if planes and (layout := planes.save if saving else planes.load):
-                shares.append(Share(layout, planes.runs(own)))
-        return shares
+            if not planes:
+                continue
+            layout = planes.save if saving else planes.load
+            if layout:
+                slices.append(CacheSlice(layout, planes.runs(own)))
+        return slices
 
-    def _load_for_model(self, moves: list[Move] | None) -> Job:
-        """Queues the load before the model's next pass. Its bytes are verified and leased, so only
-        the copy can fail."""
+    def _load_for_model(self, moves: list[Move] | None) -> TransferFuture:
+        """Queue a synchronous load ahead of the model's next forward pass.
+
+        Its chunks are verified and leased, so only the copy can fail, and that is tried again.
+        """
         if moves is None:
             raise RuntimeError("the scheduler side could not plan it")
-        shares = self._shares(moves, saving=False)
+        slices = self._shares(moves, saving=False)
         try:
-            return self._transfers.load_for_model(shares, self._pool)
-        except Exception as error:  # noqa: BLE001 - Whatever it is, plain copies may still work.
+            return self._transfers.load_for_model(slices, self._pool)
+        except Exception as error:  # noqa: BLE001 - After any error, plain copies may still work.
             self._monitor.note("repeated_loads", f"repeats a load with plain copies: {error!r}")
-            return self._transfers.load_plainly(shares, self._pool)
+            return self._transfers.load_plainly(slices, self._pool)
 
     def _compare(self, moves: list[Move]) -> list[Difference]:
         assert self._caches
         layers = {g: self._caches.layers_by_address(g) for g in {move.group for move in moves}}
-        shares = [
-            [ChunkShare(*share, layers[move.group]) for share in self._shares([move], saving=False)]
+        chunks = [
+            [ChunkSlice(*each, layers[move.group]) for each in self._shares([move], saving=False)]
             for move in moves
         ]
-        return compare(shares, self._pool)
+        return compare(chunks, self._pool)
 
     def _join(self, join: JoinPool) -> float:
-        """Returns the seconds that this rank takes for its share of one GiB of chunks."""
+        """Map the pool. Returns the seconds that this rank takes to load its slice of one GiB."""
         self._leave()
         host = self.layout.rank.host
-        ticket, near = join.tickets[host], [each for each in join.ranks if each.rank.host == host]
-        member = self._member = handshake.join(ticket.address, ticket.token)
+        ticket = join.tickets[host]
+        near = [each for each in join.ranks if each.rank.host == host]
+        member = handshake.join(ticket.address, ticket.token)
+        self._member = member
         if member.ticket != ticket:
             self._leave()
             raise StoreError("the store has restarted since")
-        pool = self._pool = torch.frombuffer(member.pool, dtype=torch.uint8)
-        self._groups, self._turns = join.groups, save_turns(self.layout, near)
+        pool = torch.frombuffer(member.pool, dtype=torch.uint8)
+        self._pool = pool
+        self._groups = join.groups
+        self._turns = save_turns(self.layout, near)
         self._parts = [Part.held_by(group, near) for group in join.groups]
-        self._registration = registration = Registration(pool, self._device)
+        registration = Registration(pool, self._device)
+        self._registration = registration
         self._registered_first = runtime.spawn(registration.first).result()
         layouts = self._own_layouts()
-        self._transfers.start(layouts, registration)  # Now, while a failure costs no request.
+        # The kernels are compiled and checked now, while a failure costs no request.
+        self._transfers.start(layouts, registration)
         if not layouts:
             return 0.0
         link_rate = self._transfers.measure_link(pool)
         own_bytes = sum(layout.row_bytes for layout in layouts)
         return (1 << 30) * own_bytes / sum(group.row_bytes for group in join.groups) / link_rate
 
-    def _register_rest(self) -> Job:
+    def _register_rest(self) -> TransferFuture:
         outcome = runtime.spawn(partial(_register, self._registration, self._registered_first))
-        # A CPU's pages are only faulted in, and nothing waits for that.
+        # On a CPU the pages are only faulted in, and nothing needs to wait for that.
         return runtime.finished(0.0) if self._device.type == "cpu" else outcome
 
     def _own_layouts(self) -> list[Layout]:
-        """For this host's parts. They are kept, so that no load has to wait for them."""
-        if not (caches := self._caches):
+        """Build and return the layouts of this host's parts, so that no load has to build them."""
+        caches = self._caches
+        if not caches:
             return []
         planes = [self._planes_of(caches, *each) for each in enumerate(self._parts)]
         return [each.load for each in planes if each]
@@ -272,11 +319,13 @@ class Worker:
             self._registration.close()
         if self._member:
             self._member.close()
-        self._member, self._registration, self._pool = None, None, self._pool.new_empty(0)
+        self._member = None
+        self._registration = None
+        self._pool = self._pool.new_empty(0)
 
 
-def wait(jobs: Sequence[Job], timeout: float) -> bool:
-    """Whether all of them have ended within so many seconds."""
+def wait(jobs: Sequence[TransferFuture], timeout: float) -> bool:
+    """Wait for the jobs, and return whether all of them have ended within `timeout` seconds."""
     deadline = runtime.now() + timeout
     try:
         for job in jobs:
@@ -286,7 +335,7 @@ def wait(jobs: Sequence[Job], timeout: float) -> bool:
     return True
 
 
-def _failed(error: Exception) -> Job:
+def _failed(error: Exception) -> TransferFuture:
     outcome: Future[None] = Future()
     outcome.set_exception(error)
     return outcome

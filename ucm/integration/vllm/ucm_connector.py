@@ -1,4 +1,4 @@
-"""The path by which deployments of ModelEngine-Group/unified-cache-management name a connector."""
+"""Exports the connector under the path that ModelEngine-Group/unified-cache-management uses."""
 
 from ucm.connector import UCMConnector
 
