@@ -1,4 +1,4 @@
-"""Cgroups for a test, within this process's own."""
+"""Cgroups that a test makes within the cgroups of its own process."""
 
 import os
 from pathlib import Path
@@ -9,13 +9,13 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def places():
-    """Where to make one, by controller. Version 2 has one place, under ""."""
+    """Return where to make a cgroup, by controller. Version 2 has one place, with the key ""."""
     lines = [line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines()]
     return {c: Path(f"{CGROUPS}/{c}{own}", f"ucm-test-{os.getpid()}") for _, c, own in lines}
 
 
 def remove(group):
-    """With those within it, once their processes have ended."""
+    """Remove a cgroup and those within it, as soon as their processes have ended."""
 
     def attempt():
         for folder, _, _ in os.walk(group, topdown=False):

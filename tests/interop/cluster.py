@@ -44,12 +44,16 @@ base_runtime_spec = "{folder}/container.json"
 
 class Cluster:
     def __init__(self, folder, stack, variables, files):
-        """The image has these `variables`, and the folder `files`."""
+        """Start the cluster, which keeps its files in `folder` and ends with the ExitStack `stack`.
+
+        Its image has the environment `variables`, and the folder `files` mounted.
+        """
         parts = [f"kubernetes-{part}=1.34" for part in ("server", "node", "client")]
         programs = systems.conda("kubernetes", *parts, "etcd", "cni-plugins")
         systems.debian("containerd", "--no-install-recommends", "containerd")
         systems.debian("ip", "iproute2")
-        self.folder, self._stack = folder, stack
+        self.folder = folder
+        self._stack = stack
         self.variables = {"PATH": f"{programs}:{os.environ['PATH']}", "HOME": str(folder)}
         self.variables["KUBECONFIG"] = str(folder / "kubeconfig")
         stack.enter_context(_own_network())
@@ -65,21 +69,22 @@ class Cluster:
         return json.loads(self.kubectl("get", *words, "-o", "json"))
 
     def run(self, *command, text=None):
-        """On the node, to its end."""
+        """Run a command on the node, and return its output."""
         options = {"env": self.variables, "capture_output": True, "text": True, "input": text}
         result = subprocess.run([*self._enter, *map(str, command)], **options, timeout=400)
         assert not result.returncode, result.stderr
         return result.stdout
 
     def start(self, *command):
-        """On the node. It ends with the cluster."""
+        """Start a command on the node, where it runs until the cluster ends."""
         with (self.folder / f"{command[0]}.log").open("ab") as log:
             options = {"env": self.variables, "stdout": log, "stderr": log}
             process = subprocess.Popen([*self._enter, *command], **options)
         self._stack.callback(process.poll)
 
     def _write(self, name, content):
-        (path := self.folder / name).parent.mkdir(exist_ok=True)
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
         path.write_text(content if isinstance(content, str) else json.dumps(content))
         return path
 
@@ -142,7 +147,7 @@ class Cluster:
 
 @contextmanager
 def _own_network():
-    """For this thread, and for what it starts."""
+    """Move this thread, and the processes that it starts, into a new network namespace."""
     libc = ctypes.CDLL(None)
     with open("/proc/thread-self/ns/net") as outer:
         assert libc.unshare(_CLONE_NEWNET) == 0
@@ -156,7 +161,7 @@ def _own_network():
 
 @contextmanager
 def _own_cgroups():
-    """One for each controller, within this process's own. Yields their lists of processes."""
+    """Make a cgroup for each controller, and yield the files that list their processes."""
     places = cgroups.places()
     if not places.keys() >= set(CONTROLLERS):
         pytest.skip("the node needs cgroups of version 1, with a mount for each controller")
@@ -173,7 +178,10 @@ def _own_cgroups():
 
 @contextmanager
 def _own_host(folder):
-    """Yields the words that run a command there. All its processes and mounts end with it."""
+    """Make the node's namespaces, and yield the prefix that runs a command in them.
+
+    All of the node's processes and mounts end when the block does.
+    """
     setup = [f"hostname {NODE}", f"umount -R {CGROUPS}"]
     setup += [
         f"mount -t tmpfs tmpfs {place}" for place in (CGROUPS, "/run", "/var/log", "/var/lib")

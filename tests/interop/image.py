@@ -11,8 +11,9 @@ PAUSE = "#include <unistd.h>\nint main(void) { for (;;) pause(); }"
 
 
 def build(folder, variables):
-    """Returns an archive in the format of `docker save`."""
-    (root := folder / "root").mkdir(parents=True)
+    """Build the image with these environment variables, as an archive like `docker save`'s."""
+    root = folder / "root"
+    root.mkdir(parents=True)
     subprocess.run(
         ["cc", "-static", "-xc", "-", "-o", root / "pause"], input=PAUSE.encode(), check=True
     )

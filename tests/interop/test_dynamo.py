@@ -19,7 +19,7 @@ _seeds = count()
 
 
 def start(number, model, folder):
-    """The device holds 18 blocks, memory 15 chunks of two blocks, and the disk 47."""
+    """The device holds 18 blocks, memory 15 chunks of two blocks, and the disk 47 chunks."""
     settings = {"cpu_size": "16MiB", "disk_path": str(folder / f"kv{number}"), "disk_size": "48MiB"}
     flags = [*ARGUMENTS, "--num-gpu-blocks-override", "18", *publishing(f"ipc://{folder}/{number}")]
     return Engine(model, settings, folder / f"{number}.log", flags, ONE_CORE)
@@ -34,17 +34,21 @@ def fleet(model, folder):
 
 
 def send(engine, prompts=1):
-    """Returns the last of them."""
+    """Send so many new prompts, and return the last one."""
     prompt = None
     for _ in range(prompts):
-        engine.complete(prompt := tokens(1025, next(_seeds)), 1)
+        prompt = tokens(1025, next(_seeds))
+        engine.complete(prompt, 1)
     return prompt
 
 
 def await_subscription(engine, router, replica):
+    """Wait until the router gets the engine's events. ZeroMQ drops those that are sent earlier."""
+    prompt = [7] * 129
+
     def is_heard():
         engine.forget()
-        engine.complete(prompt := [7] * 129, 1)
+        engine.complete(prompt, 1)
         time.sleep(0.2)
         return router.blocks(prompt, replica)[0]
 
@@ -53,9 +57,11 @@ def await_subscription(engine, router, replica):
 
 @pytest.mark.parametrize("replica", [0, 1])
 def test_a_prompt_goes_where_it_is_until_it_has_been_evicted(fleet, replica):
-    engine, router = fleet[0][replica], fleet[1]
+    engines, router = fleet
+    engine = engines[replica]
     await_subscription(engine, router, replica)
-    prompt, costs = send(engine), []
+    prompt = send(engine)
+    costs = []
     for more, blocks in [(0, (8, 8, 8)), (2, (0, 8, 8)), (3, (0, 0, 8))]:
         send(engine, more)
         settles_at(lambda: router.blocks(prompt, replica), blocks)

@@ -10,6 +10,7 @@ DASHBOARD = Path(__file__).parents[2] / "examples/monitoring/dashboard.json"
 
 
 def lost(given, kept, place=""):
+    """Return the paths of the values in the JSON `given` that `kept` lacks or has changed."""
     if isinstance(given, dict) and isinstance(kept, dict):
         return [p for key in given for p in lost(given[key], kept.get(key), f"{place}/{key}")]
     if isinstance(given, list) and isinstance(kept, list) and len(given) == len(kept):

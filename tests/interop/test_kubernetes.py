@@ -17,7 +17,7 @@ from tests.fleet.chart import DEPLOYMENT, helm_program
 from tests.interop import image
 from tests.interop.cluster import NODE, Cluster
 from tests.interop.conftest import ARGUMENTS
-from tests.interop.test_upgrades import cached, hits
+from tests.interop.prompts import cached, hits
 from tests.store.key_files import OLD
 from tests.waiting import settles_at, until
 from ucm.bench import engine as engines
@@ -30,14 +30,15 @@ class Forwarded(engines.Engine):
     """The chart's engine. It listens on its pod's loopback, so its probe does not pass."""
 
     def __init__(self, cluster):
-        self.url, self.headers = "http://127.0.0.1:8000", {"Content-Type": "application/json"}
+        self.url = "http://127.0.0.1:8000"
+        self.headers = {"Content-Type": "application/json"}
         until(lambda: "startup complete" in cluster.kubectl("logs", "deployment/ucm-vllm"), 400)
         cluster.start("kubectl", "port-forward", "deployment/ucm-vllm", "8000")
         until(lambda: self.complete([1], 1))
 
 
 def apply(cluster, **store):
-    """Each call changes the store's pod."""
+    """Install or upgrade the chart with these values. Each call changes the store's pod."""
     values = json.loads((cluster.folder / "values.json").read_text())
     values["store"] |= store
     values["store"]["settings"].setdefault("disk_size", f"{1000 + next(_revisions)}MB")
@@ -46,13 +47,13 @@ def apply(cluster, **store):
 
 
 def stores(cluster):
-    """The status of each pod's container, by the pod's name."""
+    """Return the status of each pod's container, by the pod's name."""
     pods = cluster.get("pods", STORES)["items"]
     return {p["metadata"]["name"]: p["status"].get("containerStatuses", [{}])[0] for p in pods}
 
 
 def roll(cluster, **store):
-    """Returns the new pod's name, once it is ready and the only one."""
+    """Upgrade the store, and return the new pod's name once it is ready and the only one."""
     old = stores(cluster)
     apply(cluster, **store)
     settles_at(
@@ -75,7 +76,7 @@ def cluster(model):
             file.chmod(0o644)
         (folder / "model").chmod(0o755)
         cluster = Cluster(folder, stack, variables, folder / "model")
-        gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})  # A fake.
+        gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})  # No GPU is there.
         for words in [
             ("label", "node", NODE, "nvidia.com/gpu.present=true"),
             ("taint", "node", NODE, "nvidia.com/gpu=present:NoSchedule"),
@@ -137,7 +138,8 @@ def test_a_plain_upgrade_keeps_the_disk(cluster, engine):
 
 
 def test_an_upgrade_that_takes_over_keeps_the_pool_while_the_engine_serves(cluster, engine):
-    (prompt, own), done = cached(engine), Event()
+    prompt, own = cached(engine)
+    done = Event()
 
     def traffic():
         while not done.is_set():
@@ -155,7 +157,8 @@ def test_an_upgrade_that_takes_over_keeps_the_pool_while_the_engine_serves(clust
 
 
 def test_an_upgrade_with_a_bad_setting_leaves_the_old_store_serving(cluster, engine):
-    old, (prompt, own) = roll(cluster, takeOver=True), cached(engine)
+    old = roll(cluster, takeOver=True)
+    prompt, own = cached(engine)
     apply(cluster, takeOver=True, settings={"cpu_size": "plenty"})
     (new,) = until(lambda: [n for n, s in stores(cluster).items() if s.get("restartCount")])
     assert new != old and until(lambda: "plenty" in cluster.kubectl("logs", new))
@@ -166,7 +169,8 @@ def test_an_upgrade_with_a_bad_setting_leaves_the_old_store_serving(cluster, eng
 
 @pytest.mark.parametrize("signal", ["KILL", "STOP"])
 def test_a_dead_or_frozen_store_is_restarted_within_its_limit(cluster, engine, signal):
-    name, (prompt, own) = roll(cluster), cached(engine)
+    name = roll(cluster)
+    prompt, own = cached(engine)
     flush = "from ucm.store import Client; Client().flush()"
     cluster.kubectl("exec", name, "--", "env", "-u", "UCM_KEY_FILE", "python", "-c", flush)
     container = stores(cluster)[name]["containerID"].removeprefix("containerd://")

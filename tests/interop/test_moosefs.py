@@ -24,7 +24,7 @@ HOST = "192.0.2.1"  # MooseFS takes no address in 127/8. This one is on a namesp
 
 
 class MooseFS(Server):
-    """The master, and one server of data."""
+    """MooseFS's master and one chunk server, in the network namespace `network`."""
 
     def __init__(self, folder, network):
         super().__init__(folder)
@@ -32,7 +32,8 @@ class MooseFS(Server):
         systems.debian(
             "mfsmaster", "moosefs-master", "moosefs-chunkserver", "moosefs-client", "fuse3"
         )
-        self._data_port, inner = free_port(), free_port()
+        self._data_port = free_port()
+        inner = free_port()
         for name in ("master", "server", "data"):
             (folder / name).mkdir()
         (folder / "master/metadata.mfs").write_text("MFSM NEW")
@@ -69,7 +70,8 @@ class MooseFS(Server):
 
 @pytest.fixture(scope="module")
 def cluster(folder):
-    ip, network = systems.debian("ip", "iproute2"), f"ucm-test-{os.getpid()}"
+    ip = systems.debian("ip", "iproute2")
+    network = f"ucm-test-{os.getpid()}"
     with ExitStack() as stack:
         subprocess.run([ip, "netns", "add", network], check=True)
         stack.callback(subprocess.run, [ip, "netns", "delete", network])
@@ -82,7 +84,8 @@ def cluster(folder):
 
 @pytest.fixture
 def paths(cluster, request):
-    yield (paths := [mount / request.node.name[-30:] for mount in cluster.mounts])
+    paths = [mount / request.node.name[-30:] for mount in cluster.mounts]
+    yield paths
     shutil.rmtree(paths[0], ignore_errors=True)
 
 
@@ -124,7 +127,8 @@ def test_a_prefiller_hands_over_to_a_decoder_on_the_other_mount(model, paths, fo
     with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
         prefiller, decoder = threads.map(start, ["kv_producer", "kv_consumer"], paths)
         for seed in range(6):
-            params = prefill(prefiller, prompt := tokens(1500, seed))
+            prompt = tokens(1500, seed)
+            params = prefill(prefiller, prompt)
             answer = decoder.complete(prompt, 6, kv_transfer_params=params)
             assert decoder.hits()["disk"] == 1408 * (seed + 1)
             assert close(answer, decoder.complete(prompt, 6, cache_salt="alone"))
@@ -136,12 +140,18 @@ def test_without_its_file_server_a_store_serves_from_memory_and_then_recovers(
 ):
     one, two = stores
     assert one.put("before", value(1)) and one.flush()
-    cluster.signal(signal.SIGSTOP) if fault == "frozen" else cluster.kill()
+    if fault == "frozen":
+        cluster.signal(signal.SIGSTOP)
+    else:
+        cluster.kill()
     try:
         assert two.get("before") is None and one.get("before") == value(1)
         assert two.put("meanwhile", value(2)) and two.get("meanwhile") == value(2)
         until(lambda: two.stats().get("disk_hangs"))
     finally:
-        cluster.signal(signal.SIGCONT) if fault == "frozen" else cluster.start()
+        if fault == "frozen":
+            cluster.signal(signal.SIGCONT)
+        else:
+            cluster.start()
     until(lambda: two.get("before") == value(1), 120)
     until(lambda: one.get("meanwhile") == value(2), 120)
