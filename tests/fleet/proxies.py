@@ -11,8 +11,10 @@ from http.server import BaseHTTPRequestHandler
 
 @contextmanager
 def _serving(handler, **state):
+    """Serve on a free port. The handler finds `state` as attributes of `self.server`."""
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler, False) as proxy:
-        proxy.daemon_threads, proxy.request_queue_size = True, 128
+        proxy.daemon_threads = True
+        proxy.request_queue_size = 128
         proxy.server_bind()
         proxy.server_activate()
         vars(proxy).update(state, port=proxy.server_address[1])
@@ -24,8 +26,13 @@ def _serving(handler, **state):
 
 
 def tcp(target, pause=0.0):
-    """Each new connection goes to the port `target`, with a `pause` after each 256 KiB at most."""
-    return _serving(_Pipe, target=target, pause=pause)
+    """Passes each new connection to the port `target`, and sleeps for `pause` after each piece.
+
+    A piece has at most 256 KiB. If a test sets the proxy's `reply_bytes`, the proxy passes on only
+    that many more bytes of replies. It then sets its event `stalled`, and drops the rest.
+    """
+    stalled = threading.Event()
+    return _serving(_Pipe, target=target, pause=pause, reply_bytes=None, stalled=stalled)
 
 
 def throttling(target, status):
@@ -40,16 +47,31 @@ def through(proxy, server):
 
 class _Pipe(socketserver.BaseRequestHandler):
     def handle(self):
-        with socket.create_connection(("127.0.0.1", self.server.target)) as far:
+        with (
+            suppress(ConnectionRefusedError),  # The test has killed the server.
+            socket.create_connection(("127.0.0.1", self.server.target)) as far,
+        ):
             threading.Thread(target=self._pump, args=[far, self.request], daemon=True).start()
             self._pump(self.request, far)
 
     def _pump(self, source, sink):
         with suppress(OSError):
             while data := source.recv(256 << 10):
-                sink.sendall(data)
+                sink.sendall(self._limit(data) if sink is self.request else data)
                 time.sleep(self.server.pause)
+        with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+    def _limit(self, reply):
+        """Return the start of a reply that is still within the proxy's `reply_bytes`."""
+        proxy = self.server
+        if proxy.reply_bytes is None:
+            return reply
+        allowed = reply[: proxy.reply_bytes]
+        proxy.reply_bytes -= len(allowed)
+        if len(allowed) < len(reply):
+            proxy.stalled.set()
+        return allowed
 
 
 class _SlowDown(BaseHTTPRequestHandler):
@@ -57,7 +79,8 @@ class _SlowDown(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.server.refusals > 0:
             self.server.refusals -= 1
-            return self.send_error(self.server.status, "Slow Down")
+            self.send_error(self.server.status, "Slow Down")
+            return
         with closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as far:
             far.request(self.command, self.path, body, dict(self.headers))
             response = far.getresponse()

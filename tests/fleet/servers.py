@@ -14,6 +14,8 @@ from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 
+import psutil
+
 from tests.waiting import until
 from ucm.bench.engine import LOOPBACK
 from ucm.store import Client
@@ -27,11 +29,11 @@ ENVIRONMENT = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "GLOG_minloglevel": "2",
 }
-_ports = cycle(random.SystemRandom().sample(range(20000, 22500), 2500))  # None is given twice.
+_ports = cycle(random.SystemRandom().sample(range(20000, 22500), 2500))  # No port repeats.
 
 
 def free_port():
-    """One whose twin 10,000 higher is free too, for a cluster bus or gRPC."""
+    """Return a free port. The port 10,000 above it is free too, for a cluster bus or gRPC."""
     while True:
         port = next(_ports)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
@@ -45,10 +47,15 @@ def host(url, **settings):
 
 
 class Server:
+    """A context manager for a server's processes, which keep their files and log in `folder`."""
+
     def __init__(self, folder):
-        self.folder, self.port, self.processes = Path(folder), free_port(), []
+        self.folder = Path(folder)
+        self.port = free_port()
+        self.processes = []
 
     def run(self, *command, port=None):
+        """Start one more process. With `port`, wait until that port takes connections."""
         with (self.folder / "log").open("ab") as log:
             options = {"stdout": log, "stderr": log, "cwd": self.folder}
             self.processes.append(subprocess.Popen(list(map(str, command)), **options))
@@ -59,12 +66,19 @@ class Server:
         for process in self.processes:
             process.send_signal(number)
 
+    def freeze(self):
+        """Return once every process has been stopped. SIGCONT lets them go on."""
+        self.signal(signal.SIGSTOP)
+        processes = [psutil.Process(process.pid) for process in self.processes]
+        until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes))
+
     def kill(self):
         self.signal(signal.SIGKILL)
         while self.processes:
             self.processes.pop().wait()
 
     def tier(self):
+        """Return UCM's backend for this server."""
         return backends.find_tier(self.url).load()(self.url, 5)
 
     def __enter__(self):
@@ -80,7 +94,7 @@ class Server:
 
 
 class Valkey(Server):
-    """Its URL names a user who lacks the dangerous commands, as hosted services' users do."""
+    """One Valkey server. Its URL's user lacks the dangerous commands, as on hosted services."""
 
     @property
     def url(self):
@@ -158,15 +172,16 @@ class SeaweedFS(Server):
         until(self._writes_promptly)
 
     def _writes_promptly(self):
-        """Its first volumes take some seconds to appear."""
-        began, tier = time.monotonic(), self.tier()
+        """SeaweedFS is slow until its first volumes have appeared, which takes some seconds."""
+        began = time.monotonic()
+        tier = self.tier()
         for number in range(20):
             tier.write(f"ready {number}", memoryview(bytes(10_000)))
         return time.monotonic() - began < 1
 
 
 class Mooncake(Server):
-    """The master, and a second process that lends it memory."""
+    """Mooncake's master, and a second process that lends it memory."""
 
     LENDER = """
 import sys, time
@@ -179,7 +194,7 @@ open("lending", "w").close()
 time.sleep(1e6)
 """
     size = 256 << 20
-    ssd = ""  # A folder to which it moves what its memory cannot keep.
+    ssd = ""  # A test may name a folder, to which Mooncake moves what its memory cannot keep.
 
     @property
     def url(self):
@@ -189,7 +204,8 @@ time.sleep(1e6)
         master = Path(find_spec("mooncake").submodule_search_locations[0], "mooncake_master")
         os.chmod(master, 0o755)
         options = ["-rpc_address=127.0.0.1", f"-rpc_port={self.port}", "-metrics_host=127.0.0.1"]
-        options += ["-enable_offload=true", "-default_kv_lease_ttl=500"] * bool(self.ssd)
+        if self.ssd:
+            options += ["-enable_offload=true", "-default_kv_lease_ttl=500"]
         self.run(master, *options, f"-metrics_port={self.port + 10000}", port=self.port)
         (self.folder / "lending").unlink(missing_ok=True)
         self.run(sys.executable, "-c", self.LENDER, f"127.0.0.1:{self.port}", self.size, self.ssd)

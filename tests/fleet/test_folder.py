@@ -21,12 +21,13 @@ from ucm.store.messages import Find
 
 @pytest.fixture
 def hosts(tmp_path):
+    """Starts `count` stores on one folder, and returns them once they know of each other."""
     with ExitStack() as stack:
 
         def start(count, quota="1GiB"):
             settings = {"cpu_size": "8MiB", "disk_path": tmp_path, "disk_size": quota}
             stores = [stack.enter_context(Client(**settings)) for _ in range(count)]
-            until(lambda: all(store._ask(Find([])).probes for store in stores))  # They have met.
+            until(lambda: all(store._ask(Find([])).probes for store in stores))
             return stores
 
         yield start
@@ -50,12 +51,14 @@ def test_they_keep_one_quota_between_them(hosts, tmp_path, writers):
         most = 0
         for n in range(900 // writers):
             assert stores[number].put(f"{number} {n}", value(1)) and stores[number].flush()
-            most = max(most, size_on_disk(tmp_path)) if n % 10 == 0 else most
+            if n % 10 == 0:
+                most = max(most, size_on_disk(tmp_path))
         return most
 
     with ThreadPoolExecutor() as threads:
         assert max(threads.map(write, range(writers))) <= 66 * MIB
-    assert writers > 1 or write(2) <= 66 * MIB  # One that has none of the files in its index.
+    if writers == 1:
+        assert write(2) <= 66 * MIB  # This store has none of the files in its index.
     assert size_on_disk(tmp_path) > 50 * MIB
     assert not any("read_errors" in store.stats() for store in stores)
 
@@ -92,7 +95,8 @@ def test_the_last_server_takes_its_note_away(tmp_path):
 def test_a_killed_server_is_no_peer_and_its_note_is_removed(tmp_path):
     killed = Client(cpu_size="8MiB", disk_path=tmp_path)
     (note,) = until(lambda: [note for note in tmp_path.glob("v1/*.server") if note.read_text()])
-    (server := server_of(killed)).kill()
+    server = server_of(killed)
+    server.kill()
     await_exit(server)
     with Client(cpu_size="8MiB", disk_path=tmp_path) as store:
         until(lambda: not note.exists())
@@ -100,9 +104,22 @@ def test_a_killed_server_is_no_peer_and_its_note_is_removed(tmp_path):
     killed.close()
 
 
+@pytest.mark.parametrize("has_quota", [False, True], ids=["one line", "two padded lines"])
+def test_a_note_that_an_earlier_release_has_left_is_removed(tmp_path, has_quota):
+    text = f"{8192:21} {time.time_ns() - 3600 * 10**9:21} {7:10} 1"
+    if has_quota:
+        text = f"{text:99}\n{MIB:21}"
+    stale = tmp_path / "0123456789abcdef.server"
+    stale.write_text(text + "\n")
+    assert notes.read(str(stale)).quota == (MIB if has_quota else None)
+    assert not list(notes.live_servers([str(tmp_path)]))
+    assert not peers.Peers([str(tmp_path)], MIB).exchange(0).present and not stale.exists()
+
+
 @pytest.mark.parametrize("hours", [-5, 5])
 def test_a_host_with_a_wrong_clock_goes_by_the_file_systems(tmp_path, monkeypatch, hours):
-    right, wrong = peers.Peers([str(tmp_path)], MIB), peers.Peers([str(tmp_path)], MIB)
+    right = peers.Peers([str(tmp_path)], MIB)
+    wrong = peers.Peers([str(tmp_path)], MIB)
     right.exchange(0)
     with monkeypatch.context() as patch:
         clock = SimpleNamespace(time_ns=lambda: time.time_ns() + hours * 3600 * 10**9)
@@ -117,7 +134,10 @@ class FakeNfs:
     the first use of each file finds its handle stale."""
 
     def __init__(self, patch):
-        self.absent, self.used, self.stat, self.open = set(), set(), os.stat, os.open
+        self.absent = set()  # The paths that are remembered as missing.
+        self.used = set()  # The inodes that have been read.
+        self.stat = os.stat
+        self.open = os.open
         patch.setattr(os, "stat", self._stat)
         patch.setattr(os, "open", self._open)
         patch.setattr(os, "preadv", self._preadv(os.preadv))
@@ -136,7 +156,8 @@ class FakeNfs:
 
     def _preadv(self, preadv):
         def read(fd, *args):
-            if (inode := os.fstat(fd).st_ino) not in self.used:
+            inode = os.fstat(fd).st_ino
+            if inode not in self.used:
                 self.used.add(inode)
                 raise OSError(errno.ESTALE, "Stale file handle")
             return preadv(fd, *args)
@@ -145,7 +166,9 @@ class FakeNfs:
 
 
 def test_a_remembered_absence_and_a_stale_handle_cost_no_hit(tmp_path, monkeypatch):
-    reader, writer, slot = ChunkFiles([str(tmp_path)]), ChunkFiles([str(tmp_path)]), sample()
+    reader = ChunkFiles([str(tmp_path)])
+    writer = ChunkFiles([str(tmp_path)])
+    slot = sample()
     with monkeypatch.context() as patch:
         FakeNfs(patch)
         assert not reader.sizes([KEY])
@@ -168,7 +191,8 @@ for name in ("stat", "utime", "scandir", "listdir"):
 
 @pytest.mark.slow
 def test_a_folder_that_is_slow_to_list_and_stat_hits_and_is_not_left_out(tmp_path, monkeypatch):
-    keys, settings = [str(n) for n in range(200)], {"cpu_size": "8MiB", "disk_path": tmp_path}
+    keys = [str(n) for n in range(200)]
+    settings = {"cpu_size": "8MiB", "disk_path": tmp_path}
     with Client(**settings) as store:
         assert all(store.put(key, key.encode()) for key in keys)
     (tmp_path / "sitecustomize.py").write_text(FAKE_SLOW_FOLDER)

@@ -5,19 +5,19 @@ import select
 import signal
 import socket
 import textwrap
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.fleet import servers
+from tests.fleet import proxies, servers
 from tests.fleet.servers import PASSWORD
 from tests.store.clients import value
 from tests.store.key_files import NEW, OLD, write_keys
 from tests.waiting import until
 from ucm import cli
 from ucm.bench import store as bench
-from ucm.store import Client
+from ucm.store import Client, chunk
 from ucm.store.core.remote import backends
 from ucm.store.core.remote.tier import name_of
 
@@ -44,7 +44,7 @@ def valkey(tmp_path):
 
 @pytest.fixture
 def host(capfd):
-    """Starts the store of one more host."""
+    """Starts the store of one more host. It also checks that no password is logged."""
     namespace = secrets.token_hex()
 
     def start(url, **settings):
@@ -75,11 +75,11 @@ def test_clear_deletes_a_namespace_where_the_tier_can_list(server, host, tmp_pat
         with host(server.url, namespace=name) as store:
             assert store.put("a", value(1)) and store.put("b", b"") and store.flush()
     flags = ["--disk-path", str(tmp_path), "--remote-url", server.url, "--namespace", "leaves"]
-    lists = not isinstance(server, servers.Mooncake)
-    assert cli.main(["clear", "--yes", *flags]) == (0 if lists else 1)
+    can_list = not isinstance(server, servers.Mooncake)
+    assert cli.main(["clear", "--yes", *flags]) == (0 if can_list else 1)
     host.log = "".join(capfd.readouterr())
-    assert ("2 chunks (204 KiB) from remote" if lists else "cannot list") in host.log
-    for name, kept in (("leaves", not lists), ("stays", True)):
+    assert ("2 chunks (204 KiB) from remote" if can_list else "cannot list") in host.log
+    for name, kept in (("leaves", not can_list), ("stays", True)):
         with host(server.url, namespace=name) as store:
             assert store.get("a") == (value(1) if kept else None)
 
@@ -89,9 +89,11 @@ def test_with_a_key_the_tier_gets_only_ciphertext_and_gives_nothing_else(server,
     with host(server.url, key_file=keys[0]) as one, host(server.url) as plain:
         assert one.put("a", value(1)) and one.flush() and plain.put("b", value(2)) and plain.flush()
         assert plain.get("a") is None and one.get("b") is None
-        name, unencrypted = f"v1-encrypted/{one._key('a').hex()}", name_of(one._key("b"))
+        name = f"v1-encrypted/{one._key('a').hex()}"
+        unencrypted = name_of(one._key("b"))
     tier = server.tier()
-    assert value(1)[:16] not in (stored := bytes(tier.read(name)))
+    stored = bytes(tier.read(name))
+    assert value(1)[:16] not in stored
     with host(server.url, key_file=keys[1]) as two:
         assert two.get("a") is None and two.stats()["unknown_keys"] == 1
     assert bytes(tier.read(name)) == stored
@@ -100,10 +102,8 @@ def test_with_a_key_the_tier_gets_only_ciphertext_and_gives_nothing_else(server,
         assert three.get("a") == value(1) and three.get("b") is None
         assert three.stats()["damaged_chunks"] == 1
     if not isinstance(server, servers.Mooncake):
-        assert (
-            cli.main(["clear", "--yes", "--disk-path", str(tmp_path), "--remote-url", server.url])
-            == 0
-        )
+        flags = ["--disk-path", str(tmp_path), "--remote-url", server.url]
+        assert cli.main(["clear", "--yes", *flags]) == 0
         assert tier.sizes([name]) == [0]
 
 
@@ -122,8 +122,11 @@ def test_a_damaged_value_is_a_miss_and_is_replaced(server, host, damage):
         name, other = (name_of(one._key(key)) for key in "ab")
     tier = server.tier()
     data = bytearray(tier.read(other if damage == "swapped" else name))
-    data[9000] ^= damage == "flipped"
-    tier.write(name, memoryview(data)[: 8192 if damage == "cut" else None])
+    if damage == "flipped":
+        data[9000] ^= 1
+    elif damage == "cut":
+        del data[8192:]
+    tier.write(name, memoryview(data))
     with host(server.url) as two:
         assert two.get("a") is None and two.stats()["damaged_chunks"] == 1
         assert two.put("a", value(1))
@@ -143,7 +146,7 @@ def test_the_interface_tells_of_an_absent_name(server):
 def test_a_user_who_may_not_list_a_clusters_slots_is_told_so_and_served_once_allowed(server):
     if not isinstance(server, servers.ValkeyCluster):
         pytest.skip("only a cluster has slots")
-    names = [str(number) for number in range(20)]  # Enough for every shard.
+    names = [str(number) for number in range(20)]  # These are enough to reach every node.
     server.cli("acl", "setuser", "ucm", "-cluster|slots")
     try:
         tier = server.tier()
@@ -156,7 +159,7 @@ def test_a_user_who_may_not_list_a_clusters_slots_is_told_so_and_served_once_all
 
 def test_max_age_goes_by_its_clock(server, host):
     tier = backends.find_tier(server.url).load()(server.url, 30)
-    if not isinstance(server, servers.Mooncake):  # It has none.
+    if not isinstance(server, servers.Mooncake):  # Mooncake has no clock.
         assert time.time() - 1 <= tier.read_clock() <= time.time() + 1
     with host(server.url, max_age="1h") as one, host(server.url, max_age="1h") as other:
         assert one.put("young", b"x") and one.flush() and other.get("young") == b"x"
@@ -174,11 +177,11 @@ def test_the_benchmark_measures_it_and_cleans_up(server, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_server_that_is_stopped_costs_hits_and_is_used_again(server, host):
+def test_a_server_that_freezes_costs_hits_and_is_used_again(server, host):
     with host(server.url) as one, host(server.url, load_timeout=1) as other:
         assert one.put("before", value(1)) and one.flush()
         until(lambda: other.find(["before"]) == ["remote"])
-        server.signal(signal.SIGSTOP)
+        server.freeze()
         try:
             assert other.get("before") is None and other.get("absent") is None
             assert other.put("during", value(2)) and other.get("during") == value(2)
@@ -191,23 +194,57 @@ def test_a_server_that_is_stopped_costs_hits_and_is_used_again(server, host):
 
 
 @pytest.mark.slow
-def test_a_server_killed_in_mid_transfer_gives_no_wrong_byte_and_comes_back(server, host):
+def test_a_server_killed_while_reads_wait_gives_no_wrong_byte_and_comes_back(server, host):
     values = {str(n): value(n, 2 << 20) for n in range(20)}
-    with host(server.url) as one, host(server.url, load_timeout=2) as other:
+    read_before = list(values)[:10]
+    with host(server.url) as one, host(server.url, load_timeout=30) as other:
         assert all(one.put(key, data) for key, data in values.items()) and one.flush()
         until(lambda: all(other.find(list(values))))
-        (killer := threading.Timer(0.01, server.kill)).start()
-        with other.lease(list(values)) as views:
-            assert all(
-                view in (None, data) for view, data in zip(views, values.values(), strict=True)
-            )
-        killer.join()
+        assert all(other.get(key) == values[key] for key in read_before)
+        # A frozen server answers none of the other reads, so the kill is sure to interrupt them.
+        server.freeze()
+        connection = other._connection
+        lease = connection.lease([other._key(key) for key in values], 30)
+        try:
+            until(lambda: other.stats()["memory_held"] > 10 * chunk.slot_size(2 << 20))
+            assert not lease.done
+        finally:
+            server.kill()
+        slots = connection.wait(lease, 40)
+        assert slots[10:] == [None] * 10
+        for key, slot in zip(read_before, slots, strict=False):
+            assert connection.wire.pool[slot.offset :][: slot.length] == values[key]
+        connection.release(lease)
         assert one.put("during", value(99)) and not one.flush()
         with host(server.url) as started_meanwhile:
             assert started_meanwhile.get("during") is None
             server.start()
             until(lambda: started_meanwhile.get("during") == value(99), 90)
         until(lambda: other.stats()["memory_held"] == 0)
+
+
+@pytest.mark.slow
+def test_a_server_killed_in_the_middle_of_a_value_gives_a_miss_and_no_torn_chunk(server, host):
+    if isinstance(server, servers.ValkeyCluster | servers.Mooncake):
+        pytest.skip("its values do not pass through the address in its URL")
+    data = value(1, 8 << 20)
+    with (
+        proxies.tcp(server.port) as proxy,
+        host(server.url) as writer,
+        host(proxies.through(proxy, server), load_timeout=30) as reader,
+        ThreadPoolExecutor() as threads,
+    ):
+        assert writer.put("a", data) and writer.flush()
+        until(lambda: reader.find(["a"]) == ["remote"])
+        proxy.reply_bytes = 3 << 20
+        reading = threads.submit(reader.get, "a")
+        assert proxy.stalled.wait(30) and not reading.done()
+        server.kill()
+        try:
+            assert reading.result() is None and reader.find(["a"]) != ["memory"]
+            until(lambda: reader.stats()["memory_held"] == 0)
+        finally:
+            server.start()  # The next test uses the same server.
 
 
 def test_a_full_server_still_serves_and_gets_the_rest_later(valkey, host):
@@ -306,7 +343,8 @@ def test_a_third_party_adds_a_tier_by_an_entry_point(host, tmp_path, monkeypatch
                 self.file(name).write_bytes(value)
         """)
     )
-    (info := tmp_path / "shelf-1.dist-info").mkdir()
+    info = tmp_path / "shelf-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: shelf\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[ucm.remote_tiers]\nshelf = shelf:Tier\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -319,7 +357,8 @@ def test_a_third_party_adds_a_tier_by_an_entry_point(host, tmp_path, monkeypatch
 
 
 def test_s3_does_not_ask_for_the_hosts_role_when_that_is_switched_off(monkeypatch, tmp_path, capfd):
-    with socket.create_server(("127.0.0.1", 0)) as listener:  # In place of both S3 and the service.
+    # This listener stands in for both S3 and the metadata service.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         monkeypatch.setattr("ucm.cli.doctor._engine", list)
         monkeypatch.setenv("AWS_METADATA_ENDPOINT", address)

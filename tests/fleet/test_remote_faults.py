@@ -26,14 +26,17 @@ def test_a_slow_valkey_takes_little_memory_beyond_the_pool(tmp_path):
         with store.lease(keys) as views:
             assert all(bytes(view) == data for view in views)
 
-    keys, data, most = list("abcdef"), value(1, MIB) * 32, 0
+    keys = list("abcdef")
+    data = value(1, MIB) * 32
+    most = 0
     with (
         servers.Valkey(tmp_path) as server,
         proxies.tcp(server.port, pause=0.005) as proxy,
         host(through(proxy, server), cpu_size="260MiB", load_timeout=60) as store,
         ThreadPoolExecutor() as threads,
     ):
-        status, work = Path(f"/proc/{server_of(store).pid}/status"), threads.submit(read_and_write)
+        status = Path(f"/proc/{server_of(store).pid}/status")
+        work = threads.submit(read_and_write)
         while wait([work], 0.01).not_done:
             most = max(most, int(re.search(r"RssAnon:\s+(\d+)", status.read_text())[1]) << 10)
         work.result()
@@ -41,7 +44,8 @@ def test_a_slow_valkey_takes_little_memory_beyond_the_pool(tmp_path):
 
 
 def works_again(writer, url):
-    keys = [secrets.token_hex() for _ in range(20)]  # Enough for every shard.
+    """Check that what `writer` stores now reaches a new host through `url`."""
+    keys = [secrets.token_hex() for _ in range(20)]  # These are enough to reach every node.
     assert all(writer.put(key, key.encode()) for key in keys)
     until(writer.flush)
     with host(url) as reader:
@@ -53,17 +57,20 @@ def test_valkey_is_written_again_after_a_failover_behind_one_address(tmp_path):
         servers.Valkey(tmp_path) as old,
         servers.Valkey(tmp_path) as new,
         proxies.tcp(old.port) as address,
-        host(url := through(address, old)) as store,
+        host(through(address, old)) as store,
     ):
+        url = through(address, old)
         works_again(store, url)
-        old.cli("replicaof", "127.0.0.1", new.port)  # It keeps its connections, and refuses writes.
+        # The old primary keeps its connections, and refuses writes.
+        old.cli("replicaof", "127.0.0.1", new.port)
         address.target = new.port
         works_again(store, url)
 
 
 def test_a_valkey_cluster_is_used_again_after_the_node_of_its_url_has_failed_over(tmp_path):
     with servers.ValkeyCluster(tmp_path) as cluster:
-        replica, primary = servers.free_port(), cluster.cli("cluster", "myid").strip()
+        replica = servers.free_port()
+        primary = cluster.cli("cluster", "myid").strip()
         options = ["--cluster-enabled", "yes", "--cluster-config-file", "replica.conf"]
         cluster.node(replica, "--port", replica, *options)
         cluster.cli("cluster", "meet", "127.0.0.1", cluster.port, port=replica)
@@ -99,12 +106,15 @@ def test_chunks_that_mooncake_has_moved_to_ssd_are_found_and_read(tmp_path, monk
     monkeypatch.setenv("MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS", "1")
     monkeypatch.setenv("MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT", "1")
     server = servers.Mooncake(tmp_path)
-    server.size, server.ssd = 16 * MIB, tmp_path / "ssd"
+    server.size = 16 * MIB
+    server.ssd = tmp_path / "ssd"
     server.ssd.mkdir()
     with server, host(server.url) as writer, host(server.url) as reader:
         assert writer.put("old", value(1, 2 * MIB)) and writer.flush()
-        library, name = server.tier()._store, f"ucm/{name_of(writer._key('old'))}"
-        for n in range(16):  # Twice its memory. A look at the chunk would count as a use.
+        library = server.tier()._store
+        name = f"ucm/{name_of(writer._key('old'))}"
+        # Write twice Mooncake's memory. To check on the chunk meanwhile would count as a use of it.
+        for n in range(16):
             until(lambda n=n: library.put(str(n), bytes(2 * MIB)) == 0)
         assert [each.is_local_disk_replica() for each in library.get_replica_desc(name)] == [True]
         assert reader.find(["old"]) == ["remote"] and reader.get("old") == value(1, 2 * MIB)

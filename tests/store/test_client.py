@@ -28,7 +28,7 @@ def fill(store, name):
 
 
 def test_a_clients_limits_delete_nothing_of_others_in_the_default_folder(default_folder, tmp_path):
-    # With a disk_path, the chunks go where an engine's do, and where those of earlier clients are.
+    # With a disk_path, the chunks go into the default folder itself, as an engine's do.
     for key_file in (None, write_keys(tmp_path / "keys", OLD)):
         with Client(**POOL, disk_path=default_folder, key_file=key_file) as store:
             fill(store, "earlier")
@@ -87,6 +87,11 @@ def test_a_forked_child_gets_an_error_and_leaves_its_parents_session_alone():
     assert output.count("cannot be used in a forked child") == 3
 
 
+def test_a_client_of_a_shared_store_refuses_a_max_age_that_would_have_no_effect():
+    with pytest.raises(ValueError, match="max_age: with `server`, give it to `ucm serve`"):
+        Client(server="absent.sock", max_age="1h")
+
+
 def test_a_closed_client_raises():
     with Client(**POOL, disk_size=0) as store:
         server = server_of(store)
@@ -118,7 +123,7 @@ def test_a_private_store_outlives_the_kill_of_its_programs_whole_tree(tmp_path):
     with subprocess.Popen([sys.executable, "-c", PUTS, tmp_path], **options) as program:
         server = psutil.Process(int(program.stdout.readline()))
         root = psutil.Process(program.pid)
-        for process in (*root.children(recursive=True), root):  # As vLLM does.
+        for process in (*root.children(recursive=True), root):  # vLLM kills its whole tree too.
             process.kill()
     await_exit(server)
     assert len(chunk_files(tmp_path)) == 100

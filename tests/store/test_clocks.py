@@ -9,7 +9,7 @@ import pytest
 @pytest.fixture
 def hosts(store, monkeypatch):
     def move(seconds):
-        """To a new host, whose clock is so far ahead."""
+        """Restart the store as if on a new host, whose clock is `seconds` ahead."""
         clock = SimpleNamespace(time_ns=lambda: hosts.world.time_ns() + seconds * 10**9)
         for module in ("core.cache", "core.remote.clock"):
             patch.setattr(f"ucm.store.{module}.time", clock)
@@ -25,9 +25,12 @@ def hosts(store, monkeypatch):
 
 
 def reads(hosts):
-    connection, chain = hosts.connection, hosts.chain("a", 1)
+    """Return whether the chunk "a" can be leased, from whichever tier."""
+    connection = hosts.connection
+    chain = hosts.chain("a", 1)
     connection.wait(connection.probe(chain, 1), 10)
-    (slot,) = connection.wait(lease := connection.lease(chain, 10), 10)
+    lease = connection.lease(chain, 10)
+    (slot,) = connection.wait(lease, 10)
     connection.release(lease)
     return bool(slot)
 

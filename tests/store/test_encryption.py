@@ -37,7 +37,8 @@ def golden():
 
 
 def test_the_format_is_written_and_read_as_the_golden_file(tmp_path, monkeypatch):
-    data, codec = golden(), Encrypted([OLD])
+    data = golden()
+    codec = Encrypted([OLD])
     monkeypatch.setattr(os, "urandom", lambda size: bytes(range(size)))
     ChunkFiles([str(tmp_path)], codec=codec).write(KEY, sample())
     assert (tmp_path / f"v1-encrypted/00/{KEY.hex()}.ucm").read_bytes() == data
@@ -55,7 +56,8 @@ def test_the_golden_file_is_as_the_docs_describe_it():
 
 
 def test_no_changed_byte_passes_even_with_its_checksum_mended():
-    codec, original = Encrypted([OLD]), bytes(golden())
+    codec = Encrypted([OLD])
+    original = bytes(golden())
     for at in (*range(8), *range(24, 4200), len(original) - 1):
         data = memoryview(bytearray(original))
         data[at] ^= 1 << at % 8
@@ -75,22 +77,24 @@ def test_neither_format_passes_for_the_other():
 
 
 def test_no_two_writes_share_a_nonce_and_the_slot_stays_as_it_was():
-    slot, seen = sample(), set()
+    slot = sample()
+    seen = set()
     before = bytes(slot)
-    for codec in [Encrypted([OLD]), Encrypted([OLD])] * 50:  # As on two hosts.
+    for codec in [Encrypted([OLD]), Encrypted([OLD])] * 50:  # The two codecs stand for two hosts.
         with codec.encode(slot) as data:
             seen |= {bytes(data[4048:4080]), bytes(data[4096:])}
     assert len(seen) == 200 and slot == before
 
 
 def test_a_description_is_never_cut_to_make_room():
-    slot, description = sample(), msgspec.msgpack.encode({"model": "x" * 3990})
+    slot = sample()
+    description = msgspec.msgpack.encode({"model": "x" * 3990})
     chunk.write_header(slot, KEY, len(PAYLOAD), 0, description)
     with pytest.raises(ValueError, match="no room"), Encrypted([OLD]).encode(slot):
         pass
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_key_file_is_read_as_people_save_it(tmp_path, encoding):
     text = f"# Neu, März\r\n {NEW.hex().upper()}\t\r\n\r\n{OLD.hex()} # until May"
     write_keys(tmp_path / "keys").write_bytes(text.encode(encoding))
@@ -112,7 +116,8 @@ def test_a_key_file_is_read_as_people_save_it(tmp_path, encoding):
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_bad_key_file_stops_start_up_and_is_not_repeated(tmp_path, content, mode, cause):
-    (path := tmp_path / "keys").write_bytes(content)
+    path = tmp_path / "keys"
+    path.write_bytes(content)
     path.chmod(mode)
     with pytest.raises(SettingError, match=f"key_file: .*{cause}") as caught:
         Client(key_file=path, disk_size=0)
@@ -140,7 +145,8 @@ def test_what_is_no_key_file_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_secret_is_read_as_kubernetes_mounts_it(tmp_path):
-    (dated := tmp_path / "..2026_01_01_00_00_00.123").mkdir()
+    dated = tmp_path / "..2026_01_01_00_00_00.123"
+    dated.mkdir()
     write_keys(dated / "keys", OLD).chmod(0o644)
     (tmp_path / "..data").symlink_to(dated.name)
     (tmp_path / "keys").symlink_to("..data/keys")
@@ -149,6 +155,8 @@ def test_a_secret_is_read_as_kubernetes_mounts_it(tmp_path):
 
 @pytest.fixture
 def start(tmp_path, capfd):
+    """Starts a `Client` with these keys. It also checks that no key is logged."""
+
     def start(*keys):
         key_file = write_keys(tmp_path / "keys", *keys) if keys else None
         return Client(cpu_size="16MiB", disk_path=start.folder, key_file=key_file)
@@ -200,10 +208,12 @@ def test_the_commands_work_with_the_key_and_without(tmp_path, capsys):
 
     paths = {}
     for salt, secret in [("sound", OLD), ("forged", OLD), ("flipped", OLD), ("foreign", NEW)]:
-        key, slot = salt.encode().ljust(32), sample()
+        key = salt.encode().ljust(32)
+        slot = sample()
         labels = msgspec.msgpack.encode({"model": "m", "salt": salt_label(salt)})
         chunk.write_header(slot, key, len(PAYLOAD), CREATED_NS, labels)
-        (files := ChunkFiles([str(tmp_path)], codec=Encrypted([secret]))).write(key, slot)
+        files = ChunkFiles([str(tmp_path)], codec=Encrypted([secret]))
+        files.write(key, slot)
         paths[salt] = Path(files.path(key))
     for salt in ("forged", "flipped"):
         data = memoryview(bytearray(paths[salt].read_bytes()))

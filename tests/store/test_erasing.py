@@ -15,7 +15,7 @@ def erase(store, salt):
 
 
 def save(store, name, length, salt):
-    """Returns the reservation, which is not committed yet."""
+    """Reserve slots for a chain, and return the reservation, which is not committed yet."""
     chain = store.chain(name, length)
     labels = msgspec.msgpack.encode({"salt": salt_label(salt)})
     call = store.connection.reserve(chain, [NewChunk(key, 8, labels) for key in chain], False)
@@ -25,7 +25,9 @@ def save(store, name, length, salt):
 
 @pytest.fixture(params=TIERS)
 def both(request, store):
-    both = store(pool=600, **TIERS[request.param] | {"disk": 600 * (request.param == "disk")})
+    """A store with memory and one lower tier, which is the disk or a remote one."""
+    disk = 600 if request.param == "disk" else 0
+    both = store(pool=600, **TIERS[request.param] | {"disk": disk})
     both.world.run_for(1)
     return both
 

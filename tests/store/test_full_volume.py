@@ -20,7 +20,8 @@ def test_old_chunks_make_way_and_room_that_comes_back_is_used(tmp_path, options)
         with Client(**settings) as store:
             for number in range(60):
                 assert store.put(str(number), value(number))
-                assert number % 5 or store.flush()
+                if number % 5 == 0:
+                    assert store.flush()
             assert store.flush() and store.stats()["full_volumes"]
         with Client(**settings) as store:
             assert store.find(["0", "59"]) == [None, "disk"] and size_on_disk(folder) > 1.5 * MIB
@@ -40,6 +41,7 @@ def test_where_evicting_frees_nothing_each_try_costs_one_chunk(store, tmp_path):
     both.request("new", 10)
     both.world.run_for(30)
     assert both.connection.wait(both.connection.flush(), 10)
-    first_round = 10 + 1  # For the writes that have failed, and a hundredth of the tier.
+    # The first round evicts a chunk for each write that has failed, and a hundredth of the tier.
+    first_round = 10 + 1
     tries = 20 / RETRY_SECONDS + 1
     assert len(chunk_files(tmp_path)) >= 110 - first_round - tries

@@ -22,14 +22,16 @@ def digests(count, seed=0):
 
 
 def test_marks_add_up_and_a_question_leaves_none():
-    marked, (one, other) = DigestTable(), digests(2)
+    marked = DigestTable()
+    one, other = digests(2)
     assert list(marked.mark([one, other, one, one], [1, 0, 4, 0])) == [0, 0, 1, 5]
     assert list(marked.mark([other, one], [0, 0])) == [0, 5]
 
 
 def test_a_full_table_forgets_what_it_has_not_met_for_longest(monkeypatch):
     monkeypatch.setattr(table, "BUCKETS", 64)
-    marked, (hot, *others) = DigestTable(), digests(5000)
+    marked = DigestTable()
+    hot, *others = digests(5000)
     for digest in others:
         marked.mark([hot, digest], [2, 1])
     known = marked.mark(others, bytes(len(others)))
@@ -39,12 +41,12 @@ def test_a_full_table_forgets_what_it_has_not_met_for_longest(monkeypatch):
 
 def test_only_a_whole_packed_table_is_read():
     marked = DigestTable()
-    marked.mark(some := digests(1000), [3] * 1000)
+    some = digests(1000)
+    marked.mark(some, [3] * 1000)
     packed = marked.pack()
     assert len(packed) < 50_000
-    assert DigestTable.unpack(packed).mark(
-        some + digests(9, 1), bytes(1009)
-    ) == b"\3" * 1000 + bytes(9)
+    unpacked = DigestTable.unpack(packed)
+    assert unpacked.mark(some + digests(9, 1), bytes(1009)) == b"\3" * 1000 + bytes(9)
     flipped = packed[:500] + bytes([packed[500] ^ 1]) + packed[501:]
     for junk in (
         b"",
@@ -59,24 +61,28 @@ def test_only_a_whole_packed_table_is_read():
 
 def test_the_commonest_and_the_costliest_positions_outlast_many_rare_ones():
     sums = Divergences()
-    sums.add(template := Divergence("m", 0, 1, 90, 80))
+    template = Divergence("m", 0, 1, 90, 80)
+    sums.add(template)
     for position in range(16, 16 * 5 * divergences.MAX_POSITIONS, 16):
         sums.add(Divergence("m", position, 1, 100, 0))
         sums.add(Divergence("m", 8, 1, 10, 0))
-    first, *_, last = listed = sums.listed()
+    listed = sums.listed()
+    first, *_, last = listed
     assert first == ("m", 8, 5119, 51190, 0) and last == template and len(listed) == 6
     assert len(sums._sums) <= divergences.MAX_POSITIONS
 
 
 def recall(client, marks):
-    """The marks that a prompt's digests had."""
-    connection, text = client._connection, b"".join(digests(len(marks)))
+    """Add these marks to the digests of one prompt, and return the marks that those had."""
+    connection = client._connection
+    text = b"".join(digests(len(marks)))
     return connection.wait(connection.ask(messages.Recall([], [], text, marks)), 10).marks
 
 
 def test_the_history_outlasts_its_store_in_a_private_file_until_a_tenant_is_cleared(tmp_path):
     settings = {"cpu_size": "8MiB", "disk_path": tmp_path}
-    file, clear = tmp_path / history.FILE, ("clear", "--yes", "--disk-path", tmp_path)
+    file = tmp_path / history.FILE
+    clear = ("clear", "--yes", "--disk-path", tmp_path)
     with Client(**settings) as store:
         assert store.put("a", b"value") and store.flush()
         assert recall(store, b"\1\3") == b"\0\0"

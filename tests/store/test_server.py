@@ -2,9 +2,9 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +24,8 @@ from ucm.store.connection import Connection, Wire
 
 @pytest.fixture
 def start(tmp_path):
+    """Starts a `Client` on the folder `start.folder`. With `scanned`, it awaits the first scan."""
+
     def start(scanned=False, **settings):
         store = Client(**{"cpu_size": "8MiB", "disk_path": str(tmp_path / "kv é"), **settings})
         if scanned:
@@ -52,7 +54,7 @@ def test_saves_reach_the_disk_unasked_and_only_their_owner_can_read_them(start):
     with start() as store:
         store.put("key", value(1))
         until(lambda: chunk_files(start.folder))
-        # While the server runs: as it ends, it may remove its note.
+        # Check while the server runs, because it may remove its note as it ends.
         paths = [start.folder, *start.folder.rglob("*")]
         assert {path.stat().st_mode & 0o077 for path in paths} == {0}
 
@@ -100,7 +102,10 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(how, when, start, capfd):
         files = chunk_files(start.folder)
         contents = [file.read_bytes() for file in files]
         for file, data, other in zip(files, contents, reversed(contents), strict=True):
-            file.write_bytes(DAMAGE[how](data, other)) if DAMAGE[how] else file.unlink()
+            if DAMAGE[how]:
+                file.write_bytes(DAMAGE[how](data, other))
+            else:
+                file.unlink()
 
     with start() as store:
         assert store.put("a", value(1)) and store.put("b", value(2))
@@ -163,7 +168,7 @@ def test_a_folder_that_takes_no_writes_costs_no_memory_hit_and_catches_up(start,
         (start.folder / "v1").mkdir(exist_ok=True)
         shards = [start.folder / f"v1/{n:02x}" for n in range(256)]
         for shard in shards:
-            shard.touch()  # Stops root too, which permissions would not.
+            shard.touch()  # Unlike permissions, a file in a folder's place stops root too.
         assert store.put("a", value(1))
         until(lambda: store.stats().get("write_errors"))
         assert not store.flush() and store.get("a") == value(1)
@@ -193,7 +198,7 @@ def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(start, capfd):
     assert capfd.readouterr().err.count("leaves the disk out") == 1
 
 
-def test_a_stopped_server_is_an_error_until_it_goes_on(start, monkeypatch):
+def test_a_frozen_server_is_an_error_until_it_goes_on(start, monkeypatch):
     monkeypatch.setattr(connection, "KILL_SECONDS", 600)
     with start() as store:
         store.put("a", b"x")
@@ -205,10 +210,11 @@ def test_a_stopped_server_is_an_error_until_it_goes_on(start, monkeypatch):
         assert store.get("a") == b"x"
 
 
-def test_a_server_that_stays_stopped_is_ended(start, monkeypatch):
+def test_a_server_that_stays_frozen_is_killed(start, monkeypatch):
     monkeypatch.setattr(connection, "KILL_SECONDS", 0.5)
     with start() as store:
-        (server := server_of(store)).suspend()
+        server = server_of(store)
+        server.suspend()
         with pytest.raises(StoreError):
             store.get("a")
         await_exit(server)
@@ -248,16 +254,23 @@ def test_kill_9_leaves_nothing_behind_and_no_half_chunk(victim, start):
 
 def test_clients_at_one_address_share_a_server_and_holds_end_with_their_session():
     address, tiers = handshake.address_of(f"test-{os.getpid()}"), Tiers(MIB, (), 0)
-    first, second = Connection(Wire(address, tiers)), Connection(Wire(address, tiers))
+    first = Connection(Wire(address, tiers))
+    second = Connection(Wire(address, tiers))
     assert first.wire.ticket.endpoint == second.wire.ticket.endpoint
 
     def held():
         return second.wait(second.ask(messages.Stats()), 10)["memory_held"]
 
+    def members():
+        """Count the processes' sockets that the server has open. One more is its listener."""
+        sockets = psutil.Process(second.wire._member.server_pid).net_connections("unix")
+        return sum(each.type == socket.SOCK_SEQPACKET for each in sockets) - 1
+
     first.wait(first.reserve([], [(bytes(32), 100, b"")], False), 10)
     worker = handshake.join(address, first.wire.ticket.token)
+    assert members() == 3
     first.close()
-    time.sleep(0.3)
+    until(lambda: members() == 2)  # The server has seen the first client go.
     assert held() == 8192  # The worker may still be writing.
     worker.close()
     until(lambda: held() == 0)
@@ -305,7 +318,8 @@ def test_it_starts_on_a_python_that_was_built_without_memfd(tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_it_starts_on_conda_forges_python():
-    python = systems.conda("python", "python=3.12", "msgspec", "pyzmq", "python-xxhash") / "python"
+    libraries = ["cachetools", "inotify_simple", "msgspec", "pyzmq", "python-xxhash"]
+    python = systems.conda("python", "python=3.12", *libraries) / "python"
     subprocess.run([python, "-c", PUT_AND_GET], cwd=Path(__file__).parents[2], check=True)
 
 
