@@ -1,4 +1,4 @@
-"""A store without a process."""
+"""A store without a process, for tests in simulated time."""
 
 import copy
 
@@ -12,10 +12,21 @@ from ucm.store.connection import Connection
 from ucm.store.protocol import NewChunk
 
 SLOT = 8192
+# These are the arguments for a store with one lower tier of each kind.
+TIERS = {"disk": {"disk": 20}, "remote": {"disk": 0, "remote_url": "simulated://"}}
+
+
+def delay_storage(store, seconds):
+    """Make the disk and the remote tier hang for so long."""
+    store.world.mount_hangs_until = store.world.time + seconds
+    store.world.remote.hangs_until = store.world.time + seconds
 
 
 class Store:
-    """A real service in simulated time. Every chunk takes one slot."""
+    """A real service in simulated time, with one client. `pool` and `disk` count slots.
+
+    Every chunk takes one slot. A test names a chain of keys by a word and a length.
+    """
 
     def __init__(self, world, folder, pool, disk, **others):
         self.world = world
@@ -27,15 +38,17 @@ class Store:
         if self.world.server:
             self.world.server.kill()
         self.world.server = Server(self.world, self.tiers)
-        self.cache = self.world.server.service.cache
+        self.service = self.world.server.service
+        self.cache = self.service.cache
         self.connection = Connection(Wire(self.world, self.tiers))
 
     @staticmethod
     def beside(other):
-        """On the world's current host, with the same settings."""
+        """Start a store with the same settings on the world's current host."""
         store = copy.copy(other)
         store.connection = Connection(Wire(other.world, other.tiers))
-        store.cache = other.world.hosts[other.world.host].service.cache
+        store.service = other.world.hosts[other.world.host].service
+        store.cache = store.service.cache
         return store
 
     def reconnect(self):
@@ -53,7 +66,7 @@ class Store:
         return self.ask(messages.Resize(**sizes))
 
     def request(self, name, length, salt=None, reply=1, urgent=False, finish=True):
-        """As an engine would save it."""
+        """Save a chain as an engine would, and tell of the request's end if it should `finish`."""
         self.connection.awaits([])
         chain = self.chain(name, length)
         labels = msgspec.msgpack.encode({"salt": salt_label(salt)} if salt else {})
@@ -69,7 +82,7 @@ class Store:
         self.world.run_for(0.6)
 
     def save(self, name, length):
-        """One chunk at a time, as a prefill over several steps does."""
+        """Save a chain one chunk at a time, as a prefill over several steps does."""
         for end in range(1, length + 1):
             chain = self.chain(name, end)
             call = self.connection.reserve(chain, [NewChunk(chain[-1], 8, b"\x80")], False)
@@ -77,7 +90,21 @@ class Store:
             self.connection.commit(call)
             self.world.run_for(1)
 
+    def take_errors(self):
+        """Return and reset the count of unexpected errors, for which the fixture fails a test."""
+        return self.service.monitor.totals.pop("faults unexpected_errors", 0)
+
+    def find_and_lease(self, keys, first=0, room=1 << 30):
+        """Return the call, and a letter for each key's tier, which is a capital if it is leased."""
+        call = self.connection.find(keys, first, room)
+        found = self.connection.wait(call, 10)
+        letters = ""
+        for tier, slot in zip(found.tiers, found.slots, strict=True):
+            letters += "-MD"[tier] if slot else "-md"[tier]
+        return call, letters
+
     def tiers_of(self, name, length):
+        """Return a letter for each chunk: m for memory, d for disk, r for remote, - for absent."""
         tiers, *_ = self.connection.wait(self.connection.find(self.chain(name, length)), 10)
         return "".join("-mdr"[tier] for tier in tiers)
 

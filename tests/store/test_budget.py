@@ -7,17 +7,18 @@ import pytest
 from tests.store.simulated import SLOT, Store
 from ucm.store import messages
 from ucm.store.catalog import Choice
+from ucm.store.features.erase import Eraser
 from ucm.store.features.write_budget import budget
 from ucm.store.features.write_budget.budget import Budget
 from ucm.store.protocol import Tier
 
-BURST = 10  # Slots.
+BURST = 10  # The budget can save up this many slots.
 PER_DAY = 24 * BURST * SLOT
 
 
 @pytest.fixture(autouse=True)
 def _short_day(monkeypatch):
-    monkeypatch.setattr(budget, "DAY", 2300.0)  # A slot every ten seconds.
+    monkeypatch.setattr(budget, "DAY", 2300.0)  # The budget then gains a slot every ten seconds.
 
 
 def files(folder):
@@ -41,7 +42,7 @@ def test_it_writes_a_chains_head_first_and_the_rest_when_that_comes_back(store):
     both = store(pool=40, disk=400, disk_writes_per_day=PER_DAY)
     both.request("a", 14)
     assert not both.connection.wait(both.connection.flush(), 10)
-    assert both.world.server.service.stats()["chunks_declined"] in (3, 4)
+    assert both.ask(messages.Stats())["chunks_declined"] in (3, 4)
     both.world.run_for(60)
     both.request("a", 14)
     both.restart()
@@ -64,7 +65,7 @@ def test_a_program_that_tells_of_no_end_still_gets_its_writes(store, tmp_path):
     assert both.connection.wait(both.connection.flush(), 10) and files(tmp_path) == 4
 
 
-def test_a_hand_over_is_never_refused_and_others_pay_for_it(store, tmp_path):
+def test_an_urgent_save_is_never_refused_and_others_pay_for_it(store, tmp_path):
     both = store(pool=80, disk=400, disk_writes_per_day=PER_DAY)
     both.request("spent", 10)
     both.request("declined", 5)
@@ -99,23 +100,28 @@ def test_a_damaged_ledger_allows_no_more_than_a_burst(store, tmp_path, content):
 
 
 def test_the_budget_goes_to_the_best_grades():
-    limit, choose, admitted = Budget(per_day=3000), random.Random(0), [0] * 10
+    limit = Budget(per_day=3000)
+    choose = random.Random(0)
+    admitted = [0] * 10
     for _ in range(10_000):
         limit.left = limit.refilled(limit.left, budget.DAY / 10_000)
-        if limit.wants(grade := choose.randrange(10), 1) and limit.affords(1):
+        grade = choose.randrange(10)
+        if limit.wants(grade, 1) and limit.affords(1):
             limit.left -= 1
             admitted[grade] += 1
     assert 2900 < sum(admitted) <= 3000 and sum(admitted[7:]) > 0.9 * sum(admitted)
 
 
-def test_only_what_is_written_is_paid_for_and_only_a_hand_over_mends_a_lost_file(store, tmp_path):
+def test_only_what_is_written_is_paid_for_and_only_an_urgent_save_mends_a_lost_file(
+    store, tmp_path
+):
     both = store(pool=8, disk=400, disk_writes_per_day=PER_DAY)
     both.request("a", 4)
     disk = both.cache.lower[Tier.DISK]
     disk.quota.shared = True
     left = disk.admission.ledger.budget.left
     for _ in range(3):
-        both.cache.erase(Choice(), pretend=False)
+        both.service.feature(Eraser).erase(Choice(), pretend=False)
         both.request("a", 4, urgent=True, finish=False)
     assert disk.admission.ledger.budget.left >= left
     for urgent, mended in ((True, 4), (False, 0)):

@@ -17,7 +17,8 @@ def test_reads_under_way_take_about_a_third_of_the_pool_at_most(store, pool, at_
     both.save("a", 9)
     both.restart()
     assert both.tiers_of("a", 9) == "d" * 9
-    jobs, running = both.cache.lower[Tier.DISK].jobs, []
+    jobs = both.cache.lower[Tier.DISK].jobs
+    running = []
     lease = both.connection.lease(both.chain("a", 9), 10)
     both.world.run_for(1, lambda: running.append(sum(j.kind == "read" for j in jobs._running)))
     assert all(both.connection.wait(lease, 10)) and max(running) == at_once
@@ -65,20 +66,12 @@ def test_leases_get_their_room_whole_and_in_order_of_arrival(store):
     assert all(connection.wait(a, 10))
     both.world.run_for(1)
     connection.poll()
-    assert not b.done and not c.done  # Although there is room for c.
+    assert not b.done and not c.done  # There is room for c, but it came after b.
     connection.release(a)
     assert all(connection.wait(b, 10)) and all(connection.wait(c, 10))
 
 
-def claimed(store, keys, first=0, room=1 << 30):
-    """The call, and a letter for each key: its tier, as a capital if it was leased."""
-    call = store.connection.find(keys, first, room)
-    found = store.connection.wait(call, 10)
-    letters = ["-md"[tier] for tier in found.tiers]
-    return call, "".join(c.upper() if s else c for c, s in zip(letters, found.slots, strict=True))
-
-
-def test_a_claim_leases_what_is_filled_in_memory_and_reads_nothing(store):
+def test_a_find_leases_what_is_filled_in_memory_and_reads_nothing(store):
     both = store(pool=12, disk=20)
     both.save("old", 2)
     both.restart()
@@ -92,11 +85,11 @@ def test_a_claim_leases_what_is_filled_in_memory_and_reads_nothing(store):
         ({"first": 99}, "dd-mmmmm"),
         ({"room": 3 * SLOT - 1}, "dd-mMMmm"),
     ]:
-        call, letters = claimed(both, keys, **limits)
+        call, letters = both.find_and_lease(keys, **limits)
         assert letters == expected
         assert both.cache.memory.leased_bytes == expected.count("M") * SLOT
         both.connection.release(call)
-    call, _ = claimed(both, both.chain("a", 4))
+    call, _ = both.find_and_lease(both.chain("a", 4))
     lease = both.connection.lease(both.chain("a", 4), 10)
     assert call.result.slots == both.connection.wait(lease, 10)
     assert call.result.slots[0].tier is Tier.MEMORY
@@ -105,13 +98,13 @@ def test_a_claim_leases_what_is_filled_in_memory_and_reads_nothing(store):
     both.world.settle()
 
 
-def test_a_claim_keeps_to_the_limit_on_leases_and_counts_as_a_use(store):
+def test_a_leasing_find_keeps_to_the_limit_on_leases_and_counts_as_a_use(store):
     memory = store(pool=8, disk=0)
     memory.save("a", 4)
     memory.save("b", 4)
-    b, letters = claimed(memory, memory.chain("b", 4))
+    b, letters = memory.find_and_lease(memory.chain("b", 4))
     assert letters == "MMMM"
-    a, letters = claimed(memory, memory.chain("a", 4))
+    a, letters = memory.find_and_lease(memory.chain("a", 4))
     assert letters == "MMmm"
     memory.connection.release(a)
     memory.connection.release(b)
@@ -119,13 +112,13 @@ def test_a_claim_keeps_to_the_limit_on_leases_and_counts_as_a_use(store):
     assert (memory.tiers_of("a", 4), memory.tiers_of("b", 4)) == ("mm--", "mm--")
 
 
-def test_a_claim_that_misses_or_is_paused_or_given_up_leaves_no_hold(store):
+def test_a_leasing_find_that_misses_or_is_paused_or_given_up_leaves_no_hold(store):
     both = store(pool=8, disk=8)
-    both.connection.release(both.connection.find(both.chain("a", 2), 0, SLOT))  # Before the scan.
+    both.connection.release(both.connection.find(both.chain("a", 2), 0, SLOT))  # The scan is on.
     both.save("a", 2)
-    assert claimed(both, both.chain("b", 2))[1] == "--"
+    assert both.find_and_lease(both.chain("b", 2))[1] == "--"
     both.connection.ask(messages.Pause("loads", True))
-    call, letters = claimed(both, both.chain("a", 2))
+    call, letters = both.find_and_lease(both.chain("a", 2))
     assert letters == "--" and call.result.paused
     both.world.settle()
 
@@ -134,7 +127,7 @@ def test_a_refused_find_costs_only_itself(store):
     memory = store(pool=8, disk=0)
     memory.save("a", 2)
     refused = memory.connection.find([b"short"], 0, SLOT)
-    assert claimed(memory, memory.chain("a", 2), room=SLOT)[1] == "Mm"
+    assert memory.find_and_lease(memory.chain("a", 2), room=SLOT)[1] == "Mm"
     assert "bad arguments to find" in refused.error
 
 

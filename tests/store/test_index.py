@@ -3,10 +3,12 @@
 import random
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from tests.store.simulated import SLOT
+from ucm.store import messages
 from ucm.store.core.disk import index as indexes
 from ucm.store.core.disk import scanner
 from ucm.store.core.disk.files import Record
@@ -16,10 +18,13 @@ from ucm.store.protocol import Tier
 
 @pytest.mark.parametrize("seed", range(4))
 def test_it_acts_as_a_sorted_dict_would(seed):
-    choose, index, model = random.Random(seed), Index(), {}
+    choose = random.Random(seed)
+    index = Index()
+    model = {}  # This has the rank and the size of each key.
     keys = [choose.randbytes(32) for _ in range([40, 3000][seed % 2])]
     for rank in choose.sample(range(1 << 62), 8000):
-        key, roll = choose.choice(keys), choose.random()
+        key = choose.choice(keys)
+        roll = choose.random()
         if roll < 0.55:
             model[key] = (rank, choose.randrange(100))
             assert index.add(key, model[key][1], rank)
@@ -27,18 +32,19 @@ def test_it_acts_as_a_sorted_dict_would(seed):
             assert index.remove(key) == model.pop(key, (0, 0))[1]
         elif roll < 0.97:
             assert index.rerank([key], [rank]) == ({key: rank} if key in model else {})
-            model |= {key: (rank, model[key][1])} if key in model else {}
+            if key in model:
+                model[key] = (rank, model[key][1])
         else:
-            left = excess = choose.randrange(400)
+            excess = choose.randrange(400)
+            left = excess
             expected = []
             for each in sorted(model, key=model.get):
                 if left > 0 and each[0] >= 64:
                     expected.append((each, model[each][1]))
                     left -= model[each][1]
-            assert index.evict(excess, lambda each: each[0] < 64) == (
-                expected if left <= 0 else None
-            )
-            for each, _ in expected if left <= 0 else ():
+            victims = index.evict(excess, lambda each: each[0] < 64)
+            assert victims == (expected if left <= 0 else None)
+            for each, _ in victims or ():
                 del model[each]
         assert len(index) == len(model)
     assert index.total == sum(size for _, size in model.values())
@@ -46,7 +52,8 @@ def test_it_acts_as_a_sorted_dict_would(seed):
 
 
 def test_a_scan_that_failed_midway_loses_and_keeps_nothing_wrongly():
-    index, (a, b, c) = Index(), (bytes([n]) * 32 for n in range(3))
+    index = Index()
+    a, b, c = (bytes([n]) * 32 for n in range(3))
     for key in (a, b, c):
         index.add(key, 1, 0)
     for listed in ([a], [a, b]):
@@ -74,14 +81,14 @@ def test_files_deleted_by_hand_make_room_before_anything_is_evicted(store, tmp_p
     if how == "move a folder":
         shutil.move(shard, tmp_path / "elsewhere")
     else:
-        with open("/proc/sys/fs/inotify/max_queued_events") as limit:
-            for n in range(int(limit.read()) * (how != "unlink")):
+        if how == "too many to name":
+            for n in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())):
                 (shard / str(n)).touch()
                 (shard / str(n)).unlink()
         for file in shard.iterdir():
             file.unlink()
     both.save("third", 5)
-    stats = both.world.server.service.stats()
+    stats = both.ask(messages.Stats())
     assert (stats["disk_used"], stats["disk_evictions"]) == (10 * SLOT, 0)
     both.restart()
     assert both.tiers_of("old", 5) == both.tiers_of("third", 5) == "ddddd"
@@ -105,8 +112,9 @@ def test_a_scan_does_not_count_again_what_another_stores_note_has_told(store, mo
     with one.world.on("other"):
         other = one.beside(one)
     one.world.run_for(3)
-    quota, used = one.cache.lower[Tier.DISK].quota, set()
-    other.request("a", 20)  # Too little to bring on a scan.
+    quota = one.cache.lower[Tier.DISK].quota
+    used = set()
+    other.request("a", 20)  # This is too little to bring on a scan.
     one.world.run_for(3)
     one.world.run_for(2 * scanner.RESCAN_SECONDS, lambda: used.add(quota.used))
     assert all(map(one.cache.lower[Tier.DISK].keeps, one.chain("a", 20)))

@@ -1,4 +1,4 @@
-"""A chunk that an audit has condemned is never served again, and its correct copy is accepted."""
+"""A chunk that an audit has invalidated is never served again, and its correct copy is accepted."""
 
 import os
 import shutil
@@ -8,7 +8,8 @@ import pytest
 
 from tests.mounts import remount, volume
 from tests.sim.store.invalidation import read_only
-from tests.store.test_server import chunk_files
+from tests.store.clients import chunk_files
+from tests.store.simulated import TIERS, delay_storage
 from tests.waiting import until
 from ucm.store import Client, messages
 from ucm.store.catalog import Choice
@@ -16,12 +17,12 @@ from ucm.store.features import invalidation
 from ucm.store.protocol import STORED, NewChunk
 
 KEY = bytes(range(32))
-WRONG, RIGHT = b"wrong...", b"right..."
-TIERS = {"disk": {"disk": 20}, "remote": {"disk": 0, "remote_url": "simulated://"}}
+WRONG = b"wrong..."
+RIGHT = b"right..."
 
 
 def put(store, payload):
-    """Whether the store took the bytes."""
+    """Save the chunk, and return whether the store took the bytes."""
     connection = store.connection
     call = connection.reserve([KEY], [NewChunk(KEY, len(payload), b"\x80")], False)
     (offset,), _ = connection.wait(call, 10)
@@ -48,11 +49,6 @@ def invalidate(store):
     store.ask(messages.Invalidate([KEY]))
 
 
-def delay_storage(store, seconds):
-    store.world.mount_hangs_until = store.world.time + seconds
-    store.world.remote.hangs_until = store.world.time + seconds
-
-
 def assert_replaced(store):
     assert get(store) is None
     assert put(store, RIGHT) and get(store) == RIGHT
@@ -70,7 +66,7 @@ def empty(request, store):
 
 @pytest.fixture
 def stored(empty):
-    """The wrong chunk is in the lower tier alone."""
+    """A store that has the wrong chunk in its lower tier alone."""
     put(empty, WRONG)
     empty.restart()
     assert get(empty) == WRONG
@@ -165,17 +161,17 @@ def test_another_store_on_the_folder_drops_its_copy_in_memory(store):
     assert get(one) == RIGHT
 
 
-def test_verdicts_are_limited_and_another_users_folder_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(invalidation, "MAX_VERDICTS", 4)
+def test_invalidations_are_limited_and_another_users_folder_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(invalidation, "MAX_INVALIDATIONS", 4)
     (tmp_path / "notes").touch()
     keys = [bytes([number]) * 32 for number in range(6)]
     for time_ns, key in enumerate(keys):
-        verdicts = invalidation.Invalidations(spare_folders=[str(tmp_path)])
-        verdicts.add(key, time_ns)
-        (write,) = verdicts.closers()
+        invalidations = invalidation.Invalidations(spare_folders=[str(tmp_path)])
+        invalidations.add(key, time_ns)
+        (write,) = invalidations.writers()
         write()
-    verdicts = invalidation.Invalidations(spare_folders=[str(tmp_path)])
-    assert [key for key in keys if key in verdicts] == keys[2:]
+    invalidations = invalidation.Invalidations(spare_folders=[str(tmp_path)])
+    assert [key for key in keys if key in invalidations] == keys[2:]
     assert len(os.listdir(tmp_path)) == 5
     monkeypatch.setattr(os, "geteuid", lambda: 12345)
     assert keys[-1] not in invalidation.Invalidations(spare_folders=[str(tmp_path)])
@@ -188,7 +184,7 @@ def test_a_real_store_that_restarts_while_the_default_folder_is_read_only(tmp_pa
         settings = {"cpu_size": "8MiB", "disk_path": home / "ucm"}
         with Client(**settings) as store:
             assert store.put("a", WRONG) and store.put("b", RIGHT)
-        until(lambda: remount(home, "ro") or True)  # Once the store has closed its files.
+        until(lambda: remount(home, "ro") or True)  # The store must close its files first.
         with Client(**settings) as store:
             assert store.get("a") == WRONG
             store._ask(messages.Invalidate([store._key("a")]))

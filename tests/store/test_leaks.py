@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.store.test_encryption import write_keys
-from tests.store.test_server import MIB, server_of, value
+from tests.store.clients import MIB, server_of, value
+from tests.store.key_files import write_keys
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, handshake
 
@@ -19,7 +19,7 @@ CRASHES = """
 import mmap, os, resource, sys
 resource.setrlimit(resource.RLIMIT_CORE, (resource.RLIM_INFINITY,) * 2)
 with open("/proc/self/coredump_filter", "w") as file:
-    file.write("0x33")  # Linux's default.
+    file.write("0x33")  # This is Linux's default.
 from ucm.store import Client, catalog, messages
 os.chdir("store")
 disk = {"disk_path": "../kv", "key_file": sys.argv[1]} if sys.argv[1] else {"disk_size": 0}
@@ -61,7 +61,7 @@ def test_no_core_dump_holds_a_chunk_or_a_key(tmp_path, encrypted):
         assert [kind for kind, secret in secrets.items() if secret in dump] == [], name
 
 
-# It speaks ZeroMQ's protocol by hand, to see how much of its frames the store takes.
+# This program speaks ZeroMQ's protocol by hand, to see how much of its frames the store takes.
 FLOODS = """
 import os, socket, sys
 link = socket.socket(socket.AF_UNIX)

@@ -10,7 +10,8 @@ from ucm.monitor import Monitor
 from ucm.store.core.memory.pool import Pool
 from ucm.store.core.memory.tier import Memory
 
-PAGE, MIB = 4096, 1 << 20
+PAGE = 4096
+MIB = 1 << 20
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def memory():
 
 
 def put(memory, number, size):
-    """Each page of a chunk starts with the chunk's key."""
+    """Add a chunk, each of whose pages starts with the chunk's key."""
     chunk = memory.add(number.to_bytes(8, "little"), size, spare=lambda _: False)
     memory.slot(chunk).cast("Q")[:: PAGE // 8] = memoryview(chunk.key * (size // PAGE)).cast("Q")
     memory.release(chunk)
@@ -40,7 +41,8 @@ def test_a_large_chunk_evicts_only_the_least_used_and_at_most_twice_its_size(mem
     random.Random(0).shuffle(chunks)
     for chunk in chunks:
         memory.touch([chunk.key])
-    memory.lease(leased := chunks[-3:])
+    leased = chunks[-3:]
+    memory.lease(leased)
     offsets = [chunk.offset for chunk in leased]
     put(memory, 1 << 40, large * PAGE)
     evicted = [chunk for chunk in chunks if chunk.dropped]
@@ -49,7 +51,7 @@ def test_a_large_chunk_evicts_only_the_least_used_and_at_most_twice_its_size(mem
     assert_whole(memory)
 
 
-MIXES = {  # Each draws the pages of one chunk.
+MIXES = {  # Each function draws the pages of one chunk.
     "tails": lambda draw: 129 if draw.random() < 0.6 else draw.randint(2, 129),
     "a hybrid model": lambda draw: draw.choice([33] * 8 + [draw.randint(2, 33), 385]),
     "two models": lambda draw: draw.choice([47, 129]),
@@ -59,7 +61,8 @@ MIXES = {  # Each draws the pages of one chunk.
 
 @pytest.mark.parametrize("mix", MIXES)
 def test_the_pool_stays_full_of_mixed_sizes(memory, mix):
-    draw, fills = random.Random(0), []
+    draw = random.Random(0)
+    fills = []
     for number in range(3000):
         put(memory, number, MIXES[mix](draw) * PAGE)
         memory.touch(draw.choices(list(memory.chunks), k=3))

@@ -1,16 +1,15 @@
-"""What one client's freeze, or a slow disk, costs the others. In simulated time."""
+"""What one client's freeze, or a slow disk, costs the others, in simulated time."""
 
 import pytest
 
 from tests.sim.world import Wire
 from tests.store.simulated import SLOT
-from tests.store.test_cache import claimed
 from ucm.store import messages
 from ucm.store.connection import KILL_SECONDS, Connection
-from ucm.store.core.stalled_clients import AWAY_SECONDS
+from ucm.store.core.stalled_clients import UNRESPONSIVE_SECONDS
 from ucm.store.protocol import STORED, NewChunk
 
-SOON = AWAY_SECONDS + 0.6  # A ping and a tick later.
+SOON = UNRESPONSIVE_SECONDS + 0.6  # This leaves time for a ping and a tick.
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def shared(store):
 
 
 def another(both):
-    """A further client. It is frozen whenever the test does not poll it."""
+    """Return a further client, which is frozen whenever the test does not poll it."""
     return Connection(Wire(both.world, both.tiers))
 
 
@@ -55,7 +54,8 @@ def put(both, name, length):
 
 def hold(both, name, length, idle):
     frozen = another(both)
-    frozen.wait(lease := frozen.lease(both.chain(name, length), 10), 10)
+    lease = frozen.lease(both.chain(name, length), 10)
+    frozen.wait(lease, 10)
     if idle:
         frozen.wait(frozen.ask(messages.Idle([lease.id])), 10)
     return frozen, lease
@@ -65,7 +65,7 @@ def uses(frozen, lease):
     return frozen.wait(frozen.ask(messages.Use([lease.id])), 10)
 
 
-def test_a_lease_in_use_keeps_its_room_and_the_others_share_the_rest(shared):
+def test_a_lease_in_use_keeps_its_room_and_the_others_use_the_rest(shared):
     both = shared(pool=16, disk=60)
     for name in "bcdea":
         put(both, name, 12 if name == "a" else 4)
@@ -73,7 +73,7 @@ def test_a_lease_in_use_keeps_its_room_and_the_others_share_the_rest(shared):
     assert get(both, both.chain("b", 3)) == b"bbb"
     assert get(both, both.chain("c", 4), 0.1) == b"ccc-"
     assert get(both, both.chain("a", 12), 0.1) == b"a" * 12
-    assert claimed(both, both.chain("c", 3))[1] == "MMM"
+    assert both.find_and_lease(both.chain("c", 3))[1] == "MMM"
     assert read(frozen, lease.result) == b"a" * 12
     both.connection.close()
     frozen.close()
@@ -112,8 +112,9 @@ def test_an_expired_lease_holds_again_if_its_chunks_are_where_they_were(shared, 
     memory.tiers_of("b", 1)
     assert not memory.cache.memory.held_bytes
     if moved:
-        chunk, pool = memory.cache.memory.chunks[memory.chain("a", 1)[0]], memory.cache.memory.pool
-        pool.free(memory.cache.memory._compactor.move(chunk, pool.allocate(SLOT)), SLOT)
+        chunk = memory.cache.memory.chunks[memory.chain("a", 1)[0]]
+        pool = memory.cache.memory.pool
+        pool.free(memory.cache.memory.compactor.move(chunk, pool.allocate(SLOT)), SLOT)
     assert uses(frozen, lease) != moved
     for name in "bcd":
         put(memory, name, 6)
@@ -126,12 +127,13 @@ def test_an_expired_lease_holds_again_if_its_chunks_are_where_they_were(shared, 
 @pytest.mark.parametrize("saved_meanwhile", [False, True])
 def test_nobody_waits_for_a_frozen_save_and_it_counts_when_it_ends(shared, saved_meanwhile):
     both = shared(pool=8, disk=20)
-    keys, frozen = both.chain("a", 3), another(both)
+    keys = both.chain("a", 3)
+    frozen = another(both)
     reservation = fill(frozen, keys, b"?")
     assert get(both, keys) == b"---" and both.tiers_of("a", 3) == "---"
     if saved_meanwhile:
         put(both, "a", 3)
-    for offset in reservation.result.offsets:  # Its worker goes on first.
+    for offset in reservation.result.offsets:  # The frozen client's worker goes on first.
         frozen.wire.pool[offset : offset + 8] = b"a" * 8
     frozen.commit(reservation)
     assert get(both, keys) == b"aaa"
@@ -146,7 +148,8 @@ def test_a_frozen_clients_queued_lease_stands_back(shared):
         put(both, name, 4)
     both.restart()
     both.world.run_for(1)
-    first, frozen = both.connection.lease(both.chain("a", 4), 10), another(both)
+    first = both.connection.lease(both.chain("a", 4), 10)
+    frozen = another(both)
     both.connection.wait(first, 10)
     queued = frozen.lease(both.chain("b", 4), 60)
     both.world.run_for(0.1)
@@ -158,10 +161,13 @@ def test_a_frozen_clients_queued_lease_stands_back(shared):
 
 
 def test_a_client_that_was_frozen_does_not_blame_the_server(shared):
-    """Its ping has stayed in its own queue all the while."""
+    """The client's ping has stayed in its own queue all the while."""
     memory = shared(pool=8, disk=0)
-    world, frozen = memory.world, another(memory)
-    frozen.wire.send, send, unsent = (lambda m: not unsent.append(m)), frozen.wire.send, []
+    world = memory.world
+    frozen = another(memory)
+    send = frozen.wire.send
+    unsent = []
+    frozen.wire.send = lambda message: not unsent.append(message)
     call = frozen.find([])
     while len(unsent) < 2:
         frozen.poll(0.05)
@@ -170,7 +176,7 @@ def test_a_client_that_was_frozen_does_not_blame_the_server(shared):
     assert all(map(send, unsent)) and frozen.wait(call, 1) and not world.server.dead
 
 
-@pytest.mark.parametrize("how", ["claim", "lease"])
+@pytest.mark.parametrize("how", ["find", "lease"])
 def test_memory_hits_and_misses_do_not_wait_for_a_disk_that_is_held(shared, how):
     both = shared(pool=16, disk=60)
     for name in "abc":
@@ -182,8 +188,8 @@ def test_memory_hits_and_misses_do_not_wait_for_a_disk_that_is_held(shared, how)
     both.world.run_for(0.01)
     assert both.cache.memory.leased_bytes == 12 * SLOT
     assert both.tiers_of("missing", 2) == "--"
-    if how == "claim":
-        assert claimed(both, both.chain("m", 4))[1] == "MMMM"
+    if how == "find":
+        assert both.find_and_lease(both.chain("m", 4))[1] == "MMMM"
     else:
         assert get(both, both.chain("m", 4)) == b"mmmm"
     reader.poll()
@@ -198,4 +204,4 @@ def test_a_slow_note_leaves_the_disk_in_until_it_is_plainly_hung(store, seconds,
     both.world.run_for(3)
     both.world.mount_hangs_until = both.world.time + seconds
     both.world.run_for(seconds + 5)
-    assert both.world.server.service.stats().get("disk_hangs", 0) == hangs
+    assert both.ask(messages.Stats()).get("disk_hangs", 0) == hangs

@@ -1,19 +1,17 @@
 """The chunk format, the pool, the files and the protocol, without a process."""
 
 import errno
-import mmap
 import os
 import random
 import threading
 import time
 from pathlib import Path
 
-import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.test_settings import fuzz
+from tests.store.samples import CREATED_NS, DESCRIPTION, KEY, PAYLOAD, sample
 from tests.waiting import until
 from ucm import runtime
 from ucm.monitor import Monitor
@@ -23,21 +21,13 @@ from ucm.store.core.disk.files import TURN_SECONDS, ChunkFiles
 from ucm.store.core.disk.tier import Disk
 from ucm.store.core.memory.pool import Pool
 from ucm.store.core.memory.tier import Memory
-from ucm.store.core.service import Service, Session
+from ucm.store.core.session import Session
 from ucm.store.messages import _BY_NAME
+from ucm.store.server.service import Service
+
+fuzz = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 
 GOLDEN = Path(__file__).parents[1] / "golden/chunk-v1.ucm"
-KEY, PAYLOAD = bytes(range(32)), bytes(range(256)) * 3
-CREATED_NS = 1_798_000_000_000_000_000
-DESCRIPTION = {"group": 1, "tokens": 3, "rows": 3, "encoding": "plain", "row_bytes": 256}
-
-
-def sample():
-    slot = memoryview(mmap.mmap(-1, chunk.slot_size(len(PAYLOAD))))
-    slot[:] = b"\xaa" * len(slot)  # Another request's bytes, which must not reach the file.
-    chunk.write_header(slot, KEY, len(PAYLOAD), CREATED_NS, msgspec.msgpack.encode(DESCRIPTION))
-    slot[chunk.HEADER_BYTES :][: len(PAYLOAD)] = PAYLOAD
-    return slot
 
 
 def test_format_1_is_written_and_read_as_the_golden_file(tmp_path):
@@ -80,7 +70,8 @@ def test_a_file_system_without_o_direct_is_used_through_the_page_cache(tmp_path,
         real(fd, command, flags)
 
     monkeypatch.setattr(fcntl, "fcntl", fake_fcntl)
-    files, slot = ChunkFiles([str(tmp_path)]), memoryview(bytearray(8192))
+    files = ChunkFiles([str(tmp_path)])
+    slot = memoryview(bytearray(8192))
     files.write(KEY, sample())
     assert files.read(KEY, slot).length == 768 and slot == GOLDEN.read_bytes()
 
@@ -92,7 +83,9 @@ def test_a_transfer_waits_for_its_turn_but_not_for_one_that_hangs(tmp_path, monk
             assert thaw.wait(60)
         real(*arguments, **options)
 
-    files, began, thaw = ChunkFiles([str(tmp_path)], depth=1), [], threading.Event()
+    files = ChunkFiles([str(tmp_path)], depth=1)
+    began = []
+    thaw = threading.Event()
     monkeypatch.setattr(ChunkFiles, "_transfer", transfer)
     hanging = runtime.spawn(lambda: files.write(KEY, sample()))
     until(lambda: began)
@@ -116,9 +109,13 @@ def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path,
         assert written.wait(60)
         yield from found
 
-    files, listed, written = ChunkFiles([str(tmp_path)]), threading.Event(), threading.Event()
-    files.write(victim := bytes(32), sample())
-    memory = Memory(Pool(8192), monitor := Monitor(None))
+    files = ChunkFiles([str(tmp_path)])
+    listed = threading.Event()
+    written = threading.Event()
+    victim = bytes(32)
+    files.write(victim, sample())
+    monitor = Monitor(None)
+    memory = Memory(Pool(8192), monitor)
     disk = Disk(files, 8192, memory, lambda: None, monitor)
     until(lambda: disk.tick() or disk.indexed)
     monkeypatch.setattr(files, "delete", delete)
@@ -134,14 +131,20 @@ def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path,
 
 
 def test_slots_never_overlap_and_holes_merge_again():
-    choose, pool, slots = random.Random(0), Pool(200 * 4096), {}
+    choose = random.Random(0)
+    pool = Pool(200 * 4096)
+    slots = {}
     for _ in range(3000):
         if slots and choose.random() < 0.48:
-            pool.free(start := choose.choice(list(slots)), slots.pop(start))
-        elif (start := pool.allocate(size := 4096 * choose.choice([1, 2, 7, 20]))) is not None:
-            assert start + size <= pool.size
-            assert all(start + size <= at or at + taken <= start for at, taken in slots.items())
-            slots[start] = size
+            start = choose.choice(list(slots))
+            pool.free(start, slots.pop(start))
+        else:
+            size = 4096 * choose.choice([1, 2, 7, 20])
+            start = pool.allocate(size)
+            if start is not None:
+                assert start + size <= pool.size
+                assert all(start + size <= at or at + taken <= start for at, taken in slots.items())
+                slots[start] = size
         assert pool.used == sum(slots.values())
     for start, size in slots.items():
         pool.free(start, size)
@@ -181,19 +184,22 @@ messages = st.builds(lambda n, call: protocol.encode(n, *call), st.integers(0, 4
 @fuzz
 @given(st.lists(messages | st.binary(max_size=12), max_size=12))
 def test_no_message_breaks_the_server_or_leaks(sent):
-    service, replies = Service(Tiers(1 << 20, (), 0), lambda: None), []
+    service = Service(Tiers(1 << 20, (), 0), lambda: None)
+    replies = []
     os.close(service.cache.memory.pool.fd)
-    session = service.sessions[b"token"] = Session(replies.append)
+    service.open_session(b"token", replies.append)
+    session = service.sessions[b"token"]
     for message in [*sent, protocol.encode(99, "ping")]:
         service.handle(session, message)
         service.tick()
     assert [99, None, None] in map(protocol.decode, replies)
     service.close_session(b"token")
-    assert service.stats()["memory_held"] == 0 and "unexpected_errors" not in service.stats()
+    assert service.cache.memory.held_bytes == 0 and not service.monitor.faults["unexpected_errors"]
 
 
 def test_a_session_has_a_limit_of_open_calls_and_a_message_of_keys():
-    service, replies = Service(Tiers(1 << 20, (), 0), lambda: None), []
+    service = Service(Tiers(1 << 20, (), 0), lambda: None)
+    replies = []
     session = Session(replies.append)
     service.handle(session, protocol.encode(1, "find", [KEY] * (protocol.MAX_KEYS + 1)))
     assert "bad arguments to find" in protocol.decode(replies[-1])[1]

@@ -1,11 +1,11 @@
-"""`ucm resize`."""
+"""`ucm resize` changes a running store, which keeps what still fits."""
 
 from pathlib import Path
 
 import pytest
 
+from tests.store.clients import MIB, server_of, size_on_disk, value
 from tests.store.simulated import SLOT
-from tests.store.test_server import MIB, server_of, size_on_disk, value
 from tests.test_commands import ucm
 from tests.waiting import until
 from ucm.store import Client, handshake, messages

@@ -10,17 +10,12 @@ from tests.fleet.test_serve import command
 from tests.store.simulated import SLOT
 from tests.waiting import until
 from ucm.store import Client, StoreError, messages
-from ucm.store.core.memory.tier import Chunk
+from ucm.store.core.memory.chunk import Chunk
 from ucm.store.protocol import NewChunk, Tier
 
 
 def bug(*_):
     raise KeyError("planted")
-
-
-def take_errors(store):
-    """The fixture would fail the test for them."""
-    return store.world.server.service.monitor.totals.pop("faults unexpected_errors")
 
 
 def test_an_exception_in_a_call_fails_that_call_and_leaves_nothing_held(store, monkeypatch):
@@ -29,43 +24,46 @@ def test_an_exception_in_a_call_fails_that_call_and_leaves_nothing_held(store, m
     keys = memory.chain("b", 2)
     new = [NewChunk(key, 8, b"\x80") for key in keys]
     with monkeypatch.context() as patch:
-        patch.setattr("ucm.store.core.cache.write_header", bug)
-        patch.setattr(memory.cache, "_tiers", bug)
+        patch.setattr("ucm.store.core.saver.write_header", bug)
+        patch.setattr(memory.service.finder, "_tiers_of", bug)
         for request in (messages.Reserve(keys, new, False), messages.Find(keys, None, 0, SLOT)):
             with pytest.raises(StoreError, match="unexpected error"):
                 memory.ask(request)
-    assert take_errors(memory) == 2
+    assert memory.take_errors() == 2
     assert memory.tiers_of("a", 2) + memory.tiers_of("b", 2) == "mm--"
-    assert [session.finding for session in memory.world.server.service.sessions.values()] == [0]
+    assert [session.holds for session in memory.service.sessions.values()] == [{}]
     memory.world.settle()
 
 
 def test_an_exception_in_one_lease_is_a_miss_for_it_alone(store, monkeypatch):
     memory = store(pool=8, disk=0)
     memory.save("a", 2)
-    admit = memory.cache._admit
-    monkeypatch.setattr(
-        memory.cache,
-        "_admit",
-        lambda lease, *others: admit(lease, *others) if lease.keys[1:] else bug(),
-    )
+    leaser = memory.service.leaser
+    grant = leaser._grant
+    monkeypatch.setattr(leaser, "_grant", lambda lease: grant(lease) if lease.keys[1:] else bug())
     failing, other = (memory.connection.lease(memory.chain("a", n), 10) for n in (1, 2))
     assert memory.connection.wait(failing, 1) == [None] and all(memory.connection.wait(other, 1))
-    assert take_errors(memory) == 1
+    assert memory.take_errors() == 1
 
 
-@pytest.mark.parametrize(
-    "part", ["_resizer", "_expiry", "_pinned", "_absences", "status", "remote"]
-)
-def test_a_part_whose_every_tick_raises_stops_no_other(store, part):
-    both = store(pool=4, disk=20, remote_url="simulated://")
-    service = both.world.server.service
-    (both.cache.lower[Tier.REMOTE] if part == "remote" else getattr(service, part)).tick = bug
+@pytest.mark.parametrize("failing", ["features", "stalled clients", "remote", "disk's rule"])
+def test_a_tick_that_always_raises_stops_no_other(store, failing):
+    both = store(pool=4, disk=20, remote_url="simulated://", max_age=1000, pin_size=SLOT)
+    service = both.service
+    if failing == "features":
+        service.hooks.tick._observers[:] = [bug for _ in service.hooks.tick]
+    else:
+        tickers = {
+            "stalled clients": service._stalled_clients,
+            "remote": both.cache.lower[Tier.REMOTE],
+            "disk's rule": service.disk.admission,
+        }
+        tickers[failing].tick = bug
     both.save("a", 2)
     both.save("b", 4)
     assert both.tiers_of("a", 2) == "dd"
     assert all(both.ask(messages.Lease(both.chain("a", 2), 5)))
-    assert take_errors(both)
+    assert both.take_errors()
 
 
 def test_a_store_that_is_short_of_descriptors_refuses_clients_and_says_why(tmp_path_factory):
@@ -98,7 +96,8 @@ def test_an_eviction_looks_at_as_few_chunks_however_many_are_pinned(
     memory.request("more", 1600, finish=False)
     assert memory.status().pinned_bytes == 500 * SLOT
 
-    looks, slot = [], Chunk.ref_count
+    looks = []
+    slot = Chunk.ref_count
     counted = property(lambda chunk: looks.append(1) or slot.__get__(chunk), slot.__set__)
     with monkeypatch.context() as patch:
         patch.setattr(Chunk, "ref_count", counted)

@@ -15,7 +15,7 @@ from ucm.store.protocol import Tier
 
 def flood(store, prompts, finish, salt="loud", length=5):
     for number in range(prompts):
-        for name in (f"{salt} {number}", f"{salt} {number // 2}"):  # It reuses what it has sent.
+        for name in (f"{salt} {number}", f"{salt} {number // 2}"):  # The tenant reuses its prompts.
             store.request(name, length, salt, finish=finish)
 
 
@@ -44,7 +44,7 @@ def test_idle_room_is_anybodys_until_another_needs_it(store):
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_quiet_tenant_outlasts_a_flood_on_disk(store, restart, monkeypatch):
-    monkeypatch.setattr(disk_shares, "ROWS", 8)  # As on a disk of many more chunks.
+    monkeypatch.setattr(disk_shares, "ROWS", 8)  # This acts like a disk of many more chunks.
     monkeypatch.setattr(disk_shares, "HEADERS", 3)
     both = store(pool=8, disk=40, tenant_share=0.5)
     both.request("quiet", 15, "quiet")
@@ -73,7 +73,8 @@ def test_a_long_hit_from_below_takes_no_room_from_a_quiet_tenant(store, lower):
 
 def test_a_tenant_that_is_alone_keeps_the_learned_order(store):
     def hits(share):
-        memory, count = store(pool=12, disk=0, tenant_share=share), 0
+        memory = store(pool=12, disk=0, tenant_share=share)
+        count = 0
         for number in range(150):  # LRU would never hit in this loop.
             count += memory.tiers_of(f"{number % 5}", 4).count("m")
             memory.request(f"{number % 5}", 4, "alone")
@@ -95,9 +96,11 @@ def test_a_tenant_pins_only_its_share(store):
 
 
 def test_the_books_stay_right_under_random_traffic_and_resizing(store):
-    both, choose = store(pool=24, disk=60), random.Random(1)
+    both = store(pool=24, disk=60)
+    choose = random.Random(1)
     for _ in range(250):
-        salt, roll = choose.choice(["a", "a", "b", "c", None]), choose.random()
+        salt = choose.choice(["a", "a", "b", "c", None])
+        roll = choose.random()
         both.request(f"{salt} {choose.randrange(9)}", choose.randint(1, 6), salt)
         if roll < 0.1:
             both.resize(tenant_share=choose.choice([0, 0.1, 0.3, 0.6]))
@@ -105,12 +108,13 @@ def test_the_books_stay_right_under_random_traffic_and_resizing(store):
             both.resize(
                 cpu_size=choose.randint(10, 24) * SLOT, disk_size=choose.randint(9, 60) * SLOT
             )
-        both.world.settle()  # It compares the tenants' sums with the tiers'.
+        both.world.settle()  # This compares the tenants' sums with the tiers'.
     assert both.cache.lower[Tier.DISK].chunks_written > 200
 
 
 def test_what_is_kept_for_tenants_is_bounded_however_many_salts_come():
-    usage = tenant_usage.Usage(known := tenant_usage.Tenants(0.01))
+    known = tenant_usage.Tenants(0.01)
+    usage = tenant_usage.Usage(known)
     for salt in range(4 * tenant_usage.NUMBERS):
         usage.add(known.number(Header(b"", 0, 0, {"salt": salt_label(str(salt))})), 1)
     assert len(known._labels) <= tenant_usage.NUMBERS and len(usage._sizes) < tenant_usage.NUMBERS
@@ -122,7 +126,7 @@ def test_a_write_reads_no_headers_and_a_full_index_is_taken_in(store, monkeypatc
     both = store(pool=4, disk=12, tenant_share=0.5)
     both.world.run_for(1)
     searches = []
-    both.cache.lower[Tier.DISK].shares._search = lambda: searches.append(1)
+    both.service.disk.evictor._search = lambda: searches.append(1)
     flood(both, 6, finish=True, length=3)
     assert not searches and both.status().tenants["disk"] == {salt_label("loud"): 10 * SLOT}
 

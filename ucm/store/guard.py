@@ -9,7 +9,7 @@ P = ParamSpec("P")
 
 
 def attempt(monitor: Monitor, work: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> bool:
-    """Returns False if `work` has raised. The exception is then counted and logged."""
+    """Call `work` with the arguments. If it raises, count and log that, and return False."""
     try:
         work(*args, **kwargs)
     except Exception as error:  # noqa: BLE001 - Every other client still needs the store.

@@ -12,23 +12,24 @@ from ucm.monitor import Readings
 from ucm.store.chunk import KEY_BYTES, MAX_DESCRIPTION_BYTES
 from ucm.terminal import printable
 
-VERSION = 2
+VERSION = 2  # A client joins only a server of its own version.
 
 MAX_MESSAGE_BYTES = 16 << 20
-MAX_KEYS = 1 << 16  # Keys in one message.
-MAX_HOLDS = 8192  # Leases, reservations and unanswered calls of one session.
-MAX_TIMEOUT = 600.0  # Seconds.
-MAX_AWAITED = 8  # Texts in which an engine says what it waits for.
-MAX_AWAITED_LENGTH = 200  # Characters of each such text.
-MAX_ENDS = 8  # Of one turn of a chat.
-MAX_GROUPS = 64  # Tails at one such end.
-MAX_HOSTS = 256  # Of one engine, in a store's status.
-MAX_RECALLED = 8192  # Keys of one kind, or digests, in one question to the history.
-MAX_COUNT = 1 << 62
-LEASE_SHARE = 0.75  # The part of the pool that leases may hold. The rest keeps saves moving.
+MAX_KEYS = 1 << 16  # One message may have this many keys.
+MAX_HOLDS = 8192  # One session may have this many leases, reservations and unanswered calls.
+MAX_TIMEOUT = 600.0  # A call may wait this many seconds.
+MAX_AWAITED = 8  # An engine may say in this many texts what it waits for.
+MAX_AWAITED_LENGTH = 200  # Each such text may have this many characters.
+MAX_ENDS = 8  # One turn of a chat may have this many `End`s.
+MAX_GROUPS = 64  # One `End` may have this many tails, one for each cache group.
+MAX_HOSTS = 256  # A store's status may show this many hosts of one engine.
+MAX_RECALLED = 8192  # One `Recall` may have this many keys of each kind, and this many digests.
+MAX_COUNT = 1 << 62  # Sums stop here, so that they always fit into a message.
+DIGEST_BYTES = 8  # The length of each digest in a `Recall`.
+LEASE_SHARE = 0.75  # Leases may hold this fraction of the pool. The rest keeps saves moving.
 
-STORED = -1  # In place of an offset: the store has this chunk already.
-RESIZED = -1  # In place of a call's id: the result is the pool's new size, which nobody asked for.
+STORED = -1  # In place of an offset, this says that the store has the chunk already.
+RESIZED = -1  # In place of a call's id, this marks a reply that announces the pool's new size.
 
 Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Count = Annotated[int, Meta(ge=0)]
@@ -59,31 +60,40 @@ class StoreError(Exception):
 
 
 class Slot(NamedTuple):
+    """Where a leased chunk lies in the pool."""
+
     offset: int  # Where the payload starts in the pool, in bytes.
-    length: int  # Bytes of payload.
+    length: int  # The bytes of the payload.
     tier: Tier  # Where the chunk came from.
 
 
 class Found(NamedTuple):
-    tiers: bytes  # The fastest `Tier` that has each key.
-    rates: list[float]  # Bytes per second that each `Tier` reads. 0 if unknown.
-    probes: int  # How many keys one `probe` should ask about. 0 if it could find no more.
-    # Whether the tier through which engines would hand chunks over can be read, and written.
+    """The result of a `Find`."""
+
+    tiers: bytes  # This has the fastest `Tier` that has each key.
+    rates: list[float]  # This has the bytes per second that each `Tier` reads, or 0 if unknown.
+    probes: int  # One probe should ask about this many keys. It is 0 if a probe can find no more.
+    # These tell whether the tier through which engines pass chunks to each other works.
     readable: bool
     writable: bool
     paused: bool = False  # Loads are paused, so every key is reported absent.
-    slots: Sequence[Slot | None] = ()  # One for each key, if the call asked for a lease.
+    slots: Sequence[Slot | None] = ()  # This has one for each key, if the call asked for a lease.
 
 
 class NewChunk(NamedTuple):
+    """A chunk for which a `Reserve` asks for a slot."""
+
     key: Key
-    length: Count  # Bytes of payload.
-    description: Annotated[bytes, Meta(max_length=MAX_DESCRIPTION_BYTES)]  # A msgpack map.
+    length: Count  # The bytes of the payload.
+    # This msgpack map goes into the chunk's header. It has labels such as the model and the salt.
+    description: Annotated[bytes, Meta(max_length=MAX_DESCRIPTION_BYTES)]
 
 
 class Reserved(NamedTuple):
-    # Where to write each new chunk's payload, or STORED. The list ends where room does, and is
-    # None while saves are paused.
+    """The result of a `Reserve`."""
+
+    # This has the place in the pool for each new chunk's payload, or STORED. The list ends where
+    # room does, and is None while saves are paused.
     offsets: list[int] | None
     room_soon: bool  # The list is short, but more room is about to come free.
 
@@ -91,12 +101,15 @@ class Reserved(NamedTuple):
 class End(NamedTuple):
     """A token up to which a request has saved, and from which a later one can go on."""
 
-    key: Key  # Of the first cache group's chunk that ends there.
-    tails: Annotated[list[Key], Meta(max_length=MAX_GROUPS)]  # Empty after a whole chunk.
+    key: Key  # The key of the first cache group's chunk that ends at this token.
+    # These are the short chunks that end at this token. There are none after a whole chunk.
+    tails: Annotated[list[Key], Meta(max_length=MAX_GROUPS)]
 
 
 class Reported(NamedTuple):
-    readings: Readings
+    """The result of a `Report`."""
+
+    readings: Readings  # The store's metrics, for the engine to export.
     flushed: bool  # The lower tiers have all that they can take for now.
 
 
@@ -105,43 +118,51 @@ class ChunkHistory(IntEnum):
 
     UNKNOWN = 0
     THERE = 1
-    LOST = 2  # It was stored once.
-    UNSAVED = 3  # A request has computed it, and it was never stored.
+    LOST = 2  # The chunk was stored once, and is gone.
+    UNSAVED = 3  # A request has computed the chunk, and it was never stored.
 
 
 class Recalled(NamedTuple):
-    histories: bytes  # A `ChunkHistory` for each key.
-    marks: bytes  # Those that each digest had before.
+    """The result of a `Recall`."""
+
+    histories: bytes  # This has a `ChunkHistory` for each lacking key, and then each wanted one.
+    marks: bytes  # This has the marks that each digest had before the call.
 
 
 class Divergence(NamedTuple):
-    """Prompts that have parted from earlier ones at one token."""
+    """Counts the prompts that matched earlier ones only up to the token at `position`."""
 
     model: Annotated[str, Meta(max_length=1024)]
     position: Count
     requests: Count
     missed_tokens: Count
-    repeated_tokens: Count  # About so many of those had been sent before, after other tokens.
+    repeated_tokens: Count  # About this many missed tokens had been sent before, after others.
 
 
 class Erased(NamedTuple):
+    """The result of an `Erase`: how many chunks it has dropped, and their bytes."""
+
     chunks: int
-    size: int  # Bytes.
+    size: int
 
 
 class TierStatus(msgspec.Struct, omit_defaults=True):
+    """The health and the size of one tier. All sizes are in bytes."""
+
     readable: bool
     writable: bool
-    used: int | None = None  # Bytes. A remote tier has `url` in place of the two sizes.
+    used: int | None = None  # A remote tier has `url` in place of the two sizes.
     capacity: int | None = None
     url: str | None = None
-    write_budget: int | None = None  # Bytes a day.
+    write_budget: int | None = None  # The tier may write this many bytes a day.
 
 
-TierStatuses = dict[str, TierStatus]  # By the tier's label.
+TierStatuses = dict[str, TierStatus]  # Each goes by its tier's label.
 
 
 class StoreStatus(msgspec.Struct):
+    """The result of a `Status`."""
+
     pid: int
     uptime_seconds: int
     engines: int
@@ -150,18 +171,19 @@ class StoreStatus(msgspec.Struct):
     pinned_bytes: int
     paused: list[str]
     totals: dict[str, int]  # The counters of the store and its engines, by series.
-    awaited: list[list[str]] = []  # For each engine that is not ready, what it waits for.
-    hosts: dict[str, TierStatuses] = {}  # Of the engines that span hosts, this one among them.
+    awaited: list[list[str]] = []  # This has what each engine that is not ready waits for.
+    # This has the tiers of each host, including this one, of the engines that span several.
+    hosts: dict[str, TierStatuses] = {}
     divergences: list[Divergence] = []
-    # By tier, and by how many times its size it would have, such as "0.5".
+    # These go by tier, and then by a multiple of the tier's real size, such as "0.5".
     estimated_hit_rates: dict[str, dict[str, float]] = {}
     tenant_share: float = 0.0
-    tenants: dict[str, dict[str, int]] = {}  # By tier and label: the bytes of the largest.
-    server_id: str = ""  # Its notes in the disk tier's folders are named after this.
+    tenants: dict[str, dict[str, int]] = {}  # The largest tenants' bytes, by tier and label.
+    server_id: str = ""  # The server's notes in the disk tier's folders are named after this.
 
     @property
     def folders(self) -> list[str]:
-        """`disk_path` travels as bytes, because a path need not be valid text."""
+        """`disk_path` as text. It travels as bytes, because a path need not be valid text."""
         return list(map(os.fsdecode, self.disk_path))
 
 

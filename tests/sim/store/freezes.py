@@ -12,9 +12,10 @@ JUNK = b"\xee" * 4096
 
 
 def freeze(sim, seconds, meanwhile):
-    """Neither the scheduler nor any copy goes on. `meanwhile` gets the neighbour's connection."""
+    """Freeze the scheduler and all copies. `meanwhile` is called with a neighbour's connection."""
     world = sim.world
-    world.engine_frozen_until = until = world.time + seconds
+    until = world.time + seconds
+    world.engine_frozen_until = until
     with closing(Connection(Wire(world, sim.tiers))) as neighbour:
         meanwhile(neighbour)
     world.run_for(max(until - world.time, 0))
@@ -25,7 +26,8 @@ def overwrite(sim, neighbour, chunks=40):
     neighbour.wait(neighbour.ask(messages.Ping()), 1)
     neighbour.wait(neighbour.ask(messages.Erase(Choice(), False)), 1)
     new = [NewChunk(sim.random.randbytes(32), len(JUNK), b"\x80") for _ in range(chunks)]
-    offsets, _ = neighbour.wait(call := neighbour.reserve([], new, False), 1)
+    call = neighbour.reserve([], new, False)
+    offsets, _ = neighbour.wait(call, 1)
     for offset in offsets or ():
         assert offset != STORED
         neighbour.wire.pool[offset : offset + len(JUNK)] = JUNK
@@ -33,21 +35,29 @@ def overwrite(sim, neighbour, chunks=40):
 
 
 def freeze_engine(sim):
-    """A fault. It strikes within a step, as the engine is about to send or to read a message."""
-    choose, left = sim.random, sim.random.randrange(12)
+    """This fault strikes within a step, as the engine is about to send or to read a message."""
+    choose = sim.random
+    left = choose.randrange(12)  # This many messages pass before the freeze.
     links = [side.link._home for side in sim._schedulers()]
-    if not any(links) or "send" in vars(wire := choose.choice(list(filter(None, links))).wire):
+    if not any(links):
+        return
+    wire = choose.choice(list(filter(None, links))).wire
+    if "send" in vars(wire):  # An earlier fault has set its trap already.
         return
 
     def meanwhile(neighbour):
         sim.world.run_for(1.1)
         with suppress(StoreError):  # Another fault has stopped the store.
-            overwrite(sim, neighbour) if choose.random() < 0.8 else sim.world.run_for(0.1)
+            if choose.random() < 0.8:
+                overwrite(sim, neighbour)
+            else:
+                sim.world.run_for(0.1)
 
     def trap(method):
         def trapped(argument):
             nonlocal left
-            if (left := left - 1) < 0:
+            left -= 1
+            if left < 0:
                 del wire.send, wire.receive
                 if not sim.world.server.dead:
                     freeze(sim, choose.choice([1.5, 1.5, 12]), meanwhile)
@@ -55,4 +65,5 @@ def freeze_engine(sim):
 
         return trapped
 
-    wire.send, wire.receive = trap(wire.send), trap(wire.receive)
+    wire.send = trap(wire.send)
+    wire.receive = trap(wire.receive)

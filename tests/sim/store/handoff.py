@@ -5,41 +5,55 @@ import socket
 
 from tests.sim.world import Server
 from ucm.store.features import handoff
-from ucm.store.features.handoff import Descriptors, Holder, Inheritance
+from ucm.store.features.handoff import AdoptedPool, Descriptors, SlotHolder
 
 
 def replace_server(sim, crowds=None):
-    """With `crowds`, a neighbour at once takes all the room that it can."""
-    if not (old := sim._any_server()) or old.dead:
+    """Have one server hand off to a new one.
+
+    With `crowds`, a neighbour at once takes all the room that it can. None leaves that to chance.
+    """
+    old = sim._any_server()
+    if not old or old.dead:
         return
-    world, memory = sim.world, old.service.cache.memory
-    holders = [
-        Holder([each.link() for each in old.members[token] if each.open], list(session.held()))
-        for token, session in old.service.sessions.items()
-    ]
-    holders = [holder for holder in holders if holder.sockets]
-    inherited = old.inheritance.holders if old.inheritance else []
-    one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with one:
-        handoff.bequeath(
-            one, Descriptors(*[memory.pool.fd] * 4), old.service.cache, holders + inherited, False
-        )
-        handoff_state = handoff.receive(other)
-    for holder in holders:
-        for link in holder.sockets:
-            link.close()
-    old.kill()
-    for fd in set(handoff_state.descriptors) - {handoff_state.descriptors.pool}:
-        os.close(fd)
+    world = sim.world
+    state = hand_off(old)
     (host,) = [host for host, server in world.hosts.items() if server is old]
     with world.on(host):
-        new = world.hosts[host] = Server(world, old.tiers, handoff_state.descriptors.pool)
-    new.inheritance = Inheritance(new.service.cache, handoff_state)
+        new = Server(world, old.tiers, state.descriptors.pool)
+    world.hosts[host] = new
+    new.inheritance = AdoptedPool(new.service.cache, state)
     new.inheritance.tick()
     if crowds is None:
         crowds = sim.random.random() < 0.5
     memory = new.service.cache.memory
-    for chunk in [each for each in memory.chunks.values() if crowds and not each.ref_count]:
-        memory.drop(chunk)
-    for start, stop in memory.pool.largest_holes(memory.pool.size):  # As another engine would.
+    if crowds:
+        for chunk in list(memory.chunks.values()):
+            if not chunk.ref_count:
+                memory.drop(chunk)
+    # Another engine would now write into the free room.
+    for start, stop in memory.pool.largest_holes(memory.pool.size):
         memory.pool.memory[start:stop] = bytes(stop - start)
+
+
+def hand_off(old):
+    """End a server, and return what the next one receives from it."""
+    own_holders = []
+    for token, session in old.service.sessions.items():
+        sockets = [member.link() for member in old.members[token] if member.open]
+        if sockets:
+            own_holders.append(SlotHolder(sockets, list(session.held_chunks())))
+    earlier_holders = old.inheritance.holders if old.inheritance else []
+    cache = old.service.cache
+    descriptors = Descriptors(*[cache.memory.pool.fd] * 4)
+    sending, receiving = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with sending:
+        handoff.send(sending, descriptors, cache, own_holders + earlier_holders, False)
+        state = handoff.receive(receiving)
+    for holder in own_holders:
+        for link in holder.sockets:
+            link.close()
+    old.kill()
+    for fd in set(state.descriptors) - {state.descriptors.pool}:
+        os.close(fd)
+    return state

@@ -1,4 +1,4 @@
-"""Chunks that turn wrong, and that an audit condemns at once, whatever the store is doing."""
+"""Chunks that turn wrong, and that an audit invalidates at once, whatever the store is doing."""
 
 import errno
 import os
@@ -8,6 +8,7 @@ from unittest.mock import patch
 from ucm.store import chunk
 from ucm.store.core.disk.files import ChunkFiles
 from ucm.store.core.remote.tier import name_of
+from ucm.store.features.invalidation import Invalidator
 from ucm.store.key_file import open_codec
 
 
@@ -17,7 +18,7 @@ def spoil(slot, length):
 
 
 def forged(data, key, codec):
-    """The same chunk with other bytes, and a checksum or a tag that fits them."""
+    """Return the same chunk with other bytes, and a checksum or a tag that fits them."""
     with suppress(chunk.Damaged, chunk.UnknownKey):
         slot = memoryview(bytearray(data))
         spoil(slot, codec.decode(slot, key).length)
@@ -27,7 +28,7 @@ def forged(data, key, codec):
 
 
 def read_only(world, seconds):
-    """A patch under which no file can be written or deleted for so long."""
+    """Return a patch under which no file can be written or deleted for so long."""
     until = world.time + seconds
     world.write_error = errno.EROFS
     world.writes_fail_until = until
@@ -46,7 +47,7 @@ def make_read_only(sim, seconds):
 
 
 def invalidate_chunks(sim):
-    """A fault. It picks chunks that are being read or written, and some that are at rest."""
+    """This fault spoils and invalidates the chunks that are held, and some that are at rest."""
     choose = sim.random
     servers = [server for server in sim.world.hosts.values() if server and not server.dead]
     if not servers:
@@ -66,13 +67,16 @@ def invalidate_chunks(sim):
         if name_of(key, codec) in remote:
             remote[name_of(key, codec)] = forged(remote[name_of(key, codec)], key, codec)
     holders = [holder for s in servers if s.inheritance for holder in s.inheritance.holders]
-    inherited = {each for holder in holders for each in holder.chunks}
-    for cache in caches:
+    adopted = {each for holder in holders for each in holder.chunks}
+    for server in servers:
+        cache = server.service.cache
         for each in filter(None, map(cache.memory.chunks.get, keys)):
-            if each.length and not each.leases and each not in inherited:  # No hit rests on it.
+            if each.length and not each.leases and each not in adopted:  # No hit rests on it.
                 spoil(cache.memory.slot(each), each.length)
-        cache.invalidate(keys)
-        for write in cache.invalidations.closers():  # An engine would tell a new store again.
+        invalidator = server.service.feature(Invalidator)
+        invalidator.invalidate(keys)
+        # No engine will tell a new store of these again, so they go into the folders at once.
+        for write in invalidator.invalidations.writers():
             write()
     trouble = choose.choice(["none", "read-only", "hang"])
     if trouble == "read-only":

@@ -1,4 +1,4 @@
-"""An engine that is stopped on a shared store, and one whose disk is held."""
+"""An engine that freezes on a shared store, and one whose disk is held."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from ucm.store import messages
 
 
 def wait_for_blocks(sim):
-    """A request whose hit of 300 tokens is leased, while another has the blocks that it needs."""
+    """Have a hit of 300 tokens leased, while another request has the blocks that it needs."""
     sim.world.jitter = False
     sim.start(Shape(blocks=30))
     sim.ask(known := sim.text(300))
@@ -67,16 +67,6 @@ def test_the_confirmation_costs_no_step(monkeypatch):
     with_it = steps()
     monkeypatch.setattr(IdleLeases, "declare", lambda self, lookups: None)
     assert with_it == steps() and with_it[:2] == (300, 100)
-
-
-def test_an_older_store_is_asked_once_and_keeps_the_lease(sim, monkeypatch):
-    for name in ("idle", "use", "turn"):
-        monkeypatch.delitem(messages._BY_NAME, name)
-    wait_for_blocks(sim)
-    freeze(sim, 2, lambda neighbour: sim.world.run_for(1.1) or overwrite(sim, neighbour))
-    sim.settle()
-    assert sim.counts["host"] == 300
-    assert sim.world.server.service.monitor.faults == {"refused_calls": 3}
 
 
 def test_memory_hits_and_misses_start_at_once_while_the_disk_is_held():

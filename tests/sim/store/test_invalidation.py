@@ -1,4 +1,4 @@
-"""What an audit has condemned never reaches the model, through any fault."""
+"""What an audit has invalidated never reaches the model, through any fault."""
 
 from collections import Counter
 from dataclasses import replace
@@ -17,19 +17,19 @@ FAULTS = [*[invalidate_chunks] * 4, Simulation.kill_server, replace_server, Simu
 TRAFFIC = {"faults": FAULTS, "fault_rate": 0.15, "model": Shape()}
 
 
-def test_no_condemned_chunk_is_served():
+def test_no_invalidated_chunk_is_served():
     counts = sum((episode(seed, 100, **TRAFFIC) for seed in (3, 4)), Counter())
     assert counts["invalidate_chunks"] > 5 and counts["host"] and counts["disk"] + counts["remote"]
 
 
-def test_the_fault_finds_a_store_that_keeps_no_verdicts(monkeypatch):
+def test_the_fault_finds_a_store_that_keeps_no_invalidations(monkeypatch):
     monkeypatch.setattr(Invalidations, "covers", lambda *_: False)
     with pytest.raises(AssertionError, match="WrongBytes"):
         for seed in range(60):
             episode(seed, 100, **TRAFFIC)
 
 
-def audit_forged_chunks(sim, on_verdict=lambda: None):
+def audit_forged_chunks(sim, before_judging=lambda: None):
     """Returns the keys that were on the disk, all of which the audit finds wrong."""
     sim.tiers = replace(sim.tiers, invalidation_folders=())  # So only the engine remembers.
     sim.start(Shape())
@@ -43,7 +43,7 @@ def audit_forged_chunks(sim, on_verdict=lambda: None):
     keys = []
 
     def judge_after_fault(audit, differences):
-        on_verdict()
+        before_judging()
         keys.extend(audit.keyring.keys([span for span in differences if differences[span]]))
         judge(audit, differences)
 

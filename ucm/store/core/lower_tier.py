@@ -4,31 +4,36 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
 from ucm.store.chunk import Header
-from ucm.store.core.eviction.policy import Run
+from ucm.store.core.admission import AdmissionRule
 from ucm.store.core.io_threads import IoThreads
-from ucm.store.core.memory.tier import Chunk, Memory
+from ucm.store.core.memory.chunk import Chunk
+from ucm.store.core.memory.evictor import GradedKeys
+from ucm.store.core.memory.tier import Memory
 from ucm.store.core.throughput import Throughput
-from ucm.store.features.tenants.usage import UNKNOWN
 from ucm.store.protocol import Tier, TierStatus
 
 
 class LowerTier(ABC):
-    """Only `close` blocks. The other methods and their callbacks run on the server's loop."""
+    """A tier below memory, such as the disk. It does its I/O as `jobs` on threads.
+
+    Only `close` blocks. The other methods and their callbacks run on the server's loop.
+    """
 
     tier: Tier
 
     def __init__(self, memory: Memory, jobs: IoThreads) -> None:
         self.jobs = jobs
+        self.admission = AdmissionRule()
         self.speed = Throughput()
-        self.down = False  # It does not answer, and is left out until a health check passes.
+        self.down = False  # The tier does not answer, and is left out until a health check passes.
         self.refuses = False  # The last write failed.
         self.chunks_written = 0
-        self.chunks_lost = 0  # Dirty chunks that will never be written.
+        self.chunks_lost = 0  # This counts the dirty chunks that will never be written.
         self._memory = memory
 
     @property
     def shared(self) -> bool:
-        """Whether other servers write to it, so that only `discover` tells what it has."""
+        """Whether other servers write to the tier, so that only `discover` tells what it has."""
         return True
 
     @property
@@ -38,13 +43,13 @@ class LowerTier(ABC):
 
     @property
     def indexed(self) -> bool:
-        """Whether its start-up is over: it has learnt what it held before this server began."""
+        """Whether the tier has learned what it held before this server began."""
         return True
 
     @property
     @abstractmethod
     def skew_ns(self) -> int:
-        """From this host's clock to the tier's. 0 if that is not known."""
+        """How far the tier's clock is ahead of this host's, or 0 if that is not known."""
 
     # Looking up, and reading.
 
@@ -55,20 +60,26 @@ class LowerTier(ABC):
 
     @abstractmethod
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
-        """Make `size_of` right for these keys. Returns how often `done` will be called."""
+        """Ask the storage about these keys, so that `size_of` is right for them.
+
+        Returns the number of jobs that it has started. Each one calls `done` when it ends. Nobody
+        waits for an answer after `deadline`.
+        """
 
     @abstractmethod
     def size_of(self, key: bytes) -> int | None:
-        """The stored bytes of a chunk that is known to be readable now."""
+        """Return a chunk's stored bytes, or None unless it is known to be readable now."""
 
     @abstractmethod
     def readable(self, keys: Sequence[bytes]) -> set[bytes]:
-        """Those of the keys that have a `size_of`. Every miss waits for this."""
+        """Return those of the keys that have a `size_of`. Every miss waits for this."""
 
     @abstractmethod
     def keeps(self, key: bytes) -> bool:
-        """Whether the tier has the chunk or is writing it, and this server would learn of its
-        loss. An engine need not save such a chunk again."""
+        """Whether the tier has or is writing the chunk, and this server would learn of its loss.
+
+        An engine need not save such a chunk again.
+        """
 
     @abstractmethod
     def read(
@@ -78,44 +89,44 @@ class LowerTier(ABC):
         done: Callable[[Header | None], None],
         release: Callable[[], None],
     ) -> None:
-        """Fill and verify a slot. `done` gets None on any failure. `release` follows it, once no
-        thread can touch the slot."""
+        """Read a chunk into a slot, and verify it.
 
-    def tenant_of(self, key: bytes) -> int:
-        """As far as that is known without reading the chunk."""
-        return UNKNOWN
+        `done` gets the chunk's header, or None on any failure. `release` is called after `done`,
+        once no thread can touch the slot.
+        """
 
-    def count_returned(self, chain: Sequence[bytes]) -> int:
-        """How many of the first chunks an earlier request is known to have ended with."""
+    def count_known(self, chain: Sequence[bytes]) -> int:
+        """Return how many chunks at the head of a chain some finished request has used."""
         return 0
 
     # Writing. A chunk in memory is *dirty* while the tier lacks it, and should get it.
 
     @abstractmethod
     def add(self, chunks: Iterable[Chunk], urgent: bool) -> None:
-        """These chunks have just been saved. Another engine waits for `urgent` ones."""
+        """Note chunks that have just been saved. Another engine waits for `urgent` ones."""
 
     @abstractmethod
     def confirm(self, chunk: Chunk) -> None:
-        """Another engine waits for this older chunk: see that the tier still has it."""
+        """Make sure that the tier still has an older chunk, for which another engine waits."""
 
     @abstractmethod
     def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
-        """Pass on what memory has of a chain, and the tier lacks."""
+        """Write those chunks of a chain that memory has and the tier lacks."""
 
-    def finish(self, runs: list[Run[bytes]]) -> None:  # noqa: B027 - Most tiers take every chunk.
-        """A request has ended, and the policy has graded its chunks."""
+    def finish(self, graded: list[GradedKeys]) -> None:  # noqa: B027 - Grades are optional.
+        """Note that a request has ended, and how memory's evictor has graded its chunks."""
 
     @abstractmethod
     def unwritten(self) -> list[bytes]:
-        """The keys that the tier should still get, for a server that takes over the pool."""
+        """Return the keys that the tier should still get, for a server that takes over the pool."""
 
     def resume(self, chunks: Iterable[Chunk]) -> None:
-        """These were `unwritten` in the server from which this one has taken over."""
+        """Write the chunks that were `unwritten` in the server that had the pool before."""
         self.add(chunks, urgent=False)
 
     @abstractmethod
-    def is_dirty(self, key: bytes) -> bool: ...
+    def is_dirty(self, key: bytes) -> bool:
+        """Whether the chunk waits for its write to begin."""
 
     @abstractmethod
     def is_clean(self) -> bool:
@@ -129,20 +140,23 @@ class LowerTier(ABC):
 
     @abstractmethod
     def touch(self, chain: Sequence[bytes]) -> None:
-        """Mark a chain as used, its head last, so that its end is evicted first."""
+        """Mark a chain as used. Its head counts as used last, so its end is evicted first."""
 
     @abstractmethod
     def forget(self, keys: Iterable[bytes]) -> None:
-        """These chunks have been deleted from the tier, or are to be written again."""
+        """Treat these chunks as absent, because they were deleted or must be written again."""
 
     @abstractmethod
     def discard(self, keys: Iterable[bytes]) -> None:
-        """Nobody is expected to want these again: delete them, if the tier deletes at all."""
+        """Delete chunks that nobody is expected to want again, if the tier deletes at all."""
 
     @abstractmethod
     def invalidate(self, keys: Iterable[bytes]) -> None:
-        """The tier's copies of these must not be served. They count as absent from now on, and
-        are deleted as soon as that can be done, or else replaced by the next save."""
+        """Never serve the tier's present copies of these chunks.
+
+        They count as absent from now on. They are deleted as soon as that can be done, or else
+        replaced by the next save.
+        """
 
     @abstractmethod
     def is_writing(self, key: bytes) -> bool:
@@ -153,7 +167,7 @@ class LowerTier(ABC):
         """Take in the jobs that have ended, and start those that are due."""
 
     def read_clock(self) -> bool:
-        """Keep `skew_ns` current; only `max_age` needs it. False until the first try has ended."""
+        """Keep `skew_ns` current, for `max_age`. Returns False until the first try has ended."""
         return self.indexed
 
     def status(self) -> TierStatus:
@@ -161,4 +175,4 @@ class LowerTier(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Blocks. The server is about to end."""
+        """Tidy up before the server ends. This may block."""

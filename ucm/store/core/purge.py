@@ -5,17 +5,22 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import islice
 
+from cachetools import FIFOCache
+
 from ucm import runtime
 from ucm.store.core.io_threads import IoThreads, Job, Progress
 
-BATCH = 64  # Keys in one job.
+BATCH = 64  # One job deletes this many keys.
 RETRY_SECONDS = 2.0  # The pause after a deletion has failed.
-MAX_PENDING = 100_000  # Keys. Past this, the oldest are given up.
+MAX_PENDING = 100_000  # With more keys than this, the oldest are given up.
 
 
 class Purge:
-    """The tier treats a `pending` key as absent. It may write that key anew, unless the key is in
-    `deleting`, and then calls `replaced`."""
+    """A queue of keys to delete. The tier treats a `pending` key as absent.
+
+    The tier may write a pending key anew, unless it is in `deleting`, and then calls `replaced`.
+    `delete` runs on a thread and may block. `on_deleted` and `on_error` run on the server's loop.
+    """
 
     def __init__(
         self,
@@ -24,8 +29,7 @@ class Purge:
         on_deleted: Callable[[list[bytes]], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
-        """`delete` blocks, and runs on a thread."""
-        self.pending: dict[bytes, None] = {}  # In the order in which they are tried.
+        self.pending: FIFOCache[bytes, None] = FIFOCache(MAX_PENDING)  # The oldest is tried first.
         self.deleting: set[bytes] = set()  # The keys of the job that runs.
         self._jobs = jobs
         self._delete = delete
@@ -35,19 +39,18 @@ class Purge:
 
     @property
     def busy(self) -> bool:
-        """False also while it waits to try again, so that a flush does not wait for that."""
+        """Whether there is work to do now. A flush need not wait for the retry after a failure."""
         return bool(self.deleting or (self.pending and runtime.now() >= self._retry_at))
 
     def add(self, key: bytes) -> None:
         self.pending[key] = None
-        if len(self.pending) > MAX_PENDING:
-            del self.pending[next(iter(self.pending))]
 
     def replaced(self, key: bytes) -> None:
+        """Note that a sound copy replaces the key's old one, so it must not be deleted."""
         self.pending.pop(key, None)
 
     def tick(self, writing: Container[bytes]) -> None:
-        """A key that the tier is `writing` waits, or the write could land after its deletion."""
+        """Start the next job. A key that is `writing` waits, or its write could land afterwards."""
         if self.deleting or not self.busy:
             return
         keys = list(islice((key for key in self.pending if key not in writing), BATCH))
@@ -70,9 +73,12 @@ class Purge:
         for key in deleted:
             self.pending.pop(key, None)
         self._on_deleted(deleted)
-        if error := result.exception():
+        error = result.exception()
+        if error:
             # The key that failed goes to the back, so that it does not hold up the others.
-            for key in islice(filter(self.pending.__contains__, keys), 1):
-                self.pending[key] = self.pending.pop(key)
+            failed = next((key for key in keys if key in self.pending), None)
+            if failed:
+                del self.pending[failed]
+                self.pending[failed] = None
             self._retry_at = runtime.now() + RETRY_SECONDS
             self._on_error(error)

@@ -1,64 +1,99 @@
-"""Chunks that must leave before eviction would take them."""
+"""Keeps the setting `max_age`: an older chunk is never served, and is soon deleted."""
 
 from concurrent.futures import Future
 from pathlib import Path
 
 from ucm import runtime
-from ucm.monitor import Monitor
 from ucm.store import catalog
-from ucm.store.config import Tiers
-from ucm.store.core.cache import Cache
-from ucm.store.protocol import Tier
+from ucm.store.chunk import Header
+from ucm.store.core.checks import ChunkCheck
+from ucm.store.core.disk.tier import Disk
+from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.lower_tier import LowerTier
+from ucm.store.core.memory.chunk import Chunk
 
-CHECK_SECONDS = 1.0
+CHECK_SECONDS = 1.0  # The pause between two looks at the chunks in memory.
 MAX_SWEEP_SECONDS = 3600.0  # The longest pause between sweeps, unless one takes six minutes.
+CLOCK_TOLERANCE_NS = 2 * 10**9  # The clocks of two hosts may differ by this much unnoticed.
 
-Sweep = tuple[list[bytes], BaseException | None]  # The keys deleted, and what stopped any other.
+# A sweep returns the keys that it has deleted, and the error that kept it from deleting any other.
+Sweep = tuple[list[bytes], BaseException | None]
 
 
-class Expiry:
-    """Removes what is older than `max_age`. The cache itself refuses to read such a chunk."""
+class Expiry(ChunkCheck):
+    """Refuses to read an old chunk, drops those in memory, and *sweeps* the disk for old files."""
 
-    def __init__(self, cache: Cache, tiers: Tiers, monitor: Monitor) -> None:
-        self._cache, self._tiers, self._monitor = cache, tiers, monitor
-        self._check_at = self._sweep_at = self._began = 0.0
+    def __init__(self, store: Dispatcher) -> None:
+        self._store = store
+        self._cache = store.cache
+        self._max_age = store.tiers.max_age
+        self._check_at = 0.0
+        self._sweep_at = 0.0
+        self._sweep_began = 0.0
         self._sweep: Future[Sweep] | None = None
+        if self._max_age:
+            store.cache.checks.append(self)
+            store.hooks.tick.add(self._tick)
 
-    def tick(self) -> None:
-        now, max_age, memory = runtime.now(), self._tiers.max_age, self._cache.memory
-        if not max_age or now < self._check_at:
+    def accepts_read(self, chunk: Chunk, header: Header, source: LowerTier) -> bool:
+        if header.created_ns in self._fresh_times():
+            return True
+        source.forget([chunk.key])
+        return False
+
+    def _fresh_times(self) -> range:
+        """Return the times of creation, in ns, that `max_age` allows now.
+
+        A chunk from the future was dated by a wrong clock, so its age is unknown.
+        """
+        now = self._cache.now_ns()
+        return range(now - int(self._max_age * 1e9), now + CLOCK_TOLERANCE_NS)
+
+    def _tick(self) -> None:
+        now = runtime.now()
+        if now < self._check_at:
             return
-        clocks_read = [tier.read_clock() for tier in self._cache.lower.values()]
         self._check_at = now + CHECK_SECONDS
-        fresh, filled = (
-            self._cache.fresh_times(),
-            (c for c in memory.chunks.values() if not c.filling),
-        )
-        for chunk in [chunk for chunk in filled if chunk.created_ns not in fresh]:
-            memory.drop(chunk)
-        if not (disk := self._cache.lower.get(Tier.DISK)) or not all(clocks_read):
+        clocks_read = [tier.read_clock() for tier in self._cache.lower.values()]
+        fresh = self._fresh_times()
+        memory = self._cache.memory
+        for chunk in list(memory.chunks.values()):
+            if chunk.created_ns not in fresh and not chunk.filling:
+                memory.drop(chunk)
+        disk = self._store.disk
+        if not disk or not all(clocks_read):
             return
         if not self._sweep and now >= self._sweep_at:
-            self._sweep, self._began = runtime.spawn(self._delete), now
+            self._sweep = runtime.spawn(self._delete_old_files)
+            self._sweep_began = now
         elif self._sweep and self._sweep.done():
-            sweep, self._sweep = self._sweep, None
-            self._sweep_at = now + min(max_age / 10, MAX_SWEEP_SECONDS)
-            self._sweep_at = max(self._sweep_at, now + 10 * (now - self._began - CHECK_SECONDS))
-            gone, error = ([], sweep.exception()) if sweep.exception() else sweep.result()
-            disk.forget(gone)
-            if error:
-                self._monitor.note("expiry_errors", f"cannot delete all old chunks: {error}")
+            self._end_sweep(self._sweep, disk)
 
-    def _delete(self) -> Sweep:
-        """Blocks."""
-        gone, failure = [], None
-        for entry in catalog.entries(self._tiers.disk_path):
-            # Chunks of the other kind are another program's: this store never reads them.
-            is_own_kind = entry.is_encrypted == bool(self._tiers.key_file)
-            if is_own_kind and entry.saved_ns not in self._cache.fresh_times():
+    def _end_sweep(self, sweep: Future[Sweep], disk: Disk) -> None:
+        self._sweep = None
+        now = runtime.now()
+        pause = min(self._max_age / 10, MAX_SWEEP_SECONDS)
+        duration = now - self._sweep_began - CHECK_SECONDS
+        self._sweep_at = now + max(pause, 10 * duration)  # Sweeps take at most a tenth of the time.
+        error = sweep.exception()
+        if not error:
+            deleted, error = sweep.result()
+            disk.forget(deleted)
+        if error:
+            self._store.monitor.note("expiry_errors", f"cannot delete all old chunks: {error}")
+
+    def _delete_old_files(self) -> Sweep:
+        """Sweep the disk, on a thread."""
+        tiers = self._store.tiers
+        deleted = []
+        failure = None
+        for entry in catalog.entries(tiers.disk_path):
+            # A store reads either encrypted or plain chunks. The other kind is another program's.
+            is_own_kind = entry.is_encrypted == bool(tiers.key_file)
+            if is_own_kind and entry.saved_ns not in self._fresh_times():
                 try:
                     Path(entry.path).unlink(missing_ok=True)
-                    gone.append(entry.key)
+                    deleted.append(entry.key)
                 except OSError as error:
                     failure = error
-        return gone, failure
+        return deleted, failure

@@ -1,8 +1,11 @@
-"""Passes a shared store's pool from one process to the next, as in an upgrade.
+"""Passes a shared store's pool from an old server to a new one, as in an upgrade.
 
 The engines see the old server end, and join the new one. Until a process has left its old session,
 it may still copy to or from the slots that this session held. So the new server gets the sessions'
 sockets too, and keeps those slots as they are until the sockets have closed.
+
+The old server calls `send`. The new one calls `request`, and gives the result to `AdoptedPool`.
+`server/shared.py` does both.
 """
 
 import os
@@ -11,96 +14,120 @@ import socket
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 
 from ucm import paging
-from ucm.store import chunk, handshake
+from ucm.store import handshake, protocol
+from ucm.store.chunk import header_or_none, slot_size
 from ucm.store.core.cache import Cache
-from ucm.store.core.memory.tier import Chunk
+from ucm.store.core.memory.chunk import Chunk
 
-VERSION = 1
-WAIT_SECONDS = 30.0  # For the old server, which first writes what it can to the lower tiers.
+WAIT_SECONDS = 30.0  # The new server waits this long, while the old one flushes its lower tiers.
 SEND_SECONDS = 2.0
-FDS_AT_ONCE = 200  # Linux passes up to 253 in a message.
+FDS_AT_ONCE = 200  # Linux passes up to 253 descriptors in one message.
 
-_MORE, _END = b"more", b"end"
+_MORE = b"more"
+_END = b"end"
 
 
 class Snapshot(msgspec.Struct):
-    """A later release may add fields. One that cannot be read costs the pool."""
+    """Describes the old server's pool. Only a server of the same `protocol.VERSION` reads it."""
 
     version: int
     is_encrypted: bool
-    # Offset, size, and the key unless nobody may find it. Least recently used first.
+    # Each slot has an offset, a size, and a key unless nobody may find it. The oldest is first.
     slots: list[tuple[int, int, bytes | None]]
-    holes: list[tuple[int, int]]  # Start and stop.
-    holders: list[
-        tuple[int, list[int]]
-    ]  # How many sockets each has, and the offsets that it holds.
-    unwritten: dict[str, list[bytes]] = {}  # The keys that each lower tier lacks, by its label.
+    holes: list[tuple[int, int]]  # Each free range has a start and a stop.
+    # Each `SlotHolder` has its number of sockets, and the offsets of the slots that it holds.
+    holders: list[tuple[int, list[int]]]
+    unwritten: dict[str, list[bytes]]  # This has the keys that each lower tier lacks, by its label.
 
 
-class Holder(NamedTuple):
+class SlotHolder(NamedTuple):
+    """Processes that may touch the slots of `chunks`, until all of their `sockets` have closed."""
+
     sockets: list[socket.socket]
     chunks: list[Chunk]
 
 
 class Descriptors(NamedTuple):
-    listener: int
-    lock: int
+    """The files that pass from one server to the next. Every release sends them in this order."""
+
+    listener: int  # Engines join through this socket.
+    lock: int  # This lock keeps a second server from starting.
     pool: int
-    pool_lock: int
+    pool_lock: int  # Every process that maps the pool holds this lock.
 
 
 @dataclass
 class HandoffState:
-    """What a new server has received."""
+    """What a new server has received from the old one."""
 
     descriptors: Descriptors
-    snapshot: Snapshot | None
-    sockets: list[socket.socket]  # The holders', in their order.
-    predecessor: socket.socket  # It closes once no thread of the old server can touch the pool.
+    snapshot: Snapshot | None  # It is None if this server cannot read it.
+    sockets: list[socket.socket]  # These belong to the snapshot's holders, in their order.
+    old_server: socket.socket  # This closes once no thread of the old server can touch the pool.
+
+    def abandon_pool(self) -> None:
+        """Let go of the old pool, for a server that starts with a new one.
+
+        The old clients keep their mapping of the old pool, so they can never touch the new one.
+        """
+        os.close(self.descriptors.pool)
+        os.close(self.descriptors.pool_lock)
+        for link in (*self.sockets, self.old_server):
+            link.close()
 
 
 def address_of(path: str) -> str:
+    """Return where the server at `path` listens for a new server."""
     return f"{path}.next"
 
 
-def bequeath(
-    heir: socket.socket,
+def send(
+    link: socket.socket,
     descriptors: Descriptors,
     cache: Cache,
-    holders: Sequence[Holder],
+    holders: Sequence[SlotHolder],
     is_encrypted: bool,
 ) -> None:
-    """Unless this raises OSError, the server must answer nothing more, and end."""
-    memory = cache.memory
-    chunks = dict.fromkeys(
-        [*(c for holder in holders for c in holder.chunks), *memory.chunks.values()]
-    )
-    slots = [
-        (c.offset, c.size, c.key if memory.chunks.get(c.key) is c and not c.filling else None)
-        for c in chunks
-    ]
-    held = [(len(each.sockets), [c.offset for c in each.chunks]) for each in holders]
-    held.append((0, [c.offset for c in chunks if c.ref_count]))  # By this process's own threads.
-    holes = memory.pool.largest_holes(memory.pool.size)
-    snapshot = Snapshot(VERSION, is_encrypted, slots, holes, held, cache.unwritten())
-    data = msgspec.msgpack.encode(snapshot)
+    """Hand the pool off to the new server at `link`.
+
+    Unless this raises OSError, the calling server must answer nothing more, and end.
+    """
+    data = msgspec.msgpack.encode(_take_snapshot(cache, holders, is_encrypted))
     with open(paging.create_file("ucm-snapshot", len(data)), "r+b") as file:
         file.write(data)
         file.flush()
-        fds = [file.fileno(), *descriptors, *(s.fileno() for each in holders for s in each.sockets)]
-        heir.settimeout(SEND_SECONDS)
+        fds = [file.fileno(), *descriptors]
+        fds += [member.fileno() for holder in holders for member in holder.sockets]
+        link.settimeout(SEND_SECONDS)
         for start in range(0, len(fds), FDS_AT_ONCE):
-            socket.send_fds(heir, [_MORE], fds[start : start + FDS_AT_ONCE])
-        heir.send(_END)
+            socket.send_fds(link, [_MORE], fds[start : start + FDS_AT_ONCE])
+        link.send(_END)
 
 
-def inherit(path: str) -> HandoffState | None:
-    """Blocks. None if no server there has handed over all that it has."""
+def _take_snapshot(cache: Cache, holders: Sequence[SlotHolder], is_encrypted: bool) -> Snapshot:
+    memory = cache.memory
+    held = [chunk for holder in holders for chunk in holder.chunks]
+    chunks = dict.fromkeys([*held, *memory.chunks.values()])
+    slots = []
+    for chunk in chunks:
+        can_be_found = memory.chunks.get(chunk.key) is chunk and not chunk.filling
+        slots.append((chunk.offset, chunk.size, chunk.key if can_be_found else None))
+    holds = [(len(each.sockets), [chunk.offset for chunk in each.chunks]) for each in holders]
+    # The holder without sockets is this process, whose threads may still read or write slots.
+    holds.append((0, [chunk.offset for chunk in chunks if chunk.ref_count]))
+    holes = memory.pool.largest_holes(memory.pool.size)
+    unwritten = {tier.label: lower.unwritten() for tier, lower in cache.lower.items()}
+    return Snapshot(protocol.VERSION, is_encrypted, slots, holes, holds, unwritten)
+
+
+def request(path: str) -> HandoffState | None:
+    """Ask the server at `path` for its pool, and block. Returns None if none has handed off."""
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     link.settimeout(WAIT_SECONDS)
     if link.connect_ex(address_of(path)):
@@ -110,87 +137,126 @@ def inherit(path: str) -> HandoffState | None:
 
 
 def receive(link: socket.socket) -> HandoffState | None:
-    with ExitStack() as stack:
-        stack.enter_context(link)
-        word, fds = _MORE, []
+    """Receive what `send` sends. Returns None, and closes `link`, unless all of it arrives."""
+    with ExitStack() as unless_complete:
+        unless_complete.enter_context(link)
+        word = _MORE
+        fds: list[int] = []
         try:
             while word == _MORE and handshake.same_user(link):
-                word, some, _, _ = socket.recv_fds(link, 16, FDS_AT_ONCE)
-                for fd in some:
+                word, received, _, _ = socket.recv_fds(link, 16, FDS_AT_ONCE)
+                for fd in received:
                     os.set_inheritable(fd, False)
-                    stack.callback(os.close, fd)
-                fds += some
+                    unless_complete.callback(os.close, fd)
+                fds += received
         except OSError:
             return None
         if word != _END:
             return None
-        stack.pop_all()
-    with open(fds[0], "rb") as file:
+        unless_complete.pop_all()
+    snapshot_fd, listener, lock, pool, pool_lock, *members = fds
+    descriptors = Descriptors(listener, lock, pool, pool_lock)
+    sockets = [socket.socket(fileno=fd) for fd in members]
+    return HandoffState(descriptors, _read_snapshot(snapshot_fd, len(sockets)), sockets, link)
+
+
+def _read_snapshot(fd: int, socket_count: int) -> Snapshot | None:
+    with open(fd, "rb") as file:
         file.seek(0)
         try:
             snapshot = msgspec.msgpack.decode(file.read(), type=Snapshot)
         except msgspec.DecodeError:
-            snapshot = None
-    sockets = [socket.socket(fileno=fd) for fd in fds[5:]]
-    is_whole = snapshot and sum(count for count, _ in snapshot.holders) == len(sockets)
-    known = snapshot if snapshot and is_whole and snapshot.version == VERSION else None
-    return HandoffState(Descriptors(*fds[1:5]), known, sockets, link)
+            return None
+    if snapshot.version != protocol.VERSION:
+        return None
+    # Linux drops descriptors that exceed this process's limit. Their slots would go unprotected.
+    if sum(count for count, _ in snapshot.holders) != socket_count:
+        return None
+    return snapshot
 
 
-class Inheritance:
-    """Fills a new server's memory tier, whose pool is the old one's."""
+class AdoptedPool:
+    """Fills the memory tier of a new server that has the old server's pool.
 
-    def __init__(self, cache: Cache, handoff_state: HandoffState) -> None:
-        assert handoff_state.snapshot
-        snapshot = handoff_state.snapshot
-        self._memory = memory = cache.memory
+    It holds the slots that old processes may still touch. Call `tick` to release them in time.
+    """
+
+    def __init__(self, cache: Cache, state: HandoffState) -> None:
+        assert state.snapshot
+        snapshot = state.snapshot
+        memory = cache.memory
+        self._memory = memory
         memory.pool.allocate(memory.pool.size)
         for start, stop in snapshot.holes:
             memory.pool.free(start, stop - start)
-        chunks = {slot[0]: self._adopt(*slot) for slot in snapshot.slots}
+        chunks = {offset: self._adopt(offset, size, key) for offset, size, key in snapshot.slots}
         # What is neither slot nor hole may be anybody's, such as the end of a pool that has shrunk.
-        known = sorted([*snapshot.holes, *((at, at + size) for at, size, _ in snapshot.slots)])
-        gaps = zip(
-            [0, *(stop for _, stop in known)],
-            [*(at for at, _ in known), memory.pool.size],
-            strict=True,
-        )
-        unknown = [self._adopt(start, stop - start, None) for start, stop in gaps if start < stop]
-        sockets, self.holders = iter(handoff_state.sockets), []
-        for count, offsets in snapshot.holders:
-            own = [next(sockets) for _ in range(count)] or [handoff_state.predecessor]
-            self.holders.append(Holder(own, [*map(chunks.__getitem__, offsets), *unknown]))
-            for each in self.holders[-1].chunks:
-                memory.hold(each)
-        for each in (*chunks.values(), *unknown):
-            memory.release(each)
-        cache.resume(snapshot.unwritten)
+        gaps = [
+            self._adopt(start, stop - start, None)
+            for start, stop in _unlisted_ranges(snapshot, memory.pool.size)
+        ]
+        self.holders: list[SlotHolder] = []
+        sockets = iter(state.sockets)
+        for socket_count, offsets in snapshot.holders:
+            links = list(islice(sockets, socket_count)) or [state.old_server]
+            held = [*(chunks[offset] for offset in offsets), *gaps]
+            self.holders.append(SlotHolder(links, held))
+            for chunk in held:
+                memory.hold(chunk)
+        for chunk in (*chunks.values(), *gaps):
+            memory.release(chunk)
+        _resume_writes(cache, snapshot)
 
     def tick(self) -> None:
+        """Release the slots of the holders whose last socket has closed."""
         for holder in self.holders:
             for link in list(_closed(holder.sockets)):
                 holder.sockets.remove(link)
                 link.close()
-            for each in () if holder.sockets else holder.chunks:
-                self._memory.release(each)
+            if not holder.sockets:
+                for chunk in holder.chunks:
+                    self._memory.release(chunk)
         self.holders = [holder for holder in self.holders if holder.sockets]
 
     def _adopt(self, offset: int, size: int, key: bytes | None) -> Chunk:
-        """Held. It can be found only if its slot's own header agrees."""
+        """Return a held chunk for a slot. It can be found only if its own header agrees."""
         memory = self._memory
-        each = memory.occupy(key or offset.to_bytes(8, "big"), offset, size)
-        header = chunk.header_or_none(memory.slot(each)) if key else None
-        if header and header.key == key and chunk.slot_size(header.length) == size:
-            each.length, each.created_ns = header.length, header.created_ns
-            memory.relabel(each)
+        chunk = Chunk(key or offset.to_bytes(8, "big"), offset, size)
+        memory.insert(chunk)
+        header = header_or_none(memory.slot(chunk)) if key else None
+        if header and header.key == key and slot_size(header.length) == size:
+            chunk.length = header.length
+            chunk.created_ns = header.created_ns
+            memory.evictor.filled(chunk)
         else:
-            memory.drop(each)
-        return each
+            memory.drop(chunk)
+        return chunk
+
+
+def _unlisted_ranges(snapshot: Snapshot, pool_size: int) -> list[tuple[int, int]]:
+    listed = [*snapshot.holes, *((offset, offset + size) for offset, size, _ in snapshot.slots)]
+    unlisted = []
+    position = 0
+    for start, stop in [*sorted(listed), (pool_size, pool_size)]:
+        if position < start:
+            unlisted.append((position, start))
+        position = stop
+    return unlisted
+
+
+def _resume_writes(cache: Cache, snapshot: Snapshot) -> None:
+    """Have the lower tiers write what the old server could not."""
+    for tier, lower in cache.lower.items():
+        keys = [key for key in snapshot.unwritten.get(tier.label, ()) if key in cache.memory.chunks]
+        suspects = cache.suspects(keys)
+        lower.invalidate(key for key in keys if key in suspects)
+        lower.resume(cache.memory.chunks[key] for key in keys)
 
 
 def _closed(sockets: Iterable[socket.socket]) -> Iterable[socket.socket]:
-    """A member sends nothing more after its token, so one that can be read has gone."""
-    by_fd, poller = {each.fileno(): each for each in sockets}, select.poll()
+    """A process sends nothing after its token, so a socket that can be read has been closed."""
+    by_fd = {link.fileno(): link for link in sockets}
+    poller = select.poll()
     for fd in by_fd:
         poller.register(fd, select.POLLIN)
     return [by_fd[fd] for fd, _ in poller.poll(0)]

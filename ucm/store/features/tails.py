@@ -1,64 +1,92 @@
-"""Deletes the tails that a chat has left behind. Each turn saves its own, which repeat the tokens
-of those before, so a chat of short turns would take several times its size.
+"""Deletes the tails that a chat has left behind.
 
-These stay:
+A *tail* is the short chunk that follows a request's last whole one. Each turn of a chat saves its
+own tails, which repeat the tokens of those before. So a chat of short turns would take several
+times its size.
+
+These tails stay:
 - the last turn's, for the next turn or a retry;
 - the one that the last turn went on from, for an edit of its message;
 - the first turn's, since many chats may begin alike, as with a document that was sent ahead;
-- those of a turn that came twice, or that two went on from, since two chats may share them.
+- those of a turn that came twice, or that two turns went on from, since two chats may use them.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from cachetools import FIFOCache
+
+from ucm.store import messages
+from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.session import IncomingCall
 from ucm.store.protocol import End
 
-MAX_KNOWN = 20_000  # Ends that are remembered. The tail of an older one stays until it is evicted.
+MAX_KNOWN = 20_000  # This many ends are remembered. An older one's tail stays until it is evicted.
 
 
 @dataclass(eq=False, slots=True)
 class _Turn:
     prompt: bytes
     ends: list[End]
-    before: "_Turn | None"  # The turn that it went on from, until another goes on from this one.
-    kept: bool
-    followed: bool = False
+    previous: "_Turn | None"  # This turn went on from that one. The next turn clears this.
+    kept: bool  # This turn's tails are never deleted here.
+    followed: bool = False  # Another turn has gone on from this one.
 
 
-class Turns:
-    def __init__(self, discard: Callable[[list[bytes]], None]) -> None:
-        self._discard = discard
-        self._owners: OrderedDict[bytes, _Turn] = OrderedDict()  # By an end's key, oldest first.
+class TailCleanup:
+    """Handles `messages.Turn`, and links each turn to the one that it went on from."""
 
-    def add(self, prompt: bytes, passed: list[bytes], ends: list[End]) -> None:
-        """Takes the fields of `messages.Turn`."""
+    def __init__(self, store: Dispatcher) -> None:
+        self._cache = store.cache
+        # This has the turn that saved each end, by the end's key.
+        self._owners: FIFOCache[bytes, _Turn] = FIFOCache(MAX_KNOWN)
+        store.register(messages.Turn, self._handle)
+
+    def _handle(self, call: IncomingCall, message: messages.Turn) -> None:
+        self._add(message.prompt, message.passed, message.ends)
+        call.reply(None)
+
+    def _add(self, prompt: bytes, passed: list[bytes], ends: list[End]) -> None:
         owners = self._owners
         for end in ends:
-            if (same := owners.get(end.key)) and same.prompt == prompt:
-                same.kept = True
-                return self._own(same, ends)
-        resumed = next(filter(owners.__contains__, reversed(passed)), b"")
-        before = owners.get(resumed)
-        self._own(_Turn(prompt, ends, before, kept=not before), ends)
-        if before:
-            before.kept |= before.followed
-            earlier, before.before, before.followed = before.before, None, True
-            self._retire(before, spare=resumed)
-            if earlier:
-                self._retire(earlier)
+            owner = owners.get(end.key)
+            if owner and owner.prompt == prompt:  # The same turn has come twice.
+                owner.kept = True
+                self._own(owner, ends)
+                return
+        resumed_at = next((key for key in reversed(passed) if key in owners), b"")
+        previous = owners.get(resumed_at)
+        self._own(_Turn(prompt, ends, previous, kept=previous is None), ends)
+        if not previous:
+            return
+        if previous.followed:
+            previous.kept = True
+        previous.followed = True
+        self._delete_tails(previous, spare=resumed_at)
+        if previous.previous:
+            self._delete_tails(previous.previous)
+            previous.previous = None
 
     def _own(self, turn: _Turn, ends: list[End]) -> None:
-        """Where tails end only with a block, a short turn has the same end as the one before."""
-        owners = self._owners
-        for end in ends:
-            owner = owners.pop(end.key, turn)
-            owners[end.key] = owner if owner.kept else turn
-        while len(owners) > MAX_KNOWN:
-            owners.popitem(last=False)
+        """Make a turn the owner of its ends, except those that a kept turn owns.
 
-    def _retire(self, turn: _Turn, spare: bytes = b"") -> None:
-        for key, tails in () if turn.kept else turn.ends:
+        Where tails end only with a block, a short turn has the same end as the one before.
+        """
+        for end in ends:
+            owner = self._owners.pop(end.key, turn)
+            self._owners[end.key] = owner if owner.kept else turn
+
+    def _delete_tails(self, turn: _Turn, spare: bytes = b"") -> None:
+        if turn.kept:
+            return
+        for key, tails in turn.ends:
             if key != spare and self._owners.get(key) is turn:
                 del self._owners[key]
                 self._discard(tails)
+
+    def _discard(self, keys: list[bytes]) -> None:
+        memory = self._cache.memory
+        for chunk in map(memory.chunks.get, keys):
+            if chunk and not chunk.ref_count:  # A held chunk stays, because somebody is using it.
+                memory.drop(chunk)
+        for tier in self._cache.lower.values():
+            tier.discard(keys)

@@ -18,8 +18,8 @@ from ucm.terminal import log_to_stderr
 
 
 def main() -> None:
-    # vLLM kills every descendant of its engine when it stops. An orphan is none, and so has the
-    # time to write its last chunks. It ends by itself once its last client has gone.
+    # vLLM kills every descendant of its engine when it stops. The fork makes this process an
+    # orphan, so it has time to write its last chunks. It ends once its last client has gone.
     if os.fork():
         os._exit(0)
     log_to_stderr("(store pid=%(process)d) %(levelname)s %(message)s")
@@ -27,8 +27,9 @@ def main() -> None:
     tiers = Tiers(**json.loads(os.environ.pop(handshake.TIERS_VARIABLE)))
     server = Server(socket.socket(fileno=int(sys.argv[1])), tiers)
     signal.signal(signal.SIGTERM, server.stop)
-    server.run()
-    os._exit(0)  # Without waiting for threads that hang in a mount.
+    server.serve()
+    server.shut_down()
+    os._exit(0)  # A normal exit would wait for threads that hang in a mount.
 
 
 if __name__ == "__main__":

@@ -8,16 +8,17 @@ import os
 import resource
 from contextlib import ExitStack, suppress
 
-MAX_MEMBERS = 512  # Processes that may be joined at once.
-PER_MEMBER = 2  # Descriptors: one for the handshake's socket, and one for ZeroMQ's.
-RESERVED = 128  # Descriptors for the server itself and its disk tier.
+MAX_MEMBERS = 512  # This many processes may be joined at once.
+PER_MEMBER = 2  # Each takes one descriptor for the handshake's socket, and one for ZeroMQ's.
+RESERVED = 128  # This many descriptors are kept for the server itself and its disk tier.
 RESERVED_FOR_REMOTE = 600  # S3 takes a connection for each question.
-SPARE = 8  # Descriptors that must be free at the moment when a process is let in.
+SPARE = 8  # This many descriptors must be free at the moment when a process is let in.
 
 
 class Capacity:
+    """Raises this process's limit on descriptors as far as it may, and divides them up."""
+
     def __init__(self, has_remote: bool) -> None:
-        """Raises this process's limit on descriptors as far as it may."""
         with suppress(OSError, ValueError):
             hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -27,7 +28,10 @@ class Capacity:
         self.members = min(MAX_MEMBERS, (self._limit - reserved) // PER_MEMBER)
 
     def refusal(self, joined: int, any_fd: int) -> str:
-        """Why no process may join besides the `joined` ones, or "". `any_fd` must be open."""
+        """Return why no process may join besides the `joined` ones, or "" if one may.
+
+        `any_fd` is an open descriptor, which is duplicated to see whether any are left.
+        """
         if joined >= MAX_MEMBERS:
             return f"it is full: a store takes {MAX_MEMBERS} processes"
         advice = "Raise the store's hard limit, as with ulimit -Hn"

@@ -15,16 +15,19 @@ from ucm.store.server.loop import Server
 
 log = logging.getLogger("vllm.ucm")
 
-STUCK_SECONDS = 30.0  # Without a turn of the server's loop.
+STUCK_SECONDS = 30.0  # A server whose loop has not turned for this long fails both probes.
 
 
 class _Quiet(WSGIRequestHandler):
     def log_message(self, format: str, *args: object) -> None:
-        """Not a line for every probe."""
+        """Log nothing, because a line for every probe would flood the log."""
 
 
 class Probes:
-    """Neither depends on a lower tier: a store without one still serves from memory."""
+    """Serves metrics and Kubernetes' liveness and readiness probes at `host` and `port`.
+
+    Neither probe depends on a lower tier, because a store without one still serves from memory.
+    """
 
     def __init__(self, host: str, port: int) -> None:
         self._address = (host, port)
@@ -33,11 +36,12 @@ class Probes:
         except ImportError:
             extra = "pip install 'unified-cache-manager[metrics]'"
             raise SettingError(f"--metrics needs: {extra}") from None
-        self.server: Server | None = None  # Once it lets engines in.
+        self.server: Server | None = None  # This is set once the server lets engines in.
         self.exporter = Exporter(vars(prometheus_client))
         self._metrics = prometheus_client.make_wsgi_app()
 
     def listen(self) -> None:
+        """Begin to answer on a thread, or raise SettingError if the port is taken."""
         host, port = self._address
         try:
             family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
@@ -49,25 +53,28 @@ class Probes:
         runtime.spawn(http.serve_forever)
 
     def listen_when_free(self) -> None:
-        """Blocks. For a store that has taken over, and would lose the pool by giving up."""
+        """Block until `listen` succeeds. A store that has taken over loses the pool if it ends."""
         for attempt in count():
             try:
-                return self.listen()
+                self.listen()
+                return
             except SettingError as error:
                 if not attempt:
                     log.warning("UCM serves, and goes on trying %s", error)
             runtime.sleep(1)
 
     def _answer(self, request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
-        server, path = self.server, request["PATH_INFO"]
+        path = request["PATH_INFO"]
         if path not in ("/healthz", "/readyz"):
             return list(self._metrics(request, respond))
-        if server and runtime.now() - server.stepped_at > STUCK_SECONDS:
-            state, is_good = "stuck", False
-        else:
-            state = "starting" if not server else "stopping" if server.stopping else "ok"
-            is_good = state == "ok" or path == "/healthz"
-        respond(
-            "200 OK" if is_good else "503 Service Unavailable", [("Content-Type", "text/plain")]
-        )
+        state = self._state()
+        passes = state != "stuck" if path == "/healthz" else state == "ok"
+        respond("200 OK" if passes else "503 Service Unavailable", [("Content-Type", "text/plain")])
         return [f"{state}\n".encode()]
+
+    def _state(self) -> str:
+        if not self.server:
+            return "starting"
+        if runtime.now() - self.server.stepped_at > STUCK_SECONDS:
+            return "stuck"
+        return "stopping" if self.server.stopping else "ok"

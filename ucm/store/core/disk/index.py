@@ -7,19 +7,22 @@ from typing import Protocol
 from ucm.store.core.disk.files import Record
 from ucm.store.core.disk.order import Order
 from ucm.store.core.disk.table import Table, column, reserve
-from ucm.store.core.eviction.levels import UNGRADED
 
-MAX_CHUNKS = 25_000_000  # At up to 62 bytes each.
-_TOP = 1 << 63  # Above any rank.
+MAX_CHUNKS = 25_000_000  # Each chunk takes up to 62 bytes of memory.
+NO_LEVEL = 0  # The level of a chunk that the evictor has not given one.
+_TOP = 1 << 63  # This is above any rank.
 
 Victim = tuple[bytes, int]  # A key, and the size of its file.
 
 
-class Follower(Protocol):
-    def moved(self, row: int, before: int, after: int) -> None:
-        """One of `Index.values` has changed."""
+class IndexObserver(Protocol):
+    """Hears of each change to the index, so that it can keep a column of its own."""
 
-    def resized(self, row: int, change: int, gone: bool) -> None: ...
+    def moved(self, row: int, before: int, after: int) -> None:
+        """Note that a row's entry in `Index.values` has changed."""
+
+    def resized(self, row: int, change: int, gone: bool) -> None:
+        """Note that a row's size has changed by so many bytes. If it is `gone`, it is now free."""
 
 
 def _oldest_level(ranks: Mapping[int, int]) -> int:
@@ -27,21 +30,27 @@ def _oldest_level(ranks: Mapping[int, int]) -> int:
 
 
 class Index:
-    """A chunk's *rank* is the time of its last use in ns, which its file carries too. Of one level,
-    the lowest rank is evicted first."""
+    """Gives each key a *row*, under which flat columns keep its size, rank and level.
 
-    def __init__(self, choose: Callable[[Mapping[int, int]], int] = _oldest_level) -> None:
-        """`choose` gets the lowest rank of each level, and names the level to evict from."""
-        self.total = 0  # Bytes.
+    A chunk's *rank* is the time of its last use in ns. Its *level* is a small number that the
+    evictor gives it. Its file carries both. Within a level, the lowest rank is evicted first.
+    """
+
+    def __init__(self) -> None:
+        self.total = 0  # The bytes of all files.
         self.table = Table(MAX_CHUNKS)
-        self.values = column("Q", MAX_CHUNKS + 1)  # `_TOP - rank`, and 0 for a free row.
-        self.follower: Follower | None = None
-        self._choose, self._orders = choose, dict[int, Order]()  # By level.
-        self._sizes, self._levels = column("Q", MAX_CHUNKS + 1), column("B", MAX_CHUNKS + 1)
-        # For each row, the mark of the last scan that saw it. Two take turns, and 0 is a free row.
-        self._marks, self._mark = reserve(MAX_CHUNKS + 1), 1
-        self._swept: int | None = None  # While a scan is unfinished: the rows that are swept.
-        self._changed: set[bytes] | None = None  # Since the scan's running batch began.
+        # A row's value is `_TOP - rank`, so the oldest chunk has the largest. A free row has 0.
+        self.values = column("Q", MAX_CHUNKS + 1)
+        self.observer: IndexObserver | None = None
+        self._sizes = column("Q", MAX_CHUNKS + 1)
+        self._levels = column("B", MAX_CHUNKS + 1)
+        self._orders: dict[int, Order] = {}  # Each level has its own order.
+        # Each row has the mark of the last scan that saw it. Scans take turns with the marks 1 and
+        # 2, and a free row has 0.
+        self._marks = reserve(MAX_CHUNKS + 1)
+        self._mark = 1
+        self._swept: int | None = None  # An unfinished scan has swept the rows up to this one.
+        self._changed: set[bytes] | None = None  # These changed while a scan's batch was read.
 
     def __len__(self) -> int:
         return self.table.count
@@ -50,28 +59,34 @@ class Index:
         return bool(self.table.row(key))
 
     def present(self, keys: Sequence[bytes]) -> Iterable[bytes]:
+        """Return those of the keys that are in the index."""
         return compress(keys, self.table.rows(keys))
 
     def size(self, key: bytes) -> int | None:
-        return self._sizes[row] if (row := self.table.row(key)) else None
-
-    def add(self, key: bytes, size: int, rank: int) -> bool:
-        """False if there is no place for it."""
-        self._note_change(key)
-        return self._set(self.table.row(key) or self.table.add(key), size, rank)
-
-    def remove(self, key: bytes) -> int:
-        """Returns its size, or 0."""
-        self._note_change(key)
-        return self._clear(row) if (row := self.table.row(key)) else 0
+        row = self.table.row(key)
+        return self._sizes[row] if row else None
 
     def levels(self, keys: Iterable[bytes]) -> list[int]:
         return [self._levels[row] for row in self.table.rows(keys)]
 
+    def add(self, key: bytes, size: int, rank: int) -> bool:
+        """Add or replace a key. Returns False if the index is full."""
+        self._note_change(key)
+        row = self.table.row(key) or self.table.add(key)
+        if row:
+            self._set(row, size, rank, NO_LEVEL)
+        return bool(row)
+
+    def remove(self, key: bytes) -> int:
+        """Remove a key. Returns its size, or 0 if it was not there."""
+        self._note_change(key)
+        row = self.table.row(key)
+        return self._clear(row) if row else 0
+
     def rerank(
         self, keys: Sequence[bytes], ranks: Iterable[int], levels: Mapping[bytes, int] | None = None
     ) -> dict[bytes, int]:
-        """Returns the ranks of those that are there. Without `levels`, each keeps its own."""
+        """Give keys new ranks, and new `levels` if any. Returns the ranks of those it has."""
         placed = {}
         for key, row, rank in zip(keys, self.table.rows(keys), ranks, strict=False):
             if row:
@@ -79,28 +94,37 @@ class Index:
                 placed[key] = rank
         return placed
 
-    def first(self) -> int:
-        """The row that is worth least, or 0 if there is none."""
+    def first(self, choose: Callable[[Mapping[int, int]], int] = _oldest_level) -> int:
+        """Return the oldest row of one level, or 0 if the index is empty.
+
+        `choose` gets the lowest rank of each level, and names the level.
+        """
         values = ((level, order.largest()) for level, order in self._orders.items())
         ranks = {level: _TOP - value for level, value in values if value}
-        return self._orders[self._choose(ranks)].first() if ranks else 0
+        return self._orders[choose(ranks)].first() if ranks else 0
 
     def evict(
         self, excess: int, spare: Callable[[bytes], bool], rows: Iterable[int] | None = None
     ) -> list[Victim] | None:
-        """Remove enough to free so many bytes, and a place. Or nothing, if that cannot be done.
-        `rows` names others than the `first` to try."""
-        victims, taken = list[Victim](), dict[int, int]()
+        """Remove enough keys to free `excess` bytes and one row, and return them.
+
+        It tries `rows` in turn, by default from the oldest, and skips the keys that it should
+        `spare`. If that does not free enough, it removes nothing and returns None.
+        """
+        victims: list[Victim] = []
+        tried: dict[int, int] = {}  # These rows are out of the order for now. Each has its value.
         candidates = iter(self.first, 0) if rows is None else iter(rows)
         while 0 < excess <= self.total or len(self) - len(victims) >= MAX_CHUNKS:
-            if not (row := next(candidates, 0)):
+            row = next(candidates, 0)
+            if not row:
                 break
-            taken[row] = self.values[row]
+            tried[row] = self.values[row]
             self._place(row, 0, self._levels[row])
-            if not spare(key := self.table.key(row)):
+            key = self.table.key(row)
+            if not spare(key):
                 victims.append((key, self._sizes[row]))
                 excess -= self._sizes[row]
-        for row, value in taken.items():
+        for row, value in tried.items():
             self._place(row, value, self._levels[row])
         if excess > 0:
             return None
@@ -111,70 +135,93 @@ class Index:
     # A scan lists the files in batches, and then sweeps out the rows that it has not seen.
 
     def begin_scan(self, unwritten: Sequence[bytes]) -> None:
-        """A scan that follows a failed one carries on with its mark."""
-        if self._swept is None:
-            self._mark = 3 - self._mark
+        """Begin a scan. The files of `unwritten` are still being written, so they count as seen."""
+        if self._swept is None:  # A scan that follows a failed one carries on with its mark.
+            self._mark = self._other_mark()
         self._swept = 0
         for row in filter(None, self.table.rows(unwritten)):
             self._marks[row] = self._mark
 
-    def begin_batch(self, unsettled: Iterable[bytes]) -> None:
-        """The files of the `unsettled` are about to change, perhaps once the batch has passed."""
-        self._changed = set(unsettled)
+    def begin_batch(self, changing: Iterable[bytes]) -> None:
+        """Begin a batch. The files of `changing` may be written or deleted after it lists them."""
+        self._changed = set(changing)
 
     def end_batch(self, records: Sequence[Record]) -> list[Victim]:
-        """Of what has changed meanwhile, the index knows better. Returns what has no place."""
-        table, changed, self._changed, surplus = self.table, self._changed or (), None, []
-        rows = table.rows(record.key for record in records)
+        """Take in the files that a batch has listed. Returns those for which no row is left."""
+        changed = self._changed or ()
+        self._changed = None
+        surplus = []
+        rows = self.table.rows(record.key for record in records)
         for (key, size, rank, level), row in zip(records, rows, strict=True):
             if key in changed:
-                continue
-            if row:  # Another server may have used it since.
-                own = _TOP - self.values[row]
-                rank, level = max(rank, own), (rank > own and level) or self._levels[row]
-            if not self._set(row or table.add(key), size, rank, level):
+                continue  # The index knows better than the listing.
+            if row:
+                # The file's rank and level count only if another server has used it since.
+                own_rank = _TOP - self.values[row]
+                if rank <= own_rank or level == NO_LEVEL:
+                    level = self._levels[row]
+                rank = max(rank, own_rank)
+            else:
+                row = self.table.add(key)
+            if row:
+                self._set(row, size, rank, level)
+            else:
                 surplus.append((key, size))
         return surplus
 
-    def sweep(self, most: int) -> bool:
-        """Remove up to so many rows. True once the scan has ended."""
-        unseen, stop = bytes([3 - self._mark]), self.table.last_row + 1
-        for _ in range(most):
-            if (row := self._marks.find(unseen, self._swept or 0, stop)) < 0:
+    def sweep(self, limit: int) -> bool:
+        """Remove up to `limit` rows that the scan has not seen. Returns True once none is left."""
+        unseen = bytes([self._other_mark()])
+        stop = self.table.last_row + 1
+        for _ in range(limit):
+            row = self._marks.find(unseen, self._swept or 0, stop)
+            if row < 0:
                 self._swept = None
                 return True
             self._clear(row)
             self._swept = row
         return False
 
-    def _set(self, row: int, size: int, rank: int, level: int = UNGRADED) -> bool:
-        if row:
-            self.total += (change := size - self._sizes[row])
-            self._sizes[row], self._marks[row] = size, self._mark
-            self._place(row, _TOP - rank, level)
-            if self.follower:
-                self.follower.resized(row, change, gone=False)
-        return bool(row)
+    def _other_mark(self) -> int:
+        return 2 if self._mark == 1 else 1
+
+    def _set(self, row: int, size: int, rank: int, level: int) -> None:
+        change = size - self._sizes[row]
+        self.total += change
+        self._sizes[row] = size
+        self._marks[row] = self._mark
+        self._place(row, _TOP - rank, level)
+        if self.observer:
+            self.observer.resized(row, change, gone=False)
 
     def _clear(self, row: int) -> int:
-        self.total -= (size := self._sizes[row])
-        self._sizes[row] = self._marks[row] = 0
-        self._place(row, 0, UNGRADED)
-        if self.follower:
-            self.follower.resized(row, -size, gone=True)
+        size = self._sizes[row]
+        self.total -= size
+        self._sizes[row] = 0
+        self._marks[row] = 0
+        self._place(row, 0, NO_LEVEL)
+        if self.observer:
+            self.observer.resized(row, -size, gone=True)
         self.table.remove(row)
         return size
 
     def _place(self, row: int, value: int, level: int) -> None:
-        before, level_before, orders = self.values[row], self._levels[row], self._orders
-        self.values[row], self._levels[row] = value, level
+        """Give a row its place in the order of a level. The value 0 takes it out of the order."""
+        old_value = self.values[row]
+        old_level = self._levels[row]
+        self.values[row] = value
+        self._levels[row] = level
+        orders = self._orders
         if level not in orders:
             orders[level] = Order(self.values, self._levels, level)
-        if level != level_before and before:
-            orders[level_before].note(row, before, 0)
-        orders[level].note(row, before if level == level_before else 0, value)
-        if self.follower:
-            self.follower.moved(row, before, value)
+        if level == old_level:
+            orders[level].note(row, old_value, value)
+        else:
+            if old_value:
+                orders[old_level].note(row, old_value, 0)
+            orders[level].note(row, 0, value)
+        if self.observer:
+            self.observer.moved(row, old_value, value)
 
     def _note_change(self, key: bytes) -> None:
         if self._changed is not None:

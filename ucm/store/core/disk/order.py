@@ -4,49 +4,57 @@ from itertools import compress
 
 from ucm.store.core.disk.table import column
 
-GROUP = 32  # The values in one round that one value in the next round sums up.
-MAX_STALE = 32  # Groups whose repair may wait, so that neighbouring rows share one.
+GROUP = 32  # Each value in a round is the largest of this many values in the round before.
+MAX_STALE = 32  # The repair of this many groups may wait, so that neighbouring rows need only one.
 
 
 class Order:
-    """A tournament over the rows of a table that have one label, at 0.26 bytes for every row. It
-    needs no sorting, however the rows arrive, and no call takes longer as they grow in number.
+    """A tournament tree over those rows of a table whose entry in `labels` is `label`.
 
-    The largest of `values` wins, and a row with 0 takes no part. Each round has the largest value
-    of each group in the round before.
+    The row with the largest of `values` wins, and a row with 0 takes no part. Each *round* has the
+    largest value of each group in the round before, up to a last round with a single value.
+
+    It takes 0.26 bytes for every row of the table. It needs no sorting, however the rows arrive,
+    and no call takes longer as they grow in number.
     """
 
     def __init__(self, values: memoryview, labels: memoryview, label: int) -> None:
-        self._values, self._labels, self._is_own = values, labels, label.__eq__
+        self._values = values
+        self._labels = labels
+        self._is_own = label.__eq__
         self._rounds: list[memoryview] = []
         count = len(values)
         while not self._rounds or count > 1:
-            count = -(-count // GROUP)
-            self._rounds.append(column("Q", count + -count % GROUP))
-        self._stale: set[int] = set()  # Groups of rows for which the rounds are out of date.
+            count = _groups_for(count)
+            self._rounds.append(column("Q", _groups_for(count) * GROUP))
+        self._stale: set[int] = set()  # The rounds are out of date for these groups of rows.
 
     def note(self, row: int, before: int, after: int) -> None:
-        """A row's value has changed. Either is 0 if the row then had another label."""
-        largest = self._rounds[0][group := row // GROUP]
+        """Note that a row's value has changed. Pass 0 for a time when it had another label."""
+        group = row // GROUP
+        largest = self._rounds[0][group]
         if 0 < before == largest or after > largest:
             self._stale.add(group)
             if len(self._stale) > MAX_STALE:
                 self._repair()
 
     def take_in(self, rows: range) -> None:
-        """These had their values before this order was made."""
-        self._stale.update(range(rows.start // GROUP, -(-rows.stop // GROUP)))
+        """Include rows that had their values before this order was made."""
+        self._stale.update(range(rows.start // GROUP, _groups_for(rows.stop)))
         self._repair()
 
     def largest(self) -> int:
+        """Return the largest value, or 0 if no row takes part."""
         if self._stale:
             self._repair()
         return self._rounds[-1][0]
 
     def first(self) -> int:
-        """The row with the largest value, or 0 if there is none."""
-        if not (largest := self.largest()):
+        """Return the row with the largest value, or 0 if no row takes part."""
+        largest = self.largest()
+        if not largest:
             return 0
+        # Follow the winner down, from the last round to its group of rows.
         place = 0
         for values in self._rounds[-2::-1]:
             start = place * GROUP
@@ -55,7 +63,8 @@ class Order:
         return next(r for r in rows if self._values[r] == largest and self._is_own(self._labels[r]))
 
     def _repair(self) -> None:
-        stale, self._stale = self._stale, set()
+        stale = self._stale
+        self._stale = set()
         for group in stale:
             rows = slice(group * GROUP, (group + 1) * GROUP)
             own = compress(self._values[rows].tolist(), map(self._is_own, self._labels[rows]))
@@ -64,3 +73,7 @@ class Order:
             stale = {group // GROUP for group in stale}
             for group in stale:
                 above[group] = max(below[group * GROUP : (group + 1) * GROUP].tolist())
+
+
+def _groups_for(count: int) -> int:
+    return (count + GROUP - 1) // GROUP

@@ -10,20 +10,25 @@ Hole = tuple[int, int]  # The start and stop of a free range, in bytes.
 
 
 class Pool:
+    """Allocates ranges of `size` bytes of shared memory. `fd` is an earlier server's, if any."""
+
     def __init__(self, size: int, fd: int | None = None) -> None:
-        """`fd` is an earlier server's pool, of this size."""
-        self.size = self.mapped = size - size % ALIGNMENT  # Slots are handed out only below `size`.
-        self.outside = 0  # Bytes past `size` that older slots still take.
+        self.mapped = size - size % ALIGNMENT  # The bytes of the mapping, which never change.
+        self.size = self.mapped  # Slots are handed out only below this offset.
+        self.outside = 0  # After shrinking, older slots still take this many bytes past `size`.
         self.fd = paging.create_file("ucm-pool", self.size) if fd is None else fd
         self.memory = paging.map_shared(self.fd)
         self.used = 0
-        self._holes: list[tuple[int, int]] = []  # (size, start), sorted
+        self._holes: list[tuple[int, int]] = []  # This has the size and start of each hole, sorted.
         self._stop_by_start: dict[int, int] = {}
         self._start_by_stop: dict[int, int] = {}
         self._add_hole(0, self.size)
 
     def allocate(self, size: int) -> int | None:
-        """The offset of a slot in the smallest hole that fits: short chunks reuse short holes."""
+        """Return the offset of a new slot, or None if no hole fits.
+
+        It takes the smallest hole that fits, so that short chunks reuse short holes.
+        """
         index = bisect.bisect_left(self._holes, (size, 0))
         if index == len(self._holes):
             return None
@@ -39,17 +44,22 @@ class Pool:
         self.used += self._take_hole(start) - start
 
     def largest_holes(self, count: int) -> list[Hole]:
+        """Return up to `count` holes, the largest first."""
         return [(start, start + size) for size, start in self._holes[: -count - 1 : -1]]
 
     def hole_beside(self, start: int, stop: int) -> Hole | None:
-        """One that touches this range, on either side."""
+        """Return a hole that touches this range, on either side."""
         if stop in self._stop_by_start:
             return stop, self._stop_by_start[stop]
-        return (self._start_by_stop[start], start) if start in self._start_by_stop else None
+        if start in self._start_by_stop:
+            return self._start_by_stop[start], start
+        return None
 
     def free(self, start: int, size: int) -> None:
+        """Free a slot, and merge it with the holes beside it."""
         self.used -= size
         stop = min(start + size, self.size)
+        # Whatever lies past `self.size` does not become a hole.
         self.outside -= start + size - max(stop, start)
         if stop <= start:
             return
@@ -61,11 +71,13 @@ class Pool:
         self._add_hole(start, stop)
 
     def resize(self, size: int) -> None:
-        """Up to `mapped`. It must not grow while any slot is `outside`."""
-        before, self.size = self.size, size - size % ALIGNMENT
+        """Use `size` bytes, up to `mapped`. The pool must not grow while any slot is `outside`."""
+        before = self.size
+        self.size = size - size % ALIGNMENT
         if self.size > before:
             self.used += self.size - before
-            return self.free(before, self.size - before)
+            self.free(before, self.size - before)
+            return
         self.outside += before - self.size
         for start in [start for start, stop in self._stop_by_start.items() if stop > self.size]:
             self.outside -= self._take_hole(start) - max(start, self.size)
@@ -73,14 +85,14 @@ class Pool:
                 self._add_hole(start, self.size)
 
     def give_back(self, start: int) -> None:
-        """Blocks. Frees the pages from `start` on, where no slot may lie."""
+        """Return the pages from `start` on to Linux. No slot may lie there. This blocks."""
         start += -start % mmap.PAGESIZE
         paging.give_back(paging.address_of(self.memory) + start, self.mapped - start)
 
     def populate(self) -> None:
-        """Blocks. Maps every page now, because a read into new pages runs at half the speed."""
+        """Map every page now, because a read into new pages runs at half the speed. This blocks."""
         # Workers may be doing the same, from the start. Two that ask for one huge page at the same
-        # time both do the work, and Linux often refuses them.
+        # time both do the work, and Linux often refuses them. So this begins at the end.
         paging.populate(paging.address_of(self.memory), self.size, backwards=True)
 
     def _add_hole(self, start: int, stop: int) -> None:

@@ -1,197 +1,159 @@
-"""The memory tier: the chunks in the pool, who holds them, and which go first."""
+"""The memory tier: which chunks are in the pool, and who holds them."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 from ucm.monitor import Monitor
-from ucm.store.chunk import header_or_none
-from ucm.store.core.eviction.policy import Origin, Policy, Run
+from ucm.store.core.admission import AdmissionRule
+from ucm.store.core.memory.chunk import Chunk, Spare
 from ucm.store.core.memory.compaction import Compactor
+from ucm.store.core.memory.evictor import DefaultMemoryEvictor, MemoryEvictor
 from ucm.store.core.memory.pool import Pool
-from ucm.store.core.memory.use_order import UseOrder
-from ucm.store.features.tenants.memory import MemoryShares
-from ucm.store.features.tenants.usage import UNKNOWN, Tenants
 
-SLACK_SHARE = 0.04  # The part of the pool that may lie in small holes before chunks are moved.
-
-
-@dataclass(eq=False, slots=True)
-class Chunk:
-    key: bytes
-    offset: int
-    size: int  # Bytes of its slot.
-    length: int | None = None  # Bytes of its payload; None until the slot is filled.
-    created_ns: int = 0
-    dropped: bool = False
-    ref_count: int = 0  # Leases, a reservation and file jobs. A held slot is never reused.
-    leases: int = 0
-    overdue: bool = False  # Whoever fills it has fallen silent, so no lease waits for it.
-    tenant: int = UNKNOWN
-
-    @property
-    def filling(self) -> bool:
-        return self.length is None and not self.dropped
+SLACK_FRACTION = 0.04  # This much of the pool may lie in small holes before chunks are moved.
 
 
 class Memory:
+    """Gives chunks their slots in the pool, and evicts others to make room."""
+
     def __init__(self, pool: Pool, monitor: Monitor) -> None:
-        self.pool, self._monitor = pool, monitor
-        self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()  # Least recently used first.
+        self.pool = pool
+        self.compactor = Compactor(pool)
+        # These are the chunks that can be found, with the least recently used first.
+        self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()
+        self.admission = AdmissionRule()
+        self.default_evictor = DefaultMemoryEvictor(self.chunks)
+        self.evictor: MemoryEvictor = self.default_evictor
         self.held_bytes = 0
         self.leased_bytes = 0
-        # Chunks that silent clients hold, each with their number of holds. They count as leased.
-        self.stranded: Counter[Chunk] = Counter()
-        self.stranded_bytes = 0
-        self._compactor = Compactor(pool)
-        self.policy: Policy[bytes] = Policy()
-        self.shares: MemoryShares | None = None
-        # The chunks of requests that have not ended, which the policy knows nothing of yet. The
-        # time of a use is the value that `_added` then had.
-        self._active = UseOrder()
-        self._added = 0
+        # This counts the holds that stalled clients have on each chunk. They count as leases too.
+        self.stalled_holds: Counter[Chunk] = Counter()
+        self.stalled_bytes = 0
+        self._monitor = monitor
 
     def slot(self, chunk: Chunk) -> memoryview:
+        """Return the chunk's bytes in the pool, including its header."""
         return self.pool.memory[chunk.offset : chunk.offset + chunk.size]
 
     def add(
-        self, key: bytes, size: int, spare: Callable[[Chunk], bool], tenant: int = UNKNOWN
+        self,
+        key: bytes,
+        size: int,
+        spare: Spare,
+        description: bytes | None = None,
+        neighbour: Chunk | None = None,
     ) -> Chunk | None:
-        """A held, empty slot. Evicts for it, but never a chunk that is held or spared."""
-        fits = size <= self.pool.size - self.held_bytes
-        if not fits or (offset := self._room(size, spare, tenant)) is None:
-            return None
-        return self.occupy(key, offset, size, tenant)
+        """Return a new, held chunk with an empty slot of `size` bytes, or None if no room is left.
 
-    def occupy(self, key: bytes, offset: int, size: int, tenant: int = UNKNOWN) -> Chunk:
-        """As `add`, in a slot that has been allocated."""
-        chunk = self.chunks[key] = Chunk(key, offset, size, tenant=tenant)
-        if self.shares:
-            self.shares.add(chunk)
-        self._compactor.add(chunk)
-        self._added += 1
-        self._active.use(key, self._added)
-        self.hold(chunk)
+        It evicts for the slot, but never a chunk that is held or spared. `description` and
+        `neighbour` are passed to `MemoryEvictor.expect`.
+        """
+        if size > self.pool.size - self.held_bytes:
+            return None
+        chunk = Chunk(key, offset=-1, size=size)
+        self.evictor.expect(chunk, description, neighbour)
+        offset = self.allocate(size, spare, chunk)
+        if offset is None:
+            return None
+        chunk.offset = offset
+        self.insert(chunk)
         return chunk
 
+    def insert(self, chunk: Chunk) -> None:
+        """Add and hold a chunk whose slot has been allocated already."""
+        self.chunks[chunk.key] = chunk
+        self.compactor.add(chunk)
+        self.evictor.add(chunk)
+        self.hold(chunk)
+
+    def allocate(self, size: int, spare: Spare, newcomer: Chunk | None = None) -> int | None:
+        """Allocate `size` bytes by evicting and moving chunks, and return their offset.
+
+        Moving chunks costs a copy. So it waits until `size` bytes have been evicted, or until much
+        of the pool is free.
+        """
+        pool = self.pool
+        free = pool.size - pool.used
+        compact_when_free = max(size, min(free + size, pool.size * SLACK_FRACTION))
+        while (offset := pool.allocate(size)) is None:
+            free = pool.size - pool.used
+            if free >= compact_when_free:
+                if self.compactor.make_hole(size):
+                    continue
+                compact_when_free = free + size / 4
+            victim = self.evictor.victim(spare, newcomer)
+            if not victim:
+                return pool.allocate(size) if self.compactor.make_hole(size) else None
+            self._monitor.count("evictions memory")
+            self.drop(victim)
+        return offset
+
     def drop(self, chunk: Chunk) -> None:
-        """Forget a chunk now, and free its slot when the last hold goes. Its bytes are given to
-        nobody else, and its writes to the lower tiers are cancelled."""
+        """Forget a chunk now, and free its slot when the last hold ends.
+
+        Its bytes are given to no further client, and its writes to the lower tiers are cancelled.
+        """
         if chunk.dropped:
             return
-        self.withdraw(chunk)
-        self._compactor.remove(chunk)
+        self.hide(chunk)
+        self.compactor.remove(chunk)
         chunk.dropped = True
         if not chunk.ref_count:
             self.pool.free(chunk.offset, chunk.size)
 
-    def withdraw(self, chunk: Chunk, overdue: bool = False) -> None:
-        """Let nobody find a chunk, so that another may take its key. It must be held or dropped."""
+    def hide(self, chunk: Chunk, overdue: bool = False) -> None:
+        """Let nobody find a held chunk, so that another copy may take its key.
+
+        If it is `overdue`, the leases that wait for it to be filled stop waiting.
+        """
         chunk.overdue = overdue
         if self.chunks.get(chunk.key) is chunk:
             del self.chunks[chunk.key]
-            self._active.remove(chunk.key)
-            if self.shares:
-                self.shares.remove(chunk)
+            self.evictor.remove(chunk)
 
     def restore(self, chunk: Chunk) -> bool:
-        """Undo `withdraw`, if there was one. False if it was dropped, or another has its key."""
+        """Undo any `hide`. Returns False if the chunk was dropped, or another copy has its key."""
         if chunk.dropped:
             return False
         chunk.overdue = False
         if chunk.key not in self.chunks:
             self.chunks[chunk.key] = chunk
-            if self.shares:
-                chunk.tenant = self.tenant_of(chunk)
-                self.shares.add(chunk)
-        if self.chunks[chunk.key] is not chunk:
-            return False
-        if chunk.key not in self._active:
-            self._active.use(chunk.key, self._added)
-        return True
-
-    def share(self, tenants: Tenants | None) -> None:
-        """Begin or cease to keep each tenant to its share."""
-        self.shares = MemoryShares(tenants) if tenants else None
-        for chunk in self.chunks.values():
-            chunk.tenant = self.tenant_of(chunk)
-            if self.shares:
-                self.shares.add(chunk)
-
-    def tenant_of(self, chunk: Chunk) -> int:
-        """By its header."""
-        if not self.shares:
-            return UNKNOWN
-        return self.shares.usage.tenants.number(header_or_none(self.slot(chunk)))
-
-    def relabel(self, chunk: Chunk) -> None:
-        """A chunk has been read, so its tenant is no longer a guess."""
-        if not self.shares or self.chunks.get(chunk.key) is not chunk:
-            return
-        if chunk.tenant != (tenant := self.tenant_of(chunk)):
-            self.shares.remove(chunk)
-            chunk.tenant = tenant
-            self.shares.add(chunk)
-
-    def lies_outside(self, chunk: Chunk) -> bool:
-        """Of a pool that has shrunk."""
-        return not chunk.dropped and chunk.offset + chunk.size > self.pool.size
-
-    def move_inside(self, chunk: Chunk) -> None:
-        """To make room for it may evict it, or move it already."""
-        offset = self._room(chunk.size, lambda _: False, UNKNOWN)
-        if offset is not None:
-            outside = self.lies_outside(chunk)
-            self.pool.free(self._compactor.move(chunk, offset) if outside else offset, chunk.size)
-        elif self.lies_outside(chunk):
-            self.drop(chunk)
+            self.evictor.restore(chunk)
+        return self.chunks[chunk.key] is chunk
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        """Mark a chain as used, its head last, so that its end is evicted first."""
+        """Mark a chain as used. Its head counts as used last, so its end is evicted first."""
         for key in reversed(chain):
             if key in self.chunks:
                 self.chunks.move_to_end(key)
-                self._active.use(key, self._added)
-                if self.shares:
-                    self.shares.touch(self.chunks[key])
-
-    def grade(
-        self, chain: list[bytes], ends: list[bytes], reply: int, origin: Origin
-    ) -> list[Run[bytes]]:
-        """Tell the policy of a request that has ended."""
-        if self.shares:
-            present = filter(None, map(self.chunks.get, (*chain, *ends)))
-            origin = origin._replace(tenant=next((each.tenant for each in present), UNKNOWN))
-        chain = list(dict.fromkeys(chain))
-        ends = list(dict.fromkeys(ends).keys() - chain)
-        return self.policy.use(chain, reply, len(self.chunks), sorted(ends), origin)
-
-    def retire(self, keys: Iterable[bytes]) -> None:
-        """From now on these go by their grade."""
-        for key in keys:
-            self._active.remove(key)
+        self.evictor.touch(chain)
 
     def hold(self, chunk: Chunk) -> None:
-        self.held_bytes += 0 if chunk.ref_count else chunk.size
+        """Keep the chunk's slot where it is until `release`."""
+        if not chunk.ref_count:
+            self.held_bytes += chunk.size
         chunk.ref_count += 1
 
     def release(self, chunk: Chunk) -> None:
+        """End one hold."""
         chunk.ref_count -= 1
-        if not chunk.ref_count:
-            self.held_bytes -= chunk.size
-            if chunk.dropped:
-                self.pool.free(chunk.offset, chunk.size)
-                return
-            self._active.unpark(chunk.key)
-            if self.shares:
-                self.shares.order(chunk.tenant).unpark(chunk.key)
+        if chunk.ref_count:
+            return
+        self.held_bytes -= chunk.size
+        if chunk.dropped:
+            self.pool.free(chunk.offset, chunk.size)
+        else:
+            self.evictor.released(chunk)
 
     def lease(self, chunks: Iterable[Chunk]) -> None:
-        leased = held = 0
-        for chunk in chunks:  # `hold` is written out, because every hit waits for this loop.
+        """Hold chunks for a reader until `end_lease`."""
+        leased = 0
+        held = 0
+        for chunk in chunks:  # `hold` is inlined here, because every hit waits for this loop.
             if not chunk.leases:
                 leased += chunk.size
-                held += 0 if chunk.ref_count else chunk.size
+                if not chunk.ref_count:
+                    held += chunk.size
             chunk.leases += 1
             chunk.ref_count += 1
         self.leased_bytes += leased
@@ -200,60 +162,22 @@ class Memory:
     def end_lease(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:
             chunk.leases -= 1
-            self.leased_bytes -= 0 if chunk.leases else chunk.size
+            if not chunk.leases:
+                self.leased_bytes -= chunk.size
             self.release(chunk)
 
-    def strand(self, chunks: list[Chunk]) -> None:
+    def add_stalled_holds(self, chunks: list[Chunk]) -> None:
+        """Note that a stalled client holds these chunks, so their room will not come free soon."""
         self.lease(chunks)
         for chunk in chunks:
-            self.stranded_bytes += 0 if chunk in self.stranded else chunk.size
-            self.stranded[chunk] += 1
+            if chunk not in self.stalled_holds:
+                self.stalled_bytes += chunk.size
+            self.stalled_holds[chunk] += 1
 
-    def unstrand(self, chunks: list[Chunk]) -> None:
+    def end_stalled_holds(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
-            self.stranded[chunk] -= 1
-            if not self.stranded[chunk]:
-                del self.stranded[chunk]
-                self.stranded_bytes -= chunk.size
+            self.stalled_holds[chunk] -= 1
+            if not self.stalled_holds[chunk]:
+                del self.stalled_holds[chunk]
+                self.stalled_bytes -= chunk.size
         self.end_lease(chunks)
-
-    def _room(self, size: int, spare: Callable[[Chunk], bool], tenant: int) -> int | None:
-        """Allocate `size` bytes. Moving chunks costs a copy, so it waits until as much has been
-        evicted, or until much of the pool is free."""
-        pool = self.pool
-        free = pool.size - pool.used
-        compact_at = max(size, min(free + size, pool.size * SLACK_SHARE))  # Free bytes.
-        while (offset := pool.allocate(size)) is None:
-            if (free := pool.size - pool.used) >= compact_at:
-                if self._compactor.make_hole(size):
-                    continue
-                compact_at = free + size / 4
-            if not (victim := self._victim(spare, tenant, size)):
-                return pool.allocate(size) if self._compactor.make_hole(size) else None
-            self._monitor.count("evictions memory")
-            self.drop(victim)
-        return offset
-
-    def _victim(self, spare: Callable[[Chunk], bool], asker: int, size: int) -> Chunk | None:
-        """A tenant that is over its share gets no room from one that is not."""
-        over = self.shares.usage.over(self.pool.size, asker, size) if self.shares else []
-        for tenant in over:
-            assert self.shares
-            if victim := self._choose(spare, self.shares.order(tenant), tenant):
-                return victim
-        return None if asker in over else self._choose(spare, self._active, UNKNOWN)
-
-    def _choose(self, spare: Callable[[Chunk], bool], order: UseOrder, tenant: int) -> Chunk | None:
-        """Among a tenant's chunks, or all. The oldest in `order` goes if the policy names none."""
-        if oldest := order.oldest(self.chunks, spare):
-            if (used := self._active.time_of(oldest.key)) is None:
-                if not self.policy.ranks(oldest.key, tenant):
-                    return oldest
-            elif self._added - used >= len(self.chunks):
-                return oldest  # Not used while all of memory could have been replaced.
-        while key := self.policy.evict(tenant):
-            if (chunk := self.chunks.get(key)) and key not in self._active:
-                if not chunk.ref_count and not spare(chunk):
-                    return chunk
-                self._active.add_oldest(key, -len(self.chunks))  # It goes first, once it may.
-        return oldest

@@ -1,23 +1,20 @@
 """Keys in the order of their last use, for finding the oldest chunk that may be evicted."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from typing import Protocol, TypeVar
+from collections.abc import Mapping
 
-
-class Held(Protocol):
-    ref_count: int
-
-
-C = TypeVar("C", bound=Held)
+from ucm.store.core.memory.chunk import Chunk, Spare
 
 
 class UseOrder:
-    """A search *parks* the held chunks that it meets, so that the next does not pass them again.
-    Pinned chunks would otherwise gather at the old end, and slow down every eviction."""
+    """An LRU order that remembers the time of each key's last use, in any unit.
+
+    A search *parks* the held chunks that it meets, so that the next does not pass them again.
+    Pinned chunks would otherwise gather at the old end, and slow down every eviction.
+    """
 
     def __init__(self) -> None:
-        self._order: OrderedDict[bytes, int] = OrderedDict()  # Oldest first, with each one's time.
+        self._order: OrderedDict[bytes, int] = OrderedDict()  # The oldest key comes first.
         self._parked: dict[bytes, int] = {}
 
     def __len__(self) -> int:
@@ -45,12 +42,12 @@ class UseOrder:
         self._parked.pop(key, None)
 
     def unpark(self, key: bytes) -> None:
-        """Call when a chunk is no longer held."""
+        """Put a parked key back at the old end, once its chunk is no longer held."""
         if key in self._parked:
             self.add_oldest(key, self._parked.pop(key))
 
-    def oldest(self, chunks: Mapping[bytes, C], spare: Callable[[C], bool]) -> C | None:
-        """The oldest chunk that is neither held nor to be spared."""
+    def oldest(self, chunks: Mapping[bytes, Chunk], spare: Spare) -> Chunk | None:
+        """Return the oldest chunk that is neither held nor to be spared."""
         found = None
         held = []
         for key in self._order:

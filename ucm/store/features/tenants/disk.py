@@ -1,139 +1,182 @@
-"""Which of the disk's chunks are whose, while `tenant_share` is set."""
+"""Keeps each tenant to its share of the disk."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 from ucm import runtime
 from ucm.store.chunk import Header, header_or_none
-from ucm.store.core.disk.files import ChunkFiles, read_start
-from ucm.store.core.disk.index import Index
+from ucm.store.core.disk.files import read_start
 from ucm.store.core.disk.order import Order
-from ucm.store.core.disk.quota import Quota
 from ucm.store.core.disk.table import column
-from ucm.store.core.io_threads import IoThreads, Job, Progress
-from ucm.store.features.tenants.usage import UNKNOWN, Tenants, Usage
+from ucm.store.core.disk.tier import Disk
+from ucm.store.core.io_threads import Job, Progress
+from ucm.store.core.memory.chunk import NO_TENANT, Chunk
+from ucm.store.core.memory.evictor import GradedKeys
+from ucm.store.features.tenants.usage import Tenants, Usage
 
-ROWS = 4096  # Gone through at a time, which holds up the server for under 1 ms.
-HEADERS = 128  # Read by one job.
-PATIENCE_SECONDS = 30.0  # After a start, writes wait so long for the headers to be read.
+ROWS = 4096  # This many rows are gone through at a time, which holds up the server for under 1 ms.
+HEADERS = 128  # One job reads this many headers.
+PATIENCE_SECONDS = 30.0  # After a start, writes wait this long for the headers to be read.
 
 
 class DiskShares:
-    """It follows the index as its `Follower`. Only a file's header tells whose it is, so those of
-    the files that a scan has found are read afterwards."""
+    """A `DiskEvictor` that wraps the default one, and evicts first from tenants over their share.
 
-    def __init__(
-        self, tenants: Tenants, index: Index, files: ChunkFiles, quota: Quota, jobs: IoThreads
-    ) -> None:
+    It is also the index's observer, and keeps the tenant of each row. Only a file's header tells
+    whose it is, so it reads the headers of the files that a scan has found.
+    """
+
+    def __init__(self, tenants: Tenants, disk: Disk) -> None:
         self.usage = Usage(tenants)
-        self._index, self._files, self._quota, self._jobs = index, files, quota, jobs
-        self._owners = column("H", len(index.values))
-        self.usage.add(UNKNOWN, index.total)
-        self._orders: dict[int, Order] = {}  # For the tenants that are near their share.
-        self._taken_in: dict[int, int] = {}  # By tenant, while its order lacks the rows from here.
-        self._row = 0  # Where the search for unknown chunks goes on. 0 between two searches.
-        self._has_unknown = True  # Since the last search began.
-        self._wait_until: float | None = None
+        self.usage.add(NO_TENANT, disk.index.total)
+        self._disk = disk
+        self._index = disk.index
+        self._inner = disk.default_evictor
+        self._owners = column("H", len(disk.index.values))  # This has the tenant of each row.
+        self._orders: dict[int, Order] = {}  # Only the tenants near their share have an order.
+        # A new order is built bit by bit. For each unfinished one, this has the next row to add.
+        self._next_rows: dict[int, int] = {}
+        # A *search* goes through the index for rows whose tenant is unknown.
+        self._searched_to = 0  # The last row that the search has seen. It is 0 between searches.
+        self._has_unknown = True  # A row without a tenant was added since the last search began.
+        self._ready_at = math.inf
 
     @property
     def ready(self) -> bool:
         """Whether evictions need wait no longer for the headers."""
-        return self._wait_until is not None and runtime.now() >= self._wait_until
+        return runtime.now() >= self._ready_at
 
     def tenant_of(self, key: bytes) -> int:
         return self._owners[self._index.table.row(key)]
 
-    def assign(self, key: bytes, tenant: int) -> None:
-        if (row := self._index.table.row(key)) and (before := self._owners[row]) != tenant:
-            size, value = self._index.size(key) or 0, self._index.values[row]
-            self._owners[row] = tenant
-            for each, sign, change in ((before, -1, (value, 0)), (tenant, 1, (0, value))):
-                self.usage.add(each, sign * size)
-                if each in self._orders:
-                    self._orders[each].note(row, *change)
-
-    def victims(self, asker: int, wanted: int) -> Iterator[int]:
-        """Rows to evict. The caller takes each out of the order before it asks for the next."""
-        over = self.usage.over(self._quota.room, asker, wanted)
+    def victims(self, newcomer: Chunk | None) -> Iterator[int]:
+        asker = newcomer.tenant if newcomer else NO_TENANT
+        wanted = newcomer.size if newcomer else 0
+        over = self.usage.over(self._disk.quota.room, asker, wanted)
         for tenant in over:
-            order = self._watch(tenant)
-            left = self.usage.excess(tenant) if tenant != asker else math.inf
-            while left > 0 and (row := order.first()):
+            order = self._order_of(tenant)
+            # The asker gives up whatever it takes. Others give up only what is over their share.
+            left = math.inf if tenant == asker else self.usage.excess(tenant)
+            while left > 0:
+                row = order.first()
+                if not row:
+                    break
                 # The policy's own choice is the better one, where it falls on this tenant.
-                row = best if self._owners[best := self._index.first()] == tenant else row
+                preferred = self._inner.next_victim()
+                if self._owners[preferred] == tenant:
+                    row = preferred
                 left -= self._index.size(self._index.table.key(row)) or 0
                 yield row
         if asker not in over:
-            yield from iter(self._index.first, 0)
+            yield from self._inner.victims(newcomer)
+
+    def add(self, chunk: Chunk) -> None:
+        self._inner.add(chunk)
+        self._assign(chunk.key, chunk.tenant)
+
+    def count_known(self, chain: Sequence[bytes]) -> int:
+        return self._inner.count_known(chain)
+
+    def finish(self, graded: list[GradedKeys], now_ns: int) -> dict[bytes, int]:
+        return self._inner.finish(graded, now_ns)
+
+    def tick(self) -> None:
+        self._inner.tick()
+        near = self.usage.near(self._disk.quota.room)
+        for tenant in self._orders.keys() - near:
+            del self._orders[tenant]
+            self._next_rows.pop(tenant, None)
+        for tenant in near:
+            self._order_of(tenant)
+        if not self._disk.indexed:
+            return
+        if self._ready_at == math.inf:
+            self._ready_at = runtime.now() + PATIENCE_SECONDS
+        if not self.usage.holds(NO_TENANT):
+            # A written chunk lacks its tenant only for a moment, which needs no search.
+            self._searched_to = 0
+            self._has_unknown = False
+            self._ready_at = 0.0
+        if (self._searched_to or self._has_unknown) and not self._disk.jobs.count("label"):
+            self._search()
 
     def moved(self, row: int, before: int, after: int) -> None:
-        if order := self._orders.get(self._owners[row]):
+        order = self._orders.get(self._owners[row])
+        if order:
             order.note(row, before, after)
 
     def resized(self, row: int, change: int, gone: bool) -> None:
-        self.usage.add(tenant := self._owners[row], change)
-        self._has_unknown |= tenant == UNKNOWN and not gone
+        tenant = self._owners[row]
+        self.usage.add(tenant, change)
         if gone:
-            self._owners[row] = UNKNOWN
+            self._owners[row] = NO_TENANT
+        elif tenant == NO_TENANT:
+            self._has_unknown = True
 
-    def tick(self, indexed: bool) -> None:
-        near = self.usage.near(self._quota.room)
-        for tenant in self._orders.keys() - near:
-            del self._orders[tenant]
-            self._taken_in.pop(tenant, None)
-        for tenant in near:
-            self._watch(tenant)
-        if indexed and self._wait_until is None:
-            self._wait_until = runtime.now() + PATIENCE_SECONDS
-        if indexed and not self.usage.holds(
-            UNKNOWN
-        ):  # A write's chunk is unknown only for a moment.
-            self._row, self._has_unknown, self._wait_until = 0, False, 0.0
-        if indexed and (self._row or self._has_unknown) and not self._jobs.count("label"):
-            self._search()
+    def _assign(self, key: bytes, tenant: int) -> None:
+        row = self._index.table.row(key)
+        previous = self._owners[row]
+        if not row or previous == tenant:
+            return
+        size = self._index.size(key) or 0
+        value = self._index.values[row]
+        self._owners[row] = tenant
+        self.usage.add(previous, -size)
+        self.usage.add(tenant, size)
+        if previous in self._orders:
+            self._orders[previous].note(row, value, 0)
+        if tenant in self._orders:
+            self._orders[tenant].note(row, 0, value)
 
-    def _watch(self, tenant: int) -> Order:
-        """A new order takes in more of the rows with each call."""
+    def _order_of(self, tenant: int) -> Order:
+        """Return the order of a tenant's chunks. Each call adds more rows to an unfinished one."""
         if tenant not in self._orders:
             self._orders[tenant] = Order(self._index.values, self._owners, tenant)
-            self._taken_in[tenant] = 0
-        if (start := self._taken_in.pop(tenant, None)) is not None:
-            self._orders[tenant].take_in(range(start, min(start + ROWS, len(self._owners))))
+            self._next_rows[tenant] = 0
+        order = self._orders[tenant]
+        if tenant in self._next_rows:
+            start = self._next_rows.pop(tenant)
+            order.take_in(range(start, min(start + ROWS, len(self._owners))))
             if start + ROWS <= self._index.table.last_row:
-                self._taken_in[tenant] = start + ROWS
-        return self._orders[tenant]
+                self._next_rows[tenant] = start + ROWS
+        return order
 
     def _search(self) -> None:
-        index, keys = self._index, []
-        self._has_unknown &= self._row > 0
-        for row in range(self._row + 1, min(self._row + ROWS, index.table.last_row) + 1):
-            self._row = row
-            if index.values[row] and self._owners[row] == UNKNOWN:
-                keys.append(index.table.key(row))
+        """Start a job that reads the headers of the next rows whose tenant is unknown."""
+        table = self._index.table
+        if not self._searched_to:
+            self._has_unknown = False
+        keys = []
+        for row in range(self._searched_to + 1, min(self._searched_to + ROWS, table.last_row) + 1):
+            self._searched_to = row
+            if self._index.values[row] and self._owners[row] == NO_TENANT:
+                keys.append(table.key(row))
                 if len(keys) == HEADERS:
                     break
-        if is_last := self._row == index.table.last_row:
-            self._row = 0
+        is_last = self._searched_to == table.last_row
+        if is_last:
+            self._searched_to = 0
         progress = Progress()
-        work = partial(self._read, progress.over(keys))
-        self._jobs.submit(Job("label", work, partial(self._heard, is_last), progress=progress))
+        work = partial(self._read_headers, progress.over(keys))
+        done = partial(self._take_headers, is_last)
+        self._disk.jobs.submit(Job("label", work, done, progress=progress))
 
-    def _read(self, keys: Iterable[bytes]) -> dict[bytes, Header | None]:
-        """Blocks."""
+    def _read_headers(self, keys: Iterable[bytes]) -> dict[bytes, Header | None]:
+        """Read the files' headers, on a thread."""
         headers: dict[bytes, Header | None] = {}
         for key in keys:
             with suppress(OSError):
-                headers[key] = header_or_none(read_start(self._files.path(key)))
+                headers[key] = header_or_none(read_start(self._disk.files.path(key)))
         return headers
 
-    def _heard(self, is_last: bool, result: Future[dict[bytes, Header | None]]) -> None:
+    def _take_headers(self, is_last: bool, result: Future[dict[bytes, Header | None]]) -> None:
         if result.exception():
             self._has_unknown = True
             return
         for key, header in result.result().items():
-            self.assign(key, self.usage.tenants.number(header))
+            self._assign(key, self.usage.tenants.number(header))
         if is_last:
-            self._wait_until = 0.0
+            self._ready_at = 0.0

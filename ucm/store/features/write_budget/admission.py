@@ -1,38 +1,81 @@
-"""Which chunks the disk gets, while `disk_writes_per_day` is set."""
+"""Decides which chunks the disk gets while its writes have a budget."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from ucm.store.core.memory.tier import Chunk
+from ucm.store.core.admission import AdmissionRule
+from ucm.store.core.disk.tier import Disk
+from ucm.store.core.memory.chunk import Chunk
+from ucm.store.core.memory.evictor import GradedKeys
 from ucm.store.features.write_budget.ledger import Ledger
 
-MAX_OFFERS = 1024  # Requests that may wait for the budget to be read.
+MAX_OFFERS = 1024  # This many requests may wait for the budget to be read.
 
-Offer = list[tuple[int, Sequence[bytes]]]  # A request's keys in their order, by grade.
+# An offer has one request's keys in their order, as groups that each have a grade.
+Offer = list[tuple[int, Sequence[bytes]]]
 
 
-class Admission:
-    def __init__(
-        self, ledger: Ledger, in_memory: Mapping[bytes, Chunk], lacks: Callable[[bytes], bool]
-    ) -> None:
-        """`lacks` tells that the disk neither has a chunk, nor is about to write it."""
+class BudgetRule(AdmissionRule):
+    """Admits an urgent chunk at once. Others wait until their request has ended and is graded."""
+
+    def __init__(self, ledger: Ledger, disk: Disk, in_memory: Mapping[bytes, Chunk]) -> None:
         self.ledger = ledger
-        self.offers: deque[Offer] = deque(maxlen=MAX_OFFERS)
-        self.declined = 0  # Chunks.
-        self._in_memory, self._lacks = in_memory, lacks
+        self.declined = 0  # This counts the chunks that the budget has kept from the disk.
+        self._disk = disk
+        self._in_memory = in_memory
+        self._offers: deque[Offer] = deque(maxlen=MAX_OFFERS)
 
-    def admit(self, offer: Offer) -> Iterator[Chunk]:
-        """The caller pays for each chunk before it takes the next. The first that is declined, or
-        has left memory, ends it: those after it could never hit."""
-        budget, is_open = self.ledger.budget, True
+    def admits(self, key: bytes, size: int, urgent: bool) -> bool:
+        return urgent and not self._disk.has_copy(key, size)
+
+    def charge(self, chunk: Chunk) -> None:
+        self.ledger.spend(chunk.size)
+
+    def refund(self, chunk: Chunk) -> None:
+        self.ledger.spend(-chunk.size)
+
+    def finish(self, graded: list[GradedKeys]) -> None:
+        self.offer([(group.grade, group.keys) for group in graded])
+
+    def is_deciding(self) -> bool:
+        return bool(self._offers)
+
+    def tick(self) -> None:
+        self.ledger.tick()
+        self._decide_offers()
+
+    def offer(self, offer: Offer) -> None:
+        """Write those of a request's chunks that the budget allows, once the budget is known."""
+        self._offers.append(offer)
+        self._decide_offers()
+
+    def _decide_offers(self) -> None:
+        while self._offers and self.ledger.ready and self._disk.indexed:
+            offer = self._offers.popleft()
+            self._decide(offer)
+            self._disk.write_back([key for _, keys in offer for key in keys], urgent=False)
+
+    def _decide(self, offer: Offer) -> None:
+        """Queue an offer's chunks for writing, up to the first that is declined or has left memory.
+
+        The chunks after that one could never hit.
+        """
+        budget = self.ledger.budget
+        admitting = True
         for grade, keys in offer:
-            chunks = list(map(self._in_memory.get, filter(self._lacks, keys)))
+            chunks = [self._in_memory.get(key) for key in keys if self._disk_lacks(key)]
             size = sum(chunk.size for chunk in chunks if chunk)
-            is_open = is_open and (not size or budget.wants(grade, size))
+            if admitting and size:
+                admitting = budget.wants(grade, size)
             for chunk in chunks:
                 if chunk is None or chunk.length is None:
-                    is_open = False
-                elif is_open := is_open and budget.affords(chunk.size):
-                    yield chunk
+                    admitting = False
+                elif admitting and budget.affords(chunk.size):
+                    self._disk.mark_dirty(chunk)
                 else:
+                    admitting = False
                     self.declined += 1
+                    self._disk.chunks_lost += 1
+
+    def _disk_lacks(self, key: bytes) -> bool:
+        return not self._disk.keeps(key) and not self._disk.is_dirty(key)

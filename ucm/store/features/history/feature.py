@@ -1,0 +1,42 @@
+"""Joins the chunk history and the list of divergences to a store."""
+
+from ucm.store import messages
+from ucm.store.catalog import Choice
+from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.holds import Reservation
+from ucm.store.core.session import IncomingCall, Session
+from ucm.store.features.history.divergences import Divergences
+from ucm.store.features.history.history import History, is_erased_by
+from ucm.store.protocol import StoreStatus
+
+
+class MissHistory:
+    """Handles `messages.Recall` and `Diverged`, and notes each chunk that is saved."""
+
+    def __init__(self, store: Dispatcher) -> None:
+        self._history = History(store.tiers, store.cache)
+        self._divergences = Divergences()
+        store.register(messages.Recall, self._recall)
+        store.register(messages.Diverged, self._diverged)
+        store.hooks.commit.add(self._committed)
+        store.hooks.erase.add(self._erased)
+        store.hooks.status.add(self._describe)
+        if self._history.file:
+            store.hooks.tick.add(self._history.file.tick)
+            store.hooks.close.add(self._history.file.write)
+
+    def _recall(self, call: IncomingCall, message: messages.Recall) -> None:
+        call.reply(self._history.recall(message))
+
+    def _diverged(self, call: IncomingCall, message: messages.Diverged) -> None:
+        self._divergences.add(message.divergence)
+
+    def _committed(self, session: Session, reservation: Reservation) -> None:
+        self._history.stored(chunk.key for chunk in reservation.lengths)
+
+    def _erased(self, choice: Choice) -> None:
+        if is_erased_by(choice):
+            self._history.erase()
+
+    def _describe(self, status: StoreStatus) -> None:
+        status.divergences = self._divergences.listed()
