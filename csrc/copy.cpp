@@ -21,7 +21,8 @@ void copy_portable(char* to, const char* from, size_t size, const char*) {
 constexpr size_t kLine = 64;
 
 // The hardware prefetcher cannot guess the next page of a block table, so each loop reads ahead by
-// itself, across the jump to `next`. The loops differ as they measured fastest.
+// itself. This returns the address `at` bytes into the source, which goes on at `next` after `size`
+// bytes. The two loops below prefetch differently, each in the way that measured fastest.
 inline const char* ahead(const char* from, size_t size, const char* next, size_t at) {
   return at < size ? from + at : next + (at - size);
 }
@@ -40,15 +41,17 @@ struct Avx512 {
 struct Avx2 {
   __attribute__((target("avx2"))) static void line(char* to, const char* from) {
     auto* in = reinterpret_cast<const __m256i*>(from);
-    const __m256i low = _mm256_loadu_si256(in), high = _mm256_loadu_si256(in + 1);
+    const __m256i low = _mm256_loadu_si256(in);
+    const __m256i high = _mm256_loadu_si256(in + 1);
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to), low);
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + 1, high);
   }
 
   __attribute__((target("avx2"))) static void lines(char* to, const char* from, size_t size,
                                                     const char* next) {
-    // Both halves of a large page at once keep more reads in flight. Were they a multiple of 4 KiB
-    // apart, the stores of one could stall the loads of the other, down to a third of the speed.
+    // Copying both halves of a large page at once keeps more reads in flight. The halves must not
+    // be a multiple of 4 KiB apart, or the stores of one could stall the loads of the other, down
+    // to a third of the speed.
     const size_t half = size < (16 << 10) ? 0 : size / 8192 * 4096 - 2048;
     for (size_t at = 0; at < half; at += 2 * kLine) {
       for (size_t start : {size_t{0}, half}) {
@@ -58,7 +61,7 @@ struct Avx2 {
         }
       }
     }
-    // The first lines of the next 4 KiB are enough to start the hardware on it.
+    // Prefetching the first lines of the next 4 KiB is enough to start the hardware prefetcher.
     const size_t distance = std::min<size_t>(size, 4096);
     for (size_t at = 2 * half; at < size; at += kLine) {
       if (at % 4096 < 512) __builtin_prefetch(ahead(from, size, next, at + distance), 0, 2);

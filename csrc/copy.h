@@ -10,10 +10,11 @@ namespace ucm {
 // Copies `size` bytes. `next` is where the following copy will read; it is only prefetched.
 using Copy = void (*)(char* to, const char* from, size_t size, const char* next);
 
-// The instruction sets that this CPU runs, fastest first.
+// Returns the names of the instruction sets that this CPU supports, fastest first.
 std::vector<std::string> instruction_sets();
 
-// Throws std::invalid_argument for a name that instruction_sets() does not list.
+// Returns the copy loop for an instruction set. Throws std::invalid_argument for a name that
+// instruction_sets() does not list.
 Copy copy_for(const std::string& instruction_set);
 
 // Makes the calling thread's streaming stores visible to other threads.

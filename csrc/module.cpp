@@ -11,8 +11,8 @@
 #include "move.h"
 
 namespace nb = nanobind;
-using ucm::gpu::Engine;
 using ucm::gpu::Job;
+using ucm::gpu::TransferEngine;
 
 namespace {
 
@@ -20,11 +20,11 @@ template <typename Row>
 using Table = nb::ndarray<const int64_t, nb::shape<-1, sizeof(Row) / sizeof(int64_t)>, nb::c_contig,
                           nb::device::cpu>;
 using Bytes = nb::ndarray<uint8_t, nb::shape<-1>, nb::c_contig, nb::device::cpu>;
-// Planes, the number of their blocks, the rows in a block, and runs.
-using Share = std::tuple<Table<ucm::Plane>, int64_t, int64_t, Table<ucm::Run>>;
+// A slice has its planes, the number of their blocks, the rows in a block, and its runs.
+using Slice = std::tuple<Table<ucm::Plane>, int64_t, int64_t, Table<ucm::Run>>;
 
-ucm::Batch to_batch(const Share& share, char* buffer, int64_t buffer_size) {
-  const auto& [planes, blocks, block_rows, runs] = share;
+ucm::Batch to_batch(const Slice& slice, char* buffer, int64_t buffer_size) {
+  const auto& [planes, blocks, block_rows, runs] = slice;
   return {reinterpret_cast<const ucm::Plane*>(planes.data()),
           static_cast<int64_t>(planes.shape(0)),
           blocks,
@@ -40,19 +40,22 @@ Pointer to_pointer(uintptr_t address) {
   return reinterpret_cast<Pointer>(address);
 }
 
-std::vector<ucm::Batch> to_batches(const std::vector<Share>& shares, uintptr_t pool, int64_t size) {
+std::vector<ucm::Batch> to_batches(const std::vector<Slice>& slices, uintptr_t pool, int64_t size) {
   std::vector<ucm::Batch> batches;
-  for (const Share& share : shares) batches.push_back(to_batch(share, to_pointer<char*>(pool), size));
+  for (const Slice& slice : slices) {
+    batches.push_back(to_batch(slice, to_pointer<char*>(pool), size));
+  }
   return batches;
 }
 
-// Python must never wait without a deadline for a device that hangs, so a busy engine is left alone.
+// Destroys the engine only if it is idle, and otherwise leaks it. Its destructor would wait for the
+// device, and Python must never wait without a deadline for a device that hangs.
 struct EngineHolder {
   ~EngineHolder() {
     if (engine->is_idle()) delete engine;
   }
 
-  Engine* engine;
+  TransferEngine* engine;
 };
 
 bool has_ended(const Job& job, double seconds) {
@@ -63,10 +66,10 @@ void define_cpu_kernel(nb::module_& module) {
   module.def("instruction_sets", ucm::instruction_sets);
   module.def(
       "move",
-      [](const Share& share, Bytes buffer, bool to_cache, const std::string& instruction_set,
+      [](const Slice& slice, Bytes buffer, bool to_cache, const std::string& instruction_set,
          int threads) {
         const ucm::Batch batch =
-            to_batch(share, reinterpret_cast<char*>(buffer.data()), buffer.shape(0));
+            to_batch(slice, reinterpret_cast<char*>(buffer.data()), buffer.shape(0));
         nb::gil_scoped_release unlocked;
         ucm::move(batch, to_cache, ucm::copy_for(instruction_set), threads);
       },
@@ -75,7 +78,7 @@ void define_cpu_kernel(nb::module_& module) {
       nb::arg("instruction_set"), nb::arg("threads"));
 }
 
-// A call that only queues a job keeps the interpreter lock: to get it back could take 5 ms.
+// A call that only queues a job keeps the interpreter lock, since getting it back could take 5 ms.
 void define_gpu_engine(nb::module_& module) {
   nb::class_<Job>(module, "Job")
       .def("done", [](const Job& job) { return has_ended(job, 0); })
@@ -91,26 +94,26 @@ void define_gpu_engine(nb::module_& module) {
             const ucm::gpu::Limits limits{slot_bytes, table_bytes, piece_bytes};
             nb::gil_scoped_release unlocked;
             new (self) EngineHolder{
-                new Engine({driver_path, ptx, device, limits, model_slots, load_blocks})};
+                new TransferEngine({driver_path, ptx, device, limits, model_slots, load_blocks})};
           },
           nb::arg("driver_path"), nb::arg("ptx"), nb::arg("device"), nb::arg("slot_bytes"),
           nb::arg("table_bytes"), nb::arg("piece_bytes"), nb::arg("model_slots"),
           nb::arg("load_blocks"))
       .def("save",
-           [](EngineHolder& self, const std::vector<Share>& shares, uintptr_t pool, int64_t size,
+           [](EngineHolder& self, const std::vector<Slice>& slices, uintptr_t pool, int64_t size,
               uintptr_t stream) {
-             return self.engine->save(to_batches(shares, pool, size), to_pointer<void*>(stream));
+             return self.engine->save(to_batches(slices, pool, size), to_pointer<void*>(stream));
            })
       .def("load",
-           [](EngineHolder& self, const std::vector<Share>& shares, uintptr_t pool, int64_t size,
+           [](EngineHolder& self, const std::vector<Slice>& slices, uintptr_t pool, int64_t size,
               int64_t registered, uintptr_t stream) {
-             const auto batches = to_batches(shares, pool, size);
+             const auto batches = to_batches(slices, pool, size);
              return self.engine->load(batches, registered, to_pointer<void*>(stream));
            })
       .def("load_for_model",
-           [](EngineHolder& self, const std::vector<Share>& shares, uintptr_t pool, int64_t size,
+           [](EngineHolder& self, const std::vector<Slice>& slices, uintptr_t pool, int64_t size,
               uintptr_t stream) {
-             const auto batches = to_batches(shares, pool, size);
+             const auto batches = to_batches(slices, pool, size);
              nb::gil_scoped_release unlocked;  // A load of many slots may wait for the device.
              return self.engine->load_for_model(batches, to_pointer<void*>(stream));
            })

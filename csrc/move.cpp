@@ -9,14 +9,15 @@
 namespace ucm {
 namespace {
 
-// Below this, starting a thread costs more than it saves.
+// Each thread gets at least this much work. With less, starting it costs more than it saves.
 constexpr int64_t kBytesPerThread = 4 << 20;
-// Threads take the work in pieces, so that one which has to share its core holds up no other.
+// Threads take the work in pieces, so that a thread on a busy core does not hold up the others.
 constexpr int64_t kBytesPerPiece = 1 << 20;
-// So many runs go through one plane before the next, as their bytes lie in a chunk.
+// This many runs are moved in one plane before the next plane, which is their order in a chunk.
 constexpr int64_t kRunsPerTile = 16;
 
-// Holds each copy back by one, so that it knows what to prefetch.
+// Delays each copy until the next one is added, so that it knows what to prefetch. The destructor
+// makes the last copy.
 class Copier {
  public:
   Copier(Copy copy, bool to_cache) : copy_(copy), to_cache_(to_cache) {}
@@ -37,11 +38,12 @@ class Copier {
  private:
   Copy copy_;
   bool to_cache_;
-  char *to_ = nullptr, *from_ = nullptr;
+  char* to_ = nullptr;
+  char* from_ = nullptr;
   size_t size_ = 0;
 };
 
-// Planes that are moved together, a row of each in turn.
+// A bundle is a set of planes that are moved together, one row of each in turn.
 using Bundle = std::vector<Plane>;
 
 // Reading in order of address is what makes a copy fast. So a gather bundles the planes whose rows
@@ -97,7 +99,9 @@ void move_some(const Batch& batch, const std::vector<Bundle>& bundles, Copier& c
 
 int64_t check(const Batch& batch) {
   using Wide = __int128;  // No product of two fields can overflow it.
-  Wide row_end = 0, row_bytes = 0, bytes = 0;
+  Wide row_end = 0;
+  Wide row_bytes = 0;
+  Wide bytes = 0;
   for (int64_t p = 0; p < batch.num_planes; ++p) {
     const Plane& plane = batch.planes[p];
     if (plane.width < 1 || plane.column < 0) throw std::out_of_range("a plane has no extent");
@@ -136,7 +140,7 @@ void move(const Batch& batch, bool to_cache, Copy copy, int threads) {
   helpers.reserve(workers);
   try {
     for (int64_t n = 1; n < workers; ++n) helpers.emplace_back(work);
-  } catch (const std::system_error&) {  // The process is at its limit of threads.
+  } catch (const std::system_error&) {  // The process may start no more threads, so fewer work.
   }
   work();
   for (auto& helper : helpers) helper.join();

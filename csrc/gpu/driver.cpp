@@ -10,7 +10,7 @@ namespace {
 // At a high priority, a short kernel need not wait for the end of one of the model's.
 constexpr int kStreamPriority = -1;
 
-// The library stays loaded for good, as torch keeps it too.
+// The library is never unloaded, since torch uses it too.
 Handle open_library(const std::string& path) {
   const Handle library = dlopen(path.c_str(), RTLD_NOW);
   if (!library) throw std::runtime_error(dlerror());
@@ -62,9 +62,9 @@ template <typename Release>
 Owned Device::own(Handle handle, Release release) const {
   return Owned(handle, [this, release](Handle unused) {
     try {
-      const Scope scope(*this);  // The last copy may go on any thread.
+      const Scope scope(*this);  // The last copy of an Owned may be destroyed on any thread.
       release(unused);
-    } catch (const std::runtime_error&) {  // The device is lost, and all that it held with it.
+    } catch (const std::runtime_error&) {  // The device is lost, so there is nothing to release.
     }
   });
 }

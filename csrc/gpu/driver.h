@@ -9,11 +9,11 @@
 
 namespace ucm::gpu {
 
-using Handle = void*;      // Of a context, a module, a function, a stream or an event.
-using Address = uint64_t;  // In the device's memory.
+using Handle = void*;                 // A context, a module, a function, a stream or an event.
+using Address = uint64_t;             // An address in the device's memory.
 using Owned = std::shared_ptr<void>;  // A handle or an allocation, released with its last copy.
 
-// The values of the driver's constants, from cuda.h.
+// These are the values of the driver's constants in cuda.h.
 constexpr int kCanUseHostPointerForRegisteredMemory = 91;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kStreamNonBlocking = 1;
@@ -34,7 +34,8 @@ class Function {
     if (const int status = call_(arguments...)) throw_error(name_, status);
   }
 
-  // For cleaning up, where nothing more can be done about a failure. True if it has succeeded.
+  // Calls the function without throwing, and returns whether it has succeeded. This is for cleaning
+  // up, where nothing more can be done about a failure.
   bool attempt(Arguments... arguments) const noexcept { return call_(arguments...) == 0; }
 
  private:
@@ -42,6 +43,7 @@ class Function {
   int (*call_)(Arguments...);
 };
 
+// The table of the driver's functions.
 struct Driver {
   // Throws std::runtime_error if the library or one of the functions is missing.
   explicit Driver(const std::string& path);
@@ -60,7 +62,8 @@ struct Driver {
   const Function<Handle*, const void*> module_load{library, "cuModuleLoadData"};
   const Function<Handle> module_unload{library, "cuModuleUnload"};
   const Function<Handle*, Handle, const char*> module_function{library, "cuModuleGetFunction"};
-  // The function; three sizes each of the grid and a block; shared memory; the stream; arguments.
+  // The parameters are the function, the grid's three sizes, a block's three sizes, the bytes of
+  // shared memory, the stream, the kernel's arguments, and extra options.
   const Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                  Handle, void**, void**>
       launch{library, "cuLaunchKernel"};
@@ -85,7 +88,7 @@ struct Driver {
   const Function<float*, Handle, Handle> event_milliseconds{library, "cuEventElapsedTime"};
 };
 
-// One GPU, in the context that torch uses too. It must outlive all that it has made.
+// One GPU, used in the same context as torch uses. It must outlive everything that it creates.
 class Device {
  public:
   Device(const std::string& driver_path, int index);
@@ -101,17 +104,18 @@ class Device {
 
    private:
     const Driver& driver_;
-    int capture_mode_ = kCaptureModeRelaxed;  // Then the thread's earlier mode.
+    // The driver swaps this with the thread's mode, so it holds the earlier mode during the scope.
+    int capture_mode_ = kCaptureModeRelaxed;
   };
 
-  // Each of these needs a Scope.
+  // The calling thread must be within a Scope for each of these.
   Owned new_module(const std::string& ptx) const;
   Owned new_stream() const;
   Owned new_event(bool is_timed = false) const;
   Owned new_device_memory(size_t size) const;
   Owned new_pinned_memory(size_t size) const;
 
-  // Whether a kernel finds registered host memory at the host's own address.
+  // Returns whether a kernel can reach registered host memory at its host address.
   bool reaches_host_memory() const { return reaches_host_memory_; }
 
   const Driver driver;

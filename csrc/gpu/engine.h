@@ -2,59 +2,72 @@
 #pragma once
 
 #include "executor.h"
-#include "lane.h"
+#include "staging_ring.h"
 
 namespace ucm::gpu {
 
 struct Options {
   std::string driver_path;
-  std::string ptx;  // Of kernel.cu.
+  std::string ptx;  // The compiled code of kernel.cu.
   int device;
   Limits limits;
-  int model_slots;  // Saves and background loads have two slots each.
-  // A background load is one kernel on the pool, with so many thread blocks. With 0 it is staged.
+  int model_slots;  // Synchronous loads have this many slots. Saves and other loads have two each.
+  // A background load is one kernel of this many thread blocks, which reads the pool directly. With
+  // 0, it is staged through slots instead.
   uint32_t load_blocks;
 };
 
-// All batches of a transfer have the pool as their buffer. It follows all that is queued on
-// `model_stream` so far. The cache and the pool must stay mapped until its job has ended.
+// Runs transfers on threads and streams of its own.
+//
+// All batches of a transfer have the pool as their buffer. A transfer runs after all that is queued
+// on `model_stream` so far. The cache and the pool must stay mapped until its job has ended.
 //
 // A call that throws has left nothing queued, and neither has a job that fails. One thread at a time
 // may call each function.
-class Engine {
+class TransferEngine {
  public:
-  explicit Engine(const Options& options);
+  explicit TransferEngine(const Options& options);
 
+  // Starts copying from the cache to the pool, beside the model.
   Job save(const std::vector<Batch>& batches, Handle model_stream);
 
-  // The pool's first `registered` bytes are registered with the driver.
+  // Starts copying from the pool to the cache, beside the model. The pool's first `registered`
+  // bytes are registered with the driver, so a kernel may read those directly.
   Job load(const std::vector<Batch>& batches, int64_t registered, Handle model_stream);
 
-  // Queues the whole load before it returns, and has `model_stream` wait for it. As far as the slots
-  // reach, its copies run beside the model's earlier work.
+  // Queues a whole load before it returns, and makes `model_stream` wait for it. As many of its
+  // copies as there are slots can run beside the model's earlier work.
   Job load_for_model(const std::vector<Batch>& batches, Handle model_stream);
 
-  // Copies the pool's first `size` bytes to the device, so many times. They must fit into a slot.
+  // Copies the pool's first `size` bytes to the device, `times` times. They must fit into a slot.
   Job time_link(char* pool, int64_t size, int times);
 
-  // If not, the destructor would wait for the device.
+  // Returns whether all jobs have ended. Until then, the destructor would wait for the device.
   bool is_idle();
 
  private:
-  // The members are made within a scope, which lasts as long as the second of these runs.
-  Engine(const Options& options, const std::shared_ptr<Device>& device);
-  Engine(const Options& options, const std::shared_ptr<Device>& device, const Device::Scope&);
+  // The members must be constructed within a Device::Scope. The first of these two constructors
+  // creates one as a temporary, which lives for as long as the second runs.
+  TransferEngine(const Options& options, const std::shared_ptr<Device>& device);
+  TransferEngine(const Options& options, const std::shared_ptr<Device>& device,
+                 const Device::Scope&);
 
-  Job submit(Executor& executor, Lane& lane, Handle model_stream, std::function<void()> queue);
+  // Has `executor` wait for the model's earlier work, call `queue`, and wait for `ring` to finish.
+  Job submit(Executor& executor, StagingRing& ring, Handle model_stream,
+             std::function<void()> queue);
   double await_copies(const Owned& done, const std::vector<CopyTimer>& timers);
 
   const Limits limits_;
   const uint32_t load_blocks_;
   const std::shared_ptr<Device> device_;
   const Kernels kernels_;
-  Lane save_lane_, load_lane_, model_lane_;
-  // These come last, so that their threads end before the lanes go.
-  Executor saves_{"ucm-save"}, loads_{"ucm-load"}, model_loads_{"ucm-sync"};
+  StagingRing save_ring_;
+  StagingRing load_ring_;
+  StagingRing model_ring_;
+  // The executors come last, so that their threads end before the rings are destroyed.
+  Executor saves_{"ucm-save"};
+  Executor loads_{"ucm-load"};
+  Executor model_loads_{"ucm-sync"};
 };
 
 }  // namespace ucm::gpu

@@ -49,9 +49,10 @@ void Executor::run() {
     } catch (...) {
       error = std::current_exception();
     }
-    next.work = nullptr;  // That releases its events.
+    next.work = nullptr;  // Destroying the function releases the events that it holds.
     lock.lock();
-    --unfinished_;  // Whoever sees the result must find the executor idle.
+    // The count drops first, so that whoever sees the last result also finds the executor idle.
+    --unfinished_;
     if (error) {
       next.result.set_exception(error);
     } else {

@@ -10,14 +10,14 @@
 
 namespace ucm::gpu {
 
-// Gives the seconds that a transfer's bytes took, or throws its error.
+// A job gives the seconds that a transfer's bytes took, or throws the transfer's error.
 using Job = std::shared_future<double>;
 
 class Executor {
  public:
   explicit Executor(const char* thread_name);
   Executor(const Executor&) = delete;
-  ~Executor();  // Blocks until all jobs have ended.
+  ~Executor();  // This blocks until all jobs have ended.
 
   Job submit(std::function<double()> work);
 

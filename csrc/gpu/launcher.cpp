@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kMostIndices = int64_t{1} << 31;  // The kernel counts tiles and words in 32 bits.
 
-// The widest of the kernel's words that divides every address, stride and width.
+// Returns the size of the kernel's widest word that divides every address, stride and width.
 int64_t word_bytes(const Step& step, const char* buffer) {
   int64_t bits = reinterpret_cast<int64_t>(buffer);
   for (const Plane& plane : *step.planes) {
@@ -17,9 +17,11 @@ int64_t word_bytes(const Step& step, const char* buffer) {
   }
   for (const Run& run : step.runs) bits |= run.offset;
   if (bits % 16 == 0) return 16;
-  return bits % 4 == 0 ? 4 : 1;
+  if (bits % 4 == 0) return 4;
+  return 1;
 }
 
+// Returns an upper bound on the bytes that one run moves of one plane.
 int64_t largest_pair_bytes(const Step& step) {
   int64_t width = 0;
   int64_t count = 0;

@@ -15,16 +15,17 @@ struct Kernels {
   Handle by_16_bytes, by_4_bytes, by_1_byte;
 };
 
-// For one thread at a time, and one stream of launches.
+// Launches the kernel on `stream`. One thread at a time may use it.
 class Launcher {
  public:
   Launcher(const Device& device, const Kernels& kernels, Handle stream, int64_t table_bytes);
 
-  // Queues the upload of the step's table on `upload_stream`. The launches' stream must have waited
-  // for that before `launch`, which comes before the next upload.
+  // Queues the upload of the step's table on `upload_stream`. Make the launcher's own stream wait
+  // for that upload, and call `launch`, before the next upload.
   void upload(const Step& step, Handle upload_stream);
 
-  // With `most_blocks` 0, every tile gets a thread block of its own.
+  // Launches the kernel on the table that was uploaded last, with at most `most_blocks` thread
+  // blocks. With 0, every tile gets a thread block of its own.
   void launch(const Step& step, char* buffer, bool to_cache, uint32_t most_blocks);
 
  private:
@@ -36,10 +37,10 @@ class Launcher {
   const int64_t half_bytes_;
   const Owned on_host_;
   const Owned on_device_;
-  const Owned half_read_[2];  // Events: the launches that read this half have ended.
-  int half_ = 0;
-  int64_t used_ = 0;        // Bytes of the current half.
-  char* table_ = nullptr;  // The last upload's address on the device.
+  const Owned half_read_[2];  // Each event marks the end of the launches that read one half.
+  int half_ = 0;              // Tables are being written to this half.
+  int64_t used_ = 0;          // This many bytes of that half are in use.
+  char* table_ = nullptr;     // This is the last upload's address on the device.
 };
 
 }  // namespace ucm::gpu

@@ -6,11 +6,12 @@
 namespace ucm::gpu {
 namespace {
 
-constexpr int64_t kChunkAlignment = 16;  // Within a slot: that of the kernel's widest word.
+// Chunks in a slot are aligned to the kernel's widest word.
+constexpr int64_t kChunkAlignment = 16;
 
-// Planes that cross together. They lie side by side in a slot.
+// Planes that cross the link together. They lie side by side in a slot.
 struct PlaneGroup {
-  struct Range {  // Of a chunk's row in the pool.
+  struct Range {  // A range covers planes that are also adjacent in the pool.
     int64_t column, width;
   };
 
@@ -29,7 +30,7 @@ struct PlaneGroup {
   int64_t row_bytes = 0;
 };
 
-// A chunk that is larger than a slot crosses in several groups of planes.
+// Groups the planes so that each group of a chunk fits into a slot, even if the chunk does not.
 std::vector<PlaneGroup> group_planes(const Batch& batch, int64_t slot_bytes) {
   int64_t most_rows = 1;
   for (int64_t r = 0; r < batch.num_runs; ++r) {
@@ -52,7 +53,8 @@ int64_t most_runs(int64_t planes, const Limits& limits) {
   return (limits.table_bytes - planes * int64_t{sizeof(Plane)}) / int64_t{sizeof(Run)};
 }
 
-// The driver refuses a copy that is only partly in one registered piece.
+// Splits a copy at the borders of the pool's registered pieces. The driver refuses a copy that lies
+// only partly in one piece.
 void add_copy(PoolCopy copy, int64_t piece_bytes, std::vector<PoolCopy>& copies) {
   while (copy.size > 0) {
     const int64_t size = std::min(copy.size, piece_bytes - copy.in_pool % piece_bytes);
@@ -65,7 +67,8 @@ void plan_group(const Batch& batch, const PlaneGroup& group, const Limits& limit
                 std::vector<Step>& steps) {
   const int64_t room_for_runs = most_runs(group.planes->size(), limits);
   const Run* const end = batch.runs + batch.num_runs;
-  int64_t used = limits.slot_bytes;  // Bytes of the last step's slot. The first chunk begins one.
+  // This counts the bytes used in the last step's slot. It starts full, to force a new step.
+  int64_t used = limits.slot_bytes;
   for (const Run* first = batch.runs; first != end;) {
     const Run* const last = std::find_if(first, end, [first](const Run& run) {
       return run.offset != first->offset || run.chunk_rows != first->chunk_rows;

@@ -10,7 +10,7 @@
 
 namespace {
 
-using ucm::gpu::Engine;
+using ucm::gpu::TransferEngine;
 using ucm::gpu::Job;
 
 constexpr int64_t kBlocks = 8, kBlockBytes = 64, kBytes = kBlocks * kBlockBytes;
@@ -58,7 +58,7 @@ int main(int count, char** arguments) {
   std::stringstream ptx;
   ptx << std::ifstream(arguments[2]).rdbuf();
   void* const model = fake_new_stream();
-  Engine engine({arguments[1], ptx.str(), 0, {2 * kBlockBytes, 1024, 1 << 20}, 3, 2});
+  TransferEngine engine({arguments[1], ptx.str(), 0, {2 * kBlockBytes, 1024, 1 << 20}, 3, 2});
 
   const Start save = [&](Memory& memory, int) { return engine.save(memory.batches(), model); };
   const Start load = [&](Memory& memory, int round) {

@@ -29,7 +29,7 @@ MIB, GIB = 1 << 20, 1 << 30
 KINDS = ["save", "load", "staged load", "load_for_model"]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
-# Which streams run ahead, as bits. The model's is the first, and each lane has two more.
+# Which streams run ahead, as bits. The model's is the first, and each ring has two more.
 SCHEDULES = [0, 0b1, 0b0101010, 0b1010100, 0b0101011, 0b1010101]
 
 

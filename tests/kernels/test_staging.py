@@ -69,7 +69,7 @@ def test_a_share_crosses_whole_whatever_the_slots_and_pieces(saving, monkeypatch
         assert case.is_right(), f"seed {seed}"
 
 
-class HeldLane:
+class HeldExecutor:
     """Its jobs run only when their results are asked for."""
 
     def submit(self, work, *arguments):
@@ -95,7 +95,7 @@ def two_steps_are_right(streams):
 
 
 def test_loads_for_the_model_are_right_in_any_order_and_need_every_wait(monkeypatch):
-    monkeypatch.setattr("ucm.runtime.lane", lambda name: HeldLane())
+    monkeypatch.setattr("ucm.runtime.lane", lambda name: HeldExecutor())
     schedules = [None, 0, 5, 6]  # The last two streams are those of the model's ring.
     assert all(two_steps_are_right(FakeStreams(eager=eager)) for eager in schedules)
     two_steps_are_right(counted := FakeStreams())

@@ -1,4 +1,4 @@
-#include "lane.h"
+#include "staging_ring.h"
 
 namespace ucm::gpu {
 namespace {
@@ -7,7 +7,8 @@ Address address_of(const char* device_memory) { return reinterpret_cast<Address>
 
 }  // namespace
 
-Lane::Lane(const Device& device, const Kernels& kernels, const Limits& limits, int slots)
+StagingRing::StagingRing(const Device& device, const Kernels& kernels, const Limits& limits,
+                         int slots)
     : driver_(device.driver),
       copy_stream_(device.new_stream()),
       kernel_stream_(device.new_stream()),
@@ -21,7 +22,7 @@ Lane::Lane(const Device& device, const Kernels& kernels, const Limits& limits, i
   }
 }
 
-void Lane::queue_save(const Step& step, char* pool) {
+void StagingRing::queue_save(const Step& step, char* pool) {
   const Slot& slot = take_slot();
   driver_.stream_wait(kernel_stream_.get(), slot.emptied.get(), 0);
   launcher_.upload(step, kernel_stream_.get());
@@ -35,10 +36,10 @@ void Lane::queue_save(const Step& step, char* pool) {
   last_stream_ = copy_stream_.get();
 }
 
-void Lane::queue_staged_load(const Step& step, char* pool, const CopyTimer* timer) {
+void StagingRing::queue_staged_load(const Step& step, char* pool, const CopyTimer* timer) {
   const Slot& slot = take_slot();
   driver_.stream_wait(copy_stream_.get(), slot.emptied.get(), 0);
-  // The table goes with the copies, because the kernel's stream may still wait for the model.
+  // The table is uploaded on the copy stream, because the kernel's may still wait for the model.
   launcher_.upload(step, copy_stream_.get());
   if (timer) driver_.event_record(timer->began.get(), copy_stream_.get());
   for (const PoolCopy& copy : step.copies) {
@@ -52,37 +53,39 @@ void Lane::queue_staged_load(const Step& step, char* pool, const CopyTimer* time
   last_stream_ = kernel_stream_.get();
 }
 
-void Lane::queue_direct_load(const Step& step, char* pool, uint32_t thread_blocks) {
+void StagingRing::queue_direct_load(const Step& step, char* pool, uint32_t thread_blocks) {
   launcher_.upload(step, kernel_stream_.get());
   launcher_.launch(step, pool, /*to_cache=*/true, thread_blocks);
   last_stream_ = kernel_stream_.get();
 }
 
-void Lane::queue_trial(char* pool, int64_t size) {
+void StagingRing::queue_trial(char* pool, int64_t size) {
   driver_.copy_to_device(address_of(take_slot().memory), pool, size, copy_stream_.get());
   last_stream_ = copy_stream_.get();
 }
 
-void Lane::await_next_slot() { driver_.event_synchronize(slots_[next_slot_].emptied.get()); }
+void StagingRing::await_next_slot() {
+  driver_.event_synchronize(slots_[next_slot_].emptied.get());
+}
 
-void Lane::await_end() {
-  // To wait for the stream itself would spin on a core.
+void StagingRing::await_end() {
+  // This waits for an event, because waiting for the stream itself would spin on a core.
   driver_.event_record(handed_over_.get(), last_stream_);
   driver_.event_synchronize(handed_over_.get());
 }
 
-void Lane::drain() noexcept {
+void StagingRing::drain() noexcept {
   driver_.stream_synchronize.attempt(copy_stream_.get());
   driver_.stream_synchronize.attempt(kernel_stream_.get());
 }
 
-Lane::Slot& Lane::take_slot() {
+StagingRing::Slot& StagingRing::take_slot() {
   Slot& slot = slots_[next_slot_];
   next_slot_ = (next_slot_ + 1) % slots_.size();
   return slot;
 }
 
-void Lane::hand_over(Handle from_stream, Handle to_stream) {
+void StagingRing::hand_over(Handle from_stream, Handle to_stream) {
   driver_.event_record(handed_over_.get(), from_stream);
   driver_.stream_wait(to_stream, handed_over_.get(), 0);
 }
