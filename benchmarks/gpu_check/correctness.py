@@ -12,12 +12,13 @@ from ucm.kernels.transfer import Transfers
 
 Move = Callable[[], object]
 
-_DELAY_CYCLES = 100_000_000  # About 50 ms, longer than a transfer takes.
+_DELAY_CYCLES = 100_000_000  # This is about 50 ms, which is longer than a transfer takes.
 
 
 def check_round_trip(rig: Rig, workload: Workload, save: Move, load: Move) -> None:
-    """A transfer that does not wait for the model finds, or leaves, the wrong bytes."""
-    cache, pool = workload.cache, workload.pool
+    """Save and load behind a slow model. A transfer that does not wait for it gets wrong bytes."""
+    cache = workload.cache
+    pool = workload.pool
     data = torch.randint_like(cache, 256)
     cache.copy_(data)
     expected = torch.empty_like(pool, device=rig.device)
@@ -40,9 +41,15 @@ def check_round_trip(rig: Rig, workload: Workload, save: Move, load: Move) -> No
 
 
 def check_loads_before_a_graph(rig: Rig, workload: Workload, transfers: Transfers) -> None:
-    """Two steps each load half of the chunks and replay a CUDA graph, which reads the cache and
-    then wipes it. Both are queued before either has run."""
-    cache, layout, pool, runs = workload.cache, workload.layout, workload.pool, workload.runs
+    """Check that a replayed CUDA graph sees the bytes of a synchronous load.
+
+    Two steps each load half of the chunks and replay a graph, which reads the cache and then wipes
+    it. Both steps are queued before either has run.
+    """
+    cache = workload.cache
+    layout = workload.layout
+    pool = workload.pool
+    runs = workload.runs
     pool.view(torch.int64).random_()
     early = runs[:, OFFSET] < runs[len(runs) // 2, OFFSET]
     halves: list[Table] = [runs[early], runs[~early]]
@@ -53,7 +60,8 @@ def check_loads_before_a_graph(rig: Rig, workload: Workload, transfers: Transfer
         cache.zero_()
 
     replay = _captured(forward) if rig.is_card else forward
-    seen, ends = [torch.empty_like(cache) for _ in halves], []
+    seen = [torch.empty_like(cache) for _ in halves]
+    ends = []
     _delay_model(rig)
     replay()
     for half, copy in zip(halves, seen, strict=True):

@@ -15,16 +15,19 @@ PRODUCTS_PER_STEP = 8
 
 
 class Model:
-    """Steps of one small upload and a few matrix products. As under async scheduling, a step is
-    queued while the one before it runs."""
+    """Imitates a model, with steps of one small upload and a few matrix products.
+
+    As under async scheduling, a step is queued while the one before it runs.
+    """
 
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
-        shape, dtype = (rig.matrix_rows,) * 2, torch.bfloat16 if rig.is_card else torch.float32
+        shape = (rig.matrix_rows, rig.matrix_rows)
+        dtype = torch.bfloat16 if rig.is_card else torch.float32
         self._matrix = torch.randn(shape, dtype=dtype, device=rig.device)
         self._product = torch.empty_like(self._matrix)
         self._inputs = torch.zeros(1024, pin_memory=rig.is_card)
-        self._ends: list[float] = []  # When the host saw each step end.
+        self._ends: list[float] = []  # These are the times at which the host saw each step end.
 
     def queue_step(self) -> None:
         self._inputs.to(self._rig.device, non_blocking=True)
@@ -38,7 +41,7 @@ class Model:
         self._ends.append(time.perf_counter())
 
     def step_seconds(self, work: Callable[[], object]) -> list[float]:
-        """Runs `work` beside the model, and returns the length of each step that it overlapped."""
+        """Run `work` beside the model, and return the length of each step that it overlapped."""
         self._ends = []
         with repeating(self.step) as stopped:
             self._await_steps(3, stopped)
@@ -56,14 +59,14 @@ class Model:
 
 
 def hold_the_interpreter() -> None:
-    """Repeated, this gives up the interpreter lock only when Python takes it away."""
+    """Spin in pure Python. A thread that repeats this never releases the interpreter lock."""
     for _ in range(10_000):
         pass
 
 
 @contextmanager
 def repeating(work: Callable[[], None]) -> Iterator[Callable[[], bool]]:
-    """Repeats `work` on another thread. Yields a test of whether an error has stopped it."""
+    """Repeat `work` on another thread. Yields a function that tells whether it has failed."""
     stop = threading.Event()
 
     def repeat() -> None:

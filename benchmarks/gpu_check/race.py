@@ -10,14 +10,16 @@ from benchmarks.gpu_check.rig import Rig
 from ucm.bench.results import Group, Results
 from ucm.kernels.transfer import TransferFuture
 
-TURNS_BESIDE_MODEL = 3  # In a row, so that they span many of the model's steps.
-ROUNDS_PER_PYTHON = 3  # Beside a busy Python thread, a way of many calls takes seconds.
+TURNS_BESIDE_MODEL = 3  # This many transfers run in a row, to span many of the model's steps.
+# Only one round in this many runs beside a busy Python thread, where a method that makes many calls
+# takes seconds.
+ROUNDS_PER_PYTHON = 3
 
 
 def race(
     rig: Rig, results: Results, title: str, moves: Mapping[str, Callable[[], object]], size: int
 ) -> None:
-    """Each of `moves` blocks until `size` bytes have arrived. The first is the yardstick."""
+    """Time each of `moves`, which blocks until `size` bytes arrive. The first is the baseline."""
     model = Model(rig)
     idle = results.group(f"{title}, idle", "GB/s")
     busy = results.group(f"{title}, beside products", "GB/s")
@@ -53,15 +55,16 @@ def race(
 
 
 def time_stall(rig: Rig, results: Results, title: str, load: Callable[[], TransferFuture]) -> None:
-    """What a synchronous load costs the model's thread and its stream, behind a queued step."""
+    """Time what a synchronous load behind a queued step costs the model's thread and stream."""
     model = Model(rig)
     group = results.group(f"{title}, a synchronous load", "ms")
     for _ in range(rig.rounds):
-        for _ in range(8):  # It lets the card's clocks rise.
+        for _ in range(8):  # These steps let the card's clocks rise.
             model.step()
-        for _ in range(8):  # About as long as a decode step.
+        for _ in range(8):  # These take about as long as one decode step of a real model.
             model.queue_step()
-        before, began = rig.mark(), time.perf_counter()
+        before = rig.mark()
+        began = time.perf_counter()
         job = load()
         group.add("the model's thread queues it", 1000 * (time.perf_counter() - began))
         after = rig.mark()
@@ -69,5 +72,6 @@ def time_stall(rig: Rig, results: Results, title: str, load: Callable[[], Transf
         began = time.perf_counter()
         rig.streams.synchronize(after)
         group.add("the model's stream waits", 1000 * (time.perf_counter() - began))
-        if seconds := job.result():
+        seconds = job.result()
+        if seconds:
             group.add("the copy", 1000 * seconds)

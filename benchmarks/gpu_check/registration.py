@@ -16,8 +16,9 @@ from ucm.kernels.host_memory import Registration
 
 
 def time_registration(rig: Rig, results: Results) -> None:
-    """This process is one of the ranks, and runs the model."""
-    model, title = Model(rig), f"Registering {rig.registration_bytes >> 20} MiB"
+    """Time the registration and the model's stalls. This process is a rank, with the model."""
+    model = Model(rig)
+    title = f"Registering {rig.registration_bytes >> 20} MiB"
     seconds = results.group(title, "s")
     stalls = results.group(f"{title}, the model's longest step", "ms")
     stalls.add("no registration", 1000 * max(model.step_seconds(partial(time.sleep, 0.5))))
@@ -26,7 +27,7 @@ def time_registration(rig: Rig, results: Results) -> None:
         def together(name: str, own: Registration, others: list[subprocess.Popen[str]]) -> None:
             for other in others:
                 assert other.stdin
-                other.stdin.close()  # Its signal to start.
+                other.stdin.close()  # The end of its input tells the process to start.
             first, whole = _register(own)
             seconds.add(f"{name}: all", max([whole, *(float(_answer(o)) for o in others)]))
             seconds.add(f"{name}: the first piece", first)
@@ -53,7 +54,8 @@ def _rank(rig: Rig, fd: int, number: int) -> subprocess.Popen[str]:
 
 def _answer(rank: subprocess.Popen[str]) -> str:
     assert rank.stdout
-    if not (line := rank.stdout.readline()):
+    line = rank.stdout.readline()
+    if not line:
         raise RuntimeError("a registering process has ended without an answer")
     return line
 
@@ -63,17 +65,18 @@ def _registration(fd: int, device: torch.device) -> Registration:
 
 
 def _register(registration: Registration) -> tuple[float, float]:
-    """Seconds until the first piece is registered, and until all are."""
-    began, seconds = time.perf_counter(), []
-    for part in (registration.first, registration.rest):
-        if not runtime.spawn(part).result():
+    """Return the seconds until the first piece is registered, and those until all are."""
+    began = time.perf_counter()
+    seconds = []
+    for stage in (registration.first, registration.rest):
+        if not runtime.spawn(stage).result():
             raise RuntimeError("the driver refused to register the pool")
         seconds.append(time.perf_counter() - began)
     return seconds[0], seconds[1]
 
 
 def _run_rank(fd: int, device: torch.device) -> None:
-    torch.zeros(1, device=device)  # Making the CUDA context is no part of the registration.
+    torch.zeros(1, device=device)  # This creates the CUDA context, which must not be timed.
     with closing(_registration(fd, device)) as registration:
         print("ready", flush=True)
         sys.stdin.read()

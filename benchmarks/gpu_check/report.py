@@ -1,5 +1,7 @@
-"""Figures and checks in one JSON file. It is written anew after each part, so that a run which is
-cut short leaves what it has found."""
+"""Collects figures and checks in one JSON file.
+
+The file is rewritten around every check, so that an interrupted run leaves what it has found.
+"""
 
 import json
 import traceback
@@ -10,30 +12,34 @@ from ucm.bench.results import Group, Results, say
 
 
 class Report:
+    """The results of a run, which are kept in the file at `path`."""
+
     def __init__(self, title: str, path: Path) -> None:
-        self.results, self._path = Results(title), path
-        self.checks: dict[str, str] = {}  # "ok", or what went wrong.
+        self.results = Results(title)
+        self._path = path
+        self.checks: dict[str, str] = {}  # Each check has "ok", or says what went wrong.
 
     def group(self, title: str, unit: str) -> Group:
-        """The group of that title, which is added if it is new."""
+        """Return the group of figures with this title, and add it if it is new."""
         known = [group for group in self.results.groups if group.title == title]
         return known[0] if known else self.results.group(title, unit)
 
     def attempt(self, name: str, work: Callable[[], object]) -> bool:
+        """Run `work` as the check `name`, and return whether it has passed."""
         say(name)
         self.checks[name] = "did not end"
         self.write()
         try:
             work()
             self.checks[name] = "ok"
-        except Exception as error:  # noqa: BLE001 - It is the finding, and other parts may work.
+        except Exception as error:  # noqa: BLE001 - The error is the finding. Other checks go on.
             self.checks[name] = repr(error)
             traceback.print_exc()
         self.write()
         return self.checks[name] == "ok"
 
     def include(self, path: Path) -> None:
-        """Adds all that another report has written."""
+        """Add all that another report has written to `path`."""
         other = json.loads(path.read_text())
         for row in other["results"]:
             self.group(row["group"], row["unit"]).samples[row["name"]] = row["samples"]
@@ -46,7 +52,7 @@ class Report:
         self._path.write_text(json.dumps(whole, indent=1) + "\n")
 
     def show(self) -> bool:
-        """Prints the figures and the failures. Returns whether all checks have passed."""
+        """Print the figures and the failures, and return whether all checks have passed."""
         print(self.results.table())
         failures = {name: found for name, found in self.checks.items() if found != "ok"}
         for name, found in failures.items():

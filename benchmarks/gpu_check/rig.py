@@ -41,27 +41,45 @@ class RehearsalStreams(Streams):
 
 @dataclass
 class Rig:
+    """The device to check, and the sizes at which to check it."""
+
     streams: Streams
     cases: list[Case]
     transfer_bytes: int
     registration_bytes: int
-    processes: int  # That register one pool at once, as an engine's ranks do.
+    processes: int  # This many register one pool at once, as an engine's ranks do.
     rounds: int
     matrix_rows: int
 
     @classmethod
     def card(cls, quick: bool) -> "Rig":
-        sizes = (512 << 20, 2 << 30, 4, 3) if quick else (1 << 30, 8 << 30, 4, 7)
-        return cls(Streams(torch.device("cuda", 0)), CASES[3:], *sizes, 4096)
+        """Return the rig for the first CUDA device. `quick` makes it smaller and shorter."""
+        return cls(
+            Streams(torch.device("cuda", 0)),
+            CASES[3:],
+            transfer_bytes=512 << 20 if quick else 1 << 30,
+            registration_bytes=2 << 30 if quick else 8 << 30,
+            processes=4,
+            rounds=3 if quick else 7,
+            matrix_rows=4096,
+        )
 
     @classmethod
     def rehearsal(cls) -> "Rig":
-        """Tiny sizes, on a card if there is one. The tests' fake card counts as one."""
+        """Return a rig with tiny sizes, on a card if there is one, even the tests' fake card."""
         streams: Streams = RehearsalStreams(torch.device("cpu"))
         if torch.cuda.is_available():
             streams = Streams(torch.device("cuda", 0))
         cases = [case._replace(layers=1) for case in CASES[4::2]]
-        return cls(streams, cases, 2 << 20, 8 << 20, 2, 1, 32)
+        return cls(
+            streams,
+            cases,
+            transfer_bytes=2 << 20,
+            registration_bytes=8 << 20,
+            processes=2,
+            rounds=1,
+            matrix_rows=32,
+        )
 
     @property
     def device(self) -> torch.device:
@@ -76,13 +94,15 @@ class Rig:
         self.streams.synchronize(self.mark())
 
     def mark(self) -> Event:
+        """Return an event that follows all that is queued on the model's stream."""
         return self.streams.record(self.streams.current())
 
     def default(self) -> DeviceTransfers:
+        """Return the transfers that an engine would use on this device."""
         return device_transfers(self.device) if self.is_card else DeviceTransfers(self.streams, {})
 
     def candidates(self) -> dict[str, Transfers]:
-        """Other ways and settings than the default's, by name."""
+        """Return other methods and settings to time against the default, by name."""
         staged = StagedTransfers(best_kernel(self.device), self.streams, MOST_SLOT_BYTES)
         found: dict[str, Transfers] = {f"Python, with the {staged.name} kernel": staged}
         if not (host_memory.is_nvidia(self.device) and has_native_module()):

@@ -11,6 +11,7 @@ _split_module = splitting.split_module
 
 
 def complete() -> None:
+    """Add whichever of the two this torch lacks."""
     if not hasattr(torch.accelerator, "empty_host_cache"):
         vars(torch.accelerator)["empty_host_cache"] = torch._C._host_emptyCache
     if "tuple_return" not in inspect.signature(splitting.split_module).parameters:
@@ -18,7 +19,7 @@ def complete() -> None:
 
 
 def _split_with_tuples(*arguments: Any, tuple_return: bool = False, **options: Any) -> Any:
-    """With `tuple_return`, every submodule returns a tuple, even of one value."""
+    """Split a module. With `tuple_return`, every submodule returns a tuple, even of one value."""
     parent = _split_module(*arguments, **options)
     if not tuple_return:
         return parent
@@ -34,10 +35,11 @@ def _split_with_tuples(*arguments: Any, tuple_return: bool = False, **options: A
 
 
 def _wrap_single_result(submodule: Any) -> bool:
-    """False if it already returns a tuple, or nothing."""
+    """Make a submodule return its one value in a tuple. Returns False if it needs no change."""
     output = submodule.graph.output_node()
     (result,) = output.args
-    if is_single := isinstance(result, torch.fx.Node):
-        output.update_arg(0, (result,))
-        submodule.recompile()
-    return is_single
+    if not isinstance(result, torch.fx.Node):
+        return False
+    output.update_arg(0, (result,))
+    submodule.recompile()
+    return True

@@ -18,20 +18,24 @@ HOPPER = 90
 MACHINE_CODE = 2
 
 _MAGIC = struct.pack("<I", 0xBA55ED50)
-_HEADER = struct.Struct("<4sHHQ")  # The magic, a version, its own size, and that of the entries.
-# The kind, the header's size, the code's size with and without padding, and the kind of card.
+# A header has the magic, a version, its own size, and the size of its entries.
+_HEADER = struct.Struct("<4sHHQ")
+# An entry's header has the entry's kind, the header's size, the code's size with and without
+# padding, and the kind of card.
 _ENTRY_HEADER = struct.Struct("<H2xIQI8xI")
 
 
 class Entry(NamedTuple):
+    """The code for one kind of card in a fat binary."""
+
     is_machine_code: bool
     card: int
-    code: bytes  # Compressed.
-    whole: bytes
+    code: bytes  # The code is compressed.
+    whole: bytes  # This is the entry with its header and padding.
 
 
 def prune(library: bytes, unused_kernels: bytes) -> bytes:
-    """Keeps Hopper's machine code, except for entries with a kernel whose name matches."""
+    """Keep only Hopper's machine code, minus entries with a kernel matching `unused_kernels`."""
     binaries = list(_fat_binaries(library))
     # The driver may refuse an empty fat binary. An entry for another card does no harm.
     others = [entry for _, entries in binaries for entry in entries if entry.card != HOPPER]
@@ -40,11 +44,11 @@ def prune(library: bytes, unused_kernels: bytes) -> bytes:
     for start, entries in binaries:
         kept = b"".join(entry.whole for entry in entries if _is_used(entry, unused_kernels))
         magic, version, header_size, size = _HEADER.unpack_from(library, start)
-        if (kept := kept or placeholder or b"") and len(kept) < size:
+        kept = kept or placeholder or b""
+        if kept and len(kept) < size:
             _HEADER.pack_into(pruned, start, magic, version, header_size, len(kept))
-            pruned[start + header_size : start + header_size + size] = kept + bytes(
-                size - len(kept)
-            )
+            body = start + header_size
+            pruned[body : body + size] = kept.ljust(size, b"\0")
     return bytes(pruned)
 
 
@@ -56,7 +60,8 @@ def _is_used(entry: Entry, unused_kernels: bytes) -> bool:
 
 def _fat_binaries(library: bytes) -> Iterator[tuple[int, list[Entry]]]:
     section = ELFFile(io.BytesIO(library)).get_section_by_name(".nv_fatbin")
-    position, end = section["sh_offset"], section["sh_offset"] + section["sh_size"]
+    position = section["sh_offset"]
+    end = position + section["sh_size"]
     while (start := library.find(_MAGIC, position, end)) >= 0:
         _, _, header_size, size = _HEADER.unpack_from(library, start)
         position = start + header_size + size

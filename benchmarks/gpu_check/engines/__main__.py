@@ -24,10 +24,10 @@ from benchmarks.gpu_check.engines.plan import ON_A_CARD, REHEARSAL, Plan
 from benchmarks.gpu_check.report import Report
 from ucm.bench.results import say
 
-CALL_SECONDS = 540  # That leaves a minute for unpacking, and for the plot.
-CONTESTANT_SECONDS = 200  # With less left, no other one starts.
-UNFINISHED = 3
-# UCM goes first, so that a short loan of a card is spent on it.
+CALL_SECONDS = 540  # Of ten minutes, this leaves one for unpacking and for the plot.
+CONTESTANT_SECONDS = 200  # No further contestant starts with less time left than this.
+UNFINISHED = 3  # This exit status says that contestants are left.
+# UCM goes first, so that it gets measured even if the card is available only briefly.
 ORDER = ["ucm", "offloading", "simple", "none", "ucm-disk"]
 # The fake card's memory is far too large for the rehearsal's chats to overflow it.
 REHEARSAL_FLAGS = ["--max-num-seqs", "2", "--max-num-batched-tokens", "512"]
@@ -39,19 +39,24 @@ def main() -> int:
     plan: Plan = REHEARSAL if arguments.rehearse else ON_A_CARD
     card = torch.cuda.get_device_name()
     kept = arguments.keep / ("rehearsal" if arguments.rehearse else "card")
-    plan.save_model(model := kept / "model")
+    model = kept / "model"
+    plan.save_model(model)
     flags = ["--gpu-memory-utilization", f"{plan.device_bytes / _card_bytes():.3f}"]
-    flags += [*(REHEARSAL_FLAGS if arguments.rehearse else ()), *more_flags]
+    if arguments.rehearse:
+        flags += REHEARSAL_FLAGS
+    flags += more_flags
     files = {key: kept / f"{key}.json" for key in CONTESTANTS}
 
     deadline = time.monotonic() + CALL_SECONDS
     for stop in (signal.SIGALRM, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)  # So that the engine is ended too.
+        # Raising KeyboardInterrupt unwinds the stack, which ends the engine too.
+        signal.signal(stop, signal.default_int_handler)
     signal.alarm(CALL_SECONDS)
     waiting = list(arguments.only or [key for key in ORDER if not _has_ended(files[key])])
     try:
         while waiting and deadline - time.monotonic() > CONTESTANT_SECONDS:
-            name, own = CONTESTANTS[waiting[0]], Report("", files[waiting[0]])
+            name = CONTESTANTS[waiting[0]]
+            own = Report("", files[waiting[0]])
             log = arguments.json.with_name(f"{waiting[0]}.log")
             own.attempt(name, partial(race, name, plan, model, flags, log, own))
             waiting.pop(0)

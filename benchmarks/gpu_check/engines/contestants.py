@@ -18,8 +18,9 @@ from ucm.bench.store import drop_from_page_cache
 from ucm.bench.ttft import empty_memory_tier, end_with_store, store_of
 from ucm.store import messages
 
-UCM, FROM_DISK = "UCM", "UCM from disk"
-# By their names on the command line. The first is the yardstick.
+UCM = "UCM"
+FROM_DISK = "UCM from disk"
+# The keys are the contestants' names on the command line. The first is the baseline.
 CONTESTANTS = {
     "none": PLAIN,
     "ucm": UCM,
@@ -35,6 +36,10 @@ FLAGS = ["--load-format", "dummy", "--worker-cls", "benchmarks.gpu_check.engines
 def race(
     name: str, plan: Plan, model: Path, flags: Sequence[str], log: Path, report: Report
 ) -> None:
+    """Run all trials on the contestant `name`, and add the results to `report`.
+
+    `flags` go to `vllm serve`, and `log` takes the engine's output.
+    """
     with ExitStack() as stack:
         disk = Path(stack.enter_context(tempfile.TemporaryDirectory("", "kv-", model.parent)))
         flags = [*FLAGS, "--max-model-len", str(plan.longest), *flags, *_peer_flags(name, plan)]
@@ -62,11 +67,14 @@ def race(
 
 
 def _settings(name: str, plan: Plan, disk: Path) -> dict[str, Any] | None:
-    """In the race UCM has no disk, like its peers. Random weights need a `model_id`."""
+    """Return UCM's settings for a contestant, or None if it does not use UCM."""
+    # Random weights have no files that UCM could hash, so they need a `model_id`.
     settings = {"cpu_size": plan.pool_bytes, "model_id": plan.title}
     if name == FROM_DISK:
         return settings | {"disk_path": str(disk), "disk_size": plan.pool_bytes // 4}
-    return settings | {"disk_size": 0} if name == UCM else None
+    if name == UCM:
+        return settings | {"disk_size": 0}  # The other connectors have no disk either.
+    return None
 
 
 def _peer_flags(name: str, plan: Plan) -> list[str]:
@@ -78,7 +86,7 @@ def _peer_flags(name: str, plan: Plan) -> list[str]:
 
 
 def _await_ready(engine: Engine) -> None:
-    """The peers pin their memory before they serve, and UCM does so while it serves."""
+    """Wait until UCM has pinned its pool. The other connectors do that before they serve."""
     deadline = time.monotonic() + READY_SECONDS
     while not (engine.metric("ucm_ready") and REGISTERED in engine.log.read_text(errors="replace")):
         if time.monotonic() > deadline:
@@ -93,10 +101,12 @@ def _empty_memory(engine: Engine, disk: Path) -> None:
 
 
 def _check_ucm(engine: Engine, tier: str) -> None:
-    if (tiers := [name for name, tokens in engine.hits().items() if tokens]) != [tier]:
+    tiers = [name for name, tokens in engine.hits().items() if tokens]
+    if tiers != [tier]:
         raise BenchmarkError(f"the hits came from {tiers}")
     log = engine.log.read_text(errors="replace")
     if "native CUDA" not in log or "UCM falls back" in log:
         raise BenchmarkError("the native engine did not move the bytes")
-    if faults := engine.metric("ucm_faults_total"):
+    faults = engine.metric("ucm_faults_total")
+    if faults:
         raise BenchmarkError(f"UCM counted {faults:.0f} faults; see {engine.log}")

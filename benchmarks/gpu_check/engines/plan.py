@@ -28,21 +28,24 @@ TINY = {
 
 @dataclass(frozen=True)
 class Plan:
+    """The model's shape, the memory sizes and the workload that all contestants get."""
+
     title: str
     shape: dict[str, int]
-    device_bytes: int  # For the weights and the KV cache.
+    device_bytes: int  # The weights and the KV cache together may take this much.
     pool_bytes: int
-    lengths: tuple[int, ...]  # Whole chunks and one token, so that all contestants hit the same.
+    # Each prompt length is whole chunks plus one token, so that all contestants hit equally far.
+    lengths: tuple[int, ...]
     rounds: int
-    clients: int  # That ask at the same time.
+    clients: int  # This many clients ask at the same time.
     chats: int
-    chat_tokens: int  # At its start.
+    chat_tokens: int  # A chat starts with this many tokens.
     turns: int
     turn_tokens: int
     reply_tokens: int
 
     def tokens(self, count: int, *seed: object) -> list[int]:
-        """All contestants get the same prompts."""
+        """Return random tokens that depend only on `seed`, so all contestants get the same."""
         return random.Random(repr(seed)).choices(range(10, self.shape["vocab_size"]), k=count)
 
     @property
@@ -51,7 +54,7 @@ class Plan:
         return max(*self.lengths, chat) + self.reply_tokens
 
     def save_model(self, folder: Path) -> None:
-        """It has no weights: the worker makes random ones."""
+        """Write the model's config and tokenizer. The worker makes up random weights."""
         from tokenizers import Tokenizer, models
 
         config: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}

@@ -1,4 +1,4 @@
-"""What one contestant's engine is asked. A check raises if it fails."""
+"""The trials that each contestant's engine goes through. A trial raises if its check fails."""
 
 import statistics
 import time
@@ -12,20 +12,29 @@ from ucm.bench.results import BenchmarkError
 from ucm.bench.ttft import OWN
 
 PLAIN = "no connector"
-SETTLE_SECONDS = 0.3  # For a connector's saves.
+SETTLE_SECONDS = 0.3  # A connector gets this long to finish its saves.
 CHECKED_TOKENS = 4
 
 
 class Trials:
+    """Runs the trials on the engine of the contestant `name`, and adds the results to `report`.
+
+    `before_hit` is called whenever vLLM's own cache has been emptied.
+    """
+
     def __init__(
         self, name: str, engine: Engine, plan: Plan, report: Report, before_hit: Callable[[], None]
     ) -> None:
-        self._name, self._engine, self._plan, self._report = name, engine, plan, report
+        self._name = name
+        self._engine = engine
+        self._plan = plan
+        self._report = report
         self._before_hit = before_hit
 
     def first_tokens(self, length: int) -> None:
-        """Times misses and hits. Each hit must equal vLLM's own, bit for bit."""
-        plan, name = self._plan, self._name
+        """Time misses and hits. Each hit's answer must equal that of vLLM's own, bit for bit."""
+        plan = self._plan
+        name = self._name
         misses = self._report.group(f"First token of a miss, {length} tokens", "ms")
         hits = self._report.group(f"First token of a hit, {length} tokens", "ms")
         for number in range(plan.rounds):
@@ -44,8 +53,11 @@ class Trials:
             hits.add(name, 1000 * hit.first_token_seconds)
 
     def concurrent_hits(self) -> None:
-        """Another batch rounds differently. So the answers must be about as close to those asked
-        alone as vLLM's own hits are, and the loaded blocks must then give the same bits."""
+        """Check hits that are loaded at the same time.
+
+        Another batch rounds differently, so the answers need only be about as close to those of
+        single requests as vLLM's own hits are. The loaded blocks must then give the same bits.
+        """
         plan = self._plan
         prompts = [plan.tokens(plan.lengths[n % 2], "together", n) for n in range(plan.clients)]
         self._together(prompts)
@@ -55,12 +67,14 @@ class Trials:
         hits = self._together(prompts)
         if [hit.cached_tokens for hit in hits] != [own.cached_tokens for own in alone]:
             raise BenchmarkError("not all prompts hit as far as in vLLM's own cache")
-        if (error := _mean_error(hits, alone)) > 3 * own_error + 0.02:
+        error = _mean_error(hits, alone)
+        if error > 3 * own_error + 0.02:
             raise BenchmarkError(f"log-probabilities are off by {error}, and vLLM's by {own_error}")
         for prompt, own in zip(prompts, alone, strict=True):
             _expect_same(self._ask(prompt), own)
 
     def only_misses(self) -> None:
+        """Measure the throughput when every prompt is new, and so has to be saved."""
         plan = self._plan
         group = self._report.group("Throughput with only misses", "tokens/s")
         for number in range(plan.rounds):
@@ -71,8 +85,9 @@ class Trials:
             group.add(self._name, tokens / (time.perf_counter() - began))
 
     def chats(self) -> None:
-        """Each client asks as soon as its last reply has ended. First turns do not count."""
-        plan, name = self._plan, self._name
+        """Time chats whose clients ask as soon as a reply has ended. First turns do not count."""
+        plan = self._plan
+        name = self._name
         whole = plan.chat_tokens + plan.turns * plan.turn_tokens
         chats = [plan.tokens(whole, "chat", number) for number in range(plan.chats)]
         self._together([chat[: plan.chat_tokens] for chat in chats], 1)
@@ -85,20 +100,24 @@ class Trials:
             )
             for gap in answer.gaps:
                 self._report.group("Chats, time between tokens", "ms").add(name, 1000 * gap)
-        share = sum(answer.cached_tokens for answer in answers) / sum(map(len, prompts))
-        self._report.results.notes.append(f"{name}: {share:.0%} of the chats' tokens were cached.")
-        if name == PLAIN and share > 0.5:
+        cached = sum(answer.cached_tokens for answer in answers) / sum(map(len, prompts))
+        self._report.results.notes.append(f"{name}: {cached:.0%} of the chats' tokens were cached.")
+        if name == PLAIN and cached > 0.5:
             raise BenchmarkError("the chats do not overflow the device")
-        if name != PLAIN and share < 0.5:
+        if name != PLAIN and cached < 0.5:
             raise BenchmarkError("most of the chats' tokens missed")
 
     def _check_control(self, prompt: list[int], own: Answer) -> None:
-        """It also takes the blocks that may still hold the prompt."""
+        """Check that another prompt gives another answer.
+
+        That request also overwrites the blocks that may still hold the KV of `prompt`.
+        """
         self._forget()
         if self._ask(self._plan.tokens(len(prompt) - 1, "control") + prompt[-1:]).same_as(own):
             raise BenchmarkError("another prompt gives the same answer, so the check is blind")
 
     def _forget(self) -> None:
+        """Empty vLLM's own cache, so that the next hit must come from the connector."""
         time.sleep(SETTLE_SECONDS)
         self._ask([1, 2, 3])  # A connector may need a step to see that its saves have ended.
         self._engine.forget()

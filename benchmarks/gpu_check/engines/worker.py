@@ -1,5 +1,7 @@
-"""vLLM's GPU worker, with random weights under which the answer depends on the KV cache. vLLM's own
-dummy weights are so small that a cache of zeros gives the same answer."""
+"""vLLM's GPU worker, with random weights under which the answer depends on the KV cache.
+
+vLLM's own dummy weights are so small that a cache of zeros gives the same answer.
+"""
 
 from typing import Any
 
