@@ -47,7 +47,7 @@ def noise(size, random):
 
 
 def random_cache(random):
-    """Any order of dimensions, with padding, as one rank's share of a larger model."""
+    """Any order of dimensions, with padding, as one rank's slice of a larger model."""
     dtype = random.choice([torch.bfloat16, torch.float16, torch.float8_e4m3fn])
     unit = dtype.itemsize * random.choice([1, 16])
     width = unit * random.choice([1, 3, 4, 9, 40])
@@ -86,14 +86,14 @@ def chunks(layout, blocks):
 
 
 def round_trips(transfers, cache, layout, pool):
-    data, shares = noise(len(pool), Random(1)), chunks(layout, range(len(cache)))
+    data, slices = noise(len(pool), Random(1)), chunks(layout, range(len(cache)))
     pool.zero_()
     cache.view(-1).copy_(data)
-    assert transfers.save(shares, pool).result() > 0
+    assert transfers.save(slices, pool).result() > 0
     assert torch.equal(pool, data)
     for load in (transfers.load, transfers.load_for_model, transfers.load_plainly):
         cache.zero_()
-        load(shares, pool).result()
+        load(slices, pool).result()
         assert torch.equal(cache.flatten(), data)
 
 
@@ -117,8 +117,8 @@ class RandomTransfer:
             for in_cache, in_pool in cache.pairs(cache.memory, self._expected, slots, place):
                 in_pool.copy_(in_cache) if saving else in_cache.copy_(in_pool)
         border = random.randint(1, len(tables))
-        parts = tables[:border], tables[border:]
-        self.shares = [CacheSlice(layout, np.concatenate(part)) for part in parts if part]
+        halves = tables[:border], tables[border:]
+        self.slices = [CacheSlice(layout, np.concatenate(half)) for half in halves if half]
         self.slot_bytes = -(-random.choice([1, 2, 100]) * rows * width // 16) * 16
 
     def is_right(self):

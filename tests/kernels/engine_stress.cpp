@@ -16,7 +16,7 @@ using ucm::gpu::Job;
 constexpr int64_t kBlocks = 8, kBlockBytes = 64, kBytes = kBlocks * kBlockBytes;
 constexpr int kRounds = 200;
 
-// One thread's part of the cache and of the pool. Each chunk holds one block.
+// One thread's range of the cache and of the pool. Each chunk holds one block.
 struct Memory {
   Memory() {
     for (int64_t block = 0; block < kBlocks; ++block) {

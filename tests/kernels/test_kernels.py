@@ -165,15 +165,15 @@ def test_the_native_kernel_lets_other_threads_run():
 def test_batches_that_share_a_table_arrive():
     cache = noise(3 * 6 * 4 * 48, Random(0)).view(3, 6, 4, 48).to(DEVICE)
     whole = Layout.dense(list(cache))
-    shares = [(cache, [5, 0, 3]), (cache[1:2], [2]), (cache[:2], [1, 4])]
+    slices = [(cache, [5, 0, 3]), (cache[1:2], [2]), (cache[:2], [1, 4])]
     batches = []
-    for planes, blocks in shares:
+    for planes, blocks in slices:
         layout = whole.sibling(list(planes))
         runs = layout.by_block_table(blocks, Place(0, 4 * len(blocks)))
         batches.append(KernelBatch(layout, runs, torch.zeros_like(planes[:, blocks]).flatten()))
     for launch in TritonKernel().prepare(batches, False):
         launch()
-    for (planes, blocks), batch in zip(shares, batches, strict=True):
+    for (planes, blocks), batch in zip(slices, batches, strict=True):
         assert torch.equal(batch.buffer, planes[:, blocks].flatten())
 
 

@@ -58,7 +58,7 @@ def test_a_share_crosses_whole_whatever_the_slots_tables_and_pieces(kind, monkey
         slots, blocks = random.randint(1, 4), random.choice([1, 3, 32])
         options = EngineOptions(case.slot_bytes, slots, blocks, random.choice([416, 4096]))
         with engine(case.pool, kind, options, eager_streams=random.choice(SCHEDULES)) as gpu:
-            gpu.move(case.shares, case.pool).result()
+            gpu.move(case.slices, case.pool).result()
         assert case.is_right(), f"seed {seed}"
 
 
@@ -240,10 +240,10 @@ def a_gib(case):
 
 @pytest.mark.parametrize("case", CASES[3:], ids=lambda case: case.title)
 def test_a_gib_takes_one_launch_to_load_and_one_for_each_slot_otherwise(case):
-    shares, pool = a_gib(case)
+    slices, pool = a_gib(case)
     for kind in KINDS:
         with engine(pool, kind, EngineOptions(16 * MIB), is_dry=1) as gpu:
-            gpu.move(shares, pool).result()
+            gpu.move(slices, pool).result()
             launches = gpu.driver.state.launches
         assert launches == 1 if kind == "load" else 64 <= launches <= 2 * 64
 
@@ -273,10 +273,10 @@ def keeping_the_interpreter_lock():
 
 @every_kind
 def test_a_gib_needs_the_interpreter_lock_only_for_the_call_that_starts_it(kind):
-    shares, pool = a_gib(CASES[3])
+    slices, pool = a_gib(CASES[3])
     options = EngineOptions(16 * MIB)
     with engine(pool, kind, options, is_dry=1) as gpu, keeping_the_interpreter_lock() as turns:
-        job = gpu.move(shares, pool)
+        job = gpu.move(slices, pool)
         if kind == "load_for_model":  # That call lets go of the lock once, while it queues.
             turns.clear()
         deadline = time.monotonic() + 60

@@ -22,14 +22,14 @@ def staged(streams, slot_bytes=64):
 def transfer_is_right(streams, saving):
     """Six chunks cross while a forward pass on their blocks is still queued."""
     cache, layout, data = small_cache()
-    shares = chunks(layout, range(6))
+    slices = chunks(layout, range(6))
     if saving:
         streams.model.append(lambda: cache.view(-1).copy_(data))
-        staged(streams).save(shares, pool := torch.zeros_like(data)).result()
+        staged(streams).save(slices, pool := torch.zeros_like(data)).result()
         cache.zero_()  # The blocks are reused as soon as the save ends.
         return torch.equal(pool, data)
     streams.model.append(lambda: cache.fill_(1))  # The last pass of the blocks' former owner.
-    staged(streams).load(shares, pool := data.clone()).result()
+    staged(streams).load(slices, pool := data.clone()).result()
     pool.zero_()  # The lease ends as soon as the load does.
     streams.flush(streams.model)
     return torch.equal(cache.flatten(), data)
@@ -65,7 +65,7 @@ def test_a_share_crosses_whole_whatever_the_slots_and_pieces(saving, monkeypatch
     for seed in range(40):
         case = RandomTransfer(Random(seed), saving)
         transfers = staged(FakeStreams(), 1 if seed % 4 == 0 else case.slot_bytes)
-        (transfers.save if saving else transfers.load)(case.shares, case.pool).result()
+        (transfers.save if saving else transfers.load)(case.slices, case.pool).result()
         assert case.is_right(), f"seed {seed}"
 
 

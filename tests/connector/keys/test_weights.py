@@ -92,7 +92,7 @@ def sim(monkeypatch):
         monkeypatch.setattr(type(config.model_config), "is_moe", True)
         return config
 
-    # The weight that decides the KV is another rank's: this rank's share never changes.
+    # The weight that decides the KV is another rank's: this rank's slice never changes.
     own_share = torch.nn.Linear(1, 1)
     monkeypatch.setattr(simulated.Worker, "get_model", lambda _: own_share)
     monkeypatch.setattr(simulated, "make_config", make_config)
