@@ -14,6 +14,8 @@ from ucm.store.protocol import StoreStatus
 
 P = ParamSpec("P")
 
+Gauges = dict[tuple[str, ...], float]  # Each goes by its metric's name, followed by its labels.
+
 
 class Hook(Generic[P]):
     """The observers of one event. One that raises is logged, and the others still run."""
@@ -55,5 +57,5 @@ class Hooks:
         self.status: Hook[[StoreStatus]] = Hook(monitor)
         # Each observer adds its own counters to the answer for `Client.stats`.
         self.stats: Hook[[dict[str, int]]] = Hook(monitor)
-        # Each observer adds the current values of its own gauges to the metrics, by series.
-        self.gauges: Hook[[dict[str, float]]] = Hook(monitor)
+        # Each observer adds the current values of its own gauges to the metrics.
+        self.gauges: Hook[[Gauges]] = Hook(monitor)

@@ -3,6 +3,7 @@
 from ucm.store import messages
 from ucm.store.config import Tiers
 from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.hooks import Gauges
 from ucm.store.core.session import IncomingCall
 from ucm.store.features.estimates import Curve
 from ucm.store.features.saved_policy import keep_learned
@@ -37,10 +38,10 @@ class HitRateEstimates:
     def _describe(self, status: StoreStatus) -> None:
         status.estimated_hit_rates = self._curve.rates()
 
-    def _add_gauges(self, gauges: dict[str, float]) -> None:
+    def _add_gauges(self, gauges: Gauges) -> None:
         for tier, rates in self._curve.rates().items():
             for times, rate in rates.items():
-                gauges[f"estimated_hit_rate {tier} {times}"] = rate
+                gauges["estimated_hit_rate", tier, times] = rate
 
 
 class SavedPolicy:

@@ -4,6 +4,7 @@ import logging
 
 from ucm.store import messages
 from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.hooks import Gauges
 from ucm.store.core.session import IncomingCall
 from ucm.store.protocol import PAUSABLE, StoreStatus
 
@@ -30,6 +31,6 @@ class Pausing:
     def _describe(self, status: StoreStatus) -> None:
         status.paused = sorted(self._cache.paused)
 
-    def _add_gauges(self, gauges: dict[str, float]) -> None:
+    def _add_gauges(self, gauges: Gauges) -> None:
         for what in PAUSABLE:
-            gauges[f"paused {what}"] = int(what in self._cache.paused)
+            gauges["paused", what] = int(what in self._cache.paused)

@@ -12,6 +12,7 @@ from ucm import runtime
 from ucm.store import messages
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.holds import ReadLease
+from ucm.store.core.hooks import Gauges
 from ucm.store.core.memory.chunk import NO_TENANT, Chunk
 from ucm.store.core.session import IncomingCall
 from ucm.store.protocol import Slot, StoreStatus
@@ -182,8 +183,8 @@ class PinnedChunks:
     def _describe(self, status: StoreStatus) -> None:
         status.pinned_bytes = self.size
 
-    def _add_gauges(self, gauges: dict[str, float]) -> None:
-        gauges["pinned_bytes"] = self.size
+    def _add_gauges(self, gauges: Gauges) -> None:
+        gauges[("pinned_bytes",)] = self.size
 
 
 class _Limit:

@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 
 from ucm import runtime
 from ucm.metrics import Exporter
-from ucm.monitor import Readings
+from ucm.monitor import Readings, join_series
 from ucm.store import messages
 from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.hooks import Gauges
 from ucm.store.core.session import IncomingCall, Session
 from ucm.store.protocol import MAX_COUNT, Reported, StoreStatus, Tier, TierStatus, TierStatuses
 
@@ -83,8 +84,8 @@ class StoreReporter:
             "memory_size": memory.pool.size,
             "memory_used": memory.pool.used,
             "memory_held": memory.held_bytes,
-            "memory_evictions": totals["evictions memory"],
-            "disk_evictions": totals["evictions disk"],
+            "memory_evictions": totals[join_series(("evictions", "memory"))],
+            "disk_evictions": totals[join_series(("evictions", "disk"))],
             "disk_size": disk.quota.size if disk else 0,
             "disk_used": disk.quota.used if disk else 0,
             "sessions": len(store.sessions),
@@ -92,7 +93,7 @@ class StoreReporter:
         left_out_if_zero = {
             "chunks_written": disk.chunks_written if disk else 0,
             "chunks_sent": remote.chunks_written if remote else 0,
-            "remote_errors": totals["tier_errors remote read"],
+            "remote_errors": totals[join_series(("tier_errors", "remote", "read"))],
         }
         stats |= {name: count for name, count in left_out_if_zero.items() if count}
         store.hooks.stats.run(stats)
@@ -130,14 +131,16 @@ class StoreReporter:
 
     def _take_readings(self) -> Readings:
         """Return what has been counted since the last call, and the gauges' current values."""
-        gauges: dict[str, float] = {}
+        gauges: Gauges = {}
         for name, tier in self._describe_tiers().items():
-            gauges[f"tier_up {name} read"] = int(tier.readable)
-            gauges[f"tier_up {name} write"] = int(tier.writable)
+            gauges["tier_up", name, "read"] = int(tier.readable)
+            gauges["tier_up", name, "write"] = int(tier.writable)
             if tier.used is not None and tier.capacity is not None:
-                gauges[f"tier_used_bytes {name}"] = tier.used
-                gauges[f"tier_capacity_bytes {name}"] = tier.capacity
+                gauges["tier_used_bytes", name] = tier.used
+                gauges["tier_capacity_bytes", name] = tier.capacity
         self._store.hooks.gauges.run(gauges)
         readings = self._store.monitor.take()
-        readings.levels = {f"{series} {self._label}": value for series, value in gauges.items()}
+        readings.levels = {
+            join_series((*series, self._label)): value for series, value in gauges.items()
+        }
         return readings

@@ -199,11 +199,11 @@ class Disk(LowerTier):
         self._remove_from_index(key)  # The next save will then write the chunk again.
         message = f"recomputes {self.files.path(key)}: {error}"
         if isinstance(error, Damaged):
-            self._monitor.note("damaged_chunks", message, error="disk damaged")
+            self._monitor.note("damaged_chunks", message, error=("disk", "damaged"))
         elif isinstance(error, UnknownKey):
             self._monitor.note("unknown_keys", message)
         else:
-            self._monitor.note("read_errors", message, error="disk read")
+            self._monitor.note("read_errors", message, error=("disk", "read"))
 
     # Writing.
 
@@ -352,7 +352,7 @@ class Disk(LowerTier):
         self._retry_at = runtime.now() + RETRY_SECONDS
         if not isinstance(error, Stalled):
             message = f"cannot save to disk for now: {error}"
-            self._monitor.note("write_errors", message, error="disk write")
+            self._monitor.note("write_errors", message, error=("disk", "write"))
 
     def _write_dirty(self) -> None:
         """Catch up on what was saved while the disk took no writes."""
@@ -455,7 +455,7 @@ class Disk(LowerTier):
             self._awaited.discard(key)
             self._deleting.add(key)
             self.quota.note_own(-size)
-        self._monitor.count("evictions disk", len(victims))
+        self._monitor.count("evictions", len(victims), labels=("disk",))
         return victims
 
     def _evict_some(self, excess: int) -> int:
@@ -512,7 +512,7 @@ class Disk(LowerTier):
     def _note_purge_error(self, error: BaseException) -> None:
         if not isinstance(error, Stalled):
             message = f"cannot delete a chunk for now, but serves it no more: {error}"
-            self._monitor.note("write_errors", message, error="disk write")
+            self._monitor.note("write_errors", message, error=("disk", "write"))
 
     def _note_lost(self, key: bytes) -> None:
         """Note that somebody else has deleted a file."""
@@ -563,7 +563,7 @@ class Disk(LowerTier):
         self._retry_at = runtime.now() + RETRY_SECONDS
         self._stamps.clear()
         message = f"leaves the disk out: no answer in {STALL_SECONDS:g} s"
-        self._monitor.note("disk_hangs", message, error="disk outage")
+        self._monitor.note("disk_hangs", message, error=("disk", "outage"))
         self.jobs.give_up()
 
     def _check_health(self) -> None:

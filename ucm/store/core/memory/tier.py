@@ -84,7 +84,7 @@ class Memory:
             victim = self.evictor.victim(spare, newcomer)
             if not victim:
                 return pool.allocate(size) if self.compactor.make_hole(size) else None
-            self._monitor.count("evictions memory")
+            self._monitor.count("evictions", labels=("memory",))
             self.drop(victim)
         return offset
 

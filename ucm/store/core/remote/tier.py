@@ -143,7 +143,7 @@ class Remote(LowerTier):
             if isinstance(error, Damaged | UnknownKey):
                 message = f"recomputes remote {self._name(key)}: {error}"
                 if isinstance(error, Damaged):
-                    self._monitor.note("damaged_chunks", message, error="remote damaged")
+                    self._monitor.note("damaged_chunks", message, error=("remote", "damaged"))
                 else:
                     self._monitor.note("unknown_keys", message)
             elif self._note_outcome(result):
@@ -336,7 +336,7 @@ class Remote(LowerTier):
         self._write_at = runtime.now() + RETRY_SECONDS  # A full tier still serves reads.
         if not isinstance(error, Stalled):
             message = self._describe("cannot save to", error)
-            self._monitor.note("remote_write_errors", message, error="remote write")
+            self._monitor.note("remote_write_errors", message, error=("remote", "write"))
 
     def _shed_queues(self) -> None:
         """While nothing can be written, hold no memory, and keep the queues from growing forever.
@@ -433,7 +433,7 @@ class Remote(LowerTier):
         return runtime.now() - max(began, self._opened_at) > SLOW_LOOK_SECONDS
 
     def _strike(self, cause: object) -> None:
-        self._monitor.count("tier_errors remote read")
+        self._monitor.count("tier_errors", labels=("remote", "read"))
         self._strikes += 1
         if self._strikes >= MAX_STRIKES and not self.down:
             self._leave_out(cause)
@@ -444,7 +444,7 @@ class Remote(LowerTier):
         self._pause = min(2 * self._pause, MAX_RETRY_SECONDS)
         self._known.clear()  # The tier may come back empty.
         message = self._describe("leaves out", cause)
-        self._monitor.note("remote_outages", message, error="remote outage")
+        self._monitor.note("remote_outages", message, error=("remote", "outage"))
 
     def _check_health(self) -> None:
         began = runtime.now()
@@ -470,7 +470,7 @@ class Remote(LowerTier):
     def _note_purge_error(self, error: BaseException) -> None:
         if not isinstance(error, Stalled):
             message = self._describe("cannot delete a chunk from", error)
-            self._monitor.note("remote_write_errors", message, error="remote write")
+            self._monitor.note("remote_write_errors", message, error=("remote", "write"))
 
     def _describe(self, what: str, cause: object) -> str:
         """Return one line for the log, without the URL's secrets."""
