@@ -6,10 +6,9 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.generations.test_audit import audited, forge_all
-from tests.generations.test_other_roots import keys_of
+from tests.generations.forgery import audited, forge_all
 from tests.sim.engine import Shape
-from tests.sim.test_lifecycle import faults
+from tests.sim.helpers import faults, keys_of
 from tests.sim.versions import KINDS
 from tests.test_commands import ucm
 from ucm.connector.features.audit import audit, registration

@@ -6,17 +6,14 @@ from unittest.mock import patch
 import pytest
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import keys_of, start_on_a_used_store
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS
+from ucm.connector.features import older_roots
 from ucm.connector.keys.hashing import root_of
 from ucm.connector.keys.identity import describe_engine
-from ucm.connector.scheduler.load import keyring
 from ucm.store import messages
 from ucm.store.connection import Connection
-
-
-def keys_of(sim):
-    return sim.engine.connectors[0]._scheduler.keys
 
 
 def start_as_released(sim, shape):
@@ -73,9 +70,9 @@ def test_other_roots_cost_a_miss_no_message_and_in_the_end_one_key(remote, monke
             assert sim.ask(sim.text(300))[0] == {}
         return len(sizes), sum(sizes)
 
-    monkeypatch.setattr(keyring, "MAX_FRUITLESS", 3)
+    monkeypatch.setattr(older_roots, "MAX_FRUITLESS", 3)
     with Simulation(remote=remote) as sim:
-        sim.start(Shape())
+        start_on_a_used_store(sim, Shape())
         sim.settle()  # Start-up has a probe of its own.
         sim.world.jitter = False
         (_,) = keys_of(sim).other_roots
@@ -90,7 +87,7 @@ def test_a_root_that_has_long_given_nothing_is_still_read(sim, monkeypatch):
     (_, turn), short, long = sim.ask(sim.text(18)), sim.text(20), sim.text(100)
     sim.ask(short), sim.ask(long)
     sim.start(Shape())
-    monkeypatch.setattr(keyring, "MAX_FRUITLESS", 2)
+    monkeypatch.setattr(older_roots, "MAX_FRUITLESS", 2)
     for prompt in (short, long):
         assert not any(sim.ask(sim.text(40))[0] for _ in range(3))
         assert sim.ask(prompt)[0] == {"disk": len(prompt) - 1}
@@ -98,8 +95,9 @@ def test_a_root_that_has_long_given_nothing_is_still_read(sim, monkeypatch):
 
 
 def test_a_hit_in_memory_under_another_root_runs_in_the_first_step(sim):
-    sim.start(Shape())
-    sim.world.jitter, keys = False, keys_of(sim)
+    start_on_a_used_store(sim, Shape())
+    sim.world.jitter = False
+    keys = keys_of(sim)
     own, keys.root = keys.root, keys.other_roots[0].root
     sim.ask(prompt := sim.text(200))
     keys.root = own
@@ -109,3 +107,38 @@ def test_a_hit_in_memory_under_another_root_runs_in_the_first_step(sim):
     assert sequence.computed == 200
     sim.settle()
     assert sim.counts["host"] - before == 199
+
+
+@pytest.mark.parametrize("disk_slots", [0, 4000])
+def test_a_fresh_install_sends_no_keys_for_older_roots(disk_slots):
+    def keys_of_a_miss():
+        with searches() as sizes:
+            assert sim.ask(sim.text(300))[0] == {}
+        return sum(sizes)
+
+    with Simulation(disk_slots=disk_slots) as sim:
+        sim.start(Shape())
+        sim.ask(sim.text(100))  # What the engine itself stores changes nothing.
+        assert keys_of(sim).other_roots
+        sent = keys_of_a_miss()
+        keys_of(sim).other_roots = []
+        assert sent == keys_of_a_miss()
+
+
+def test_older_chunks_hit_on_a_disk_that_was_not_scanned_yet_when_the_engine_started(sim):
+    start_as_released(sim, Shape())
+    sim.ask(prompt := sim.text(200))
+    sim.stop()
+    sim.world.mount_hangs_until = sim.world.time + 1
+    sim.start(Shape())
+    sim.settle()
+    assert sim.ask(prompt)[0] == {"disk": 199}
+
+
+def test_a_stream_goes_on_from_the_engines_own_chunks_into_those_of_an_older_root():
+    with Simulation(pool_slots=8) as sim:
+        start_as_released(sim, Shape(recomputes=True, batch_tokens=64))
+        sim.ask(prompt := sim.text(385))
+        sim.start(Shape(recomputes=True))
+        assert sim.ask(prompt[:32] + sim.text(5))[0] == {"disk": 32}
+        assert sim.ask(prompt)[0] == {"host": 32, "disk": 352}

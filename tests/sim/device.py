@@ -158,7 +158,10 @@ class Lane(simulated.Lane):
     def _run(self):
         if (frozen := self._world.engine_frozen_until - self._world.time) > 0:
             return self._world.later(frozen, self._run)
-        (future, work), before = self._jobs[0], len(_deferred)
+        future, work = self._jobs[0]
+        if future.cancelled():
+            return super()._run()
+        before = len(_deferred)
         simulated.settle(outcome := Future(), work)
         moves, _deferred[before:] = _deferred[before:], []
 

@@ -29,7 +29,7 @@ from tests.sim.versions import KINDS, MINOR, OLDER, PATCH, RUNNERS
 from tests.sim.world import FIRST_HOST, World
 from ucm.connector.patches import rollback
 from ucm.connector.scheduler.params import RequestParams
-from ucm.connector.scheduler.state import RequestState, Status
+from ucm.connector.scheduler.state import KVStatus, RequestState
 from ucm.monitor import Monitor, labelled
 from ucm.store.catalog import Choice
 from ucm.store.config import Tiers
@@ -192,7 +192,9 @@ class Simulation:
             ]
             assert totals["asked_tokens"] == sum(answered), "the metrics do not add up"
         for side in self._schedulers():
-            assert not +side.status_counts - Counter({Status.DONE: side.status_counts[Status.DONE]})
+            assert not +side.status_counts - Counter(
+                {KVStatus.DONE: side.status_counts[KVStatus.DONE]}
+            )
         self.world.settle()
 
     def random_request(self):
@@ -412,8 +414,8 @@ class Simulation:
             for state in side.states.values():
                 theirs = state.request.status
                 if theirs == RequestStatus.RUNNING:
-                    assert state.status is Status.RUNNING, f"{state.status}, but it runs"
-                if state.status is Status.LOADING:
+                    assert state.status is KVStatus.RUNNING, f"{state.status}, but it runs"
+                if state.status is KVStatus.LOADING:
                     assert theirs == RequestStatus.WAITING_FOR_REMOTE_KVS, f"it loads, in {theirs}"
 
     def _count_transitions(self, enter):

@@ -1,25 +1,13 @@
 """What clients and operators can ask of the cache, and what its metrics then say."""
 
-from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import after_a_flood, faults, misses, pinning
 from tests.sim.run import SLOT, Simulation
-from tests.sim.test_lifecycle import faults
-from ucm.metrics import MISS_REASONS
 from ucm.monitor import labelled
-
-
-def misses(sim, prompt, **options):
-    totals = sim.engine.connectors[0].monitor.totals
-    before = totals.copy()
-    sim.ask(prompt, **options)
-    found = labelled(totals - before, "missed_tokens")
-    assert found.keys() <= set(MISS_REASONS)
-    return found
 
 
 @pytest.mark.parametrize("kind", ["full", "window", "mamba"])
@@ -67,20 +55,6 @@ def test_a_limit_on_saves_that_cannot_be_read_stores_nothing(sim, junk):
     sim.ask(prompt := sim.text(100), wishes={"max_offload_tokens": junk})
     assert not sim.world.server.service.cache.memory.chunks and faults(sim)["bad_params"] == 1
     assert sim.ask(prompt)[0] == {}
-
-
-@contextmanager
-def pinning(slots, **options):
-    with Simulation(pool_slots=40, **options) as sim:
-        sim.tiers = replace(sim.tiers, pin_size=slots * SLOT, max_pin_time=600)
-        sim.start(Shape())
-        yield sim
-
-
-def after_a_flood(sim, prompt, **options):
-    for _ in range(12):
-        sim.ask(sim.text(380))
-    return sim.ask(prompt, wishes={"max_offload_tokens": 0}, **options)[0]
 
 
 @pytest.mark.parametrize("asked, lasts", [(100, 100), (10**18, 600)])

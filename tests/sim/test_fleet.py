@@ -6,8 +6,8 @@ from unittest.mock import patch
 import pytest
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import faults, seconds_to_answer
 from tests.sim.run import Simulation
-from tests.sim.test_lifecycle import faults, seconds_to_answer
 from tests.sim.versions import KINDS
 from ucm.connector.metadata import Save
 from ucm.store.protocol import Tier

@@ -4,9 +4,8 @@ import pytest
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import after_a_flood, faults, misses, pinning
 from tests.sim.run import Simulation
-from tests.sim.test_control import after_a_flood, misses, pinning
-from tests.sim.test_lifecycle import faults
 from ucm.store.features import pins
 
 KEPT = {"host": 99}

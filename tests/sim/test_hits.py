@@ -6,6 +6,7 @@ import pytest
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import start_on_a_used_store
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS, RUNNERS
 from ucm.connector.keys.manager import OtherRoot
@@ -254,7 +255,7 @@ def test_memory_learns_to_keep_chats_among_documents_that_never_come_back(kind):
 
 @pytest.mark.parametrize("under_own_keys", [0, 64, 200])
 def test_the_longer_hit_counts_where_an_engine_also_reads_former_keys(sim, under_own_keys):
-    sim.start(Shape())
+    start_on_a_used_store(sim, Shape())
     keys = sim.engine.connectors[0]._scheduler.keys
     prompt, own, former = sim.text(200), keys.root, bytes(32)
     sim.ask(prompt, wishes={"max_offload_tokens": under_own_keys})

@@ -8,15 +8,11 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import faults, seconds_to_answer
 from tests.sim.model import Sequence
 from tests.sim.run import Simulation
 from ucm.connector.scheduler.load import manager as loader
 from ucm.store.core import throughput
-
-
-def faults(sim):
-    counts = sim.engine.connectors[0].monitor.faults
-    return sum((server.service.monitor.faults for server in sim.world.servers), counts)
 
 
 @pytest.mark.parametrize("kind", ["full", "window", "mamba"])
@@ -44,7 +40,7 @@ def test_a_request_cancelled_in_the_queue_stores_nothing_and_keeps_no_lease(sim)
     for _ in range(8):
         sim.step()
     side = sim.engine.connectors[0]._scheduler
-    assert side.loads.lookup_of(side.states[looked_up]).hit.end == 300
+    assert side.loads.search_of(side.states[looked_up]).hit.end == 300
     for name in (looked_up, unseen, hog):
         sim.abort(name)
     sim.settle()
@@ -285,15 +281,6 @@ def test_a_lease_expires_when_vllm_stops_asking(sim):
 
 
 # Storage faults.
-
-
-def seconds_to_answer(sim, prompt):
-    assert sim.engine.core.reset_prefix_cache()
-    began = sim.world.time
-    sim.submit(prompt)
-    while sim.replies:
-        sim.step()
-    return sim.world.time - began
 
 
 def test_a_mount_that_hangs_delays_one_request_and_comes_back(sim):

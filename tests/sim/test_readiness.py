@@ -9,8 +9,8 @@ from vllm.v1.engine import EngineCoreRequestType
 
 from tests.sim.device import FakeRegistration
 from tests.sim.engine import Shape
+from tests.sim.helpers import loads, side
 from tests.sim.run import Simulation
-from tests.sim.test_steps import loads, side
 from ucm import runtime
 from ucm.connector.keys import weights
 from ucm.connector.keys.file_digests import Unkeyable

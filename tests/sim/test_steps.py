@@ -1,7 +1,6 @@
 """What a hit costs on a busy GPU, in steps of the simulated device, and how it is loaded."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -9,25 +8,15 @@ import pytest
 from tests.sim.busy import beside_decoding, engine_for, recomputed
 from tests.sim.device import Speeds
 from tests.sim.engine import Shape
+from tests.sim.helpers import break_next_load, faults, loads, scheduling, side
 from tests.sim.run import Simulation
-from tests.sim.test_lifecycle import faults
 from tests.sim.versions import MINOR, RUNNERS
 from ucm.connector.features.multihost import shardings
 from ucm.connector.keys import hashing
-from ucm.connector.scheduler.load import lookup
-from ucm.monitor import labelled
+from ucm.connector.scheduler.load import finder
 
 CARD = Speeds()
 TOKEN_BYTES = 64
-scheduling = pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
-
-
-def loads(sim):
-    return Counter(labelled(sim.engine.connectors[0].monitor.totals, "loads"))
-
-
-def side(sim):
-    return sim.engine.connectors[0]._scheduler
 
 
 @scheduling
@@ -107,7 +96,7 @@ def test_a_lookup_does_not_ask_a_remote_tier_again_what_the_prefetcher_has_learn
             sim.settle()
             return sim.world.remote.lookups - before
 
-    assert probes_at_admission(0) + 1 == probes_at_admission(lookup.ABSENCE_SECONDS)
+    assert probes_at_admission(0) + 1 == probes_at_admission(finder.ABSENCE_SECONDS)
 
 
 @scheduling
@@ -182,11 +171,6 @@ def test_the_rate_of_prefill_leaves_out_the_wait_behind_the_step_in_flight(async
 
 
 # A synchronous load that fails.
-
-
-def break_next_load(sim, rank=-1):
-    sim.engine.has_failed_loads = True
-    sim.engine.workers[rank].links[0].faults = 2  # The plain copies fail too.
 
 
 @scheduling

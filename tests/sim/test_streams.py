@@ -4,7 +4,7 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
-from ucm.connector.scheduler.state import Status
+from ucm.connector.scheduler.state import KVStatus
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_a_request_in_the_queue_is_read_before_vllm_asks_about_it(sim):
     name = sim.submit(prompt)
     for _ in range(30):
         sim.step()
-    assert sim.engine.connectors[0]._scheduler.states[name].status is Status.QUEUED
+    assert sim.engine.connectors[0]._scheduler.states[name].status is KVStatus.QUEUED
     sim.remove_folder()
     sim.settle()
     assert sim.counts["disk"] == 256

@@ -8,8 +8,8 @@ from vllm.v1.core.kv_cache_utils import get_group_id
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import break_next_load, loads, scheduling
 from tests.sim.model import WrongBytes
-from tests.sim.test_steps import break_next_load, loads, scheduling
 from tests.sim.versions import MINOR
 from ucm.connector.patches import rollback
 from ucm.connector.scheduler.load import choice

@@ -233,6 +233,8 @@ class World:
 
 
 def settle(future, work):
+    if future.cancelled():
+        return
     try:
         future.set_result(work())
     except Exception as error:  # noqa: BLE001

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import vllm
 
-from tests.versions.test_interface import BASES, OURS
+from tests.versions.overrides import BASES, OURS
 from ucm.connector import support
 from ucm.connector.keys import variables
 

@@ -9,16 +9,10 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.sim.versions import MINOR
+from tests.versions.overrides import BASES, OURS
 from ucm.connector import UCMConnector, compat, register
 from ucm.connector.diagnostics import doctor
 
-BASES = [base for base in UCMConnector.__mro__ if base.__module__.startswith("vllm.")]
-OURS = {
-    name
-    for kind in UCMConnector.__mro__
-    for name in vars(kind)
-    if kind.__module__.startswith("ucm.") and not name.startswith("_")
-}
 OVERRIDES = sorted(name for name in OURS if any(hasattr(base, name) for base in BASES))
 
 

@@ -223,7 +223,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded(list)
     def take_events(self) -> "list[KVCacheEvent]":
-        return self._scheduler.events.take() if self._scheduler.events else []
+        return self._scheduler.take_events()
 
     @guarded()
     def get_kv_connector_stats(self) -> metrics.Stats | None:

@@ -1,4 +1,7 @@
-"""Starts the scheduler side, while vLLM starts its engine."""
+"""Starts the scheduler side, while vLLM starts its engine.
+
+This is the one place where the core and its features are put together. `_add_features` lists them.
+"""
 
 import logging
 from collections import Counter
@@ -12,12 +15,17 @@ from ucm.connector.features.audit.audit import AuditOptions, Auditor
 from ucm.connector.features.audit.comparisons import Comparisons
 from ucm.connector.features.audit.earlier import EarlierGeneration
 from ucm.connector.features.audit.registration import GenerationRegistration
-from ucm.connector.features.disagg import Handover
+from ucm.connector.features.demand import DemandReporter
+from ucm.connector.features.disagg import Decoder, Prefiller, PulledRequests
 from ucm.connector.features.events.tracker import EventsTracker
-from ucm.connector.features.explain.token_stats import TokenStats
+from ucm.connector.features.explain.explainer import Explainer
 from ucm.connector.features.hints import HintReader
 from ucm.connector.features.multihost import relayed
+from ucm.connector.features.multihost.topology import MultiHostTopology
 from ucm.connector.features.multihost.weights import HostWeights
+from ucm.connector.features.older_roots import OlderRoots
+from ucm.connector.features.pins import PinSender
+from ucm.connector.features.tails import TurnReporter
 from ucm.connector.features.trace import Recorder, TraceFile
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.keys.weights import Weights
@@ -26,10 +34,12 @@ from ucm.connector.layout.groups import Rank, RankLayout, Unsupported, merge
 from ucm.connector.local_store import LocalStore
 from ucm.connector.patches import rollback
 from ucm.connector.patches.engine import Engine
+from ucm.connector.scheduler.dialer import Dialer
 from ucm.connector.scheduler.jobs import TransferJobs
-from ucm.connector.scheduler.load.choice import LoadChooser, Traits
+from ucm.connector.scheduler.load.choice import ChooserOptions, LoadChooser
 from ucm.connector.scheduler.load.manager import LoadManager, LoadOptions
 from ucm.connector.scheduler.load.speeds import Speeds
+from ucm.connector.scheduler.observer import Observer, Observers
 from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.save.block_refs import BlockRefs
 from ucm.connector.scheduler.save.manager import SaveManager, SaveOptions
@@ -37,9 +47,10 @@ from ucm.connector.scheduler.save.planner import SavePlanner
 from ucm.connector.scheduler.save.recent import RecentSaves
 from ucm.connector.scheduler.save.timers import SaveTimers
 from ucm.connector.scheduler.scheduler import Scheduler
-from ucm.connector.scheduler.state import RequestState, Status
+from ucm.connector.scheduler.state import KVStatus, RequestState
 from ucm.connector.scheduler.stats import StatsReporter
-from ucm.connector.scheduler.store_link import Dialer, StoreLink
+from ucm.connector.scheduler.store_link import StoreLink
+from ucm.connector.scheduler.token_stats import TokenStats
 from ucm.monitor import Monitor
 from ucm.settings import Settings
 from ucm.store import host
@@ -52,8 +63,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vllm.ucm")
 
-# vLLM's start-up waits at most so long for the store, and then for the hash of the weights, so that
-# its first request finds UCM ready. What takes longer goes on beside the engine.
+# vLLM's start-up waits at most this long for the store, and then for the hash of the weights, so
+# that its first request finds UCM ready. What takes longer goes on beside the engine.
 STORE_SECONDS = 10.0
 HASH_SECONDS = 3.0
 # The defaults of `sync_load_budget`. A CPU engine's copy takes the model's cores in either mode.
@@ -62,7 +73,10 @@ CPU_SYNC_SECONDS = 0.05
 
 
 class Startup:
-    """Begins what takes long: the store's start, and the hash of the weights."""
+    """Begins at once what takes long: the store's start, and the hash of the weights.
+
+    `finish` then builds the scheduler, once vLLM has its KV cache.
+    """
 
     def __init__(
         self,
@@ -72,8 +86,10 @@ class Startup:
         engine: Engine,
         monitor: Monitor,
     ) -> None:
-        self._config, self._settings = config, settings
-        self._engine, self._monitor = engine, monitor
+        self._config = config
+        self._settings = settings
+        self._engine = engine
+        self._monitor = monitor
         self._transfer_config = compat.transfer_config(config)
         self._groups = compat.cache_groups(config, cache_config)
         self._ranks = config.parallel_config.world_size
@@ -82,8 +98,13 @@ class Startup:
         default = CPU_SYNC_SECONDS if compat.runs_on_cpu() else GPU_SYNC_SECONDS
         budget = default if settings.sync_load_budget is None else settings.sync_load_budget
         self._why_no_sync = self._prepare_sync_loads() if budget else "sync_load_budget is 0"
-        self.sync_budget = 0.0 if self._why_no_sync else budget  # Seconds in each step.
+        # Synchronous loads may stall each step for this many seconds.
+        self.sync_budget = 0.0 if self._why_no_sync else budget
         self._engine_id = str(self._transfer_config.engine_id)
+        self._role = str(self._transfer_config.kv_role)
+        names = {"model": config.model_config.served_model_name, "namespace": settings.namespace}
+        self._labels = {name: label(str(text)) for name, text in names.items()}
+        # The trace is opened now, so that a bad path stops the engine's start.
         path = settings.trace_path
         self._trace = TraceFile(path, settings.trace_size) if path else None
         store = LocalStore(config, cache_config, settings, self._engine_id)
@@ -93,7 +114,7 @@ class Startup:
         self._weights.loaded.add_done_callback(lambda _: engine.wake())
 
     def finish(self, manager: "KVCacheManager") -> Scheduler | None:
-        """Call before the first step. None if the workers' caches cannot be served."""
+        """Build the scheduler before the first step. Return None if the caches cannot be served."""
         try:
             ranks: list[RankLayout] = self._engine.on_connectors("rank_layout")
             layout = self._lay_out(ranks, manager)
@@ -121,8 +142,9 @@ class Startup:
         return scheduler
 
     def _prepare_sync_loads(self) -> str | None:
-        """Returns why this engine can have none."""
-        if reason := support.why_no_sync_loads():
+        """Prepare for synchronous loads, or return why this engine can have none."""
+        reason = support.why_no_sync_loads()
+        if reason:
             return reason
         if not self._names_blocks:
             try:
@@ -132,10 +154,12 @@ class Startup:
         return None
 
     def _lay_out(self, ranks: list[RankLayout], manager: "KVCacheManager") -> ChunkLayout:
+        """Map the ranks' caches to chunks. Raises Unsupported if that cannot be done."""
         if len(ranks) != self._ranks:
             reason = "this model runner does not hand its KV cache to UCM"
             raise Unsupported(next(iter(self._engine.on_connectors("why_declined")), reason))
-        groups, rules = merge(ranks), []
+        groups = merge(ranks)
+        rules = []
         singles = manager.coordinator.single_type_managers
         for group, theirs, single in zip(groups, self._groups, singles, strict=True):
             if theirs.cached and not group.layers:
@@ -143,8 +167,10 @@ class Startup:
             if theirs.dcp > 1 and single.block_size != group.block_tokens:
                 raise Unsupported("UCM does not know this vLLM's blocks under context parallelism")
             kind = type(single).__name__
-            traits = (kind in support.STATES, kind in support.DRAFT_WINDOWS, theirs.replay_tokens)
-            rules.append(Rule(compat.skipped_tokens(single), *traits))
+            is_state = kind in support.STATES
+            is_draft = kind in support.DRAFT_WINDOWS
+            skipped = compat.skipped_tokens(single)
+            rules.append(Rule(skipped, is_state, is_draft, theirs.replay_tokens))
         # vLLM does not zero a block that is loaded, and a tail would leave old bytes behind it.
         tails = not compat.zeroes_blocks(manager.kv_cache_config)
         lookahead = compat.drafts(self._config).lookahead
@@ -153,97 +179,137 @@ class Startup:
     def _assemble(
         self, layout: ChunkLayout, ranks: list[RankLayout], manager: "KVCacheManager"
     ) -> Scheduler:
-        config, settings, monitor = self._config, self._settings, self._monitor
+        config = self._config
+        settings = self._settings
+        monitor = self._monitor
         states: dict[str, RequestState] = {}
-        status_counts: Counter[Status] = Counter()
+        status_counts: Counter[KVStatus] = Counter()
         decode_tokens = 1 + compat.drafts(config).tokens
         keys = KeyManager(config, settings.namespace, layout, self._weights, monitor)
-        jobs, speeds = TransferJobs(self._ranks, self._engine), Speeds()
-        names = {"model": config.model_config.served_model_name, "namespace": settings.namespace}
-        labels = {name: label(str(text)) for name, text in names.items()}
+        jobs = TransferJobs(self._ranks, self._engine)
+        speeds = Speeds()
+        observers = Observers(monitor)
+        block_refs = BlockRefs(manager.block_pool)
+
+        groups = tuple(layout.groups)
         relays = _find_relays(ranks)
         dialers = self._dial_hosts(ranks, relays, jobs)
-        link = StoreLink(dialers, jobs, tuple(layout.groups), ranks, labels, speeds, monitor)
-        readiness = Readiness(link, keys, HostWeights(relays, jobs, self._engine.wake), monitor)
-        role = str(self._transfer_config.kv_role)
-        handover = Handover(role, self._engine.has_other_connectors, monitor)
-        has_events = layout.full and compat.publishes_events(config)
-        events = EventsTracker(layout, manager) if has_events else None
+        topology = MultiHostTopology(groups, ranks, self._labels)
+        link = StoreLink(dialers, topology, jobs, groups, ranks, speeds, observers, monitor)
+        host_weights = HostWeights(relays, jobs, self._engine.wake) if relays else None
+        readiness = Readiness(link, keys, host_weights, monitor)
 
-        # A MultiConnector may hold several of these connectors.
+        # A MultiConnector may hold several of these connectors, which meet on vLLM's manager.
         connectors = vars(manager).setdefault("_ucm_connectors", {})
         connectors[self._engine.place] = states
-        token_stats = TokenStats(layout, keys, link, connectors, labels["model"], monitor)
+        token_stats = TokenStats(connectors, monitor)
 
-        refs, auditor = BlockRefs(manager.block_pool), None
-        earlier = EarlierGeneration(settings.earlier_generation, keys, monitor)
-        introduction = GenerationRegistration(
-            keys, earlier.find if settings.earlier_generation else None
+        chooser_options = ChooserOptions(
+            sync_budget=self.sync_budget,
+            async_steps=compat.async_load_steps(config),
+            max_num_seqs=config.scheduler_config.max_num_seqs,
         )
-        if settings.audit_rate or settings.earlier_generation:
-            comparisons = Comparisons(layout, link, jobs, refs, settings.load_timeout)
-            audit_options = AuditOptions(settings.audit_rate, has_drafts=decode_tokens > 1)
-            auditor = Auditor(layout, link, comparisons, earlier, audit_options, monitor)
-
-        seats = config.scheduler_config.max_num_seqs
-        traits = Traits(self.sync_budget, compat.async_load_steps(config), seats)
-        chooser = LoadChooser(traits, speeds, states, status_counts)
-        drafts = [manager.coordinator.single_type_managers[group] for group in layout.drafts]
-        streams = self._engine.recomputes_failed_loads
-        donors = events.donors if events else None
+        chooser = LoadChooser(chooser_options, speeds, states, status_counts)
+        singles = manager.coordinator.single_type_managers
         load_options = LoadOptions(
             timeout=settings.load_timeout,
-            streams=streams,
+            streams=self._engine.recomputes_failed_loads,
             names_blocks=self._names_blocks,
-            draft_windows=drafts,
-            donors=donors,
-            auditor=auditor,
+            draft_windows=[singles[group] for group in layout.drafts],
         )
         loads = LoadManager(
-            layout, keys, link, jobs, speeds, chooser, token_stats, load_options, monitor
+            layout, keys, link, jobs, speeds, chooser, token_stats, observers, load_options, monitor
         )
 
-        recent = RecentSaves() if self._weights.shares_experts else None
         save_options = SaveOptions(
-            labels, handover.publishes, events.add if events else None, recent
+            labels=self._labels,
+            urgent=self._role == "kv_producer",
+            recent=RecentSaves() if self._weights.shares_experts else None,
         )
-        saves = SaveManager(layout, link, jobs, refs, keys.extra_keys, save_options, monitor)
+        saves = SaveManager(
+            layout, link, jobs, block_refs, keys.extra_keys, observers, save_options, monitor
+        )
+        planner = SavePlanner(layout, manager, block_refs, saves, observers, decode_tokens > 1)
 
-        on_computed = auditor.computed if auditor else None
         exports = compat.EXPORTS_METRICS and self._engine.logs_stats
-        return Scheduler(
+        scheduler = Scheduler(
             manager=manager,
             states=states,
             status_counts=status_counts,
             layout=layout,
             keys=keys,
-            hints=HintReader(settings.namespace, monitor),
             link=link,
             readiness=readiness,
             jobs=jobs,
             speeds=speeds,
             loads=loads,
             timers=SaveTimers(),
-            planner=SavePlanner(layout, manager, refs, saves, decode_tokens > 1, on_computed),
+            planner=planner,
             saves=saves,
-            handover=handover,
-            events=events,
             token_stats=token_stats,
-            introduction=introduction,
-            auditor=auditor,
-            recorder=Recorder(self._trace, layout, monitor) if self._trace else None,
             stats=StatsReporter(link, readiness, monitor, exports),
+            observers=observers,
             monitor=monitor,
             decode_tokens=decode_tokens,
         )
+        self._add_features(scheduler, block_refs)
+        return scheduler
+
+    def _add_features(self, scheduler: Scheduler, block_refs: BlockRefs) -> None:
+        """Add an observer for each feature that is on. They are called in this order."""
+        settings = self._settings
+        monitor = self._monitor
+        layout = scheduler.layout
+        keys = scheduler.keys
+        link = scheduler.link
+        add = scheduler.observers.add
+
+        add(HintReader(settings.namespace, monitor))
+        if self._engine.has_other_connectors:
+            add(PulledRequests())
+        if self._role == "kv_producer":
+            add(Prefiller(keys, self._engine.has_other_connectors))
+        if self._role == "kv_consumer":
+            add(Decoder(layout, monitor))
+
+        # These three come after the decoder, whose requests cannot be audited.
+        earlier = EarlierGeneration(settings.earlier_generation, keys, monitor)
+        add(
+            GenerationRegistration(
+                keys, link, earlier.find if settings.earlier_generation else None
+            )
+        )
+        auditor = None
+        if settings.audit_rate or settings.earlier_generation:
+            timeout = settings.load_timeout
+            comparisons = Comparisons(layout, link, scheduler.jobs, block_refs, timeout, monitor)
+            options = AuditOptions(settings.audit_rate, has_drafts=scheduler.decode_tokens > 1)
+            auditor = Auditor(layout, keys, link, comparisons, earlier, options, monitor)
+            add(auditor)
+            vars(scheduler)["auditor"] = auditor
+        add(OlderRoots(layout, keys, link, auditor.earlier_roots if auditor else None))
+
+        # A partial match extends the hit that the older roots have left, so this comes after them.
+        if layout.full and compat.publishes_events(self._config):
+            add(EventsTracker(layout, scheduler.manager, link))
+        add(Explainer(layout, keys, link, self._labels["model"], monitor))
+        if layout.full and self._role != "kv_producer":
+            add(DemandReporter(layout, link))
+        if TurnReporter.suits(layout):
+            add(TurnReporter(layout))
+        add(PinSender(layout, link, settings.namespace, monitor))
+        if self._trace:
+            add(Recorder(self._trace, layout, monitor))
 
     def _dial_hosts(
         self, ranks: list[RankLayout], relays: list[Rank], jobs: TransferJobs
     ) -> dict[str, Dialer]:
+        """Return a dialer for each host that has ranks, with this host first."""
         dialers = {host.identity(): self._dialer}
-        # Ray may place all ranks elsewhere.
+        # Ray may place all ranks elsewhere, and then this host needs no store.
         if not any(each.rank.host in dialers for each in ranks):
-            dialers.popitem()[1].close()
+            dialers.clear()
+            self._dialer.close()
         for rank in relays:
             dial = partial(relayed.dial, jobs, rank, self._engine_id)
             dialers[rank.host] = Dialer(dial, self._engine.wake, self._monitor)
@@ -251,10 +317,11 @@ class Startup:
 
     def _connect(self, scheduler: Scheduler) -> None:
         """Have the workers map the pools, unless a store takes too long to start."""
-        jobs, readiness = scheduler.jobs, scheduler.readiness
+        jobs = scheduler.jobs
+        readiness = scheduler.readiness
 
         def is_hashed() -> bool:
-            if any(jobs):  # Those of other hosts.
+            if any(jobs):  # Other hosts start their stores, and hash their weights, in jobs.
                 jobs.exchange(jobs.take(), drain=True)
             readiness.check()
             return bool(scheduler.keys.root or readiness.declined)
@@ -265,11 +332,13 @@ class Startup:
             scheduler.link.renew()
         while jobs.unsent:
             jobs.exchange(jobs.take(), drain=True)
-        scheduler.introduction.step(scheduler.link.ready)
+        # Features get a first step now, so that their questions are answered by the first request.
+        ready = bool(scheduler.keys.root and scheduler.link.ready)
+        scheduler.observers.notify(Observer.step, ready, idle=True)
 
 
 def _find_relays(ranks: list[RankLayout]) -> list[Rank]:
-    """The lowest rank of each host but this one."""
+    """Return the lowest rank of each other host, which relays calls to that host's store."""
     lowest: dict[str, Rank] = {}
     for each in ranks:
         lowest.setdefault(each.rank.host, each.rank)

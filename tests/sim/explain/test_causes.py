@@ -1,15 +1,20 @@
 """Why a request missed, as its reply, the metrics and the store's status tell it."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from types import SimpleNamespace
 
 import pytest
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import faults, side
 from tests.sim.run import Simulation
-from tests.sim.test_lifecycle import faults
-from ucm.connector.features.explain import analysis, explainer
+from ucm.connector.features.explain import analysis, runner
+from ucm.connector.features.explain.explainer import Explainer
 from ucm.monitor import labelled
 from ucm.store import kept_file, messages
+from ucm.store.protocol import MAX_RECALLED
 
 KINDS = ["full", "window", "only window", "mamba"]
 
@@ -238,8 +243,8 @@ def test_the_history_outlasts_a_killed_store_on_its_disk_unless_chunks_must_age(
 
 
 def test_a_long_prompt_is_told_in_parts_over_several_steps(sim, monkeypatch):
-    monkeypatch.setattr(analysis, "PART_TOKENS", 48)
-    monkeypatch.setattr(explainer, "STEP_SECONDS", 0)
+    monkeypatch.setattr(analysis, "BATCH_TOKENS", 48)
+    monkeypatch.setattr(runner, "STEP_SECONDS", 0)
     sim.start(Shape())
     sim.ask((prompt := sim.text(384))[:64])
     ask_while_saves_are_paused(sim, prompt)
@@ -285,15 +290,38 @@ def test_a_reply_waits_only_briefly_for_a_store_that_has_stopped(sim, monkeypatc
     sim.settle()
 
 
-def test_an_older_store_costs_only_the_cause(sim, monkeypatch):
+def test_the_thread_does_not_digest_again_what_the_engine_could_not_wait_for(sim, monkeypatch):
+    def counted(prompt, start, stop, digest=analysis.digest):
+        digested.append(start)
+        return digest(prompt, start, stop)
+
+    digested = []
+    monkeypatch.setattr(analysis, "digest", counted)
     sim.start(Shape())
-    monkeypatch.delitem(messages._BY_NAME, "recall")
+    (explainer,) = side(sim).observers.of_kind(Explainer)
+    with ThreadPoolExecutor(1) as thread:
+        explainer._runner._executor = thread
+        is_free = Event()
+        thread.submit(is_free.wait)
+        try:
+            sim.ask(sim.text(100))
+        finally:
+            is_free.set()
+    assert digested == [0]
+
+
+def test_a_store_that_refuses_the_question_costs_only_the_cause(sim, monkeypatch):
+    def with_too_many_marks(*arguments, recall=messages.Recall):
+        return recall(*arguments[:3], bytes(MAX_RECALLED + 1))
+
+    sim.start(Shape())
+    monkeypatch.setattr(analysis, "messages", SimpleNamespace(Recall=with_too_many_marks))
     for _ in range(3):
         name = sim.submit(prompt := sim.text(100), wishes={"explain": True})
         sim.settle()
         assert sim.promises[name]["ucm"]["missed_tokens"] == {"absent": 99}
     assert sim.ask(prompt)[0] == {"host": 99}
-    assert sim.world.server.service.monitor.faults == Counter(refused_calls=1)
+    assert sim.world.server.service.monitor.faults == Counter(refused_calls=3)
 
 
 @pytest.mark.parametrize(

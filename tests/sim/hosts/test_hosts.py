@@ -8,10 +8,9 @@ import pytest
 
 from tests.sim.busy import beside_decoding, engine_for
 from tests.sim.engine import Shape
+from tests.sim.helpers import faults, side
 from tests.sim.model import WrongBytes
 from tests.sim.run import Simulation, episode
-from tests.sim.test_lifecycle import faults
-from tests.sim.test_steps import side
 from ucm.connector.features.multihost.joint import JointConnection
 from ucm.connector.keys import weights
 from ucm.connector.worker import relay

@@ -5,29 +5,32 @@ import json
 import os
 import secrets
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from concurrent.futures import Future, wait
+
+from cachetools import FIFOCache
 
 from ucm import runtime
 from ucm.connector.layout.chunks import ChunkLayout, Span
+from ucm.connector.scheduler.observer import Observer
 from ucm.connector.scheduler.state import RequestState
 from ucm.monitor import Monitor
 from ucm.settings import SettingError
 from ucm.store.chunk import slot_size
 
-MAX_WAITING = 1024  # Lines that the disk has not taken yet. Further ones are dropped.
-MAX_CHUNKS = 100_000  # Chunks whose tails are remembered.
-MAX_TAILS = 8  # That follow one chunk.
-CLOSE_SECONDS = 1.0
+MAX_WAITING = 1024  # With this many lines waiting for the disk, further ones are dropped.
+MAX_CHUNKS = 100_000  # The tails after this many whole chunks are remembered.
+MAX_TAILS = 8  # This many tails are remembered after any one whole chunk.
+CLOSE_SECONDS = 1.0  # At shutdown, the last lines get this long to be written.
 
 
 class TraceFile:
-    """Several engines may append to one. All but the constructor runs on the recorder's thread."""
+    """A trace of at most `size` bytes, to which several engines may append."""
 
     def __init__(self, path: str, size: int) -> None:
         self._size = size
         try:
-            # Without waiting for the reader of a named pipe.
+            # O_NONBLOCK keeps this from waiting for the reader of a named pipe.
             self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
             os.set_blocking(self._fd, True)
             self.secret = _read_secret(f"{path}.key")
@@ -35,48 +38,59 @@ class TraceFile:
             raise SettingError(f"UCM setting trace_path: {error}") from None
 
     def append(self, fields: dict[str, object]) -> None:
+        """Write one request's line. This blocks, so it runs on the recorder's thread."""
         line = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
-        if (size := os.fstat(self._fd).st_size) + len(line) > self._size:
+        size = os.fstat(self._fd).st_size
+        if size + len(line) > self._size:
             raise OSError("the file has reached trace_size")
         if os.write(self._fd, line) < len(line):
             os.ftruncate(self._fd, size)  # Half a line would spoil the trace.
             raise OSError("the disk is full")
 
 
-class Recorder:
+class Recorder(Observer):
+    """Writes a line for each request that ends. Its prefixes appear only as keyed ids."""
+
     def __init__(self, file: TraceFile, layout: ChunkLayout, monitor: Monitor) -> None:
-        self._file, self._layout, self._monitor = file, layout, monitor
-        self._lane = runtime.lane("trace")
+        self._file = file
+        self._layout = layout
+        self._monitor = monitor
+        self._executor = runtime.lane("trace")
         self._writes: deque[Future[None]] = deque()
-        self._ended = False
-        # The end and the id of each recorded tail, by the id of the whole chunk before it.
-        self._tails: OrderedDict[int, dict[int, int]] = OrderedDict()
+        self._ended = False  # A write has failed, so nothing more is recorded.
+        # For the id of a whole chunk: the end of each recorded tail after it, by the tail's id.
+        self._tails: FIFOCache[int, dict[int, int]] = FIFOCache(MAX_CHUNKS)
         spans = (Span(group, 0, layout.chunk) for group in layout.full or layout.cached)
         self._block_bytes = sum(slot_size(layout.length(span)) for span in spans)
 
-    def record(self, state: RequestState) -> None:
-        """The request has ended."""
+    def finished(self, state: RequestState, failed: bool) -> None:
+        if failed:
+            return
         while self._writes and self._writes[0].done():
-            if (error := self._writes.popleft().exception()) and not self._ended:
+            error = self._writes.popleft().exception()
+            if error and not self._ended:
                 self._ended = True
                 self._monitor.note("ended_traces", f"records no more requests: {error}")
         if self._ended or not (state.chain and state.asked and state.asked.tokens):
             return
         if len(self._writes) >= MAX_WAITING:
-            return self._monitor.note("untraced_requests", "drops requests from its trace")
-        self._writes.append(self._lane.submit(self._file.append, self._describe(state)))
+            self._monitor.note("untraced_requests", "drops requests from its trace")
+            return
+        self._writes.append(self._executor.submit(self._file.append, self._describe(state)))
 
     def close(self) -> None:
         wait(self._writes, CLOSE_SECONDS)
-        self._lane.shutdown(wait=False)
+        self._executor.shutdown(wait=False)
 
     def _describe(self, state: RequestState) -> dict[str, object]:
-        layout, chunk, request = self._layout, self._layout.chunk, state.request
+        layout = self._layout
+        chunk = layout.chunk
         assert state.asked
-        prompt, reply = request.num_prompt_tokens, request.num_output_tokens
-        saved = len(state.saves.keys) // len(layout.full) if layout.full else 0
+        prompt = state.request.num_prompt_tokens
+        saved = len(state.saves.keys) // len(layout.full) if layout.full else 0  # Whole chunks.
         ids = [self._id(state, (n + 1) * chunk) for n in range(max(prompt // chunk, saved))]
-        parents = [0, *ids]
+        parents = [0, *ids]  # A tail within the chunk number n follows the id `parents[n]`.
+        # These are the tails of earlier requests that this prompt runs through.
         passed = [
             (stop, tail)
             for parent in parents[: prompt // chunk + 1]
@@ -91,7 +105,7 @@ class Recorder:
         return {
             "timestamp": round((time.time() - runtime.now() + state.asked.time) * 1000),
             "input_length": prompt,
-            "output_length": reply,
+            "output_length": state.request.num_output_tokens,
             "hash_ids": ids[: prompt // chunk],
             "reply_ids": ids[prompt // chunk :],
             "tails": tails,
@@ -102,25 +116,28 @@ class Recorder:
         }
 
     def _id(self, state: RequestState, stop: int) -> int:
-        """Of the prefix that ends there. 53 bits, which any reader of JSON keeps exactly."""
+        """Return the id of the prefix that ends at `stop`. Its 53 bits are exact in any JSON."""
         keyable = min(state.request.num_tokens, state.save_limit(self._layout.lookahead))
         if not state.chain or stop + self._layout.lookahead > keyable:
-            return secrets.randbits(53)
+            return secrets.randbits(53)  # No other request could hit this prefix.
         key = state.chain.key(Span(0, stop, stop))
         return int.from_bytes(hashlib.blake2b(key, key=self._file.secret).digest()[:8], "big") >> 11
 
     def _remember(self, parent: int, stop: int, tail: int) -> None:
-        tails = self._tails[parent] = self._tails.pop(parent, {}) | {tail: stop}
+        tails = self._tails.pop(parent, {}) | {tail: stop}
         if len(tails) > MAX_TAILS:
             del tails[next(iter(tails))]
-        if len(self._tails) > MAX_CHUNKS:
-            self._tails.popitem(last=False)
+        self._tails[parent] = tails
 
 
 def _read_secret(path: str) -> bytes:
-    """Engines that start at once all append one, and all use the first."""
+    """Return the key of the trace's ids, which is made if there is none.
+
+    Engines that start at once may each append one, and then all use the first.
+    """
     with open(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "r+b", 0) as file:
-        if len(secret := file.read(32)) < 32:
+        secret = file.read(32)
+        if len(secret) < 32:
             file.write(secrets.token_bytes(32))
             secret = os.pread(file.fileno(), 32, 0)
     return secret

@@ -17,55 +17,68 @@ from ucm.connector.patches.engine import Engine
 
 @dataclass(eq=False)
 class TransferJob:
-    """It may outlive its request: an aborted load keeps its leases until every rank reports."""
+    """One piece of work for the ranks.
+
+    It may outlive its request: an aborted load keeps its leases until every rank has reported.
+    """
 
     work: Work
     on_done: Callable[["TransferJob"], None]  # Releases what the job has held.
-    pending_count: int  # Ranks that have not reported.
-    good: bool = True  # On all ranks so far.
-    seconds: float = 0.0  # On the slowest rank so far.
-    replies: list[object] = field(default_factory=list)  # One from each rank so far.
+    pending_count: int  # This many ranks have not reported yet.
+    good: bool = True  # The work has succeeded on all ranks that have reported.
+    seconds: float = 0.0  # The time that the slowest of those ranks took.
+    replies: list[object] = field(default_factory=list)  # Each such rank adds its reply.
     sent: bool = False
 
     @property
     def reply(self) -> object:
-        """Of a job for one rank."""
+        """The reply to a job that is for one rank only."""
         return self.replies[0]
 
 
 class TransferJobs:
+    """The jobs that have not ended, for an engine with a number of `ranks`."""
+
     def __init__(self, ranks: int, engine: Engine) -> None:
-        self._ranks, self._engine = ranks, engine
+        self._ranks = ranks
+        self._engine = engine
         self._ids = count()
         self._jobs: dict[int, TransferJob] = {}
-        self.unsent: list[int] = []  # The ids of those that go out with the next metadata.
-        self.inboxes: dict[bytes, Callable[[StoreReplies], None]] = {}  # By the session's token.
+        self.unsent: list[int] = []  # The ids of the jobs that go out with the next step.
+        # Who takes the replies that a rank relays from its store, by the session's token.
+        self.inboxes: dict[bytes, Callable[[StoreReplies], None]] = {}
 
     def __iter__(self) -> Iterator[TransferJob]:
         return iter(self._jobs.values())
 
     def add(self, work: Work, on_done: Callable[[TransferJob], None]) -> TransferJob:
+        """Queue `work` for the next step. `on_done` is called when all ranks have reported."""
         job_id = next(self._ids)
         ranks = 1 if isinstance(work, RelayJob) else self._ranks
-        job = self._jobs[job_id] = TransferJob(work, on_done, ranks)
+        job = TransferJob(work, on_done, ranks)
+        self._jobs[job_id] = job
         self.unsent.append(job_id)
         return job
 
     def busy(self) -> bool:
-        """Whether any is under way that must be waited for."""
+        """Whether any job is under way that must be waited for."""
         return bool(self._jobs) and any(not isinstance(job.work, BACKGROUND) for job in self)
 
     def take(self) -> ConnectorMetadata:
-        ids, self.unsent = self.unsent, []
+        """Return the jobs that have not been sent yet, and count them as sent."""
+        ids = self.unsent
+        self.unsent = []
         for job_id in ids:
             self._jobs[job_id].sent = True
         return ConnectorMetadata({job_id: self._jobs[job_id].work for job_id in ids})
 
     def hear(self, metadata: WorkerMetadata | None) -> None:
+        """Take in the ranks' results, and end the jobs whose last rank has reported."""
         if not metadata:
             return
         for replies in metadata.replies:
-            if inbox := self.inboxes.get(replies.token):
+            inbox = self.inboxes.get(replies.token)
+            if inbox:
                 inbox(replies)
         for job_id, good, seconds, reply in metadata.results:
             job = self._jobs[job_id]
@@ -78,8 +91,11 @@ class TransferJobs:
                 job.on_done(job)
 
     def exchange(self, metadata: ConnectorMetadata, drain: bool = False) -> bool:
-        """Send jobs and hear results between two steps. With `drain`, each worker first waits for
-        its transfers, and the answer is whether all of them are now idle."""
+        """Send jobs and hear results between two steps.
+
+        With `drain`, each worker first waits for its transfers, and the return value says whether
+        all workers are now idle.
+        """
         outcomes = self._engine.on_connectors("run_jobs", metadata, drain)
         for _, results in outcomes:
             self.hear(results)

@@ -8,13 +8,16 @@ from ucm.monitor import Monitor
 
 
 class RequestParams(NamedTuple):
-    max_load_tokens: int = UNLIMITED  # Counted from the end of vLLM's own hit.
-    max_offload_tokens: int = UNLIMITED  # Counted from the start of the prompt.
-    pin_seconds: int = 0
+    """The entries of `kv_transfer_params` that are whole numbers."""
+
+    max_load_tokens: int = UNLIMITED  # This is counted from the end of vLLM's own hit.
+    max_offload_tokens: int = UNLIMITED  # This is counted from the start of the prompt.
+    pin_seconds: int = 0  # The prompt's chunks are to stay in memory for this long.
     explain: int = 0  # Whether the reply is to tell of its hit and its miss.
 
 
 def read_params(given: object, monitor: Monitor) -> RequestParams:
+    """Read what a client has `given`. A bad value is counted as a fault, and never raises."""
     if not isinstance(given, dict):
         return RequestParams()
     params = {}
@@ -28,7 +31,8 @@ def read_params(given: object, monitor: Monitor) -> RequestParams:
         if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0:
             params[name] = int(min(value, UNLIMITED))
         elif value is not None and name == "max_offload_tokens":
-            params[name] = 0  # Whoever sets it wants less stored, and may have meant nothing.
+            # Whoever sets this wants less stored, and may have meant that nothing is.
+            params[name] = 0
             monitor.note(
                 "bad_params", f"stores nothing of a request: its {name} is no number from 0 up"
             )

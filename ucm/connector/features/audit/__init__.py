@@ -1,1 +1,5 @@
-"""Which stored chunks an engine may trust: its generations, and audits of its hits."""
+"""Decides which stored chunks an engine may trust.
+
+An *audit* recomputes a hit and compares the result with the stored chunks. A *generation* is all
+chunks whose keys start from one root, and an earlier one is served only after audits have passed.
+"""

@@ -11,27 +11,31 @@ from ucm.connector.metadata import Compare, Difference, Move
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
 from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
 from ucm.connector.scheduler.store_link import StoreLink
+from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
 from ucm.store.protocol import Slot
 
-MAX_CHUNKS = 16  # In one job. That bounds what it takes of a device's memory.
-POOL_SHARE = 0.125  # The most that one job leases, unless a single chunk is larger.
+MAX_CHUNKS = 16  # One job compares at most this many chunks, which bounds its device memory.
+POOL_FRACTION = 0.125  # One job leases at most this much of the pool, unless one chunk is larger.
 
 # Takes the chunks that were to be compared, with None for each that could not be.
 Listener = Callable[[dict[Span, Difference | None]], None]
 
 
 @dataclass(eq=False)
-class Batch:
+class Comparison:
+    """The chunks that one job compares."""
+
     keys: dict[Span, bytes]
-    pieces: Pieces  # Empty once vLLM has its blocks back.
+    pieces: Pieces  # This is empty once vLLM has its blocks back.
     listener: Listener
-    lease: tuple[Caller, Call[list[Slot | None]]] | None = None
+    connection: Caller | None = None  # The lease was asked for through this.
+    lease: Call[list[Slot | None]] | None = None
     job: TransferJob | None = None
 
 
 class Comparisons:
-    """One batch at a time, since nothing waits for them."""
+    """Runs one comparison at a time, since no request waits for them."""
 
     def __init__(
         self,
@@ -40,62 +44,90 @@ class Comparisons:
         jobs: TransferJobs,
         block_refs: BlockRefs,
         timeout: float,
+        monitor: Monitor,
     ) -> None:
-        self._layout, self._link, self._jobs = layout, link, jobs
-        self._block_refs, self._timeout = block_refs, timeout
-        self._queue: deque[Batch] = deque()
+        """The store gets `timeout` seconds to read the chunks of one comparison."""
+        self._layout = layout
+        self._link = link
+        self._jobs = jobs
+        self._block_refs = block_refs
+        self._timeout = timeout
+        self._monitor = monitor
+        self._queue: deque[Comparison] = deque()
 
     def busy(self) -> bool:
         return bool(self._queue)
 
     def add(self, keys: dict[Span, bytes], pieces: Pieces, listener: Listener) -> None:
-        """The stored chunks with these keys, against these blocks."""
-        self._block_refs.add(pieces)
-        room = self._link.ready.pool_size * POOL_SHARE if self._link.ready else 0
-        count, spans = min(max(int(room / self._layout.longest), 1), MAX_CHUNKS), list(pieces)
-        for some in (spans[at : at + count] for at in range(0, len(spans), count)):
-            parts = {span: keys[span] for span in some}, {span: pieces[span] for span in some}
-            self._queue.append(Batch(*parts, listener))
+        """Compare the stored chunks that have these `keys` with the blocks in `pieces`."""
+        room = self._link.ready.pool_size * POOL_FRACTION if self._link.ready else 0
+        count = min(max(int(room / self._layout.longest), 1), MAX_CHUNKS)
+        spans = list(pieces)
+        for at in range(0, len(spans), count):
+            batch = {span: pieces[span] for span in spans[at : at + count]}
+            comparison = Comparison({span: keys[span] for span in batch}, batch, listener)
+            self._block_refs.add(batch)
+            self._queue.append(comparison)
 
     def advance(self) -> None:
-        while self._queue and not (batch := self._queue[0]).job:
+        """Lease the next comparison's chunks, and give it to the workers once they are leased."""
+        while self._queue and not self._queue[0].job:
+            first = self._queue[0]
             connection = self._link.ready
-            if connection and batch.pieces and not batch.lease:
-                call = connection.lease(list(batch.keys.values()), self._timeout)
-                batch.lease = (connection, call)
-            if batch.pieces and batch.lease and batch.lease[0] is connection:
-                if not batch.lease[1].done:
+            if connection and first.pieces and not first.lease:
+                first.connection = connection
+                first.lease = connection.lease(list(first.keys.values()), self._timeout)
+            if first.pieces and first.lease and first.connection is connection:
+                if not first.lease.done:
                     return
-                self._submit(batch, batch.lease[1].result or [])
-            if not batch.job:
-                self._end(batch, [], None)
+                self._submit(first, first.lease.result or [])
+            if not first.job:  # Its chunks, its blocks or its store are gone.
+                self._give_up(first)
 
     def abandon(self) -> None:
         """Give vLLM all its blocks back. A job may go on reading them, but counts for nothing."""
-        for batch in self._queue:
-            self._block_refs.remove(batch.pieces)
-            batch.pieces = {}
-        while self._queue and not self._queue[-1].job:
-            self._end(self._queue[-1], [], None)
+        for comparison in self._queue:
+            self._block_refs.remove(comparison.pieces)
+            comparison.pieces = {}
+        unsent = [comparison for comparison in self._queue if not comparison.job]
+        # All are released before any listener runs, so that one that raises leaks nothing.
+        for comparison in unsent:
+            self._release(comparison)
+        for comparison in unsent:
+            comparison.listener(dict.fromkeys(comparison.keys))
 
-    def _submit(self, batch: Batch, slots: list[Slot | None]) -> None:
+    def _submit(self, comparison: Comparison, slots: list[Slot | None]) -> None:
         moves = {}
-        for (span, blocks), slot in zip(batch.pieces.items(), slots, strict=False):
+        for (span, blocks), slot in zip(comparison.pieces.items(), slots, strict=False):
             if slot and slot.length == self._layout.length(span):
-                rows, ids = self._layout.rows(span), [block.block_id for block in blocks]
+                rows = self._layout.rows(span)
+                ids = [block.block_id for block in blocks]
                 moves[span] = Move(span.group, slot.offset, rows, 0, rows, ids)
         if moves:
             work = Compare(list(moves.values()))
-            batch.job = self._jobs.add(work, partial(self._end, batch, list(moves)))
+            comparison.job = self._jobs.add(work, partial(self._hear, comparison, list(moves)))
 
-    def _end(self, batch: Batch, compared: list[Span], job: TransferJob | None) -> None:
-        self._queue.remove(batch)
-        self._block_refs.remove(batch.pieces)
-        if batch.lease:
-            batch.lease[0].release(batch.lease[1])
-        found: dict[Span, Difference | None] = dict.fromkeys(batch.keys)
-        if job and job.good and batch.pieces:
-            differences = cast(list[list[Difference]], job.replies)
-            for span, *by_rank in zip(compared, *differences, strict=True):
-                found[span] = Difference.worst(by_rank)
-        batch.listener(found)
+    def _give_up(self, comparison: Comparison) -> None:
+        self._release(comparison)
+        comparison.listener(dict.fromkeys(comparison.keys))
+
+    def _hear(self, comparison: Comparison, compared: list[Span], job: TransferJob) -> None:
+        self._release(comparison)
+        # The table of jobs calls this, outside the observers' guard. An exception would make it
+        # lose the results of the loads and saves that came with the same step.
+        try:
+            found: dict[Span, Difference | None] = dict.fromkeys(comparison.keys)
+            if job.good and comparison.pieces:
+                differences = cast(list[list[Difference]], job.replies)
+                for span, *by_rank in zip(compared, *differences, strict=True):
+                    found[span] = Difference.worst(by_rank)
+            comparison.listener(found)
+        except Exception:  # noqa: BLE001
+            message = "met an unexpected error in an audit, and carries on"
+            self._monitor.note("unexpected_errors", message, traceback=True)
+
+    def _release(self, comparison: Comparison) -> None:
+        self._queue.remove(comparison)
+        self._block_refs.remove(comparison.pieces)
+        if comparison.connection and comparison.lease:
+            comparison.connection.release(comparison.lease)

@@ -17,23 +17,30 @@ FIXED_GROUPS = ("variables.", "replaced_models.")  # The same holds for all fiel
 # could pass for rounding too, so then chunks must be equal to the bit.
 UPGRADED = {"vllm", "cache_encoding", "layer_names"}
 
-Kind = tuple[bool, bool]  # Of a request: whether it has an adapter, and media.
+RequestKind = tuple[bool, bool]  # Whether a request has an adapter, and whether it has media.
 
 
 class EarlierGeneration:
-    def __init__(self, name: str, keys: KeyManager, monitor: Monitor) -> None:
-        self._name, self._keys, self._monitor = name, keys, monitor
-        self.may_round = False  # Whether its chunks may differ from recomputed ones by rounding.
-        self._own: Generation | None = None  # That it stands in for, until it is dropped.
-        self._roots: list[OtherRoot] = []
-        self._compared: dict[tuple[OtherRoot, Kind], int] = {}  # The furthest token.
+    """The generation with the `name` that the setting `earlier_generation` gives."""
 
-    def __contains__(self, root: OtherRoot | None) -> bool:
-        return root in self._roots
+    def __init__(self, name: str, keys: KeyManager, monitor: Monitor) -> None:
+        self._name = name
+        self._keys = keys
+        self._monitor = monitor
+        self.may_round = False  # Whether its chunks may differ from recomputed ones by rounding.
+        # The engine's own generation. It is set only while the earlier one is in use.
+        self._own: Generation | None = None
+        self._roots: list[OtherRoot] = []
+        # The furthest token up to which chunks have matched, by root and kind of request.
+        self._compared: dict[tuple[bytes, RequestKind], int] = {}
+
+    def __contains__(self, root: bytes) -> bool:
+        """Whether this is one of the generation's roots, even after it has been dropped."""
+        return any(each.root == root for each in self._roots)
 
     @property
     def roots(self) -> list[OtherRoot]:
-        """Those to look under. There are none once the engine has new keys, as for new weights."""
+        """The roots to look under. There are none once the engine has new keys."""
         root = self._keys.root
         return self._roots if self._own and root and root.hex() == self._own.roots[0] else []
 
@@ -42,34 +49,48 @@ class EarlierGeneration:
         return bool(self._compared)
 
     def find(self, own: Generation, related: list[Generation] | None) -> None:
+        """Take the generation into use if it is among the store's records, and can be trusted.
+
+        `related` has the model's other generations, or is None if the store could not tell.
+        """
         named = next((each for each in related or () if each.name == self._name), None)
         if related is None:
-            return self._refuse("its store keeps no records of generations")
+            self._refuse("its store keeps no records of generations")
+            return
         if self._name == own.name:
-            return log.info("UCM has no use for earlier_generation: %s is its own", own.name)
+            log.info("UCM has no use for earlier_generation: %s is its own", own.name)
+            return
         if not named:
-            return self._refuse("its store has no record of it for this model; see `ucm ls`")
+            self._refuse("its store has no record of it for this model; see `ucm ls`")
+            return
         differences = set(own.differences(named))
         fixed = sorted(
             name for name in differences if name in FIXED or name.startswith(FIXED_GROUPS)
         )
         if fixed:
-            return self._refuse(f"it differs in {', '.join(fixed)}")
-        self.may_round = differences & own.fields.keys() & named.fields.keys() <= UPGRADED
+            self._refuse(f"it differs in {', '.join(fixed)}")
+            return
+        changed = differences & own.fields.keys() & named.fields.keys()
+        self.may_round = changed <= UPGRADED
         roots = [root for root in named.roots if root not in own.roots]
-        self._own, self._roots = own, [OtherRoot(bytes.fromhex(root)) for root in roots]
+        self._own = own
+        self._roots = [OtherRoot(bytes.fromhex(root)) for root in roots]
         log.info(
             "UCM will serve generation %s once its chunks have matched recomputed ones, %s",
             self._name,
             "within rounding" if self.may_round else "to the bit",
         )
 
-    def is_proven(self, root: OtherRoot, state: RequestState, end: int) -> bool:
-        """Only as far as it was compared: a change of RoPE, say, may show late in a prompt."""
+    def is_proven(self, root: bytes, state: RequestState, end: int) -> bool:
+        """Whether such a request may be served this root's chunks up to the token `end`.
+
+        Chunks are served only as far as others were compared, because a change of RoPE, say, may
+        show only late in a prompt.
+        """
         return bool(self.roots) and end <= self._compared.get((root, _kind(state)), 0)
 
-    def prove(self, root: OtherRoot, state: RequestState, end: int) -> None:
-        """A request's chunks up to `end` have matched, in every cache group."""
+    def prove(self, root: bytes, state: RequestState, end: int) -> None:
+        """Record that a request's chunks up to `end` have matched, in every cache group."""
         if not self.roots:
             return
         if not self._compared:
@@ -78,15 +99,20 @@ class EarlierGeneration:
         self._compared[place] = max(self._compared.get(place, 0), end)
 
     def drop(self) -> None:
-        if self._own:
-            own, self._own = self._own, None
-            copies = f"; `ucm clear --generation {own.name}` deletes what was built on it"
-            self._refuse(f"a chunk differs from a recomputed one{copies * self.was_served}")
+        """Stop using the generation, because a chunk has differed from a recomputed one."""
+        own = self._own
+        if not own:
+            return
+        self._own = None
+        reason = "a chunk differs from a recomputed one"
+        if self.was_served:
+            reason += f"; `ucm clear --generation {own.name}` deletes what was built on it"
+        self._refuse(reason)
 
     def _refuse(self, reason: str) -> None:
         self._monitor.note("dropped_generations", f"drops generation {self._name}: {reason}")
 
 
-def _kind(state: RequestState) -> Kind:
+def _kind(state: RequestState) -> RequestKind:
     extra_keys = state.extra_keys.result()
     return bool(extra_keys.adapter_name), bool(extra_keys.media_names)

@@ -1,24 +1,30 @@
-"""Chunks that another prompt can use the first blocks of.
+"""Extends a hit into a stored chunk that only begins like the prompt's own: a *partial match*.
 
 KV events announce single blocks, so a router expects a hit up to the last block that two prompts
 share. Mostly that lies within a chunk, whose key depends on the tokens after it too.
 """
 
-from ucm.connector.keys.extra_keys import ExtraKeys
+from dataclasses import replace
+
 from ucm.connector.keys.hashing import Chain
-from ucm.connector.layout.chunks import ChunkLayout
+from ucm.connector.layout.chunks import ChunkLayout, Span
+from ucm.connector.scheduler.load.room import slot_bytes
+from ucm.connector.scheduler.load.search import Search
+from ucm.connector.scheduler.load.waiting import Steps
+from ucm.metrics import MissReason
 
 
 class PartialMatches:
-    """For a model with one cache group, of full attention."""
+    """An index of the announced chunks by their blocks, for a model with only full attention."""
 
     def __init__(self, layout: ChunkLayout) -> None:
         self._layout = layout
-        self._links: dict[bytes, list[bytes]] = {}  # By a chunk's key: those at its blocks' ends.
-        self._keys: dict[bytes, list[bytes]] = {}  # The reverse.
+        # A *link* is a digest of all tokens before a position, here the end of a block.
+        self._links: dict[bytes, list[bytes]] = {}  # The links within each chunk, by its key.
+        self._keys: dict[bytes, list[bytes]] = {}  # The keys of the chunks that have each link.
 
     def add(self, key: bytes, chain: Chain, start: int) -> None:
-        """The whole chunk of this chain that begins at `start`."""
+        """Index the whole chunk of `chain` that begins at the token `start`, and has this `key`."""
         self._links[key] = self._links_at(chain, self._ends(start, start + self._layout.chunk))
         for link in self._links[key]:
             self._keys.setdefault(link, []).append(key)
@@ -33,11 +39,42 @@ class PartialMatches:
         self._links.clear()
         self._keys.clear()
 
-    def find(self, chain: Chain, start: int, top: int, extra_keys: ExtraKeys) -> tuple[int, bytes]:
-        """The furthest end up to `top` within the chunk at `start`, and the key that gives it."""
-        ends = self._ends(start, top)
-        for end, link in reversed(list(zip(ends, self._links_at(chain, ends), strict=True))):
-            if link in self._keys and not any(end in span for span in extra_keys.unbroken):
+    def extend_hit(self, search: Search) -> Steps:
+        """Lease a partial match for the chunk in which the search's hit ends, if there is one."""
+        layout = self._layout
+        hit = search.hit
+        if search.miss is not MissReason.ABSENT or hit.rest:
+            return
+        reached = max(hit.end, search.query.num_computed_tokens)
+        start = reached // layout.chunk * layout.chunk
+        span = Span(layout.full[0], start, start + layout.chunk)
+        end, key = self._find(search, start)
+        if end <= reached or not search.lookup.is_worthwhile(end):
+            return
+        if slot_bytes(layout, [span]) > search.room_left:
+            return
+        slot = yield from search.lookup.finder.lease_key(key)
+        if not slot or slot.length != layout.length(span):
+            return
+        # The partial match takes the place of the hit's tail.
+        search.hit = replace(
+            hit,
+            end=end,
+            size=hit.size + slot.length,
+            slots={each: kept for each, kept in hit.slots.items() if each.start < start},
+            partial={span: slot},
+            sources={each: tier for each, tier in hit.sources.items() if each.start < start}
+            | {span: slot.tier},
+            other_chains={each: c for each, c in hit.other_chains.items() if each.start < start},
+        )
+
+    def _find(self, search: Search, start: int) -> tuple[int, bytes]:
+        """Return the furthest end within the chunk at `start`, and the key that gives it."""
+        ends = self._ends(start, search.lookup.top)
+        links = self._links_at(search.query.chain, ends)
+        unbroken = search.query.extra_keys.unbroken
+        for end, link in zip(reversed(ends), reversed(links), strict=True):
+            if link in self._keys and not any(end in tokens for tokens in unbroken):
                 return end, self._keys[link][-1]
         return 0, b""
 

@@ -1,1 +1,4 @@
-"""Counts each request's tokens, and says why it missed. Nothing here decides a hit."""
+"""Says why a request missed: in the metrics, in `ucm status`, and in a reply that asks for it.
+
+Nothing here decides a hit. Start with `explainer.py`.
+"""

@@ -1,4 +1,4 @@
-"""The digests by which a store recognizes a prompt, or a part of it, without seeing its tokens.
+"""The digests by which a store recognizes a prompt, or a piece of it, without seeing its tokens.
 
 All of them depend on the keys' root and the request's salt, so nothing that is learned concerns
 another salt's prompts.
@@ -13,23 +13,29 @@ from ucm.connector.keys.hashing import Chain
 from ucm.store.features.history.table import DIGEST_BYTES
 
 
-class Prompt(NamedTuple):
+class PromptTokens(NamedTuple):
+    """A prompt, and how much of it the store may learn of."""
+
     chain: Chain
     tokens: Sequence[int]
-    keyable: int  # So many of its tokens have keys.
-    storable: int  # The store may remember so many. The others it only looks up.
+    keyable: int  # This many of the tokens have keys.
+    storable: int  # The store may remember this many tokens. It only looks the others up.
 
 
 class Digests(NamedTuple):
-    ends: list[int]  # Of the prefixes that the first of `prefixes` cover.
-    prefixes: list[bytes]  # In a prompt's last part, one for the whole prompt follows those.
+    """The digests of one batch of a prompt."""
+
+    ends: list[int]  # The token at which each prefix ends.
+    prefixes: list[bytes]  # One for each end. The last batch adds one for the whole prompt.
     marks: list[int]  # What the store is to remember of each of `prefixes`. 0 is nothing.
     passages: dict[bytes, int]  # Each sampled passage's digest and position.
 
 
-def digest(prompt: Prompt, start: int, stop: int) -> Digests:
-    """For the prefixes that end from `start` up to before `stop`, and the passages that begin
-    there. Only one thread at a time may use the prompt's chain."""
+def digest(prompt: PromptTokens, start: int, stop: int) -> Digests:
+    """Digest the prefixes that end, and the passages that begin, from `start` to before `stop`.
+
+    Only one thread at a time may use the prompt's chain.
+    """
     chain, tokens, keyable, storable = prompt
     ends = list(range(start or STRIDE, stop, STRIDE))
     marks = [_mark(end, storable) for end in ends]

@@ -1,7 +1,7 @@
 """The stores of all hosts, called as if they were one that held whole chunks.
 
-One host says what is stored, the scheduler's own where it can, so that a miss costs no step. But a
-chunk counts as leased only once every host has leased its parts of it.
+One host, the *lookup host*, says what is stored. Where it can, that is the scheduler's own, so that
+a miss costs no step. But a chunk counts as leased only once every host has leased its parts of it.
 """
 
 import copy
@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import msgspec
+from cachetools import FIFOCache
 
 from ucm.connector.features.multihost.relayed import RelayedWire
 from ucm.connector.keys.hashing import group_and_tokens
@@ -41,51 +42,62 @@ from ucm.store.protocol import (
 
 T = TypeVar("T")
 
-INVALIDATED_AT_ONCE = 256  # Chunks, whose parts in all cuts must fit into one message.
+INVALIDATED_AT_ONCE = 256  # The parts of this many chunks, in all shardings, fit into one message.
 
-Way = dict[str, list[Part]]  # To read a group's chunks: the parts that each host needs of one cut.
-Steps = Generator[None, None, T]  # Yields while it waits for a store.
+# How a group's chunks are read from one sharding: the parts that each host needs, by host.
+ReadPlan = dict[str, list[Part]]
+Steps = Generator[None, None, T]  # Such a generator yields while it waits for a store.
 
 
 @dataclass(eq=False)
 class JointCall(Call[T]):
+    """One call to all stores. Its `steps` make the `members`, which are the calls to each."""
+
     steps: Steps[T] | None = None
     members: list[tuple[Connection, Call[Any]]] = field(default_factory=list)
 
 
 class JointConnection(Caller):
+    """Takes the keys of whole chunks, and asks each host's store about its own parts of them."""
+
     def __init__(
         self,
         stores: Mapping[str, Connection],
         parts: Mapping[str, Sequence[Part]],
         groups: Sequence[Group],
     ) -> None:
-        """Both by host, with the scheduler's host first if it has ranks. `parts` are by group."""
-        self._stores, self._parts, self._groups = stores, parts, groups
+        """`stores` and `parts` are by host, with the scheduler's host first if it has ranks.
+
+        Each host has one part for each cache group.
+        """
+        self._stores = stores
+        self._parts = parts
+        self._groups = groups
         self._first = next(iter(stores.values()))
-        self._ids = count(-1, -1)  # Apart from those of the stores' own calls.
+        self._ids = count(-1, -1)  # The ids are negative, unlike those of the stores' own calls.
         self._calls: WeakValueDictionary[int, JointCall[Any]] = WeakValueDictionary()  # By id.
-        self._open: list[JointCall[Any]] = []  # Those that are not done.
-        # By group. The first way is this engine's own, and the second reads whole chunks.
-        self._ways: list[list[Way]] = [[] for _ in groups]
-        self._add_ways(sharding_of(parts.values()))
-        self._add_ways(tuple((Part.whole(group).heads,) for group in groups))
-        self._found_in: dict[bytes, Way] = {}  # Chunks that were last found in another cut.
-        # By group: the host that is asked what is stored.
-        self._scouts = [next((h for h in stores if ways[0][h]), "") for ways in self._ways]
-        # By host: the most that it holds of any group's bytes.
-        self._shares = {
+        self._open: list[JointCall[Any]] = []  # These calls are not done.
+        # Each group's plans. The first is for this engine's sharding, the next for whole chunks.
+        self._plans: list[list[ReadPlan]] = [[] for _ in groups]
+        self._add_plans(sharding_of(parts.values()))
+        self._add_plans(tuple((Part.whole(group).heads,) for group in groups))
+        # The plan of each chunk that was last found in another sharding than this engine's.
+        self._found_in: FIFOCache[bytes, ReadPlan] = FIFOCache(MAX_KEYS)
+        # Each group's lookup host is the first that holds a part of it.
+        self._lookup_hosts = [next((h for h in stores if plans[0][h]), "") for plans in self._plans]
+        # For each host, this is the largest fraction that it holds of any group's bytes.
+        self._fractions = {
             host: max(p.row_bytes / (g.row_bytes or 1) for p, g in zip(own, groups, strict=True))
             for host, own in parts.items()
         }
         self._measure_pools()
 
-    def reading(self, cuts: Iterable[Sharding]) -> "JointConnection":
-        """One that reads these cuts too. The two share their calls."""
+    def reading(self, shardings: Iterable[Sharding]) -> "JointConnection":
+        """Return a connection that reads these shardings too. The two have the same calls."""
         other = copy.copy(self)
-        other._ways = [list(ways) for ways in self._ways]
-        for cut in cuts:
-            other._add_ways(cut)
+        other._plans = [list(plans) for plans in self._plans]
+        for sharding in shardings:
+            other._add_plans(sharding)
         return other
 
     @property
@@ -133,12 +145,17 @@ class JointConnection(Caller):
             self._advance(call)
 
     def fail_calls(self) -> None:
+        """End all open calls with an error."""
         for call in list(self._open):
             self._fail(call, "a host's store has ended")
 
     def _measure_pools(self) -> None:
-        """The host with the least room for its share decides how many whole chunks fit."""
-        sizes = [self._stores[h].pool_size / share for h, share in self._shares.items() if share]
+        """The host with the least room for its parts decides how many whole chunks fit."""
+        sizes = [
+            self._stores[host].pool_size / fraction
+            for host, fraction in self._fractions.items()
+            if fraction
+        ]
         self.pool_size = int(min(sizes))
 
     # Running a call.
@@ -149,57 +166,65 @@ class JointConnection(Caller):
             next(call.steps)
         except StopIteration as end:
             self._open.remove(call)
-            call.done, call.result = True, end.value
+            call.done = True
+            call.result = end.value
         except StoreError as error:
             self._fail(call, str(error))
 
     def _fail(self, call: JointCall[Any], error: str) -> None:
         self.release(call)
-        call.done, call.error = True, error
+        call.done = True
+        call.error = error
 
     def _take_members(self, call: Call[Any]) -> list[tuple[Connection, Call[Any]]]:
-        if not isinstance(call, JointCall):  # An engine on one host made it before it met a cut.
+        # An engine on one host makes plain calls, until it first meets another sharding.
+        if not isinstance(call, JointCall):
             return [(self._first, call)]
-        members, call.members = call.members, []
+        members = call.members
+        call.members = []
         return members
 
     def _ask(
         self, call: JointCall[Any], requests: Mapping[str, Request[T]], awaited: bool = False
     ) -> Steps[dict[str, T]]:
-        """Ask these hosts at once. With `awaited`, a request waits for the answer."""
+        """Ask these hosts at once. `awaited` says that one of vLLM's requests waits for this."""
         calls = {host: self._stores[host].ask(request) for host, request in requests.items()}
         for host, member in calls.items():
             call.members.append((self._stores[host], member))
-            if isinstance(wire := self._stores[host].wire, RelayedWire):
+            wire = self._stores[host].wire
+            if isinstance(wire, RelayedWire):
                 call.relayed = True
                 if awaited:
                     wire.hurry()
         while True:
-            if errors := [member.error for member in calls.values() if member.error]:
+            errors = [member.error for member in calls.values() if member.error]
+            if errors:
                 raise StoreError(errors[0])
             if all(member.done for member in calls.values()):
                 return {host: cast(T, member.result) for host, member in calls.items()}
             yield
 
     def _ask_first(self, call: JointCall[Any], request: Request[T]) -> Steps[T]:
-        (result,) = (yield from self._ask(call, {next(iter(self._stores)): request})).values()
-        return result
+        host = next(iter(self._stores))
+        answers = yield from self._ask(call, {host: request})
+        return answers[host]
 
     # From chunks to parts.
 
-    def _add_ways(self, cut: Sharding) -> None:
-        for index, (group, offered) in enumerate(zip(self._groups, cut, strict=True)):
+    def _add_plans(self, sharding: Sharding) -> None:
+        """Add a plan for each group in which the sharding covers what every host needs."""
+        for index, (group, offered) in enumerate(zip(self._groups, sharding, strict=True)):
             parts = [Part.of(group, heads) for heads in offered]
-            way = {host: cover(own[index], parts) for host, own in self._parts.items()}
-            if None not in way.values() and way not in self._ways[index]:
-                self._ways[index].append(cast(Way, way))
+            plan = {host: cover(own[index], parts) for host, own in self._parts.items()}
+            if None not in plan.values() and plan not in self._plans[index]:
+                self._plans[index].append(cast(ReadPlan, plan))
 
-    def _own_way(self, key: bytes) -> Way:
-        return self._ways[group_and_tokens(key)[0]][0]
+    def _own_plan(self, key: bytes) -> ReadPlan:
+        return self._plans[group_and_tokens(key)[0]][0]
 
     def _keys(self, host: str, keys: list[bytes]) -> list[bytes]:
-        """Of a host's own parts of these chunks."""
-        return [part.key(key) for key in keys for part in self._own_way(key)[host]]
+        """Return the keys of a host's own parts of these chunks."""
+        return [part.key(key) for key in keys for part in self._own_plan(key)[host]]
 
     def _rows(self, key: bytes) -> tuple[Group, int]:
         index, tokens = group_and_tokens(key)
@@ -208,12 +233,12 @@ class JointConnection(Caller):
     # Each kind of call.
 
     def _find(self, call: JointCall[Any], request: messages.Find) -> Steps[Found]:
-        """Leases nothing. One round of `_lease` follows, for the hit that is chosen."""
+        """Ask only the lookup hosts, and lease nothing. A `_lease` of the chosen hit follows."""
         groups = [group_and_tokens(key)[0] for key in request.keys]
         asked: dict[str, list[bytes]] = {}
         for key, group in zip(request.keys, groups, strict=True):
-            host = self._scouts[group]
-            keys = (part.key(key) for way in self._ways[group] for part in way[host])
+            host = self._lookup_hosts[group]
+            keys = (part.key(key) for plan in self._plans[group] for part in plan[host])
             asked.setdefault(host, []).extend(keys)
         asked = asked or {next(iter(self._stores)): []}
         requests = {h: messages.Find(keys, request.probe_timeout) for h, keys in asked.items()}
@@ -221,41 +246,45 @@ class JointConnection(Caller):
         heard = {host: iter(found.tiers) for host, found in answers.items()}
         tiers = bytearray()
         for key, group in zip(request.keys, groups, strict=True):
-            host, ways = self._scouts[group], self._ways[group]
-            by_way = [_slowest([next(heard[host]) for _ in way[host]]) for way in ways]
-            tiers.append(best := min(filter(None, by_way), default=Tier.ABSENT))
+            host = self._lookup_hosts[group]
+            plans = self._plans[group]
+            by_plan = [_slowest([next(heard[host]) for _ in plan[host]]) for plan in plans]
+            best = min(filter(None, by_plan), default=Tier.ABSENT)
+            tiers.append(best)
             self._found_in.pop(key, None)
-            if chosen := by_way.index(best):
-                self._found_in[key] = ways[chosen]
-        while len(self._found_in) > MAX_KEYS:
-            del self._found_in[next(iter(self._found_in))]
+            chosen = by_plan.index(best)
+            if chosen:
+                self._found_in[key] = plans[chosen]
         host, found = next(iter(answers.items()))
-        keys_per_chunk = max(sum(len(way[host]) for way in ways) for ways in self._ways)
+        keys_per_chunk = max(sum(len(plan[host]) for plan in plans) for plans in self._plans)
         return found._replace(
             tiers=bytes(tiers),
-            rates=[rate / self._shares[host] for rate in found.rates],  # The hosts read at once.
+            # The hosts read their parts at the same time.
+            rates=[rate / self._fractions[host] for rate in found.rates],
             probes=-(-found.probes // keys_per_chunk),
         )
 
     def _lease(self, call: JointCall[Any], request: messages.Lease) -> Steps[list[Slot | None]]:
-        chunks = [(key, self._found_in.get(key) or self._own_way(key)) for key in request.keys]
-        # Only a group's scout has looked for its chunks in the tiers that others write to.
+        chunks = [(key, self._found_in.get(key) or self._own_plan(key)) for key in request.keys]
+        # Only a group's lookup host has looked for its chunks in the tiers that others write to.
         probe = len(self._stores) > 1
         requests = {
             host: messages.Lease(
-                [part.key(key) for key, way in chunks for part in way[host]], request.timeout, probe
+                [part.key(key) for key, plan in chunks for part in plan[host]],
+                request.timeout,
+                probe,
             )
             for host in self._stores
         }
         answers = yield from self._ask(call, requests, awaited=True)
         slots = {host: iter(own) for host, own in answers.items()}
         return [
-            self._join_slots(key, [(h, part, next(slots[h])) for h in slots for part in way[h]])
-            for key, way in chunks
+            self._join_slots(key, [(h, part, next(slots[h])) for h in slots for part in plan[h]])
+            for key, plan in chunks
         ]
 
     def _join_slots(self, key: bytes, slots: list[tuple[str, Part, Slot | None]]) -> Slot | None:
-        """None unless every host has each part that it needs."""
+        """Return the whole chunk's slot, or None unless every host has each part that it needs."""
         group, rows = self._rows(key)
         placement: Placement = {}
         tier = Tier.MEMORY
@@ -267,7 +296,9 @@ class JointConnection(Caller):
         return Slot(_as_offset(placement), rows * group.row_bytes, tier)
 
     def _reserve(self, call: JointCall[Reserved], request: messages.Reserve) -> Steps[Reserved]:
-        new, room_soon = request.new, True
+        """Reserve the first new chunks, as far as every host has room for its parts."""
+        new = request.new
+        room_soon = True
         while True:
             requests = {
                 host: messages.Reserve(
@@ -280,8 +311,9 @@ class JointConnection(Caller):
                 return Reserved(None, False)
             left = {host: list(reversed(answer.offsets or ())) for host, answer in answers.items()}
             offsets = list(self._join_offsets(new, left))
-            short = [a for h, a in answers.items() if len(a.offsets or ()) < len(requests[h].new)]
-            room_soon &= all(answer.room_soon for answer in short)
+            for host, answer in answers.items():
+                if len(answer.offsets or ()) < len(requests[host].new):
+                    room_soon &= answer.room_soon
             if not any(offset != STORED for unused in left.values() for offset in unused):
                 return Reserved(offsets, room_soon and len(offsets) < len(request.new))
             # Some host has more room than another. A commit would cover slots that nobody fills.
@@ -293,13 +325,16 @@ class JointConnection(Caller):
         return [
             NewChunk(part.key(key), self._rows(key)[1] * part.row_bytes, _describe(part, text))
             for key, _, text in chunks
-            for part in self._own_way(key)[host]
+            for part in self._own_plan(key)[host]
         ]
 
     def _join_offsets(self, new: list[NewChunk], left: dict[str, list[int]]) -> Iterable[int]:
-        """Of the first chunks, as far as every host has room. Takes them off the end of `left`."""
+        """Yield the offsets of the first chunks, as far as every host has room.
+
+        `left` has each host's offsets in reverse, and loses those that are used.
+        """
         for chunk in new:
-            parts = {host: own[0] for host, own in self._own_way(chunk.key).items() if own}
+            parts = {host: own[0] for host, own in self._own_plan(chunk.key).items() if own}
             if not all(left[host] for host in parts):
                 return
             offsets = {host: left[host].pop() for host in parts}
@@ -309,7 +344,7 @@ class JointConnection(Caller):
     def _ask_of_leases(
         self, call: JointCall[Any], request: messages.Idle | messages.Use
     ) -> Steps[bool | None]:
-        """Only those on the scheduler's own host are ever idle."""
+        """Ask only the first host, since only leases on the scheduler's own are ever idle."""
         ids = [
             member.id
             for number in request.calls
@@ -347,12 +382,12 @@ class JointConnection(Caller):
         yield from self._ask(call, requests)
 
     def _invalidate(self, call: JointCall[None], request: messages.Invalidate) -> Steps[None]:
-        """The wrong bytes may have come from the parts of any cut that this engine reads."""
+        """The wrong bytes may have come from the parts of any sharding that this engine reads."""
         for start in range(0, len(request.keys), INVALIDATED_AT_ONCE):
             parts: dict[str, set[bytes]] = {host: set() for host in self._stores}
             for key in request.keys[start : start + INVALIDATED_AT_ONCE]:
-                for way in self._ways[group_and_tokens(key)[0]]:
-                    for host, own in way.items():
+                for plan in self._plans[group_and_tokens(key)[0]]:
+                    for host, own in plan.items():
                         parts[host].update(part.key(key) for part in own)
             requests = {host: messages.Invalidate(sorted(keys)) for host, keys in parts.items()}
             yield from self._ask(call, requests)
@@ -364,7 +399,7 @@ class JointConnection(Caller):
             return None
         bits = {host: iter(answer or b"") for host, answer in answers.items()}
         return bytes(
-            reduce(and_, [next(bits[host]) for host, own in self._own_way(key).items() if own])
+            reduce(and_, [next(bits[host]) for host, own in self._own_plan(key).items() if own])
             for key in request.keys
         )
 
@@ -376,7 +411,7 @@ class JointConnection(Caller):
         return Reported(readings, all(report.flushed for report in reports))
 
     def _status(self, call: JointCall[StoreStatus], request: messages.Status) -> Steps[StoreStatus]:
-        """The first host's, with all that any has paused. Each store is told of the others."""
+        """Return the first host's status, with all that any has paused. Tell each of the others."""
         answers = yield from self._ask(call, dict.fromkeys(self._stores, request))
         if len(answers) > 1:
             tiers = [status.tiers for status in answers.values()]
@@ -402,21 +437,23 @@ _STEPS: dict[type, Callable[..., Steps[Any]]] = {
 
 
 def sharding_of(parts: Iterable[Sequence[Part]]) -> Sharding:
-    """From each host's parts, by group."""
+    """Return an engine's sharding, given each host's parts by group."""
     by_group = zip(*parts, strict=True)
     return tuple(tuple(sorted({p.heads for p in own if p.row_bytes})) for own in by_group)
 
 
 def _slowest(tiers: list[int]) -> int:
-    return min(tiers) and max(tiers)
+    """Return the slowest of the tiers of a chunk's parts, or ABSENT if any part is."""
+    return Tier.ABSENT if Tier.ABSENT in tiers else max(tiers)
 
 
 def _as_offset(placement: Placement) -> int:
-    """The scheduler side never computes with an offset. It only passes it on, in a `Move`."""
+    """Pass a placement off as an offset. The scheduler side only hands it on, in a `Move`."""
     return cast(int, placement)
 
 
 def _describe(part: Part, description: bytes) -> bytes:
+    """Return the description for a part's header, given that of its whole chunk."""
     if not part.name:
         return description
     own = {"part": part.name[:4].hex(), "row_bytes": part.row_bytes}

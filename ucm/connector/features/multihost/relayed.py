@@ -1,5 +1,8 @@
-"""The way to the store of another host: messages travel with the engine's steps, to the rank that
-relays them there. So UCM needs no listener of its own on the network."""
+"""Carries messages to the store of another host, and its replies back.
+
+They travel with the engine's steps, to a rank on that host which relays them. So UCM needs no
+listener of its own on the network.
+"""
 
 import logging
 from collections import deque
@@ -21,16 +24,19 @@ STEP_SECONDS = 0.1  # The most that one engine step counts towards a store's sil
 
 
 class RelayedWire:
-    """In place of a `Wire`."""
+    """The `Channel` to the store on the host of the rank `relay`."""
 
     def __init__(self, jobs: TransferJobs, relay: Rank, store: OpenedStore) -> None:
-        self.ticket, self.pool_size = store.ticket, store.pool_size
-        self.pool = memoryview(b"")
-        self._jobs, self._relay = jobs, relay
+        self.ticket = store.ticket
+        self.pool_size = store.pool_size
+        self.pool = memoryview(b"")  # That host's pool cannot be mapped here.
+        self._jobs = jobs
+        self._relay = relay
         self._replies: deque[bytes] = deque()
         self._broken = False
         self._batch: TransferJob | None = None  # The last job with messages.
-        self._clock, self._clock_read_at = 0.0, runtime.now()
+        self._clock = 0.0
+        self._clock_read_at = runtime.now()
         jobs.inboxes[self.ticket.token] = self._hear
 
     def send(self, message: bytes) -> bool:
@@ -38,16 +44,18 @@ class RelayedWire:
         return True
 
     def hurry(self) -> None:
-        """A request waits for the reply to what has just been sent."""
+        """Have the relay wait a moment for the reply to what has just been sent."""
         self._next_batch().awaited = True
 
     def receive(self, timeout: float) -> bytes | None:
-        """Never waits: a reply can come only with a step's output."""
+        """Return the next reply without waiting, since one comes only with a step's output."""
         return self._replies.popleft() if self._replies else None
 
     def now(self) -> float:
-        """A clock that runs only while messages can travel, so that a store is not blamed for the
-        engine's long steps."""
+        """Read a clock that runs only while messages can travel.
+
+        With it, a store is not blamed for the engine's long steps.
+        """
         now = runtime.now()
         self._clock += min(now - self._clock_read_at, STEP_SECONDS)
         self._clock_read_at = now
@@ -57,7 +65,7 @@ class RelayedWire:
         return self._broken
 
     def watch(self, on_end: Callable[[], None]) -> None:
-        """The store's end shows only in the engine's next step."""
+        """Do nothing, because the store's end shows only in the engine's next step."""
 
     def kill_server(self) -> None:
         self._next_batch().kill = True

@@ -1,8 +1,8 @@
-"""Tells engines of each other's cuts, through small records among the chunks in the store.
+"""Tells engines of each other's shardings, through small records among the chunks in the store.
 
 A record is only a hint of which keys to ask for, so a lost or a wrong one costs hits and no more.
-Engines cannot agree on who writes where. So a cut goes into two slots that its hash picks, and
-also into slot 0, which is all that a reader looks at while no engine spans hosts.
+Engines cannot agree on who writes where. So a sharding goes into two slots that its hash picks,
+and also into slot 0, which is all that a reader looks at while no engine spans hosts.
 """
 
 import hashlib
@@ -21,20 +21,24 @@ from ucm.store.protocol import STORED, NewChunk, StoreError
 
 T = TypeVar("T")
 
-SLOTS = 32
-REFRESH_SECONDS = 5.0  # Between two looks at the records, while requests come.
-TIMEOUT = 1.0  # Seconds for the lower tiers to find a record, and to read it.
+SLOTS = 32  # A model has this many well-known keys for its records.
+REFRESH_SECONDS = 5.0  # While requests come, the records are looked at this often.
+TIMEOUT = 1.0  # The lower tiers get this many seconds to find a record, and again to read it.
 
 
 class ShardingRecords:
+    """Reads the records of one model and namespace, and writes that of the `own` sharding."""
+
     def __init__(self, groups: Sequence[Group], own: Sharding, labels: dict[str, str]) -> None:
-        self.others: list[Sharding] = []  # Those that other engines store in.
-        self.is_searching = False  # One more may be known in a moment.
-        self._groups, self._own = groups, own
+        self.others: list[Sharding] = []  # The shardings that other engines store in.
+        self.is_searching = False  # A further sharding may be known in a moment.
+        self._groups = groups
+        self._own = own
+        # The word "cut" for a sharding is part of the stored format, here and in the keys.
         self._description = msgspec.msgpack.encode({"encoding": "cut"} | labels)
         shape = msgspec.msgpack.encode([labels["namespace"], [each.layers for each in groups]])
         self._keys = [hashlib.sha256(b"ucm cut %d " % n + shape).digest() for n in range(SLOTS)]
-        self._read: set[bytes] = set()
+        self._read: set[bytes] = set()  # The keys of the records that are known.
         self._steps: Generator[None, None, None] | None = None
         self._due = 0.0
 
@@ -48,21 +52,26 @@ class ShardingRecords:
 
     def refresh(self, store: Connection) -> None:
         """Begin to read the records, and then to write this engine's."""
-        self._due, self._steps = runtime.now() + REFRESH_SECONDS, self._refresh(store)
+        self._due = runtime.now() + REFRESH_SECONDS
+        self._steps = self._refresh(store)
         self.advance()
 
     def advance(self) -> None:
+        """Go on with a `refresh` as far as the store's replies allow."""
         if self._steps:
             try:
                 next(self._steps)
             except (StopIteration, StoreError):
-                self._steps, self.is_searching = None, False
+                self._steps = None
+                self.is_searching = False
 
     def _refresh(self, store: Connection) -> Generator[None, None, None]:
         if self._read or (yield from self._present(store, self._keys[:1])):
             unread = [key for key in self._keys if key not in self._read]
             for key in (yield from self._present(store, unread)):
-                if slot := (yield from _result(lease := store.lease([key], TIMEOUT)))[0]:
+                lease = store.lease([key], TIMEOUT)
+                (slot,) = yield from _result(lease)
+                if slot:
                     self._learn(key, bytes(store.wire.pool[slot.offset :][: slot.length]))
                 store.release(lease)
         self.is_searching = False
@@ -70,10 +79,11 @@ class ShardingRecords:
             yield from self._publish(store)
 
     def _present(self, store: Connection, keys: list[bytes]) -> Generator[None, None, list[bytes]]:
+        """Return those of the keys that the store has, in any tier."""
         found = yield from _result(store.find(keys))
         if not found.readable:  # The tier may be up by the next request.
             self._due = 0.0
-        # Not before now: a miss that needs no probe must not wait a step for this look.
+        # This is set only now, so that a miss which needs no probe never waits a step for it.
         self.is_searching = bool(found.probes or any(found.tiers))
         if found.probes and not all(found.tiers):
             found = yield from _result(store.probe(keys, TIMEOUT))
@@ -82,23 +92,25 @@ class ShardingRecords:
     def _learn(self, key: bytes, record: bytes) -> None:
         self._read.add(key)
         with suppress(msgspec.DecodeError):
-            cut = msgspec.msgpack.decode(record, type=Sharding)
-            if self._fits(cut) and cut not in (self._own, *self.others):
-                self.others.append(cut)
+            sharding = msgspec.msgpack.decode(record, type=Sharding)
+            if self._fits(sharding) and sharding not in (self._own, *self.others):
+                self.others.append(sharding)
 
-    def _fits(self, cut: Sharding) -> bool:
-        return len(cut) == len(self._groups) and all(
-            len(part) == len(group.layers)
-            and all(
-                list(heads) == sorted(set(heads).intersection(range(layer.heads)))
-                for layer, heads in zip(group.layers, part, strict=True)
-            )
-            for group, parts in zip(self._groups, cut, strict=True)
-            for part in parts
-        )
+    def _fits(self, sharding: Sharding) -> bool:
+        """Whether each part names, in rising order, only heads that the model's layers have."""
+        if len(sharding) != len(self._groups):
+            return False
+        for group, parts in zip(self._groups, sharding, strict=True):
+            for part in parts:
+                if len(part) != len(group.layers):
+                    return False
+                for layer, heads in zip(group.layers, part, strict=True):
+                    if list(heads) != sorted(set(heads).intersection(range(layer.heads))):
+                        return False
+        return True
 
     def _publish(self, store: Connection) -> Generator[None, None, None]:
-        """A record that is there already only counts as used, which keeps it from eviction."""
+        """Write this engine's records. One that exists only counts as used, and so is kept."""
         record = msgspec.msgpack.encode(self._own)
         slots = {0, *(byte % SLOTS for byte in hashlib.sha256(record).digest()[:2])}
         new = [NewChunk(self._keys[n], len(record), self._description) for n in sorted(slots)]

@@ -8,15 +8,19 @@ from ucm.connector.layout.parts import host_name
 from ucm.connector.metadata import NameWeights
 from ucm.connector.scheduler.jobs import TransferJobs
 
-LOOK_SECONDS = 1.0  # Another host cannot wake an idle engine, so that steps this often meanwhile.
+LOOK_SECONDS = 1.0  # Another host cannot wake an idle engine, so the engine steps this often.
 
 
 class HostWeights:
+    """Has one rank on each other host, its *relay*, hash that host's weight files."""
+
     def __init__(
         self, relays: Sequence[Rank], jobs: TransferJobs, wake: Callable[[float], None]
     ) -> None:
+        """`wake` makes an idle engine step after a number of seconds."""
         self._jobs = {rank.host: jobs.add(NameWeights(rank), lambda _: None) for rank in relays}
-        self._wake, self._look_at = wake, 0.0
+        self._wake = wake
+        self._look_at = 0.0
 
     @property
     def are_hashed(self) -> bool:
@@ -27,7 +31,10 @@ class HostWeights:
         return self.are_hashed or runtime.now() >= self._look_at
 
     def match(self, own: object) -> bool:
-        """False while a host still hashes. Raises Unsupported if its files are not these."""
+        """Whether every host's weights have the name `own`. It is False while one still hashes.
+
+        Raises Unsupported if a host has other files.
+        """
         if not self.are_hashed:
             if runtime.now() >= self._look_at:
                 self._look_at = runtime.now() + LOOK_SECONDS

@@ -1,8 +1,8 @@
 """Lets the store take back the leases of requests that only wait, should this engine freeze.
 
-A lookup that outlasts its step declares its leases idle. From then on its places in the pool mean
-nothing, until the store has confirmed them. That is one round trip within the step that promises
-the hit, and none for a hit that is found and loaded in one step.
+A search that outlasts its step declares its leases idle. From then on its offsets in the pool may
+not be used until the store has confirmed that the leases still hold. That costs one round trip
+within the step that promises the hit, and none for a hit that is found and loaded in one step.
 """
 
 from collections.abc import Iterable
@@ -10,66 +10,78 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from ucm import runtime
-from ucm.connector.scheduler.load.lookup import Lookup
+from ucm.connector.scheduler.load.search import Search
 from ucm.store import messages
 from ucm.store.calls import Call
 
-# What one step waits for confirmations, apart from the lookups' time, which hashing can use up.
+# One step waits at most this long for confirmations. The time for searches is kept apart from it,
+# because hashing can use that up.
 CONFIRM_SECONDS = 0.010
 
 
 @dataclass
 class _Declared:
-    calls: set[int] = field(default_factory=set)  # The ids of the idle leases.
-    use: Call[bool] | None = None  # The question whether they still hold.
-    is_wanted: bool = False  # In this step vLLM was told to ask again, for want of the answer.
+    """What one search has declared idle."""
+
+    calls: set[int] = field(default_factory=set)  # The ids of the calls that hold the leases.
+    confirmation: Call[bool] | None = None  # The question whether those leases still hold.
+    is_awaited: bool = False  # In this step vLLM was told to ask again, for want of the answer.
 
 
 class IdleLeases:
+    """Knows which searches have idle leases."""
+
     def __init__(self) -> None:
-        self._declared: WeakKeyDictionary[Lookup, _Declared] = WeakKeyDictionary()
-        self._seconds = CONFIRM_SECONDS  # Left in this step.
+        self._declared: WeakKeyDictionary[Search, _Declared] = WeakKeyDictionary()
+        self._seconds_left = CONFIRM_SECONDS
 
-    def __contains__(self, lookup: Lookup) -> bool:
-        """Whether its hit must not be loaded."""
-        return lookup in self._declared
+    def __contains__(self, search: Search) -> bool:
+        """Whether the search has idle leases, so that its hit must not be loaded."""
+        return search in self._declared
 
-    def declare(self, lookups: Iterable[Lookup]) -> None:
-        """Call at a step's end, with those that have not become loads."""
-        for lookup in lookups:
-            # A confirmation from another host would cost a step.
-            if not (held := [call.id for call in lookup.calls if call.held and not call.relayed]):
+    def declare(self, searches: Iterable[Search]) -> None:
+        """Declare idle the leases of the searches that have not become loads by a step's end."""
+        for search in searches:
+            # Another host's leases are left out, since their confirmation would cost a step.
+            held = [call.id for call in search.calls if call.held and not call.relayed]
+            if not held:
                 continue
-            declared = self._declared.setdefault(lookup, _Declared())
-            if declared.is_wanted:  # Or a store that is slow to answer would never confirm it.
-                declared.is_wanted = False
+            declared = self._declared.setdefault(search, _Declared())
+            if declared.is_awaited:
+                # Keep the open question, or a store that is slow to answer would never confirm.
+                declared.is_awaited = False
                 continue
-            if declared.use:  # Its answer would be out of date.
-                declared.calls, declared.use = set(), None
-            if new := [call for call in held if call not in declared.calls]:
+            if declared.confirmation:  # Its answer will be out of date by the next step.
+                declared.calls = set()
+                declared.confirmation = None
+            new = [call for call in held if call not in declared.calls]
+            if new:
                 declared.calls.update(new)
-                lookup.connection.ask(messages.Idle(new))
+                search.connection.ask(messages.Idle(new))
 
     def end_step(self) -> None:
-        self._seconds = CONFIRM_SECONDS
+        self._seconds_left = CONFIRM_SECONDS
 
-    def confirm(self, lookup: Lookup) -> bool | None:
-        """Whether the hit of a lookup that is done can be promised. None for "ask again"."""
-        if not (declared := self._declared.get(lookup)):
+    def confirm(self, search: Search) -> bool | None:
+        """Whether the hit of a search that is done can be promised. None means "ask again"."""
+        declared = self._declared.get(search)
+        if not declared:
             return True
-        if idle := [call.id for call in lookup.calls if call.held and call.id in declared.calls]:
-            use = declared.use = declared.use or self._ask(lookup, idle)
-            if not use.done:
-                declared.is_wanted = True
+        idle = [call.id for call in search.calls if call.held and call.id in declared.calls]
+        if idle:
+            if not declared.confirmation:
+                declared.confirmation = self._ask(search, idle)
+            if not declared.confirmation.done:
+                declared.is_awaited = True
                 return None
-            if not use.result:
+            if not declared.confirmation.result:
                 return False
-        del self._declared[lookup]
+        del self._declared[search]
         return True
 
-    def _ask(self, lookup: Lookup, calls: list[int]) -> Call[bool]:
-        use = lookup.connection.ask(messages.Use(calls))
-        until = runtime.now() + self._seconds
-        lookup.connection.poll_until(use, until)
-        self._seconds = until - runtime.now()
-        return use
+    def _ask(self, search: Search, calls: list[int]) -> Call[bool]:
+        confirmation = search.connection.ask(messages.Use(calls))
+        until = runtime.now() + self._seconds_left
+        search.connection.poll_until(confirmation, until)
+        self._seconds_left = until - runtime.now()
+        return confirmation

@@ -2,54 +2,66 @@
 
 from collections.abc import Callable
 
-from ucm.connector.scheduler.load.lookup import Lookup
+from ucm.connector.layout.chunks import ChunkLayout
+from ucm.connector.scheduler.load.room import slot_bytes
+from ucm.connector.scheduler.load.search import Search
 from ucm.connector.scheduler.state import RequestState
 
-SHARE = 0.25  # Of the pool. More could evict what has been fetched for the requests ahead.
+# Prefetches fill at most this fraction of the pool. More could evict what has been fetched for the
+# requests ahead.
+POOL_FRACTION = 0.25
 
-# Begins a request's lookup, given the bytes that it may lease. None if it cannot begin yet.
-LookUp = Callable[[RequestState, int], Lookup | None]
+# Begins a request's search, given the bytes that it may lease. It returns None if it cannot yet.
+BeginSearch = Callable[[RequestState, int], Search | None]
 
 
 class Prefetcher:
-    """One request at a time, in order of arrival. It keeps no lease: what a lookup finds out stays
-    in the request's `Learned`, and what it reads stays in the pool."""
+    """Searches for one request at a time, in order of arrival.
 
-    def __init__(self, look_up: LookUp) -> None:
-        self.waiting: dict[RequestState, None] = {}
-        self._look_up = look_up
-        self._current: tuple[RequestState, Lookup] | None = None
-        self._fetched: dict[RequestState, int] = {}  # Bytes read for each request that still waits.
+    It keeps no lease. What a search finds out stays in the request's `LookupMemo`, and what it
+    reads stays in the pool.
+    """
+
+    def __init__(self, layout: ChunkLayout, begin_search: BeginSearch) -> None:
+        self.waiting: dict[RequestState, None] = {}  # These have not been prefetched for yet.
+        self._layout = layout
+        self._begin_search = begin_search
+        self._current: tuple[RequestState, Search] | None = None
+        self._fetched: dict[RequestState, int] = {}  # The bytes read for each request that waits.
 
     @property
-    def lookups(self) -> list[Lookup]:
+    def searches(self) -> list[Search]:
+        """The search that is under way, if there is one."""
         return [self._current[1]] if self._current else []
 
     def forget(self, state: RequestState) -> None:
-        """vLLM has asked about the request, or it has ended."""
+        """Stop prefetching for a request that vLLM has asked about, or that has ended."""
         self.waiting.pop(state, None)
         self._fetched.pop(state, None)
         if self._current and self._current[0] is state:
             self.interrupt()
 
     def interrupt(self) -> None:
-        """End the current lookup. The next step begins it again."""
+        """End the current search. If its request still waits, the next step begins it again."""
         if self._current:
             self._current[1].release()
             self._current = None
 
     def step(self, pool_size: int, hash_until: float) -> None:
+        """Advance the current search, or begin the next. Hash only until the time `hash_until`."""
         if self._current:
-            state, lookup = self._current
-            lookup.advance(hash_until)
-            if not lookup.done:
+            state, current = self._current
+            current.advance(hash_until)
+            if not current.done:
                 return
-            size = lookup.size(lookup.hit.sources)
+            size = slot_bytes(self._layout, current.hit.sources)
             self.forget(state)
-            self._fetched |= {state: size} if size else {}
-        room = int(pool_size * SHARE) - sum(self._fetched.values())
-        if self.waiting and room >= pool_size * SHARE / 2:
+            if size:
+                self._fetched[state] = size
+        room = int(pool_size * POOL_FRACTION) - sum(self._fetched.values())
+        if self.waiting and room >= pool_size * POOL_FRACTION / 2:
             state = next(iter(self.waiting))
-            if begun := self._look_up(state, room):
-                self._current = (state, begun)
-                begun.advance(hash_until)
+            search = self._begin_search(state, room)
+            if search:
+                self._current = (state, search)
+                search.advance(hash_until)

@@ -1,55 +1,62 @@
 """A hit on its way into vLLM's blocks.
 
-Most are leased whole, and go to the workers at once. One larger than the pool is a *stream*:
-it goes in parts, and while the workers copy one, the store reads the next.
+Most hits are leased whole, and go to the workers at once. One larger than the pool is a *stream*:
+it goes in batches, and while the workers copy one batch, the store reads the next.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import takewhile
 
 from ucm import runtime
 from ucm.connector.layout.chunks import ChunkLayout, Span
 from ucm.connector.metadata import Move
-from ucm.connector.scheduler.load.lookup import Lease, Lookup
+from ucm.connector.scheduler.load.room import STREAM_BATCHES, first_batch, slot_bytes
+from ucm.connector.scheduler.load.search import Search
 from ucm.metrics import MissReason
-from ucm.store.protocol import Slot, Tier
+from ucm.store.calls import Call
+from ucm.store.protocol import MAX_TIMEOUT, Slot, Tier
 
-Release = Callable[[], None]  # Ends a part's lease, once every rank has copied the part.
+LeaseCall = Call[list[Slot | None]]
+Release = Callable[[], None]  # Ends a batch's lease. Call it once every rank has copied the batch.
 
 
 class RequestLoad:
-    """Fills the tokens from `start` to `end`, in the blocks of `table`."""
+    """Fills the tokens from `start` to `end`, in the blocks of `table`, with a search's hit."""
 
     def __init__(
         self,
         layout: ChunkLayout,
-        lookup: Lookup,
+        search: Search,
         table: tuple[list[int], ...],
         start: int,
         end: int,
     ) -> None:
         self.began = runtime.now()
-        self.miss: MissReason | None = None  # Why it has failed.
-        self.size = 0  # Bytes that have gone to the workers.
-        self._layout, self._lookup, self._table = layout, lookup, table
-        self._start, self._end = start, end
-        self._rest = list(lookup.hit.rest)  # Chunks of a stream that are not being read yet.
-        self._reading: deque[tuple[Lease, list[Span]]] = deque()
-        # The bytes of each part that is being read or copied. The lookup has leased the first.
-        self._parts: dict[Lease | Lookup, int] = {}
+        self.miss: MissReason | None = None  # Why the load has failed, if it has.
+        self.size = 0  # The bytes that have gone to the workers.
+        self._layout = layout
+        self._search = search
+        self._table = table
+        self._start = start
+        self._end = end
+        self._rest = list(search.hit.rest)  # The chunks of a stream that are not being read yet.
+        self._reading: deque[tuple[LeaseCall, list[Span]]] = deque()
+        # The bytes of each batch that is being read or copied, by the holder of its lease. The
+        # search holds the first batch.
+        self._batches: dict[LeaseCall | Search, int] = {}
 
     @property
     def streaming(self) -> bool:
-        return bool(self._rest or self._parts)
+        """Whether the load is a stream that has batches left to read or to copy."""
+        return bool(self._rest or self._batches)
 
     @cached_property
     def tokens_by_tier(self) -> dict[Tier, int]:
-        """A token counts for the slowest tier that it needed."""
+        """The load's tokens, each under the slowest tier that it needed."""
         chunk = self._layout.chunk
-        slowest: dict[int, Tier] = {}  # By the number of the chunk within the prompt.
-        for span, tier in self._lookup.hit.sources.items():
+        slowest: dict[int, Tier] = {}  # The keys are the numbers of the chunks within the prompt.
+        for span, tier in self._search.hit.sources.items():
             number = span.start // chunk
             slowest[number] = max(tier, slowest.get(number, tier))
         # Without full attention, the one window or state stands for all tokens before it.
@@ -57,67 +64,90 @@ class RequestLoad:
         numbers = range(self._start // chunk, (self._end - 1) // chunk + 1)
         tiers = [slowest.get(number, others) for number in numbers]
         tokens = {tier: count * chunk for tier, count in Counter(tiers).items()}
+        # The load may begin within its first chunk, and end within its last.
         tokens[tiers[0]] -= self._start % chunk
         tokens[tiers[-1]] -= -self._end % chunk
         return tokens
 
     def leased_moves(self) -> list[Move]:
-        """For all that the lookup has leased."""
-        return self._moves(self._lookup.hit.slots | self._lookup.hit.donated)
+        """Return the moves for all chunks that the search has leased."""
+        return self._moves(self._search.hit.slots | self._search.hit.partial)
 
     def begin_stream(self) -> Release:
-        self._parts[self._lookup] = self._lookup.size(self._lookup.hit.slots)
-        return partial(self._release, self._lookup)
+        """Count what the search has leased as the stream's first batch."""
+        self._batches[self._search] = slot_bytes(self._layout, self._search.hit.slots)
+        return partial(self._release, self._search)
 
-    def next_parts(self) -> Iterator[tuple[list[Move], Release]]:
-        """Those of a stream that have been read since the last call. Starts further reads."""
+    def next_batches(self) -> Iterator[tuple[list[Move], Release]]:
+        """Yield the batches that have been read since the last call, and start further reads."""
         while self._reading and self._reading[0][0].done:
             lease, spans = self._reading.popleft()
-            slots = dict(
-                zip(spans, filter(None, takewhile(bool, lease.result or ())), strict=False)
-            )
-            self._rest[:0] = spans[len(slots) :]  # They may only have lacked room.
+            slots: dict[Span, Slot] = {}
+            for span, slot in zip(spans, lease.result or (), strict=False):
+                if not slot:
+                    break
+                slots[span] = slot
+            # The other chunks may only have lacked room, so they are asked for again.
+            self._rest[:0] = spans[len(slots) :]
             if slots and all(slot.length == self._layout.length(s) for s, slot in slots.items()):
                 yield self._moves(slots), partial(self._release, lease)
             else:
                 self._release(lease)
                 self.fail()
-        while self._rest:
-            size = self._lookup.size(spans := self._lookup.window(self._rest))
-            if self._parts and size + sum(self._parts.values()) > self._lookup.room:
-                break
-            del self._rest[: len(spans)]
-            self._reading.append((lease := self._lookup.lease_part(spans), spans))
-            self._parts[lease] = size
+        self._read_ahead()
 
     def fail(self, miss: MissReason = MissReason.UNREADABLE) -> None:
-        """Read no more. vLLM hears of it once the workers have ended the parts that they have."""
-        self.miss, self._rest = self.miss or miss, []
+        """Read no more. vLLM hears of it once the workers have ended the batches that they have."""
+        self.miss = self.miss or miss
+        self._rest = []
         while self._reading:
-            self._release(self._reading.pop()[0])
+            lease, _ = self._reading.pop()
+            self._release(lease)
 
     def end(self) -> None:
-        self._lookup.release()
+        """End the search's leases, once every rank has reported."""
+        self._search.release()
 
-    def _release(self, part: Lease | Lookup) -> None:
-        del self._parts[part]
-        if isinstance(part, Lookup):
-            part.release()
+    def _read_ahead(self) -> None:
+        """Ask the store for as many further batches as the room for leases holds."""
+        search = self._search
+        limits = search.lookup.limits
+        # A batch may have to wait for the reads of the batches before it.
+        timeout = min(STREAM_BATCHES * limits.timeout, MAX_TIMEOUT)
+        while self._rest:
+            spans = first_batch(self._layout, self._rest, limits.room)
+            size = slot_bytes(self._layout, spans)
+            if self._batches and size + sum(self._batches.values()) > limits.room:
+                break
+            del self._rest[: len(spans)]
+            lease = search.connection.lease(search.keys(spans), timeout)
+            self._reading.append((lease, spans))
+            self._batches[lease] = size
+
+    def _release(self, holder: LeaseCall | Search) -> None:
+        del self._batches[holder]
+        if isinstance(holder, Search):
+            holder.release()
         else:
-            self._lookup.connection.release(part)
+            self._search.connection.release(holder)
 
     def _moves(self, slots: dict[Span, Slot]) -> list[Move]:
-        moves, tokens = [], self._lookup.question.num_tokens
-        for (index, first, last), slot in slots.items():
-            group, blocks = self._layout.groups[index], self._table[index]
-            size, rows = group.block_tokens, group.block_rows
-            start = max(first, self._start, self._layout.first_read(index, tokens))
-            stop = min(last, len(blocks) * size, self._lookup.hit.end)
-            if start < stop:
-                ids = blocks[start // size : -(-stop // size)]
-                position, count = (start - first) * rows // size, (stop - start) * rows // size
-                moves.append(
-                    Move(index, slot.offset, (last - first) * rows // size, position, count, ids)
-                )
-                self.size += count * group.row_bytes
+        """Return a move for the tokens of each chunk that the request lacks and will read."""
+        moves = []
+        num_tokens = self._search.query.num_tokens
+        for span, slot in slots.items():
+            group = self._layout.groups[span.group]
+            blocks = self._table[span.group]
+            size = group.block_tokens
+            start = max(span.start, self._start, self._layout.first_read(span.group, num_tokens))
+            stop = min(span.stop, len(blocks) * size, self._search.hit.end)
+            if start >= stop:
+                continue
+            rows = group.block_rows
+            chunk_rows = (span.stop - span.start) * rows // size
+            position = (start - span.start) * rows // size
+            count = (stop - start) * rows // size
+            ids = blocks[start // size : -(-stop // size)]
+            moves.append(Move(span.group, slot.offset, chunk_rows, position, count, ids))
+            self.size += count * group.row_bytes
         return moves

@@ -4,34 +4,39 @@ A window or a state is kept at few tokens, and the end of a system prompt is non
 second request shows where it is. That request saves it, and the third one hits.
 """
 
-from collections import OrderedDict
 from collections.abc import Sequence
+
+from cachetools import LRUCache
 
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.layout.chunks import ChunkLayout, Span
 
-MAX_SEEN = 32_768  # Chunks of recent prompts that are remembered.
+MAX_SEEN = 32_768  # This many chunks of recent prompts are remembered.
 
 
 class SharedPrefixes:
+    """Finds where a request's prefix was shared, for a model with windows or states."""
+
     def __init__(self, layout: ChunkLayout) -> None:
         self._layout = layout
-        # Stored full attention shows what earlier prompts had. A model without any needs this.
-        self._seen: OrderedDict[bytes, str] = OrderedDict()  # The first request with each chunk.
+        # The id of the first request that had each chunk. Only a model without full attention
+        # needs this, since stored chunks of full attention show what earlier prompts had.
+        self._seen: LRUCache[bytes, str] = LRUCache(MAX_SEEN)
 
     def find(self, request_id: str, chain: Chain, ends: Sequence[int]) -> int:
-        """The furthest of these `ends` up to which an earlier request had the same whole chunks,
-        or 0. They come furthest first, and all their full attention is stored."""
+        """Return the furthest end up to which an earlier request had the same whole chunks, or 0.
+
+        The `ends` come furthest first, and the store has all full attention up to each of them.
+        """
         layout = self._layout
-        ends = [end for end in ends if end % layout.chunk == 0] if layout.windows_and_states else []
-        if layout.full or not ends:
+        if not layout.windows_and_states:
+            return 0
+        ends = [end for end in ends if end % layout.chunk == 0]
+        if layout.full:
             return ends[0] if ends else 0
         shared = 0
         for end in ends:
             key = chain.key(Span(layout.windows_and_states[0], end - layout.chunk, end))
             if self._seen.setdefault(key, request_id) != request_id:
                 shared = shared or end
-            self._seen.move_to_end(key)
-        while len(self._seen) > MAX_SEEN:
-            self._seen.popitem(last=False)
         return shared

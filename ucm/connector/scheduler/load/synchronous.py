@@ -21,6 +21,8 @@ BlockTable = tuple[list[int], ...]  # A request's block ids, by cache group.
 
 
 class _Planned(NamedTuple):
+    """A load that waits for the rest of its step to be scheduled."""
+
     job: TransferJob
     moves: list[Move]
     request_id: str
@@ -29,14 +31,16 @@ class _Planned(NamedTuple):
 
 
 class SyncLoads:
+    """The synchronous loads of the step that is being scheduled."""
+
     def __init__(self, layout: ChunkLayout, names_blocks: bool) -> None:
         """With `names_blocks`, vLLM is told which blocks a failed load has left unfilled."""
         self._layout = layout
         self._names_blocks = names_blocks
-        self._planned: list[_Planned] = []  # In the step that is being scheduled.
+        self._planned: list[_Planned] = []
 
     def promise(self, table: BlockTable, start: int) -> SyncLoad:
-        """A load from the token `start` on, which fails unless `complete` gives it its moves."""
+        """Return a load from the token `start` on, which fails unless `complete` fills it in."""
         if not self._names_blocks:
             return SyncLoad(None, [VOID_STEP])
         return SyncLoad(None, table[0][start // self._layout.groups[0].block_tokens :])
@@ -44,26 +48,33 @@ class SyncLoads:
     def add(
         self, job: TransferJob, moves: list[Move], request_id: str, table: BlockTable, end: int
     ) -> None:
+        """Have `complete` give the `moves` to `job`. They load the tokens up to `end`."""
         self._planned.append(_Planned(job, moves, request_id, table, end))
 
     def complete(self, output: "SchedulerOutput") -> None:
+        """Give each load of this step its moves, and those for the copies of its blocks."""
         if not self._planned:
             return
-        loads, self._planned = self._planned, []
-        targets: dict[int, list[int]] = defaultdict(list)
+        loads = self._planned
+        self._planned = []
+        targets: dict[int, list[int]] = defaultdict(list)  # The blocks that each one is copied to.
         for source, target in output.kv_cache_block_copies or ():
             targets[source].append(target)
         for load in loads:
             step_end = load.end + output.num_scheduled_tokens[load.request_id]
             for group in self._layout.states:
-                blocks, size = load.table[group], self._layout.groups[group].block_tokens
+                blocks = load.table[group]
+                size = self._layout.groups[group].block_tokens
                 targets[blocks[(load.end - 1) // size]].append(blocks[(step_end - 1) // size])
             assert isinstance(load.job.work, SyncLoad)
             moves = list(self._with_copies(load.moves, targets)) if targets else load.moves
             load.job.work = replace(load.job.work, moves=moves)
 
     def _with_copies(self, moves: list[Move], targets: Mapping[int, list[int]]) -> Iterator[Move]:
-        """A further move follows the one with the same chunk, which then crosses the link once."""
+        """Add a move for each copy's target.
+
+        It follows the move with the same chunk, so that the chunk crosses the link only once.
+        """
         for move in moves:
             yield move
             block_rows = self._layout.groups[move.group].block_rows

@@ -17,20 +17,26 @@ class BlockRefs:
 
     def __init__(self, block_pool: "BlockPool") -> None:
         self._block_pool = block_pool
-        self._counts: dict[int, int] = {}  # By block id.
+        self._counts: dict[int, int] = {}  # How many saves want each block, by its id.
 
     def add(self, pieces: Pieces) -> None:
-        counts, new = self._counts, []
+        """Keep these blocks until a matching `remove`."""
+        counts = self._counts
+        new = []
         for block in _blocks(pieces):
-            counts[block.block_id] = count = counts.get(block.block_id, 0) + 1
+            count = counts.get(block.block_id, 0) + 1
+            counts[block.block_id] = count
             if count == 1:
                 new.append(block)
         compat.hold_blocks(self._block_pool, new)
 
     def remove(self, pieces: Pieces) -> None:
-        counts, freed = self._counts, []
+        """Undo one `add`, and give vLLM the blocks that no other save wants."""
+        counts = self._counts
+        freed = []
         for block in reversed(_blocks(pieces)):  # vLLM reuses first what is freed first.
-            if count := counts.pop(block.block_id) - 1:
+            count = counts.pop(block.block_id) - 1
+            if count:
                 counts[block.block_id] = count
             else:
                 freed.append(block)

@@ -1,18 +1,16 @@
 """Takes computed blocks to the store: reserve slots, have the workers fill them, commit."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from ucm import runtime
-from ucm.connector.features.pins import Pins
-from ucm.connector.features.tails import describe_turn
 from ucm.connector.keys.extra_keys import ExtraKeysReader
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.metadata import Move, Save
 from ucm.connector.scheduler.jobs import TransferJob, TransferJobs
+from ucm.connector.scheduler.observer import Observer, Observers
 from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
 from ucm.connector.scheduler.save.recent import RecentSaves
 from ucm.connector.scheduler.state import RequestState
@@ -24,19 +22,20 @@ from ucm.store.features.generations.record import name_of
 from ucm.store.messages import Ping
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 
-MAX_SAVES = 1024  # Queued and under way.
-MAX_PIECES = 2048  # Chunks in one reservation.
+MAX_SAVES = 1024  # At most this many saves are queued or under way.
+MAX_PIECES = 2048  # One reservation has at most this many chunks.
 PATIENCE_SECONDS = 2.0  # A save waits this long for room in the pool, if vLLM has blocks to spare.
-RETRY_SECONDS = 0.005  # Between two tries for that room.
-HURRY_SECONDS = 0.005  # A prefiller's step waits this long after asking for slots.
-RECEIPT_SECONDS = 0.1  # For the store to show that it has the last commit.
+RETRY_SECONDS = 0.005  # The pause between two tries to find room in the pool.
+HURRY_SECONDS = 0.005  # With urgent saves, a step waits this long after asking for slots.
+RECEIPT_SECONDS = 0.1  # The store gets this long to show that it has the last commit.
 
 
 class SaveOptions(NamedTuple):
-    labels: dict[str, str]  # For each chunk's header.
-    urgent: bool  # This engine is a prefiller, so a decoder waits for its saves.
-    on_retired: Callable[[RequestState], None] | None  # Told of a request after its last save.
-    recent: RecentSaves | None  # Only where other ranks hold some of the weights.
+    """What is fixed about an engine's saves."""
+
+    labels: dict[str, str]  # These go into each chunk's header.
+    urgent: bool  # Another engine waits for the saves, as a decoder does for a prefiller's.
+    recent: RecentSaves | None  # This is needed only where other ranks hold some of the weights.
 
 
 @dataclass(eq=False)
@@ -44,10 +43,10 @@ class QueuedSave:
     """Chunks of one request that have no slots yet."""
 
     state: RequestState
-    chain: list[bytes]
-    new: list[NewChunk]  # In the order of `pieces`.
+    chain: list[bytes]  # The keys of the request's whole chunks, and then of this save's others.
+    new: list[NewChunk]  # There is one for each of `pieces`, in the same order.
     pieces: Pieces
-    deadline: float
+    deadline: float  # If it has found no room by this time, it is dropped.
     confirmed: Future[bool] | None  # Whether its adapter's files are still those that were hashed.
     reservation: Call[Reserved] | None = None
     retry_at: float = 0.0
@@ -61,13 +60,15 @@ class Filling:
     connection: Caller
     reservation: Call[Reserved]
     pieces: Pieces
-    size: int  # Bytes.
+    size: int  # The bytes of all its chunks.
     began: float
     keys: list[bytes]
-    is_doubted: bool = False  # The weights that computed it may not be those of its keys.
+    is_stale: bool = False  # The weights that computed it may not be those of its keys.
 
 
 class SaveManager:
+    """Holds a save's blocks until every rank has copied them, or until the save is dropped."""
+
     def __init__(
         self,
         layout: ChunkLayout,
@@ -75,31 +76,42 @@ class SaveManager:
         jobs: TransferJobs,
         block_refs: BlockRefs,
         extra_keys: ExtraKeysReader,
+        observers: Observers,
         options: SaveOptions,
         monitor: Monitor,
     ) -> None:
-        self._layout, self._link, self._jobs = layout, link, jobs
-        self._block_refs, self._extra_keys, self._monitor = block_refs, extra_keys, monitor
-        self._labels, self._urgent, self._on_retired, self._recent = options
-        self.pins = Pins(layout)
+        self._layout = layout
+        self._link = link
+        self._jobs = jobs
+        self._block_refs = block_refs
+        self._extra_keys = extra_keys
+        self._observers = observers
+        self._monitor = monitor
+        self._labels = options.labels
+        self._urgent = options.urgent
+        self._recent = options.recent
         self.crowded = False  # vLLM needs its blocks, so no save may wait for room.
         self._queue: list[QueuedSave] = []
         self._filling: dict[Filling, None] = {}
-        self._finishing: list[RequestState] = []
+        self._finishing: list[RequestState] = []  # These requests have ended, and have saves left.
         self._reserved_at = 0.0  # When slots were last asked for.
-        self._has_committed = False  # Since the store last showed that it has every commit.
+        self._has_committed = False  # A commit has been sent that the store may not have yet.
 
     def add(self, state: RequestState, pieces: Pieces) -> None:
-        """Takes over the references on the pieces' blocks."""
-        layout, chain, saves = self._layout, state.chain, state.saves
+        """Queue a save of these chunks of a request. It takes over the references on the blocks."""
+        layout = self._layout
+        chain = state.chain
+        saves = state.saves
         assert chain
         pieces = dict(sorted(pieces.items(), key=lambda item: item[0].stop))
+        # The save's chain also names the whole chunks that the store had already.
         end = max([saves.saved, *(span.stop for span in pieces)]) // layout.chunk * layout.chunk
         listed = len(saves.keys) // max(len(layout.full), 1) * layout.chunk
         whole = [chain.key(span) for span in layout.spans(end, layout.full, after=listed)]
         salt = state.request.cache_salt
         labels = self._labels | {"generation": name_of(chain.root)}
-        labels |= {"salt": salt_label(salt)} if salt else {}
+        if salt:
+            labels["salt"] = salt_label(salt)
         new = [
             NewChunk(chain.key(span), layout.length(span), layout.description(span, labels))
             for span in pieces
@@ -115,7 +127,7 @@ class SaveManager:
             self._drop(save, "too many wait already")
 
     def finish(self, state: RequestState) -> None:
-        """The request has ended. It is retired once its saves have."""
+        """Retire a request that has ended, as soon as its saves have ended too."""
         self._finishing.append(state)
         self.advance()
 
@@ -126,19 +138,20 @@ class SaveManager:
         """Whether a chunk would be lost if the process ended now."""
         if self.busy():
             return True
-        if self._has_committed and (connection := self._link.ready):
+        connection = self._link.ready
+        if connection and self._has_committed:
             # A thread sends the messages. They arrive in order, so an answer vouches for them all.
             connection.poll_until(connection.ask(Ping()), runtime.now() + RECEIPT_SECONDS)
         self._has_committed = False
         return False
 
     def weights_changed(self) -> None:
-        """Other ranks may have had the new weights for a while, so recent saves may be wrong."""
+        """Undo the recent saves, if other ranks may have had the new weights for a while."""
         if not self._recent:
             return
         self._abandon(None)
         for filling in self._filling:
-            filling.is_doubted = True
+            filling.is_stale = True
         self._recent.take_back()
         self.advance()
 
@@ -148,14 +161,16 @@ class SaveManager:
             self._recent.send(self._link.ready)
         if not (self._queue or self._finishing):
             return
-        waiting: set[RequestState] = set()
-        if not (connection := self._link.ready):
+        waiting: set[RequestState] = set()  # These requests have a save that cannot go on yet.
+        connection = self._link.ready
+        if not connection:
             self._abandon("the store has ended")
         # A request's saves go in order, so that a dropped one leaves no hole before a later one.
         for save in list(self._queue):
             if connection and save.state not in waiting and not self._advance(save, connection):
                 waiting.add(save.state)
-        if finishing := self._finishing:
+        finishing = self._finishing
+        if finishing:
             waiting.update(filling.state for filling in self._filling)
             self._finishing = [state for state in finishing if state in waiting]
             for state in finishing:
@@ -163,19 +178,25 @@ class SaveManager:
                     self._retire(state, connection)
 
     def hurry(self) -> None:
-        """Call after `advance`, before a step leaves. A prefiller waits a moment for its slots, or
-        what one step has computed would be copied only after the next."""
-        if not (self._urgent and (connection := self._link.ready)):
+        """Wait a moment for the slots of urgent saves. Call this after `advance`, within a step.
+
+        Without this, what one step has computed would be copied only after the next.
+        """
+        connection = self._link.ready
+        if not (self._urgent and connection):
             return
         asked = filter(None, (save.reservation for save in self._queue))
-        if awaited := [call for call in asked if not call.relayed]:
+        awaited = [call for call in asked if not call.relayed]
+        if awaited:
             for call in awaited:
                 connection.poll_until(call, self._reserved_at + HURRY_SECONDS)
             self.advance()
 
     def drain(self, seconds: float) -> None:
-        """End all transfers without steps, which gives vLLM the saves' blocks back. Saves that have
-        no slots within `seconds` are dropped."""
+        """End all transfers without steps, which gives vLLM the saves' blocks back.
+
+        Saves that have no slots within `seconds` are dropped.
+        """
         deadline = runtime.now() + seconds
         pending = bool(self._queue or self._jobs.busy())
         while pending:
@@ -197,13 +218,15 @@ class SaveManager:
         return any(self._block_refs.are_last(save.pieces) for save in saves)
 
     def _advance(self, save: QueuedSave, connection: Caller) -> bool:
-        """True once the save has left the queue."""
+        """Take a save one stage further. Return True once it has left the queue."""
         now = runtime.now()
         if not save.reservation:
             if not save.state.saves.enabled:
                 return self._drop(save, None)  # An earlier one was dropped, with its reason.
             if save.confirmed and not save.confirmed.done():
-                return now > save.deadline and self._drop(save, "its adapter cannot be checked")
+                if now > save.deadline:
+                    return self._drop(save, "its adapter cannot be checked")
+                return False
             if save.confirmed and not save.confirmed.result():
                 return self._drop(save, "its adapter's files have changed")
             if now < save.retry_at:
@@ -227,7 +250,7 @@ class SaveManager:
             return True
         if offsets:
             save.deadline = now + PATIENCE_SECONDS
-        if len(offsets) < MAX_PIECES:
+        if len(offsets) < MAX_PIECES:  # The pool had no room for the rest.
             if not room_soon or now > save.deadline or (self.crowded and not self._urgent):
                 return self._drop(save, "cpu_size has no room, or the disk is slower than prefill")
             save.retry_at = now + RETRY_SECONDS
@@ -247,8 +270,10 @@ class SaveManager:
         copied: Pieces = {}
         for span, new, offset in zip(list(save.pieces), save.new, offsets, strict=False):
             blocks = save.pieces.pop(span)
-            (stored if offset == STORED else copied)[span] = blocks
-            if offset != STORED:
+            if offset == STORED:
+                stored[span] = blocks
+            else:
+                copied[span] = blocks
                 keys.append(new.key)
                 rows = self._layout.rows(span)
                 moves.append(Move(span.group, offset, rows, 0, rows, [b.block_id for b in blocks]))
@@ -256,17 +281,18 @@ class SaveManager:
         if stored:
             self._block_refs.remove(stored)
         if not moves:
-            return connection.release(reservation)
+            connection.release(reservation)
+            return
         size = sum(map(self._layout.length, copied))
         filling = Filling(save.state, connection, reservation, copied, size, runtime.now(), keys)
         self._filling[filling] = None
         self._jobs.add(Save(moves), partial(self._filled, filling))
 
     def _filled(self, filling: Filling, job: TransferJob) -> None:
-        """A chunk counts only when every rank has written its share."""
+        """Commit the chunks if every rank has written its slice of them."""
         del self._filling[filling]
         self._block_refs.remove(filling.pieces)
-        if filling.is_doubted:
+        if filling.is_stale:
             filling.connection.release(filling.reservation)
         elif job.good:
             filling.connection.commit(filling.reservation)
@@ -280,28 +306,25 @@ class SaveManager:
             self._monitor.count("dropped_saves")
 
     def _retire(self, state: RequestState, connection: Caller | None) -> None:
-        """Tell the eviction policy of the request and its chat, and make its pins."""
+        """Tell the eviction policy, and the observers, of a request whose saves have ended."""
         state.retire()
-        layout, request, saves = self._layout, state.request, state.saves
-        if not connection or not 0 < len(saves.keys) + len(saves.ends) <= MAX_KEYS:
-            return self.pins.retire(state, None)
-        if not self._urgent:  # A prefiller's chunks stay in use, for the decoder.
-            session = state.hints.session or None
-            connection.finish(saves.keys, saves.ends, request.num_output_tokens, session)
-        if turn := describe_turn(state, layout):
-            connection.ask(turn)
-        self.pins.retire(state, connection)
-        if self._on_retired:
-            self._on_retired(state)
+        saves = state.saves
+        if not 0 < len(saves.keys) + len(saves.ends) <= MAX_KEYS:
+            connection = None
+        if connection and not self._urgent:  # Urgent chunks stay in use, for the other engine.
+            reply_tokens = state.request.num_output_tokens
+            connection.finish(saves.keys, saves.ends, reply_tokens, state.session)
+        self._observers.notify(Observer.retired, state, connection)
 
     def _abandon(self, reason: str | None) -> None:
-        """Drop all that the workers have not been given."""
+        """Drop all saves that the workers have not been given."""
         for save in list(self._queue):
             if self._link.connection and save.reservation:
                 self._link.connection.release(save.reservation)
             self._drop(save, reason)
 
     def _drop(self, save: QueuedSave, reason: str | None) -> bool:
+        """Give up a queued save, as a fault if there is a `reason`. Always returns True."""
         self._queue.remove(save)
         self._block_refs.remove(save.pieces)
         if save.pieces and reason:

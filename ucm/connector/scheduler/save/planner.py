@@ -7,13 +7,13 @@ A *boundary* is a token at which a later request can resume. Beyond the whole ch
 attention, it needs the tail, the last window or the recurrent state that ends there.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ucm.connector import compat
-from ucm.connector.keys.extra_keys import UNLIMITED
 from ucm.connector.layout.chunks import ChunkLayout, Span
+from ucm.connector.scheduler.observer import Observer, Observers
 from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
 from ucm.connector.scheduler.save.manager import SaveManager
 from ucm.connector.scheduler.state import RequestState, Running
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
-# vLLM's word that a block holds a recurrent state: its group, its id, and the state's boundary.
+# vLLM's notice that a block holds a recurrent state: the group, the block's id, and the boundary.
 Offer = tuple[int, int, int]
 # Blocks that the request's block table no longer names, by group and index in that table.
 Known = dict[tuple[int, int], "KVCacheBlock"]
@@ -40,19 +40,26 @@ class Hold:
 
 
 class SavePlanner:
+    """Holds blocks until they are computed, and then hands them to the `SaveManager`."""
+
     def __init__(
         self,
         layout: ChunkLayout,
         manager: "KVCacheManager",
         block_refs: BlockRefs,
         saves: SaveManager,
+        observers: Observers,
         has_drafts: bool,
-        on_computed: Callable[[RequestState, Pieces], None] | None,
     ) -> None:
-        self._layout, self._manager, self._has_drafts = layout, manager, has_drafts
-        self._block_refs, self._saves, self._on_computed = block_refs, saves, on_computed
-        self._holds: dict[RequestState, list[Hold]] = {}  # Those that are not computed yet.
-        self._tentative: dict[RequestState, Hold] = {}  # The latest computed one of each request.
+        """With `has_drafts`, a step may end in speculative tokens that are then rejected."""
+        self._layout = layout
+        self._manager = manager
+        self._block_refs = block_refs
+        self._saves = saves
+        self._observers = observers
+        self._has_drafts = has_drafts
+        self._holds: dict[RequestState, list[Hold]] = {}  # These holds are not computed yet.
+        self._tentative: dict[RequestState, Hold] = {}  # Each request's latest computed one.
 
     @property
     def has_holds(self) -> bool:
@@ -61,14 +68,20 @@ class SavePlanner:
     def hold(
         self, state: RequestState, began: int, start: int, end: int, offers: Iterable[Offer]
     ) -> None:
-        """This step computes the tokens from `start` to `end` of a request that `began` earlier."""
-        layout, saves, unbroken = self._layout, state.saves, state.extra_keys.result().unbroken
+        """Hold what is worth saving of the tokens from `start` to `end`, which this step computes.
+
+        The request had `began` tokens when it first ran or last resumed.
+        """
+        layout = self._layout
+        saves = state.saves
+        unbroken = state.extra_keys.result().unbroken  # No boundary may lie within these tokens.
         keyable = state.save_limit(layout.lookahead)
         limit = keyable - layout.lookahead
         whole = min(end, limit) // layout.chunk * layout.chunk
         if whole > saves.held:
             self._add(state, whole, layout.spans(whole, layout.full, after=saves.held))
-        prompt, last = layout.reach(state.request.num_prompt_tokens, keyable), saves.boundary
+        prompt = layout.reach(state.request.num_prompt_tokens, keyable)  # Its last boundary.
+        last = saves.boundary
         boundaries = self._boundaries(state, began, start, end, prompt, offers)
         for boundary, known in sorted(boundaries.items()):
             if not last < boundary <= limit or any(boundary in span for span in unbroken):
@@ -76,20 +89,18 @@ class SavePlanner:
             if self._keeps(state, boundary, prompt, max(last, began)):
                 self._add(state, boundary, self._end_spans(boundary), known)
             elif boundary > prompt:
-                firsts = [
-                    (group, layout.first_needed(group, boundary))
-                    for group in layout.windows_and_states
-                ]
-                spans = [Span(g, at, min(at + layout.block, boundary)) for g, at in firsts]
-                self._add(state, boundary, spans, known, is_tentative=True)
+                self._add(state, boundary, self._oldest_blocks(boundary), known, is_tentative=True)
             last = boundary
         stride = layout.block if layout.windows_and_states else layout.chunk
-        due = min(end // stride * stride + stride, prompt if end < prompt else UNLIMITED)
+        due = end // stride * stride + stride
+        if end < prompt:
+            due = min(due, prompt)
         saves.note_held(max(whole, saves.held), last, due)
 
     def state_boundary(self, state: RequestState) -> int:
-        """The last boundary of the request's prompt, or 0 if vLLM keeps a state there anyway."""
-        layout, tokens = self._layout, state.request.num_prompt_tokens
+        """Return the prompt's last boundary, or 0 if vLLM keeps a state there anyway."""
+        layout = self._layout
+        tokens = state.request.num_prompt_tokens
         boundary = layout.reach(tokens, state.save_limit(layout.lookahead))
         if not layout.lookahead and tokens - boundary < self._manager.block_pool.hash_block_size:
             return 0
@@ -97,7 +108,7 @@ class SavePlanner:
         return 0 if any(boundary in span for span in unbroken) else boundary
 
     def save_computed(self) -> None:
-        """Call after each step's output."""
+        """Save the held blocks that are now computed. Call this after each step's output."""
         for state in list(self._holds):
             self._hand_over(state, self._take_computed(state))
 
@@ -106,7 +117,9 @@ class SavePlanner:
         pieces = self._take_computed(state)
         if state.saves.enabled and state.chain and _has_computed(state):
             spans, known = self._last_spans(state)
-            if last := self._take(state, [s for s in spans if s not in (pieces or {})], known):
+            unheld = [span for span in spans if span not in (pieces or {})]
+            last = self._take(state, unheld, known)
+            if last:
                 pieces = (pieces or {}) | last
         self._hand_over(state, pieces)
 
@@ -122,8 +135,7 @@ class SavePlanner:
             self.drop(state)
 
     def shed(self) -> None:
-        """vLLM is out of blocks. Release those that are kept in case a request ends at its latest
-        boundary, and those of preempted requests."""
+        """Give vLLM, which is out of blocks, those of tentative holds and of preempted requests."""
         for state in list(self._tentative):
             self._drop_tentative(state)
         for state in [state for state in self._holds if not state.request.num_computed_tokens]:
@@ -138,7 +150,7 @@ class SavePlanner:
         prompt: int,
         offers: Iterable[Offer],
     ) -> dict[int, Known]:
-        """Those that this step makes possible."""
+        """Return the boundaries that this step makes possible, each with its states' blocks."""
         layout = self._layout
         if not layout.windows_and_states:
             return {prompt: {}} if prompt <= end else {}
@@ -150,7 +162,12 @@ class SavePlanner:
         # A state exists only where a request resumed, where a step ends, and where vLLM says so.
         found: dict[int, Known] = {}
         table = self._manager.coordinator.get_blocks(state.request.request_id)
-        for boundary in [start] * (start == began) + [end] * (not self._has_drafts):
+        candidates = []
+        if start == began:
+            candidates.append(start)
+        if not self._has_drafts:  # With drafts, the state at a step's end may hold rejected tokens.
+            candidates.append(end)
+        for boundary in candidates:
             if boundary and boundary % layout.block == 0:
                 places = [(g, boundary // layout.groups[g].block_tokens - 1) for g in layout.states]
                 found[boundary] = {(g, index): table[g][index] for g, index in places}
@@ -161,7 +178,11 @@ class SavePlanner:
         return {at: known for at, known in found.items() if len(known) == len(layout.states)}
 
     def _keeps(self, state: RequestState, boundary: int, prompt: int, previous: int) -> bool:
-        """Whether a boundary is the prompt's end, a shared prefix's, or a checkpoint's first."""
+        """Whether a boundary is saved in any case, and not only if the request ends there.
+
+        That is so at the end of the `prompt`, at the end of a shared prefix, and at the first
+        boundary of each checkpoint interval after that of the `previous` boundary.
+        """
         layout = self._layout
         # With a draft model, vLLM stops for a state one block earlier.
         early = layout.block if layout.states and layout.lookahead else 0
@@ -175,18 +196,17 @@ class SavePlanner:
         return compat.shared_prefix_end(state.request) // self._layout.block * self._layout.block
 
     def _last_spans(self, state: RequestState) -> tuple[list[Span], Known]:
-        """The chunks up to the last boundary of a request that has ended."""
-        layout, saved = self._layout, state.saves.saved
+        """Return the unsaved chunks up to the last boundary of a request that has ended."""
+        layout = self._layout
+        saved = state.saves.saved
         unbroken = state.extra_keys.result().unbroken
         keyable = min(state.request.num_tokens, state.save_limit(layout.lookahead))
-        end = (
-            min(state.num_final_tokens, keyable - layout.lookahead)
-            // layout.alignment
-            * layout.alignment
-        )
+        final = min(state.num_final_tokens, keyable - layout.lookahead)
+        end = final // layout.alignment * layout.alignment
         spans = layout.spans(end // layout.chunk * layout.chunk, layout.full, after=saved)
         known: Known = {}
-        if tentative := self._tentative.get(state):
+        tentative = self._tentative.get(state)
+        if tentative:
             spans += self._end_spans(tentative.end)
             for (group, first, _), blocks in tentative.pieces.items():
                 index = first // layout.groups[group].block_tokens
@@ -200,10 +220,19 @@ class SavePlanner:
         return spans, known
 
     def _end_spans(self, boundary: int) -> list[Span]:
-        """What resuming at a boundary needs beyond the whole chunks of full attention."""
+        """Return what resuming at a boundary needs beyond the whole chunks of full attention."""
         layout = self._layout
         tail = layout.spans(boundary, layout.full, after=boundary // layout.chunk * layout.chunk)
         return tail + layout.spans(boundary, layout.windows_and_states)
+
+    def _oldest_blocks(self, boundary: int) -> list[Span]:
+        """Return the first block of each window or state at a boundary, which vLLM frees next."""
+        layout = self._layout
+        spans = []
+        for group in layout.windows_and_states:
+            first = layout.first_needed(group, boundary)
+            spans.append(Span(group, first, min(first + layout.block, boundary)))
+        return spans
 
     def _add(
         self,
@@ -213,12 +242,16 @@ class SavePlanner:
         known: Known | None = None,
         is_tentative: bool = False,
     ) -> None:
-        if (pieces := self._take(state, spans, known or {})) is not None:
+        pieces = self._take(state, spans, known or {})
+        if pieces is not None:
             self._holds.setdefault(state, []).append(Hold(end, pieces, is_tentative))
 
     def _take(self, state: RequestState, spans: list[Span], known: Known) -> Pieces | None:
-        """Take a reference on the blocks of all these spans, unless vLLM has freed one. Of a
-        drafter's window it keeps only the end, and any part of that may serve a hit."""
+        """Take a reference on the blocks of all these spans. Return None if vLLM has freed one.
+
+        A drafter's window is the exception: vLLM keeps only its end, and any chunk of that may
+        serve a hit.
+        """
         table = self._manager.coordinator.get_blocks(state.request.request_id)
         pieces: Pieces = {}
         for span in spans:
@@ -248,8 +281,9 @@ class SavePlanner:
                 self._block_refs.remove({s: pieces[s] for s in hold.pieces if s in pieces})
             pieces = (pieces or {}) | hold.pieces
             state.saves.note_saved(hold.end)
+            # A later window or state is being saved, so the tentative one is of no more use.
             if state in self._tentative and any(
-                s.group in self._layout.windows_and_states for s in hold.pieces
+                span.group in self._layout.windows_and_states for span in hold.pieces
             ):
                 self._drop_tentative(state)
         if not holds:
@@ -257,17 +291,20 @@ class SavePlanner:
         return pieces
 
     def _drop_tentative(self, state: RequestState) -> None:
-        if hold := self._tentative.pop(state, None):
+        hold = self._tentative.pop(state, None)
+        if hold:
             self._block_refs.remove(hold.pieces)
 
     def _hand_over(self, state: RequestState, pieces: Pieces | None) -> None:
-        if pieces and self._on_computed:
-            self._on_computed(state, pieces)
-        if pieces is not None:  # Even with no pieces: the save marks the request's chain as used.
+        if pieces:
+            self._observers.notify(Observer.computed, state, pieces)
+        if pieces is not None:  # Even a save of no chunks marks the request's chain as used.
             self._saves.add(state, pieces)
 
 
 def _has_computed(state: RequestState) -> bool:
-    """Whether a step of the request has come back since it began or resumed. Until then nothing
-    says that its blocks are filled: a synchronous load into them may still fail."""
+    """Whether a step of the request has come back since it began or resumed.
+
+    Until then its blocks may be unfilled, because a synchronous load into them can still fail.
+    """
     return isinstance(state.phase, Running) and state.num_final_tokens > state.phase.began

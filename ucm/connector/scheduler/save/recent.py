@@ -15,9 +15,11 @@ SKEW_SECONDS = 600.0  # The longest time that an update is taken to need from ra
 
 
 class RecentSaves:
+    """The keys that were saved in the last `SKEW_SECONDS`."""
+
     def __init__(self) -> None:
-        self._saved: deque[tuple[float, list[bytes]]] = deque()  # Oldest first.
-        self._wrong: list[bytes] = []  # Keys that the store has not been told of.
+        self._saved: deque[tuple[float, list[bytes]]] = deque()  # Each save's time and keys.
+        self._wrong: list[bytes] = []  # The store is still to invalidate these keys.
 
     @property
     def has_unsent(self) -> bool:
@@ -28,11 +30,13 @@ class RecentSaves:
         self._saved.append((runtime.now(), keys))
 
     def take_back(self) -> None:
+        """Have all recent saves invalidated, because the weights have changed."""
         self._forget_old()
         while self._saved:
             self._wrong += self._saved.pop()[1]
 
     def send(self, connection: Caller) -> None:
+        """Send the invalidations, unless the store is silent."""
         while self._wrong and not connection.silent:
             connection.ask(messages.Invalidate(self._wrong[-MAX_KEYS:]))
             del self._wrong[-MAX_KEYS:]

@@ -4,20 +4,24 @@ from collections.abc import Collection
 
 from ucm.connector.scheduler.state import RequestState
 
-# What requests decode is saved in rounds, so many steps apart. Much of a save's cost lies in waking
-# the store and the workers' threads, which all saves of a round share.
+# What requests decode is saved in rounds, this many steps apart. Much of a save's cost lies in
+# waking the store and the workers' threads, which a round does once for all its saves.
 ROUND_STEPS = 32
 
 
 class SaveTimers:
+    """Each request has at most one timer, which counts steps."""
+
     def __init__(self) -> None:
         self._step = 0  # The number of the next step to be taken.
         self._by_step: dict[int, dict[RequestState, None]] = {}
         self._steps: dict[RequestState, int] = {}
 
     def set(self, state: RequestState, steps: int = 0, may_wait: bool = False) -> None:
-        """For the next step to be taken, or so many after it. One that `may_wait` is put off to the
-        next round."""
+        """Make the request due in the next step to be taken, or `steps` after that.
+
+        A request that `may_wait` is put off further, to the next round.
+        """
         self.cancel(state)
         step = self._step + steps
         if may_wait:
@@ -26,9 +30,11 @@ class SaveTimers:
         self._by_step.setdefault(step, {})[state] = None
 
     def cancel(self, state: RequestState) -> None:
-        self._by_step.get(self._steps.pop(state, -1), {}).pop(state, None)
+        step = self._steps.pop(state, None)
+        if step in self._by_step:
+            self._by_step[step].pop(state, None)
 
     def take(self) -> Collection[RequestState]:
-        """Those that are due in this step."""
+        """Return the requests that are due in this step. Call this once in each step."""
         self._step += 1
         return self._by_step.pop(self._step - 1, ())
