@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.store.clients import MIB, chunk_files, server_of, size_on_disk, value
-from tests.store.test_parts import KEY, sample
+from tests.store.samples import KEY, sample
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client

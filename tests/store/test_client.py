@@ -7,9 +7,9 @@ import sys
 import psutil
 import pytest
 
+from tests.command_line import ucm
 from tests.store.clients import MIB, chunk_files, server_of, size_on_disk, value
 from tests.store.key_files import OLD, write_keys
-from tests.test_commands import ucm
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, StoreError

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from tests.store.clients import value
 from tests.store.key_files import NEW, OLD, write_keys
-from tests.store.test_parts import CREATED_NS, DESCRIPTION, KEY, PAYLOAD, sample
+from tests.store.samples import CREATED_NS, DESCRIPTION, KEY, PAYLOAD, sample
 from ucm import cli
 from ucm.connector.keys.memos import shared_folder
 from ucm.settings import SettingError, read_settings

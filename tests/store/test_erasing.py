@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from tests.store.clients import chunk_files
-from tests.store.test_invalidation import TIERS, delay_storage
+from tests.store.simulated import TIERS, delay_storage
 from ucm.store import messages
 from ucm.store.catalog import Choice, salt_label
 from ucm.store.protocol import NewChunk

@@ -5,8 +5,8 @@ import zlib
 
 import pytest
 
+from tests.command_line import ucm
 from tests.store.clients import server_of
-from tests.test_commands import ucm
 from tests.waiting import until
 from ucm.bench.ttft import await_exit
 from ucm.store import Client, messages
