@@ -1,4 +1,8 @@
-"""vLLM's connector interface, passed on to the scheduler side and the worker side."""
+"""vLLM's connector interface, passed on to the scheduler side and the worker side.
+
+vLLM builds one connector in its scheduler and one in each worker. The hooks that have no docstring
+here are described in vLLM's `KVConnectorBase_V1`.
+"""
 
 import functools
 import logging
@@ -46,8 +50,11 @@ Hook = Callable[Concatenate[Self, Arguments], Result]
 def guarded(
     fallback: Callable[[], object] = lambda: None,
 ) -> Callable[[Hook[Self, Arguments, Result]], Hook[Self, Arguments, Result]]:
-    """The one boundary: an exception that left a hook would end the engine, so it becomes a miss.
-    So does every call for a model that UCM declines to cache."""
+    """Make a hook return `fallback()`, which stands for a miss, in place of raising.
+
+    An exception that left a hook would end the engine. The fallback is also returned for every call
+    while the connector is not active, as for a model that UCM declines to cache.
+    """
 
     def decorate(hook: Hook[Self, Arguments, Result]) -> Hook[Self, Arguments, Result]:
         @functools.wraps(hook)
@@ -66,7 +73,9 @@ def guarded(
 
 
 class UCMConnector(compat.Connector, compat.SupportsHMA):
-    # Each process has one of the two sides, and is `_active` only while that side is there.
+    """The class that vLLM is given as `kv_connector`."""
+
+    # A connector has one of the two sides, and is `_active` only while that side is there.
     _scheduler: Scheduler
     _worker: Worker
 
@@ -79,22 +88,25 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         super().__init__(*compat.base_arguments(vllm_config, role, kv_cache_config))
         given = compat.transfer_config(vllm_config).kv_connector_extra_config
         translated, ignored = migration.translate(given)
-        settings = self._settings = read_settings(translated)
+        settings = read_settings(translated)
+        self._settings = settings
         self.monitor = Monitor(log)
-        self._vllm_config, self._given_cache_config = vllm_config, kv_cache_config
-        self.instance_id = vllm_config.instance_id  # Of the engine that it belongs to.
+        self._vllm_config = vllm_config
+        self._given_cache_config = kv_cache_config
+        self.instance_id = vllm_config.instance_id  # This names the connector's engine.
         self._active = False
         self._startup: Startup | None = None
         self._declined: str | None = None  # Why this worker cannot serve its KV cache.
-        self._invalid_blocks: set[int] = set()  # That failed synchronous loads have left unfilled.
-        if role == compat.Role.WORKER:  # The rest waits for its caches.
+        self._invalid_blocks: set[int] = set()  # Failed synchronous loads left these unfilled.
+        if role == compat.Role.WORKER:  # A worker starts in `register_kv_caches`.
             return
         compat.warn_if_untested(log)
         for key in ignored:
             log.warning("UCM ignores the setting %s, which has no meaning here", key)
         if any(secret in str(given) for secret in backends.secrets_in(settings.remote_url)):
             log.warning("vLLM logs its arguments: put a password in UCM_REMOTE_URL or config_file")
-        reason, engine = self._check(), Engine.find(self)
+        reason = self._check()
+        engine = Engine.find(self)
         if engine:
             engine.keep_apart_from_other_engines()
         if reason or not engine:
@@ -106,6 +118,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         self.patch(engine)
 
     def patch(self, engine: Engine) -> None:
+        """Have the engine tell UCM of the events for which vLLM has no connector hook."""
         engine.before_worker_calls(self._before_worker_calls)
         engine.before_shutdown(self._before_shutdown)
         engine.before_adapter_loads(self._before_adapter_loads)
@@ -120,19 +133,26 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
             engine.patches.append("user's process")
 
     def _check(self) -> str | None:
-        """Why UCM caches nothing, if so."""
+        """Return why UCM cannot cache this model, or None if it can."""
         self._cache_config = self._given_cache_config or compat.find_cache_config()
         groups = compat.cache_groups(self._vllm_config, self._cache_config)
         return support.why_not_cacheable(self._vllm_config, groups)
 
     def _start_late(self) -> bool:
-        """For a vLLM that has no hook in which the scheduler side could start. Whether it has."""
+        """Start the scheduler side on a vLLM that has no hook for that, and return whether it runs.
+
+        Only the subclass for older versions of vLLM needs to.
+        """
         return False
 
     @property
     def requires_kv_delivery(self) -> bool:
-        """A dropped save is only a later miss. But with this, vLLM also drops the tokens in flight
-        of a request that it preempts, which a failed synchronous load would have made wrong."""
+        """True where loads may be synchronous.
+
+        UCM's saves need no delivery, since a dropped one is only a later miss. But with this, vLLM
+        also drops the tokens in flight of a request that it preempts, which a failed synchronous
+        load would have made wrong.
+        """
         return bool(self._startup and self._startup.sync_budget)
 
     @property
@@ -141,8 +161,12 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded()
     def shutdown(self) -> None:
-        self._active, self._startup = False, None
-        (self._worker if self.role == compat.Role.WORKER else self._scheduler).close()
+        self._active = False
+        self._startup = None
+        if self.role == compat.Role.WORKER:
+            self._worker.close()
+        else:
+            self._scheduler.close()
 
     # The scheduler side.
 
@@ -151,17 +175,22 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         self._start_scheduler(kv_cache_manager)
 
     def _start_scheduler(self, manager: "KVCacheManager") -> None:
-        if self._startup and (scheduler := self._startup.finish(manager)):
-            self._scheduler, self._active = scheduler, True
-            # vLLM calls reset_cache only when asked to, and fails while UCM holds any block.
-            before(manager, "reset_prefix_cache", (), self._settle)
-            after(manager, "reset_prefix_cache", self._after_reset)
-            if self._startup.sync_budget:
-                singles = manager.coordinator.single_type_managers
-                of_states = [singles[group] for group in scheduler.layout.states]
-                states.count_loaded_states(self._engine, of_states)
-            if states.skips_last_block(manager):
-                states.end_steps_at(self._engine, self._state_boundary)
+        if not self._startup:
+            return
+        scheduler = self._startup.finish(manager)
+        if not scheduler:
+            return
+        self._scheduler = scheduler
+        self._active = True
+        # vLLM calls reset_cache only when asked to, and its reset fails while UCM holds a block.
+        before(manager, "reset_prefix_cache", (), self._settle)
+        after(manager, "reset_prefix_cache", self._after_reset)
+        if self._startup.sync_budget:
+            singles = manager.coordinator.single_type_managers
+            state_managers = [singles[group] for group in scheduler.layout.states]
+            states.count_loaded_states(self._engine, state_managers)
+        if states.skips_last_block(manager):
+            states.end_steps_at(self._engine, self._state_boundary)
 
     @guarded()
     def on_new_request(self, request: "Request") -> None:
@@ -169,8 +198,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded(bool)
     def may_load_async(self, request: "Request") -> bool:
-        side = self._scheduler
-        return side.may_load(side.arrive(request)) and not side.readiness.declined
+        state = self._scheduler.arrive(request)
+        return self._scheduler.may_load(state) and not self._scheduler.readiness.declined
 
     @guarded(lambda: (0, False))
     def get_num_new_matched_tokens(
@@ -249,7 +278,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded(lambda: True)
     def reset_cache(self) -> bool:
-        """A pause needs no new keys: they name the weights, which are checked before their use."""
+        """Switch to keys that no chunk has, unless the reset is only part of a pause.
+
+        A pause needs no new keys: they name the weights, which are checked before their next use.
+        """
         self._scheduler.keys.weights.mark_stale()
         if not self._engine.is_pausing:
             self._scheduler.keys.start_afresh()
@@ -318,7 +350,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     # The worker side.
 
     def register_kv_caches(self, kv_caches: "dict[str, torch.Tensor]") -> None:
-        """vllm-gaudi calls this again after each sleep, with new tensors."""
+        """Start the worker side. vllm-gaudi calls this again after each sleep, with new tensors."""
         if compat.calling_instance() not in (self.instance_id, None):
             # An engine has failed to start in this process, and has left its connector behind.
             self._active = False
@@ -339,14 +371,14 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
                 self._declined = str(error)
 
     def why_declined(self) -> str | None:
-        """Called by the scheduler side, at start-up."""
+        """Tell the scheduler side, at start-up, why this rank cannot serve its KV cache."""
         return self._declined
 
     @guarded()
     def unregister_kv_caches(self) -> None:
         self._worker.attach(None)
         if compat.replaces_caches_in_sleep():
-            self._tensors = {}  # Or their memory would not come free.
+            self._tensors = {}  # A reference here would keep their memory in use.
 
     @guarded()
     def restore_kv_caches(self) -> None:
@@ -357,21 +389,26 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded()
     def rank_layout(self) -> RankLayout:
-        """Called by the scheduler side, at start-up."""
+        """Tell the scheduler side, at start-up, how this rank's KV cache is laid out."""
         return self._worker.layout
 
     @guarded()
     def run_jobs(
         self, metadata: ConnectorMetadata, drain: bool
     ) -> tuple[bool, WorkerMetadata | None]:
-        """Called by the scheduler side, between steps."""
+        """Start jobs that the scheduler side sends between steps, and return the results so far.
+
+        With `drain`, wait for all transfers first, and return whether they have ended.
+        """
         self._worker.start(metadata)
-        return drain and self._worker.drain(), self._worker.take_results()
+        is_idle = drain and self._worker.drain()
+        return is_idle, self._worker.take_results()
 
     def bind_connector_metadata(self, connector_metadata: compat.KVConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         if isinstance(connector_metadata, ConnectorMetadata) and connector_metadata.jobs:
-            # Outside the guard: unless a synchronous load is known to be good, vLLM must hear.
+            # This is outside the guard, because vLLM must hear of every synchronous load that is
+            # not known to be good, even if `_start_jobs` has raised.
             delivered = self._start_jobs(connector_metadata)
             for job_id, work in connector_metadata.jobs.items():
                 if isinstance(work, SyncLoad) and job_id not in delivered:
@@ -382,7 +419,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         return self._worker.start(metadata)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        blocks, self._invalid_blocks = self._invalid_blocks, set()
+        blocks = self._invalid_blocks
+        self._invalid_blocks = set()
         return blocks
 
     @guarded(compat.TransferResults)

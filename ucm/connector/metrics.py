@@ -29,7 +29,7 @@ class Stats(compat.ConnectorStats):
         return Stats(vars(readings))
 
     def reduce(self) -> dict[str, int | float]:
-        """For vLLM's log line."""
+        """Return the counts that vLLM shows in its periodic log line."""
         counts = Readings(**self.data).counts.items()
         return {f"ucm_{k.replace(' ', '_')}": n for k, n in sorted(counts) if "tier_bytes" not in k}
 
@@ -38,28 +38,36 @@ class Stats(compat.ConnectorStats):
 
 
 def take_stats(monitor: Monitor) -> Stats | None:
+    """Return what the monitor has gathered since the last call, or None if that is nothing."""
     return Stats(vars(monitor.take())) if monitor.readings else None
 
 
 class Prometheus:
-    """In vLLM's API server."""
+    """Exports the readings as Prometheus metrics. It runs in vLLM's API server."""
 
     _last: ClassVar[metrics.Exporter | None] = None
 
     def __init__(
         self, classes: Mapping[str, type], labels: list[str], engines: dict[int, list[object]]
     ) -> None:
-        """`classes` stand in for prometheus_client's of the same names."""
+        """`classes` stand in for prometheus_client's classes of the same names.
+
+        `labels` names vLLM's own labels, and `engines` has their values by the engine's index.
+        """
         from prometheus_client import REGISTRY
 
         # When vLLM builds its metrics again in one process, it first removes only its own.
-        for family in Prometheus._last.families.values() if Prometheus._last else ():
-            with suppress(KeyError):
-                REGISTRY.unregister(family)
-        self._exporter = Prometheus._last = metrics.Exporter(classes, labels, [*engines.values()])
-        self._engines, self._monitor = engines, Monitor(log)
+        if Prometheus._last:
+            for family in Prometheus._last.families.values():
+                with suppress(KeyError):
+                    REGISTRY.unregister(family)
+        self._exporter = metrics.Exporter(classes, labels, [*engines.values()])
+        Prometheus._last = self._exporter
+        self._engines = engines
+        self._monitor = Monitor(log)
 
     def observe(self, data: dict[str, Any], engine_idx: int = 0) -> None:
+        """Export the readings of one engine's step."""
         try:
             self._exporter.observe(Readings(**data), self._engines[engine_idx])
         except Exception:  # noqa: BLE001 - It would end the API server.
