@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -136,7 +137,7 @@ def test_the_metrics_and_the_status_show_each_host(sim):
 
     stored(sim)
     assert hosts_up() == [1, 1, 1, 1]
-    store = side(sim).link._home
+    store = side(sim).link.local_store
     hosts = store.wait(store.ask(messages.Status()), 10).hosts
     assert list(hosts) == [f"{n}:host{n}" for n in range(4)]
     assert all(tiers["disk"].used for tiers in hosts.values())
@@ -213,3 +214,22 @@ def test_a_planted_bug_that_promises_before_every_host_has_leased_is_caught(monk
     with pytest.raises(AssertionError, match=WrongBytes.__name__):
         for seed in range(20):
             episode(seed, 120, Shape(kv_heads=4), hosts=4, faults=STORES, fault_rate=0.1)
+
+
+def test_a_scheduler_without_a_store_of_its_own_waits_for_its_saves_without_spinning(sim):
+    def exchange_now_and_then(*args, **kwargs):
+        assert calls.call_count < 50, "it spins"
+        return exchange(*args, **kwargs)
+
+    sim.world.jitter = False
+    stored(sim, SHAPES["no rank beside the scheduler"])
+    for server in sim.world.hosts.values():
+        server.lag = 0.05
+    name = sim.submit(prompt := sim.text(100))
+    while name in sim.replies:
+        sim.step()
+    exchange = side(sim).jobs.exchange
+    with patch.object(side(sim).jobs, "exchange", side_effect=exchange_now_and_then) as calls:
+        assert side(sim).saves.busy() and sim.engine.reset()
+    sim.settle()
+    assert unsaved(sim, prompt) == {"host": 99}

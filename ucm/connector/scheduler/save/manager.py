@@ -200,6 +200,9 @@ class SaveManager:
         deadline = runtime.now() + seconds
         pending = bool(self._queue or self._jobs.busy())
         while pending:
+            if self._queue and not self._link.local_store:
+                # Replies from other hosts come only with `exchange`, so the poll would not wait.
+                runtime.sleep(RETRY_SECONDS)
             self._link.poll(RETRY_SECONDS if self._queue else 0.0)
             self.advance()
             if runtime.now() > deadline:
