@@ -4,14 +4,15 @@ import pytest
 
 from tests.generations.forgery import audited, forge_all
 from tests.sim.engine import Shape
-from tests.sim.helpers import faults
+from tests.sim.helpers import faults, side
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS
-from ucm.connector.features.audit.audit import WARY_AUDITS
+from ucm.connector.features.audit.audit import WARY_AUDITS, Auditor
 
 
 def stop_auditing(sim):
-    sim.engine.connectors[0]._scheduler.auditor._rate = 0
+    (auditor,) = side(sim).observers.of_kind(Auditor)
+    auditor._rate = 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -5,6 +5,7 @@ import errno
 import logging
 import random
 import shutil
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -19,6 +20,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
+from tests.sim.broken_features import FeatureFault, break_features
 from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
@@ -358,6 +360,7 @@ class Simulation:
         kill_server,
         stop_server,
         freeze_engine,
+        break_features,
         erase_memory,
         pause_store,
         resize_store,
@@ -531,7 +534,9 @@ def quiet():
 
     def strict(monitor, kind, message, traceback=False, **others):
         if traceback:
-            raise
+            if not isinstance(sys.exc_info()[1], FeatureFault):
+                raise
+            kind = "injected_errors"
         note(monitor, kind, message, **others)
 
     logging.disable(logging.ERROR)

@@ -42,7 +42,7 @@ def test_every_request_ends_rightly_and_nothing_leaks():
         counts += episode(seed, 150, faults=changes, fault_rate=0.1)
     happened = ["host", "disk", "aborts", "preemptions", "damaged_chunks", "dropped_saves"]
     happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
-    happened += ["remote", "remote_outages", "unknown_keys", "resize_store"]
+    happened += ["remote", "remote_outages", "unknown_keys", "resize_store", "injected_errors"]
     happened += ["sync loads", "async loads", "failed requests", "repeated_loads", "rollbacks"]
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
     counts += failed_load_beside_another_connector()

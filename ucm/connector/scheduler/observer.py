@@ -5,7 +5,7 @@ A feature subclasses `Observer`, overrides the hooks that it needs, and is added
 the request and the other features go on.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from ucm.monitor import Monitor
@@ -157,7 +157,7 @@ class Observers:
         on_error: Result,
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
-    ) -> Iterable[Result]:
+    ) -> list[Result]:
         """Return each observer's answer to a hook, with `on_error` for one that raises."""
         name = hook.__name__
         answers = []
