@@ -4,12 +4,12 @@ import signal
 import socket
 import subprocess
 import sys
-import urllib.error
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
 
+from tests.fleet.probing import probe
 from tests.fleet.servers import fetch, free_port
 from tests.fleet.test_serve import command, serving
 from tests.mounts import volume
@@ -189,13 +189,6 @@ def test_a_port_that_is_taken_does_not_cost_the_pool(path):
             assert store.get("a") == value(1)
             other.close()
             until(lambda: probe(port, "/readyz") == "ok")
-
-
-def probe(port, name):
-    try:
-        return fetch(port, name).strip()
-    except urllib.error.HTTPError as error:
-        return f"{error.code} {error.read().decode().strip()}"
 
 
 def test_without_room_for_two_pools_a_store_is_alive_and_waits_until_the_old_one_goes(path):
