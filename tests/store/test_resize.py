@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.command_line import ucm
 from tests.store.clients import MIB, server_of, size_on_disk, value
 from tests.store.simulated import SLOT
-from tests.test_commands import ucm
 from tests.waiting import until
 from ucm.store import Client, handshake, messages
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.generations.test_audit import forge_all
+from tests.generations.forgery import forge_all
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation, episode
 from tests.sim.store.handoff import replace_server
