@@ -12,7 +12,7 @@ from ucm.connector.diagnostics.baseline_copy import block_copy
 from ucm.kernels import host_memory
 from ucm.kernels.device import transfers_for
 from ucm.kernels.kernel import Kernel, NativeKernel, best_kernel
-from ucm.kernels.layout import Layout, Place, Share
+from ucm.kernels.layout import CacheSlice, Layout, Place
 
 CHUNK_TOKENS = 256
 
@@ -75,7 +75,7 @@ class Workload:
                 for n, table in enumerate(np.split(self.blocks, chunks))
             ]
         )
-        self.shares = [Share(self.layout, self.runs)]
+        self.slices = [CacheSlice(self.layout, self.runs)]
 
 
 def upload(pool: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -163,8 +163,8 @@ def _measure(
         contestants |= {
             "one DMA out": lambda: pinned.copy_(buffer, non_blocking=True),
             "one DMA in": lambda: buffer.copy_(pinned, non_blocking=True),
-            "save": lambda: transfers.save(workload.shares, pool).result(),
-            "load": lambda: transfers.load(workload.shares, pool).result(),
+            "save": lambda: transfers.save(workload.slices, pool).result(),
+            "load": lambda: transfers.load(workload.slices, pool).result(),
         }
         round_trips.append(("save", "load"))
 
