@@ -1,8 +1,14 @@
+"""Stands in for a mount that has frozen."""
+
 import os
 
 
 def hang(file):
-    """Opening `file` now blocks, as on a frozen mount. Its name is never missing meanwhile: a
-    store would hear of that at once, and not open it at all."""
-    os.mkfifo(pipe := file.with_name("pipe"))
+    """Replaces `file` by a named pipe, so that opening it blocks.
+
+    The name is never missing meanwhile. A store would hear of a missing file at once, and would
+    then not open it at all.
+    """
+    pipe = file.with_name("pipe")
+    os.mkfifo(pipe)
     pipe.rename(file)

@@ -1,6 +1,6 @@
 """Installs the outside systems that tests need, each once, into ~/.cache/ucm-dev/systems.
 
-Call these from a fixture.
+Call these functions from a fixture or a test, so that collecting the tests installs nothing.
 """
 
 import fcntl
@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import xxhash
 
-# Read at import, before conftest.py gives the tests a cache folder of their own.
+# This is read at import, before conftest.py gives the tests a cache folder of their own.
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ucm-dev", "systems")
 
 
 def installed(name, recipe, install):
-    """A folder that `install(folder)` has filled. Another `recipe` gets another folder."""
+    """Returns a folder that `install(folder)` has filled. Another `recipe` gets another folder."""
     folder = HOME / f"{name}-{xxhash.xxh32_hexdigest(repr(recipe).encode())}"
     HOME.mkdir(parents=True, exist_ok=True)
     with open(f"{folder}.lock", "w") as lock:
@@ -31,19 +31,19 @@ def installed(name, recipe, install):
 
 
 def conda(name, *packages):
-    """The folder of these conda-forge packages' programs."""
+    """Installs conda-forge packages, and returns the folder of their programs."""
     command = ["micromamba", "create", "-qy", "-c", "conda-forge", *packages, "-p"]
     return installed(name, packages, lambda folder: _run(*command, folder)) / "bin"
 
 
 def pip(name, *packages):
-    """A folder for PYTHONPATH with these packages, and none that they depend on."""
+    """Installs packages without their dependencies, and returns a folder for PYTHONPATH."""
     command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *packages, "--target"]
     return installed(name, (packages, sys.version), lambda folder: _run(*command, folder))
 
 
 def debian(program, *packages):
-    """The path of one of these packages' programs."""
+    """Returns the path of `program`. If it is missing, this first installs the Debian packages."""
     if not shutil.which(program):
         if os.geteuid():
             pytest.skip(f"it needs {program}, which only root can install")

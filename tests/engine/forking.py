@@ -1,14 +1,13 @@
 """A real `vllm serve` that forks its processes, and so imports vLLM once instead of once in each.
 
-That halves a start. vLLM's own way is to spawn them, so test_serve.py and tests/versions/ each
-keep a plain `Engine` too.
+That halves a start on any version of vLLM. On 0.32, `PreloadedEngine` is quicker still.
 """
 
 from ucm.bench.engine import ONE_CORE, Engine
 
 
 class ForkingEngine(Engine):
-    """On one core, because OpenMP's threads do not survive a fork."""
+    """It runs on one core, because OpenMP's threads do not survive a fork."""
 
     LAUNCHER = ("-P", __file__)
 
@@ -20,6 +19,6 @@ if __name__ == "__main__":
     from vllm import envs
     from vllm.entrypoints.cli.main import main
 
-    # Setting the variable would not do: the CPU platform overwrites it.
+    # Setting the variable would not do, because the CPU platform overwrites it.
     envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
     main()

@@ -27,7 +27,10 @@ def two_networks():
 
 @contextmanager
 def engine_on(networks, models, disks, **arguments):
-    """One engine over both hosts, under vLLM's `mp` executor."""
+    """Yields one engine that spans both hosts, under vLLM's `mp` executor.
+
+    Each of the three lists has an entry for each host. `arguments` are those of `vllm.LLM`.
+    """
     arguments |= {"nnodes": 2, "master_addr": ADDRESSES[0], "distributed_executor_backend": "mp"}
 
     def node(rank):
@@ -56,6 +59,7 @@ def _ip(pid, *commands):
 
 
 def _enter(pid, address):
+    """Moves this process into the network that `pid` keeps, and gives it its own /dev/shm."""
     libc = ctypes.CDLL(None)
     with open(f"/proc/{pid}/ns/net") as network:
         assert libc.setns(network.fileno(), 0) == 0 and libc.unshare(_CLONE_NEWNS) == 0
@@ -65,7 +69,7 @@ def _enter(pid, address):
 
 
 def _follow(pipe, arguments):
-    """What `vllm serve --headless` runs on every node but the first."""
+    """Does what `vllm serve --headless` does on every node but the first."""
     from vllm import EngineArgs
     from vllm.config import KVTransferConfig
     from vllm.v1.executor.multiproc_executor import MultiprocExecutor

@@ -22,6 +22,8 @@ COMMON = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+# vLLM turns its prefix cache on for a hybrid model only with this argument.
+HYBRID = {"enable_prefix_caching": True}
 ARCHITECTURES = {
     "llama": {"head_dim": 64},
     "deepseek_v2": {
@@ -68,6 +70,7 @@ ARCHITECTURES = {
 
 
 def save_model(folder, architecture="llama", seed=0, dtype=torch.bfloat16, **changes):
+    """Saves a model into `folder`, and returns that. `changes` override fields of its config."""
     settings = COMMON | ARCHITECTURES[architecture] | changes
     config = transformers.AutoConfig.for_model(architecture, **settings)
     torch.manual_seed(seed)
@@ -76,12 +79,14 @@ def save_model(folder, architecture="llama", seed=0, dtype=torch.bfloat16, **cha
 
 
 def save_model_with_mtp(folder):
-    """A MiMo, which is a Qwen2 with one more layer that guesses the token after the next."""
+    """Saves a MiMo, which is a Qwen2 with one more layer that guesses the token after the next."""
     save_model(folder, "qwen2", num_nextn_predict_layers=1)
     config = json.loads((folder / "config.json").read_text())
-    config.pop("layer_types")  # The draft is a copy of this with no layers of that kind.
+    # vLLM makes the draft's config by copying this one, and the list would not fit its layers.
+    config.pop("layer_types")
     (folder / "config.json").write_text(json.dumps(config | {"architectures": ["MiMoForCausalLM"]}))
-    tensors, size = load_file(folder / "model.safetensors"), config["hidden_size"]
+    tensors = load_file(folder / "model.safetensors")
+    size = config["hidden_size"]
     first = "model.layers.0."
     draft = {name.removeprefix(first): t.clone() for name, t in tensors.items() if first in name}
     draft["input_proj.weight"] = torch.randn(size, 2 * size, dtype=torch.bfloat16) / 10
@@ -93,7 +98,7 @@ def save_model_with_mtp(folder):
 
 
 def save_adapter(folder, seed):
-    """A LoRA adapter for the llama above, on its values."""
+    """Saves a LoRA adapter for the default model. It changes the values of every layer's KV."""
     folder.mkdir(exist_ok=True)
     torch.manual_seed(seed)
     tensors = {}
@@ -108,7 +113,7 @@ def save_adapter(folder, seed):
 
 
 def save_tokenizer(folder):
-    """Token n is the word "tn", short of a few special ones at the end."""
+    """Saves a tokenizer in which token 7 is the word "t7". The last four tokens are special."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     special = ["<end_of_utterance>", "<fake_token_around_image>", "<global-img>", "<image>"]
@@ -122,7 +127,7 @@ def save_tokenizer(folder):
 
 
 def save_image_model(folder):
-    """An Idefics3 whose images take 259 tokens, in place of the last token of the vocabulary."""
+    """Saves an Idefics3. The vocabulary's last token stands for an image, which takes 259."""
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     vision |= {"num_attention_heads": 2, "image_size": 64, "patch_size": 4}
     text = COMMON | {"model_type": "llama", "head_dim": 64, "architectures": ["LlamaForCausalLM"]}
@@ -142,5 +147,6 @@ def save_image_model(folder):
 
 
 def tokens(count, seed=0):
+    """A random prompt without special tokens. The same seed gives the same prompt."""
     choose = random.Random(seed)
     return [choose.randrange(3, VOCABULARY - 4) for _ in range(count)]

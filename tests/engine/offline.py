@@ -1,7 +1,4 @@
-"""A real vLLM engine behind `vllm.LLM`, in a process of its own.
-
-The processes are forked from one that has imported vLLM, which makes a start four times quicker.
-"""
+"""A real vLLM engine behind `vllm.LLM`, in a process of its own that the fork server starts."""
 
 import logging
 import multiprocessing
@@ -13,14 +10,12 @@ from typing import NamedTuple
 
 import cloudpickle
 
+from tests.engine import fork_server
 from ucm.bench.engine import transfer_config
+from ucm.monitor import labelled
 
-ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-}
+# The engine core stays in the process of `vllm.LLM`, where a test can reach its connector.
+ENVIRONMENT = fork_server.ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 ARGUMENTS = {
     "skip_tokenizer_init": True,
     "enforce_eager": True,
@@ -30,14 +25,15 @@ ARGUMENTS = {
     "gpu_memory_utilization": 0.1,
     "disable_log_stats": False,
 }
-_PRELOAD = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "ucm.connector.connector"]
 
 
 class Reply(NamedTuple):
+    """An engine's answer to one prompt."""
+
     tokens: list
     logprobs: list
-    cached: int
-    loaded: dict  # Tokens, by UCM's tier.
+    cached: int  # The prompt tokens that hit, in vLLM's own cache or in UCM.
+    loaded: dict  # The prompt tokens that UCM loaded, by tier.
 
     @property
     def output(self):
@@ -45,30 +41,25 @@ class Reply(NamedTuple):
 
 
 class Forked:
-    """A process that is given vLLM's arguments. It calls `enter` first, to move to another host."""
+    """A process that runs `target(pipe, arguments)`, where `arguments` are those of `vllm.LLM`.
+
+    `settings` are UCM's. The process first calls `enter`, for example to move to another host.
+    """
 
     def __init__(self, target, model, settings, enter=None, **arguments):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOAD)
         arguments = {
             "model": str(model),
             **ARGUMENTS,
             "kv_transfer_config": transfer_config({"cpu_size": "64MiB"} | settings),
             **arguments,
         }
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_run, args=(target, enter, theirs, arguments))
-        before = os.environ.copy()
-        os.environ.update(ENVIRONMENT)
-        try:
-            self._process.start()
-        finally:
-            os.environ.clear()
-            os.environ.update(before)
+        self._pipe, theirs = multiprocessing.Pipe()
+        environment = os.environ | ENVIRONMENT
+        self._process = fork_server.start(_run, (target, enter, theirs, arguments), environment)
         theirs.close()
 
     def result(self):
-        """What the process has sent, once it has ended by itself."""
+        """Waits until the process ends by itself, and returns what it has sent."""
         self._process.join(300)
         assert self._process.exitcode == 0
         return self._pipe.recv()
@@ -80,6 +71,8 @@ class Forked:
 
 
 class Offline(Forked):
+    """An engine that takes calls. At its end, its log must hold no unexpected error of UCM's."""
+
     def __init__(self, model, settings, **arguments):
         super().__init__(_serve, model, settings, **arguments)
         try:
@@ -100,20 +93,21 @@ class Offline(Forked):
         assert not errors
 
     def call(self, function, *args):
-        """Run `function(llm, *args)` in the engine's process."""
+        """Runs `function(llm, *args)` in the engine's process."""
         self._pipe.send_bytes(cloudpickle.dumps((function, args)))
         return self._receive()
 
     def ask(self, prompt, max_tokens=6, lora=None, **sampling):
-        """With whatever vLLM's own prefix cache holds."""
+        """Sends a prompt, which may hit on whatever vLLM's own prefix cache holds."""
         return self.call(generate, prompt, max_tokens, lora, sampling)
 
     def ask_afresh(self, prompt, *args, **kwargs):
-        """With vLLM's own prefix cache emptied first, so that any hit is UCM's."""
+        """Empties vLLM's own prefix cache and sends a prompt, so that any hit is UCM's."""
         assert self.call(lambda llm: llm.reset_prefix_cache())
         return self.ask(prompt, *args, **kwargs)
 
     def log(self):
+        """All that UCM has logged in the engine's own process."""
         return self.call(_log)
 
     def _receive(self):
@@ -124,11 +118,22 @@ class Offline(Forked):
         return result
 
 
+def engine_core(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
 def connector(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler.connector
+    """The scheduler's side of UCM's connector."""
+    return engine_core(llm).scheduler.connector
+
+
+def totals(llm, name):
+    """The totals of one of UCM's counters, by label."""
+    return labelled(connector(llm).monitor.totals, name)
 
 
 def zero_the_pool(llm):
+    """Overwrites the memory tier, so that a hit which really reads it gives another output."""
     pool = connector(llm)._scheduler.link.connection.wire.pool
     pool[:] = bytes(len(pool))
 
@@ -140,11 +145,12 @@ def _log(llm):
     return "\n".join(_lines)
 
 
-def _run(target, enter, pipe, arguments):
-    from vllm.v1.executor import multiproc_executor
+def _keep_line(record):
+    _lines.append(record.getMessage())
+    return True
 
-    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
-    os.setsid()
+
+def _run(target, enter, pipe, arguments):
     if enter:
         enter()
     target(pipe, arguments)
@@ -153,16 +159,17 @@ def _run(target, enter, pipe, arguments):
 def _serve(pipe, arguments):
     from vllm import LLM
 
-    # A filter, because vLLM's set-up of logging removes handlers.
-    logging.getLogger("vllm.ucm").addFilter(lambda line: not _lines.append(line.getMessage()))
+    # A filter collects the lines, because vLLM's set-up of logging would remove a handler.
+    logging.getLogger("vllm.ucm").addFilter(_keep_line)
     llm = None
     while True:
         try:
             if llm is None:
-                llm, result = LLM(**arguments), None
+                llm = LLM(**arguments)
+                result = None
                 if arguments.get("pipeline_parallel_size"):
                     # Later stages get their input buffer in a warm-up that eager mode skips.
-                    executor = llm.llm_engine.engine_core.engine_core.model_executor
+                    executor = engine_core(llm).model_executor
                     executor.collective_rpc(lambda worker: worker.model_runner.profile_run())
             else:
                 function, args = cloudpickle.loads(pipe.recv_bytes())
@@ -173,15 +180,19 @@ def _serve(pipe, arguments):
 
 
 def _loaded(llm):
-    name, tiers = "vllm:prompt_tokens_cached_by_source", {"host": "memory", "disk": "disk"}
+    """The prompt tokens that each of UCM's tiers has given so far, by vLLM's own count."""
+    name = "vllm:prompt_tokens_cached_by_source"
+    tiers = {"host": "memory", "disk": "disk"}
     metrics = [m for m in llm.get_metrics() if m.name == name and m.labels["source"] in tiers]
     return {tiers[metric.labels["source"]]: metric.value for metric in metrics}
 
 
 def generate(llm, prompt, max_tokens, lora, sampling):
+    """Runs in the engine's process. `sampling` overrides the parameters of greedy decoding."""
     from vllm import SamplingParams
 
-    prompt = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
+    if isinstance(prompt, list):
+        prompt = {"prompt_token_ids": prompt}
     params = SamplingParams(
         **{"max_tokens": max_tokens, "temperature": 0, "logprobs": 0, "ignore_eos": True} | sampling
     )

@@ -12,13 +12,15 @@ ARGUMENTS = {"scheduler_cls": f"{__name__}.PacedScheduler"}
 class PacedScheduler(Scheduler):
     """No step that computes ends sooner than `STEP_SECONDS` after it was scheduled."""
 
-    steps = 0
+    steps = 0  # The steps so far that have computed something.
     newest_ran_in = 0  # The step in which the latest request was first scheduled.
 
     def schedule(self, *args):
         output = super().schedule(*args)
-        self._ends_at = time.monotonic() + STEP_SECONDS * bool(output.total_num_scheduled_tokens)
-        self.steps += bool(output.total_num_scheduled_tokens)
+        self._ends_at = time.monotonic()
+        if output.total_num_scheduled_tokens:
+            self._ends_at += STEP_SECONDS
+            self.steps += 1
         if output.scheduled_new_reqs:
             self.newest_ran_in = self.steps
         return output
@@ -29,8 +31,11 @@ class PacedScheduler(Scheduler):
 
 
 def beside_decoding(llm, prompt):
-    """Runs in the engine's process. Returns the steps from the request's arrival up to its first,
-    that one included; its cached tokens; and its first token with the log-probability."""
+    """Sends a prompt while another request decodes. It runs in the engine's process.
+
+    Returns three things: the steps from the request's arrival up to and including the first that
+    computes it, its cached tokens, and its first token with that token's log-probability.
+    """
     engine = llm.llm_engine
     scheduler = engine.engine_core.engine_core.scheduler
     endless = SamplingParams(max_tokens=1000, ignore_eos=True, temperature=0)
@@ -39,7 +44,8 @@ def beside_decoding(llm, prompt):
         engine.step()
     one_token = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
     engine.add_request("asked", {"prompt_token_ids": prompt}, one_token)
-    arrived, finished = scheduler.steps, []
+    arrived = scheduler.steps
+    finished = []
     while not finished:
         finished = [output for output in engine.step() if output.finished]
     engine.abort_request([neighbour], internal=True)

@@ -14,21 +14,22 @@ from itertools import count
 import pytest
 import torch
 
-from tests.engine.forking import ForkingEngine
 from tests.engine.models import save_model, save_tokenizer, tokens
-from tests.engine.test_serve import ask
+from tests.engine.preloaded import PreloadedEngine
+from tests.engine.serving import ask, close, flush
 from tests.hanging import hang
 from tests.waiting import until
-from ucm.bench.ttft import find_store, store_of
-from ucm.store import chunk, messages
+from ucm.bench.ttft import find_store
+from ucm.store import chunk
 
 pytestmark = pytest.mark.engine
 
 MIB = 1 << 20
 # Each tier is larger than the one above it. A pool within the device's size would hold little that
 # the device lacks, and its hits would be accidents.
-DEVICE_BLOCKS = 32  # Of 2 MiB.
-POOL, QUOTA = 128 * MIB, 200 * MIB
+DEVICE_BLOCKS = 32  # A block is 2 MiB.
+POOL = 128 * MIB
+QUOTA = 200 * MIB
 _seeds = count(100)
 
 
@@ -39,7 +40,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    # In float32, so that the shape of a batch moves a log-probability by little. A chunk is 4 MiB.
+    # The model is in float32, so that the shape of a batch moves a log-probability by little.
+    # With these sizes a chunk is 4 MiB.
     sizes = {"num_key_value_heads": 4, "head_dim": 128}
     model = save_model(folder.parent / "model", dtype=torch.float32, **sizes)
     save_tokenizer(model)
@@ -47,7 +49,7 @@ def engine(folder):
     arguments = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "16"]
     arguments += ["--num-gpu-blocks-override", str(DEVICE_BLOCKS)]
     arguments += ["--max-num-batched-tokens", "512"]
-    with ForkingEngine(str(model), settings, folder.parent / "log", arguments) as engine:
+    with PreloadedEngine(str(model), settings, folder.parent / "log", arguments) as engine:
         yield engine
         assert "unexpected error" not in engine.log.read_text()
 
@@ -69,25 +71,24 @@ def intact(file):
 
 
 def restart_store(engine):
-    """Empties the memory tier."""
+    """Kills the store and waits for the next one, which starts with an empty memory tier."""
     find_store(engine).kill()
     await_store(engine)
 
 
 def await_store(engine):
+    """Waits until the engine has a store again, which a hit shows."""
     prompt = tokens(129, next(_seeds))
     until(lambda: ask(engine, prompt, 1)[1])
 
 
-def flush(engine):
-    """Waits until all that the engine has computed is written."""
-    engine.forget()
-    assert store_of(engine).ask(messages.Flush())
-
-
 def on_disk_alone(engine, folder):
-    """A prompt of three chunks, its answer without a cache, and its files from head to end."""
-    prompt, chunks = tokens(769, next(_seeds)), []
+    """Puts a new prompt of three chunks on disk, and nowhere else.
+
+    Returns the prompt, its answer without a cache, and its chunks' files in the prompt's order.
+    """
+    prompt = tokens(769, next(_seeds))
+    chunks = []
     cold = engine.complete(prompt, 4, kv_transfer_params={"max_offload_tokens": 0})
     flush(engine)
     for length in (257, 513, 769):
@@ -98,10 +99,6 @@ def on_disk_alone(engine, folder):
         chunks.append(new)
     restart_store(engine)
     return prompt, cold, chunks
-
-
-def close(one, other):
-    return one.tokens == other.tokens and one.logprobs == pytest.approx(other.logprobs, abs=1e-3)
 
 
 def flip(file, _):
@@ -140,7 +137,8 @@ def test_a_damaged_chunk_is_a_shorter_hit_and_is_written_again(engine, folder, d
 
 def test_a_folder_that_was_removed_comes_back(engine, folder):
     prompt, cold, chunks = on_disk_alone(engine, folder)
-    folder.rename(folder.with_name("gone"))  # At once: the store writes its note at any time.
+    # A rename is atomic. Deleting the files would race with the store, which may write its note.
+    folder.rename(folder.with_name("gone"))
     answer, loaded = ask(engine, prompt)
     assert not loaded and close(answer, cold)
     until(lambda: files(folder) >= set(chunks))
@@ -148,12 +146,13 @@ def test_a_folder_that_was_removed_comes_back(engine, folder):
 
 def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(engine, folder):
     prompt, cold, chunks = on_disk_alone(engine, folder)
-    (aside := folder / "aside").hardlink_to(chunks[0])
+    aside = folder / "aside"
+    aside.hardlink_to(chunks[0])
     hang(chunks[0])
     answer, loaded = ask(engine, prompt)
     assert not loaded and close(answer, cold)
     assert "UCM leaves the disk out" in engine.log.read_text()
-    with open(chunks[0], "wb"):
+    with open(chunks[0], "wb"):  # Opening the pipe's other end lets the read go on.
         aside.rename(chunks[0])
     before = files(folder)
     ask(engine, tokens(257, next(_seeds)))
@@ -164,7 +163,8 @@ def test_a_read_that_hangs_is_a_miss_and_the_disk_comes_back(engine, folder):
 
 
 def test_what_a_disk_refused_is_written_when_it_works_again(engine, folder):
-    store, prompt = find_store(engine), tokens(257, next(_seeds))
+    store = find_store(engine)
+    prompt = tokens(257, next(_seeds))
     store.rlimit(resource.RLIMIT_FSIZE, (2 * MIB, resource.RLIM_INFINITY))  # Writes end halfway.
     cold, _ = ask(engine, prompt)
     until(lambda: os.strerror(errno.EFBIG) in engine.log.read_text())
@@ -178,7 +178,7 @@ def test_what_a_disk_refused_is_written_when_it_works_again(engine, folder):
     assert loaded == {"disk": 256} and close(answer, cold)
 
 
-def test_a_store_that_is_stopped_is_replaced(engine, folder):
+def test_a_store_that_freezes_is_replaced(engine, folder):
     prompt, cold, _ = on_disk_alone(engine, folder)
     find_store(engine).send_signal(signal.SIGSTOP)
     other = tokens(300, next(_seeds))
@@ -209,7 +209,7 @@ def test_junk_from_a_client_is_ignored_or_refused(engine, tmp_path):
 
 def test_hundreds_of_overlapping_requests_with_disconnects(engine, folder):
     choose = random.Random(0)
-    stems = [tokens(1024, next(_seeds)) for _ in range(14)]  # 224 MiB: more than the quota.
+    stems = [tokens(1024, next(_seeds)) for _ in range(14)]  # Their 224 MiB exceed the quota.
     prompts = [
         stem[:length] + tokens(9, next(_seeds)) for stem in stems for length in (300, 640, 1024)
     ]
@@ -217,7 +217,8 @@ def test_hundreds_of_overlapping_requests_with_disconnects(engine, folder):
     expected = [engine.complete(p, 6, cache_salt=f"cold {n}") for n, p in enumerate(prompts)]
     assert not any(answer.cached_tokens for answer in expected)
 
-    def one(index, disconnect_after):
+    def send(index, disconnect_after):
+        """Returns the bytes that are on disk after the request."""
         if disconnect_after is None:
             assert close(engine.complete(prompts[index], 6), expected[index])
         else:
@@ -231,9 +232,9 @@ def test_hundreds_of_overlapping_requests_with_disconnects(engine, folder):
             before = engine.hits()
             indexes = [choose.randrange(len(prompts)) for _ in range(100)]
             waits = [choose.random() * 0.3 if choose.random() < 0.2 else None for _ in indexes]
-            assert max(clients.map(one, indexes, waits)) <= 1.1 * QUOTA
+            assert max(clients.map(send, indexes, waits)) <= 1.1 * QUOTA
             assert {t for t, n in engine.hits().items() if n > before[t]} == {"memory", "disk"}
-    await_store(engine)  # It still saves, and hits.
+    await_store(engine)  # The store still saves and hits.
     until(lambda: engine.metric("vllm:kv_cache_usage_perc") == 0)
     assert not engine.metric("vllm:request_success_total", 'finished_reason="error"')
     assert find_store(engine).memory_info().rss < POOL + 150e6

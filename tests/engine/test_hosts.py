@@ -9,7 +9,7 @@ import torch
 from tests.engine.hosts import engine_on, two_networks
 from tests.engine.models import save_model, tokens
 from tests.engine.offline import Offline
-from tests.engine.test_faults import close
+from tests.engine.serving import close
 from tests.waiting import until
 
 pytestmark = [
@@ -32,7 +32,7 @@ def chunk_files(disk):
 
 @pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_it_hits_after_a_restart_unless_a_host_has_lost_its_disk(split, networks, tmp_path):
-    # In float32, because the sum over two ranks rounds otherwise than one rank's.
+    # The model is in float32, because a sum over two ranks rounds differently from one rank's.
     model = save_model(tmp_path / "model", dtype=torch.float32)
     disks = [tmp_path / "first", tmp_path / "second"]
 
@@ -40,7 +40,8 @@ def test_it_hits_after_a_restart_unless_a_host_has_lost_its_disk(split, networks
         return engine_on(networks, [model] * 2, disks, dtype="float32", **{split: 2})
 
     with start() as engine:
-        cold, own = engine.ask(PROMPT), engine.ask(PROMPT)
+        cold = engine.ask(PROMPT)
+        own = engine.ask(PROMPT)
         assert (cold.cached, own.cached, own.loaded) == (0, 640, {})
         hit = engine.ask_afresh(PROMPT)
         assert hit.loaded == {"memory": 640} and hit.output == own.output

@@ -1,8 +1,9 @@
 """What must hit and what must miss, on the real engine."""
 
+import hashlib
 import os
 import shutil
-import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from vllm.lora.request import LoRARequest
 from tests.engine.models import VOCABULARY, save_adapter, save_image_model, save_model, tokens
 from tests.engine.offline import Offline, connector
 from ucm.bench.engine import transfer_config
+from ucm.connector.keys import file_digests, memos
 from ucm.connector.keys.hashing import root_of
 from ucm.connector.keys.identity import describe_engine
 from ucm.connector.keys.weight_checksum import survey_weights
@@ -34,22 +36,37 @@ def assert_only_the_same_hits(start, requests):
     return cold
 
 
+def remember_new_files():
+    """UCM normally remembers a file's digest only once the file is a few seconds old."""
+    patch.object(file_digests, "SETTLE_NS", 0).start()
+
+
+def count_memos_of(file):
+    """How many of UCM's memos hold the digest of this file's contents."""
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()
+    return sum(memo.read_text().startswith(digest) for memo in memos.home_folder().path.glob("*"))
+
+
 def test_weights_count_by_content(llama, tmp_path, disk):
     with Offline(llama, disk) as engine:
         cold = engine.ask(PROMPT)
     moved = shutil.copytree(llama, tmp_path / "moved")
-    time.sleep(2)  # From then on, the files' digests are remembered.
-    with Offline(moved, disk) as engine:
+    weights = moved / "model.safetensors"
+    memos_before = count_memos_of(weights)
+    with Offline(moved, disk, enter=remember_new_files) as engine:
         hit = engine.ask(PROMPT)
         assert hit.loaded == {"disk": 256} and hit.output == cold.output
+    assert count_memos_of(weights) == memos_before + 1
 
-    weights, other = moved / "model.safetensors", save_model(tmp_path / "other", seed=1)
+    # The file gets other weights, but keeps its inode, size and modification time. UCM must not
+    # believe the digest that it has just remembered.
+    other = save_model(tmp_path / "other", seed=1)
     before = weights.stat()
     with weights.open("r+b") as file:
         file.write((other / "model.safetensors").read_bytes())
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert weights.stat().st_size == before.st_size
-    with Offline(moved, disk) as engine:
+    with Offline(moved, disk, enter=remember_new_files) as engine:
         miss = engine.ask(PROMPT)
         assert not miss.cached and miss.output != cold.output
         assert engine.ask_afresh(PROMPT).loaded == {"memory": 256}
@@ -70,6 +87,7 @@ def test_no_hit_crosses_an_update_of_the_weights(llama, disk):
     def update(llm):
         llm.apply_model(lambda model: model.model.embed_tokens.weight.data.neg_().numel())
 
+    other = tokens(257, seed=1)
     with Offline(llama, disk) as engine:
         first = engine.ask(PROMPT)
         engine.call(update)
@@ -77,10 +95,10 @@ def test_no_hit_crosses_an_update_of_the_weights(llama, disk):
         assert not second.cached and second.output != first.output
         hit = engine.ask_afresh(PROMPT)
         assert hit.loaded == {"memory": 256} and hit.output == second.output
-        engine.ask(other := tokens(257, seed=1))
+        engine.ask(other)
         # Some CPUs' layers hide their weights, and then any call may have changed them.
-        (survey,) = engine.call(lambda llm: llm.collective_rpc(survey_weights))
-        assert engine.ask_afresh(PROMPT).cached == (0 if survey["hidden"] else 256)
+        (checksum,) = engine.call(lambda llm: llm.collective_rpc(survey_weights))
+        assert engine.ask_afresh(PROMPT).cached == (0 if checksum["hidden"] else 256)
         assert engine.ask_afresh(PROMPT).loaded == {"memory": 256}
     with Offline(llama, disk) as engine:
         hit = engine.ask(PROMPT)
@@ -89,6 +107,7 @@ def test_no_hit_crosses_an_update_of_the_weights(llama, disk):
 
 
 def route_at_random():
+    """Turns on vLLM's simulated router, which sends each token to random experts."""
     from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
         RoutingSimulator,
     )
@@ -115,20 +134,21 @@ def test_deepseek_on_one_rank_reads_the_chunks_of_two_and_those_under_its_former
     tmp_path, disk
 ):
     """The model rewrites the kind of RoPE in its configuration. A lone worker in the scheduler's
-    process does that to the very object that keys describe."""
+    process does that to the very object that keys describe, so an earlier UCM gave such an
+    engine other keys."""
 
     def use_former_keys(llm):
         keys = connector(llm)._scheduler.keys
-        config, layout = keys._config, keys._layout
+        config = keys._config
+        layout = keys._layout
         as_rewritten = describe_engine(config, layout.groups, layout.chunk, "")
-        keys.root, keys.other_roots = root_of(as_rewritten, keys.weights.name()), []
+        keys.root = root_of(as_rewritten, keys.weights.name())
+        keys.other_roots = []
         return llm.llm_engine.model_config.hf_config.rope_parameters["rope_type"]
 
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-    model, other = (
-        save_model(tmp_path / "model", "deepseek_v2", rope_parameters=rope),
-        tokens(257, 1),
-    )
+    model = save_model(tmp_path / "model", "deepseek_v2", rope_parameters=rope)
+    other = tokens(257, 1)
     with Offline(model, disk, distributed_executor_backend="uni") as engine:
         assert engine.call(use_former_keys) == "deepseek_yarn"
         engine.ask(other)
@@ -190,7 +210,8 @@ def test_an_image_counts_by_its_pixels_whatever_its_name(tmp_path, disk):
 
     model = save_image_model(tmp_path / "model")
     with start(model) as engine:
-        red, later = engine.ask(prompt("red")), engine.ask_afresh(prompt("red", before=3))
+        red = engine.ask(prompt("red"))
+        later = engine.ask_afresh(prompt("red", before=3))
         assert red.cached == later.cached == 0
         again = engine.ask_afresh(prompt("red"))
         assert again.loaded == {"memory": 384} and again.output == red.output
@@ -224,8 +245,9 @@ def test_an_embedding_request_gets_the_same_vector_twice(llama, disk):
         return result.outputs.embedding, result.num_cached_tokens
 
     with Offline(llama, disk, runner="pooling", skip_tokenizer_init=False) as engine:
-        (cold, missed), (again, cached) = engine.call(embed), engine.call(embed)
-    assert (missed, cached) == (0, 256) and again == cold
+        cold, cached_at_first = engine.call(embed)
+        again, cached = engine.call(embed)
+    assert (cached_at_first, cached) == (0, 256) and again == cold
 
 
 def test_behind_a_multi_connector_one_loads_and_both_save(llama, tmp_path):

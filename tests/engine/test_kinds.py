@@ -4,9 +4,9 @@ vLLM's own prefix hit, and with the loaded bytes zeroed it does not."""
 import pytest
 import torch
 
-from tests.engine.models import save_model, save_model_with_mtp, tokens
-from tests.engine.offline import Offline, connector, zero_the_pool
-from tests.engine.test_faults import close
+from tests.engine.models import HYBRID, save_model, save_model_with_mtp, tokens
+from tests.engine.offline import Offline, connector, engine_core, zero_the_pool
+from tests.engine.serving import close
 
 pytestmark = pytest.mark.engine
 
@@ -17,13 +17,13 @@ NGRAM = {
     "prompt_lookup_max": 2,
     "prompt_lookup_min": 1,
 }
-HYBRID = {"enable_prefix_caching": True}
 NEEDS_AVX512 = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vLLM's fp8 cache needs AVX-512"
 )
 
 
 def assert_hit_is_real(engine, prompt, hit):
+    """The output must come from the stored bytes, so it must change when they are zeroed."""
     engine.call(lambda llm: llm.reset_prefix_cache())
     engine.call(zero_the_pool)
     zeroed = engine.ask_afresh(prompt)
@@ -51,9 +51,7 @@ def test_a_prompt_and_its_reply_hit_after_a_restart(architecture, arguments, tmp
         own = engine.ask(PROMPT)
         next_turn = PROMPT + cold.tokens + tokens(20, seed=1)
         own_next = engine.ask(next_turn)
-        groups = engine.call(
-            lambda llm: len(llm.llm_engine.engine_core.engine_core.get_kv_cache_group_metadata())
-        )
+        groups = engine.call(lambda llm: len(engine_core(llm).get_kv_cache_group_metadata()))
     assert (cold.cached, own.cached, own.loaded) == (0, 640, {})
     assert own_next.cached == 768
     assert (groups > 1) == (architecture != "llama")
@@ -83,8 +81,8 @@ def test_mtp_hits_with_the_drafts_layer(tmp_path, disk):
 
 
 def test_mla_hits_up_to_the_last_token(tmp_path, disk):
-    """Its pages are plain, so a hit reaches past the last whole block. On most CPUs vLLM has no
-    prefix hit of its own for MLA, so the hit is compared with decoding straight on."""
+    """In MLA's pages each token is a row, so a hit reaches past the last whole block. On most CPUs
+    vLLM has no prefix hit of its own for MLA, so the hit is compared with decoding straight on."""
     model = save_model(tmp_path / "model", "deepseek_v2")
     with Offline(model, disk) as engine:
         cold = engine.ask(PROMPT, 7)
@@ -98,7 +96,7 @@ def test_mla_hits_up_to_the_last_token(tmp_path, disk):
 
 @pytest.mark.parametrize("kv_heads", [2, 1], ids=["split heads", "repeated heads"])
 def test_what_one_tensor_parallel_size_wrote_another_reads(kv_heads, tmp_path, disk):
-    # In float32, because the sum over two ranks rounds otherwise than one rank's.
+    # The model is in float32, because a sum over two ranks rounds differently from one rank's.
     model = save_model(tmp_path / "model", dtype=torch.float32, num_key_value_heads=kv_heads)
     other = tokens(700, seed=1)
 

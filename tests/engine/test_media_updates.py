@@ -10,9 +10,11 @@ pytestmark = pytest.mark.engine
 
 
 def update_weights(llm):
-    llm.apply_model(
-        lambda model: [weight.data.mul_(1.01) for weight in model.parameters()] and None
-    )
+    def scale(model):
+        for weight in model.parameters():
+            weight.data.mul_(1.01)
+
+    llm.apply_model(scale)
     assert llm.reset_prefix_cache()
 
 
@@ -24,7 +26,8 @@ def test_images_are_saved_after_an_update_unless_their_encodings_may_be_stale(tm
 
     def hits_the_second_time():
         first = engine.ask_afresh(prompt)
-        own, second = engine.ask(prompt), engine.ask_afresh(prompt)
+        own = engine.ask(prompt)
+        second = engine.ask_afresh(prompt)
         assert not first.cached and (not second.cached or second.output == own.output)
         return second.loaded == {"memory": 384}
 

@@ -14,10 +14,9 @@ import yaml
 import zmq
 from vllm.distributed.kv_events import KVEventBatch
 
-from tests.engine.forking import ForkingEngine
 from tests.engine.models import tokens
-from tests.engine.test_faults import flush
-from tests.engine.test_serve import ask
+from tests.engine.preloaded import PreloadedEngine
+from tests.engine.serving import ask, flush
 from tests.fleet.servers import Prometheus
 from tests.test_commands import ucm
 from tests.versions.test_telling import Router
@@ -45,7 +44,8 @@ _seeds = count()
 @pytest.fixture(scope="module")
 def engine(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("operations")
-    (theirs := folder / "kv/data/ab/abcdef").parent.mkdir(parents=True)
+    theirs = folder / "kv/data/ab/abcdef"
+    theirs.parent.mkdir(parents=True)
     theirs.write_text("their block")
     (folder / "ucm.yaml").write_text(THEIR_FILE.format(folder / "kv"))
     config = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
@@ -63,33 +63,42 @@ def engine(llama, tmp_path_factory):
     arguments += ["--chat-template", "{% for m in messages %}{{ m['content'] }} {% endfor %}"]
     arguments += ["--chat-template-content-format", "string"]
     environment = {"UCM_PIN_SIZE": "8MiB"}
-    with ForkingEngine(str(llama), None, folder / "log", arguments, environment) as engine:
-        engine.folder, engine.disk = folder, ["--disk-path", folder / "kv"]
+    with PreloadedEngine(str(llama), None, folder / "log", arguments, environment) as engine:
+        engine.folder = folder
+        engine.disk = ["--disk-path", folder / "kv"]
         yield engine
     assert theirs.read_text() == "their block" and "unexpected" not in engine.log.read_text()
 
 
+def nudge(engine):
+    """Makes the engine take a step, because an idle one reports nothing. Returns a true value."""
+    return engine.complete([1], 1)
+
+
 def status(engine):
+    """What `ucm status` says of the engine's store."""
     (store,) = [s for s in ucm("status", "--json").json if s["disk_path"] == [str(engine.disk[1])]]
     return store
 
 
 def written(engine, prompt, **options):
-    """The answer of vLLM's own hit, once the prompt's chunks are on disk."""
+    """Waits until the prompt's chunks are on disk, and returns the answer of vLLM's own hit."""
     writes = partial(engine.metric, "ucm_tier_seconds_count", 'operation="write",tier="disk"')
     expected = writes() + len(prompt) // 256
-    _, answer = (engine.complete(prompt, 4, **options) for _ in range(2))
+    engine.complete(prompt, 4, **options)
+    answer = engine.complete(prompt, 4, **options)
     flush(engine)
-    until(lambda: engine.complete([1], 1) and writes() >= expected)
+    until(lambda: nudge(engine) and writes() >= expected)
     return answer
 
 
 def test_a_hit_shows_in_the_metrics_and_in_status(engine):
-    own = written(engine, prompt := tokens(513, next(_seeds)))
+    prompt = tokens(513, next(_seeds))
+    own = written(engine, prompt)
     hit, loaded = ask(engine, prompt)
     assert loaded == {"memory": 512} and hit.same_as(own)
-    until(lambda: engine.complete([1], 1) and status(engine)["hit_rate"] == 0.5)
-    engine.complete([1], 1)  # An idle engine reports nothing.
+    until(lambda: nudge(engine) and status(engine)["hit_rate"] == 0.5)
+    nudge(engine)
     assert engine.metric("ucm_asked_tokens_total") == 1024 and engine.metric("ucm_up") == 1
     assert engine.metric("ucm_hit_tokens_total", 'tier="memory"') == 512
     assert engine.metric("ucm_missed_tokens_total", 'reason="absent"') == 512
@@ -123,11 +132,23 @@ def test_events_reach_a_subscriber_of_vllms_publisher(engine):
     with zmq.Context() as context, context.socket(zmq.SUB) as socket:
         socket.connect(f"ipc://{engine.folder}/events")
         socket.subscribe(b"")
-        until(lambda: engine.forget() or socket.poll(200) or not engine.complete([1], 1))
-        events, prompt = [], tokens(513, next(_seeds))
+
+        def has_message(milliseconds):
+            if socket.poll(milliseconds):
+                return True
+            nudge(engine)
+            return False
+
+        def is_subscribed():
+            engine.forget()  # The engine publishes an event for this.
+            return has_message(200)
+
+        until(is_subscribed)
+        events = []
+        prompt = tokens(513, next(_seeds))
         engine.complete(prompt, 1)
         while len(Router(events).media["STORAGE"]) < 4:
-            until(lambda: socket.poll(1000) or not engine.complete([1], 1))
+            until(lambda: has_message(1000))
             events += msgspec.msgpack.decode(socket.recv_multipart()[-1], type=KVEventBatch).events
     media = Router(events).media
     assert media["CPU"] == media["STORAGE"] and len(media["CPU"]) == 4
@@ -146,7 +167,9 @@ def test_a_tenant_is_erased_from_memory_and_disk_while_the_engine_runs(engine):
 
 
 def test_a_request_and_an_operator_can_each_turn_loads_off(engine):
-    own, store = written(engine, prompt := tokens(513, next(_seeds))), status(engine)["store"]
+    prompt = tokens(513, next(_seeds))
+    own = written(engine, prompt)
+    store = status(engine)["store"]
     assert not engine.complete(prompt, 4, kv_transfer_params={"max_load_tokens": 0}).cached_tokens
     ucm("pause", "loads", "--store", store)
     assert ask(engine, prompt)[1] == {}
@@ -157,11 +180,13 @@ def test_a_request_and_an_operator_can_each_turn_loads_off(engine):
 
 def test_a_session_pins_by_name_and_a_resized_store_goes_on_hitting(engine):
     def pinned():
-        return engine.complete([1], 1) and status(engine)["pinned_bytes"]
+        return nudge(engine) and status(engine)["pinned_bytes"]
 
     params = {"pin_seconds": 600, "pin_name": "task"}
     options = {"kv_transfer_params": params, "session_id": "agent", "cache_salt": "team"}
-    own, store = written(engine, prompt := tokens(513, next(_seeds)), **options), status(engine)
+    prompt = tokens(513, next(_seeds))
+    own = written(engine, prompt, **options)
+    store = status(engine)
     until(pinned)
     engine.complete([1], 1, kv_transfer_params={"unpin": "task"}, cache_salt="team")
     until(lambda: not pinned())
@@ -179,9 +204,10 @@ def test_the_example_warms_and_pins_documents(engine, tmp_path):
     command = [sys.executable, EXAMPLES / "warm_documents.py", "--url", engine.url]
     subprocess.run([*command, "--pin-seconds", "600", tmp_path / "a.txt"], check=True)
     until(lambda: status(engine)["pinned_bytes"] > 2 << 20)
-    for _ in range(6):  # More than the pool.
+    for _ in range(6):  # Together these prompts are larger than the pool.
         engine.complete(tokens(3000, next(_seeds)), 1)
-    hit, loaded = ask(engine, question := document + tokens(20))
+    question = document + tokens(20)
+    hit, loaded = ask(engine, question)
     assert loaded == {"memory": 512} and hit.same_as(engine.complete(question, 4))
 
 
@@ -198,15 +224,16 @@ def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
         return {alert["metric"]["alertname"] for alert in prometheus.query("ALERTS")}
 
     with Prometheus(tmp_path, engine.url.removeprefix("http://"), rules) as prometheus:
-        written(engine, prompt := tokens(3073, next(_seeds)))
+        prompt = tokens(3073, next(_seeds))
+        written(engine, prompt)
         for query in queries:
             query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
-            until(lambda query=query: engine.complete([1], 1) and prometheus.query(query))
-        for expression in alerts.values():  # Less its threshold.
+            until(lambda query=query: nudge(engine) and prometheus.query(query))
+        for expression in alerts.values():  # Without its threshold, each has a result.
             until(partial(prometheus.query, re.sub(r" (>|==) [\d.]+$", "", expression)))
         assert not raised()
 
-        for _ in range(6):  # Out of memory with it.
+        for _ in range(6):  # These prompts push the first one out of the memory tier.
             engine.complete(tokens(3000, next(_seeds)), 1)
         flush(engine)
         for file in (engine.folder / "kv").glob("v1/*/*.ucm"):
@@ -215,4 +242,4 @@ def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
         assert ask(engine, prompt)[1] == {}
         ucm("pause", "saves", "--store", status(engine)["store"])
         expected = {"UcmDamagedChunks", "UcmLosingHits", "UcmLeftPaused", "UcmNotReady"}
-        settles_at(lambda: engine.complete([1], 1) and raised(), expected, 60)
+        settles_at(lambda: nudge(engine) and raised(), expected, 60)

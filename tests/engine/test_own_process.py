@@ -5,12 +5,13 @@ from vllm import LLM, SamplingParams
 
 from tests.engine import offline
 from tests.engine.models import save_model, tokens
-from tests.engine.offline import Forked, Offline, connector
+from tests.engine.offline import Forked, Offline, engine_core, totals
 from ucm.bench.engine import transfer_config
 
 pytestmark = pytest.mark.engine
 
 PROMPT = tokens(257)
+# With this argument the worker is in the same process too.
 ALONE = {"distributed_executor_backend": "uni"}
 
 
@@ -23,7 +24,8 @@ def test_a_second_engine_in_the_process_leaves_the_first_unharmed(llama, tmp_pat
         assert first.second.reset_prefix_cache()
         return offline.generate(first.second, PROMPT, 6, None, {})
 
-    other, settings = save_model(tmp_path / "other", seed=1), disk | {"cpu_size": "64MiB"}
+    other = save_model(tmp_path / "other", seed=1)
+    settings = disk | {"cpu_size": "64MiB"}
     with Offline(llama, disk, **ALONE) as first:
         first.ask(PROMPT)
         own = first.ask(PROMPT)
@@ -36,13 +38,13 @@ def test_a_second_engine_in_the_process_leaves_the_first_unharmed(llama, tmp_pat
         hit = first.ask_afresh(PROMPT)
         assert hit.cached == 256 and hit.output == own.output
         # The two engines share vLLM's metrics, so the tier is taken from UCM's own counts.
-        assert first.call(lambda llm: connector(llm).monitor.totals["hit_tokens memory"]) == 256
+        assert first.call(totals, "hit_tokens")["memory"] == 256
 
 
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_weights_that_are_written_straight_into_the_model_get_new_keys(llama, disk, prefix_caching):
     def negate(llm):
-        worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
+        worker = engine_core(llm).model_executor.driver_worker
         worker.get_model().model.embed_tokens.weight.data.neg_()
 
     def negate_between_steps(llm):
@@ -55,7 +57,8 @@ def test_weights_that_are_written_straight_into_the_model_get_new_keys(llama, di
         while engine.has_unfinished_requests():
             engine.step()
 
-    other, long = tokens(257, 1), tokens(769, 2)
+    other = tokens(257, 1)
+    long = tokens(769, 2)
     arguments = ALONE | {"enable_prefix_caching": prefix_caching, "max_num_batched_tokens": 256}
     with Offline(llama, disk, **arguments) as engine:
         first = engine.ask(PROMPT)

@@ -7,9 +7,10 @@ import psutil
 import pytest
 import torch
 
-from tests.engine.forking import ForkingEngine
 from tests.engine.models import tokens
-from ucm.bench.engine import Engine, EngineError
+from tests.engine.preloaded import PreloadedEngine
+from tests.engine.serving import ask
+from ucm.bench.engine import ONE_CORE, Engine, EngineError
 from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.ttft import await_exit, find_store
 
@@ -20,23 +21,16 @@ MIB = 1 << 20
 DTYPE = "auto" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "float32"
 
 
-def ask(engine, prompt, max_tokens=4):
-    """With vLLM's own cache emptied. Returns the answer, and the tokens that UCM loaded by tier."""
-    engine.forget()
-    before = engine.hits()
-    answer = engine.complete(prompt, max_tokens)
-    return answer, {tier: n - before[tier] for tier, n in engine.hits().items() if n > before[tier]}
-
-
 def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tmp_path):
     settings = {"cpu_size": "384MiB", "disk_path": str(tmp_path / "kv"), "disk_size": "1 GB"}
-    prompt, shared_memory = tokens(4097), set(os.listdir("/dev/shm"))
+    prompt = tokens(4097)
+    shared_memory = set(os.listdir("/dev/shm"))
 
-    def start():
+    def start(kind):
         arguments = ["--max-model-len", "4608", "--dtype", DTYPE]
-        return Engine(DEFAULT_MODEL, settings, tmp_path / "log", arguments)
+        return kind(DEFAULT_MODEL, settings, tmp_path / "log", arguments, ONE_CORE)
 
-    with start() as engine:
+    with start(PreloadedEngine) as engine:
         cold, loaded = ask(engine, prompt)
         assert (cold.cached_tokens, loaded) == (0, {})
         hit, loaded = ask(engine, prompt)
@@ -54,11 +48,12 @@ def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tm
     assert not [name for name in set(os.listdir("/dev/shm")) - shared_memory if "ucm" in name]
     assert {file.suffix for file in (tmp_path / "kv").glob("*/*/*")} == {".ucm"}
 
-    with start() as engine:
+    # This engine starts as a user's does: each of its processes is a new interpreter.
+    with start(Engine) as engine:
         hit, loaded = ask(engine, prompt)
         assert (hit.cached_tokens, loaded) == (4096, {"disk": 4096}) and hit.same_as(cold)
 
-        # A prompt of whole blocks, twice. Its last token is computed again, as in decoding.
+        # This prompt is whole blocks, so vLLM computes its last token again, as in decoding.
         straight, _ = ask(engine, prompt[:4095], 5)
         for _ in range(2):
             hit, loaded = ask(engine, prompt[:4095] + straight.tokens[:1])
@@ -84,4 +79,4 @@ def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tm
 def test_a_bad_setting_stops_start_up_with_its_name_and_the_cause(llama, tmp_path):
     arguments = ["--skip-tokenizer-init", "--max-model-len", "512"]
     with pytest.raises(EngineError, match="UCM setting cpu_size: 8 would be bytes; add a unit"):
-        ForkingEngine(str(llama), {"cpu_size": 8}, tmp_path / "log", arguments)
+        PreloadedEngine(str(llama), {"cpu_size": 8}, tmp_path / "log", arguments)

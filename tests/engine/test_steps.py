@@ -1,13 +1,12 @@
-"""On the real engine, beside a request that decodes: how many steps a hit takes, in either mode."""
+"""How many steps a synchronous or an asynchronous load takes, beside a request that decodes."""
 
 from functools import partial
 
 import pytest
 
 from tests.engine import paced
-from tests.engine.models import save_model, tokens
-from tests.engine.offline import Offline, connector
-from ucm.monitor import labelled
+from tests.engine.models import HYBRID, save_model, tokens
+from tests.engine.offline import Offline, engine_core, totals
 
 pytestmark = pytest.mark.engine
 
@@ -16,11 +15,8 @@ def count_without_a_clock(llm):
     """Steps are what is judged here, so a busy machine must not turn time into further steps."""
     from ucm.connector.scheduler.load import manager, speeds
 
-    manager.LOOKUP_SECONDS, speeds.SAMPLE_TOKENS = 30, 1 << 30
-
-
-def totals(llm, name):
-    return labelled(connector(llm).monitor.totals, name)
+    manager.LOOKUP_SECONDS = 30
+    speeds.SAMPLE_TOKENS = 1 << 30
 
 
 @pytest.mark.quick
@@ -40,10 +36,10 @@ def test_a_hit_answers_as_vllms_own_and_a_synchronous_one_in_as_many_steps(llama
 
 
 def break_next_load(llm, tries):
-    """The fast copy is the first try, and the plain one the second."""
+    """Makes the next load's first `tries` fail. It tries the fast copy, and then the plain one."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    executor = llm.llm_engine.engine_core.engine_core.model_executor
+    executor = engine_core(llm).model_executor
     (transfers,) = executor.collective_rpc(lambda _: get_kv_transfer_group()._worker._transfers)
 
     def fail(name, *_):
@@ -55,7 +51,7 @@ def break_next_load(llm, tries):
 
 
 def forget_all_kv(llm):
-    """A block that a load leaves unfilled must not hold the right bytes by chance."""
+    """Zeroes vLLM's cache, so that a block that a load leaves unfilled is not right by chance."""
 
     def zero(_):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
@@ -64,7 +60,7 @@ def forget_all_kv(llm):
             tensor.zero_()
 
     assert llm.reset_prefix_cache()
-    llm.llm_engine.engine_core.engine_core.model_executor.collective_rpc(zero)
+    engine_core(llm).model_executor.collective_rpc(zero)
 
 
 SYNCHRONOUS = {"disk_size": 0, "sync_load_budget": "1s"}
@@ -89,8 +85,9 @@ def test_a_load_that_fails_once_is_repeated_and_one_that_fails_twice_ends_its_re
 
 @pytest.mark.parametrize("architecture", ["gemma2", "qwen3_next"], ids=["window", "state"])
 def test_a_hybrid_models_hit_takes_one_step_and_outlives_a_failed_load(architecture, tmp_path):
-    model, prompt = save_model(tmp_path, architecture), tokens(700)
-    arguments = paced.ARGUMENTS | {"enable_prefix_caching": True}
+    model = save_model(tmp_path, architecture)
+    prompt = tokens(700)
+    arguments = paced.ARGUMENTS | HYBRID
     with Offline(model, SYNCHRONOUS, **arguments) as engine:
         engine.call(count_without_a_clock)
         engine.ask(prompt)

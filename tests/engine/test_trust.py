@@ -6,29 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.models import save_model, tokens
-from tests.engine.offline import Offline, connector
-from tests.engine.test_kinds import HYBRID
-from ucm.monitor import labelled
+from tests.engine.audits import audited, run_batch
+from tests.engine.models import HYBRID, save_model, tokens
+from tests.engine.offline import Offline
 from ucm.store import chunk
 
 pytestmark = pytest.mark.engine
-
-
-def audited(llm):
-    """Once the comparisons have ended, which takes steps."""
-    while connector(llm)._scheduler.auditor.comparisons.busy():
-        llm.llm_engine.step()
-    return labelled(connector(llm).monitor.totals, "audited_chunks")
-
-
-def run_batch(llm, prompts):
-    from vllm import SamplingParams
-
-    assert llm.reset_prefix_cache()
-    batch = [{"prompt_token_ids": prompt} for prompt in prompts]
-    llm.generate(batch, SamplingParams(max_tokens=8, temperature=0), use_tqdm=False)
-    return audited(llm)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +25,10 @@ def run_batch(llm, prompts):
 def test_an_audit_passes_rounding_and_catches_another_prompts_kv(
     architecture, arguments, tmp_path, disk
 ):
-    model, settings = save_model(tmp_path / "model", architecture), disk | {"audit_rate": 1}
-    prompts, choose = [tokens(600, seed) for seed in range(5)], random.Random(0)
+    model = save_model(tmp_path / "model", architecture)
+    settings = disk | {"audit_rate": 1}
+    prompts = [tokens(600, seed) for seed in range(5)]
+    choose = random.Random(0)
     with Offline(model, settings, **arguments) as engine:
         cold = engine.ask(prompts[0])
         own = engine.ask(prompts[0])
@@ -68,9 +53,12 @@ def test_an_audit_passes_rounding_and_catches_another_prompts_kv(
 def test_start_up_names_a_changed_field_and_the_earlier_generation_must_then_be_equal(
     tmp_path, disk
 ):
-    model, (first, second) = save_model(tmp_path / "model"), (tokens(600, seed) for seed in (1, 2))
+    model = save_model(tmp_path / "model")
+    first = tokens(600, seed=1)
+    second = tokens(600, seed=2)
     with Offline(model, disk) as engine:
-        engine.ask(first), engine.ask(second)
+        engine.ask(first)
+        engine.ask(second)
         own = engine.ask(second)
     with Offline(model, disk, hf_overrides={"rms_norm_eps": 0.01}) as engine:
         assert not engine.ask(first).cached
@@ -90,7 +78,8 @@ def test_start_up_names_a_changed_field_and_the_earlier_generation_must_then_be_
 def test_with_events_a_prompt_hits_three_of_a_chunks_blocks(tmp_path, disk):
     from vllm.config import KVEventsConfig
 
-    model, prompt = save_model(tmp_path / "model"), tokens(600)
+    model = save_model(tmp_path / "model")
+    prompt = tokens(600)
     other = prompt[:400] + tokens(100, seed=1)
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     settings = disk | {"chunk_tokens": 512}

@@ -25,13 +25,17 @@ def helm(verb, values, *flags):
 
 
 def render(values):
+    """The Kubernetes objects that the chart makes from these values, by kind."""
     result = helm("template", values)
     assert not result.returncode, result.stderr
     return {each["kind"]: each for each in yaml.safe_load_all(result.stdout)}
 
 
 def as_process(workload, folder, secrets=None):
-    """The command and the variables of its container, with each volume's path under `folder`."""
+    """Returns the command and the environment that run a workload's container as a process.
+
+    Its volumes become folders under `folder`. `secrets` holds each secret's variables, by name.
+    """
     (container,) = workload["spec"]["template"]["spec"]["containers"]
     mounts = {each["mountPath"]: folder / each["name"] for each in container["volumeMounts"]}
     for place in mounts.values():
@@ -40,7 +44,7 @@ def as_process(workload, folder, secrets=None):
     for each in container.get("envFrom", ()):
         variables |= secrets[each["secretRef"]["name"]]
     for each in container["env"]:
-        # The pod's address is the one field that it asks for.
+        # The only variable without a value is the pod's address.
         value = each.get("value", "127.0.0.1")
         places = (f"{mounts[p]}{value.removeprefix(p)}" for p in mounts if value.startswith(p))
         variables[each["name"]] = next(places, value)

@@ -16,5 +16,6 @@ def _made_up_credentials():
 
 @pytest.fixture
 def path():
-    with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket.
+    """A place for a store's socket. One under pytest's `tmp_path` may be too long for that."""
+    with tempfile.TemporaryDirectory() as folder:
         yield Path(folder, "run", "ucm.sock")

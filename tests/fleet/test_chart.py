@@ -1,4 +1,4 @@
-"""The Helm chart and the systemd unit, by their systems' own checks, and as processes."""
+"""The Helm chart and the systemd unit pass their systems' own checks, and the store runs."""
 
 import subprocess
 import sys
@@ -29,7 +29,8 @@ def test_it_passes_helms_lint_and_kubernetes_own_schema(values):
     assert not result.returncode, result.stdout
     objects = render(values)
     assert len(objects) == (3 if values else 1)
-    for kind in objects.keys() - {"PodMonitor"}:  # That one's schema is the Prometheus Operator's.
+    # The schema of a PodMonitor is the Prometheus Operator's, and not Kubernetes' own.
+    for kind in objects.keys() - {"PodMonitor"}:
         assert kubernetes_validate.validate(objects[kind], "1.33", strict=True)
         assert objects[kind]["spec"]["template"]["spec"]["securityContext"]["runAsNonRoot"]
     pod = objects["DaemonSet"]["spec"]["template"]["spec"]
@@ -56,7 +57,8 @@ def test_a_misspelt_value_is_refused():
 
 
 def test_its_store_runs_with_both_secrets_and_upgrades_in_place(tmp_path):
-    port, pods = free_port(), []
+    port = free_port()
+    pods = []
     values = FULL | {"port": port, "settings": {"cpu_size": "32MiB", "disk_size": "1GB"}}
     store = render({"store": values})["DaemonSet"]
     (container,) = store["spec"]["template"]["spec"]["containers"]
@@ -87,7 +89,8 @@ def test_its_store_runs_with_both_secrets_and_upgrades_in_place(tmp_path):
 
 def test_systemd_takes_the_unit(tmp_path):
     text = (DEPLOYMENT / "ucm.service").read_text()
-    (unit := tmp_path / "ucm.service").write_text(text.replace("/opt/ucm/bin/ucm", sys.executable))
+    unit = tmp_path / "ucm.service"
+    unit.write_text(text.replace("/opt/ucm/bin/ucm", sys.executable))
     command = [systems.debian("systemd-analyze", "systemd"), "verify", "--man=no", unit]
     result = subprocess.run(command, capture_output=True, text=True)
     assert not result.returncode and "ucm.service" not in result.stderr, result.stderr

@@ -20,9 +20,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.engine.forking import ForkingEngine
 from tests.engine.models import save_model, save_tokenizer, tokens
-from tests.engine.test_faults import close
+from tests.engine.preloaded import PreloadedEngine
+from tests.engine.serving import PLAIN_CHAT, close, prefill
 from tests.fleet.servers import Valkey
 from tests.waiting import settles_at, until
 from ucm.bench.engine import Router
@@ -33,8 +33,7 @@ pytestmark = pytest.mark.engine
 BLOCK = 128
 ARGUMENTS = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "8"]
 ARGUMENTS += ["--max-num-batched-tokens", "512", "--served-model-name", "tiny"]
-ARGUMENTS += ["--chat-template", "{{ messages[0]['content'] }}"]
-ARGUMENTS += ["--chat-template-content-format", "string"]
+ARGUMENTS += PLAIN_CHAT
 _seeds = count(1000)
 
 
@@ -42,7 +41,8 @@ class Fleet:
     """Two hosts: one with the prefillers, and one with the decoders."""
 
     def __init__(self, folder, stack):
-        self.folder, self.stores = folder, []
+        self.folder = folder
+        self.stores = []
         stack.callback(self.stop_stores)
         model = save_model(folder / "model", dtype=torch.float32)
         save_tokenizer(model)
@@ -52,15 +52,17 @@ class Fleet:
             arguments = [*ARGUMENTS, "--tensor-parallel-size", str(ranks)]
             log = folder / f"{next(_seeds)}.log"
             return stack.enter_context(
-                ForkingEngine(str(model), settings, log, arguments, role=role)
+                PreloadedEngine(str(model), settings, log, arguments, role=role)
             )
 
         with ThreadPoolExecutor(2) as threads:  # A start keeps only one core busy.
             engines = list(threads.map(start, ["kv_producer", "kv_consumer"] * 2, [1, 1, 2, 1]))
-        self.prefillers, self.decoders = engines[::2], engines[1::2]
+        self.prefillers = engines[::2]
+        self.decoders = engines[1::2]
         self.router = stack.enter_context(Router(self.prefillers, self.decoders, folder / "router"))
 
     def use(self, *storage):
+        """Replaces each host's store by one with these flags, and waits until all engines hit."""
         self.stop_stores()
         for role in ("kv_producer", "kv_consumer"):
             command = [sys.executable, "-m", "ucm", "serve", "--cpu-size", "128MiB", *storage]
@@ -76,7 +78,7 @@ class Fleet:
             self.stores.pop().wait()
 
     def flush(self, prefiller):
-        """It replies before its saves have ended."""
+        """Waits for the prefiller's saves, which may end after its reply."""
         prefiller.forget()
         with Client(server=self.folder / "kv_producer.sock", load_timeout=60) as store:
             assert store.flush()
@@ -86,7 +88,8 @@ class Fleet:
         return self.decoders[0].complete(prompt, 6, cache_salt=f"alone {next(_seeds)}")
 
     def decode(self, prompt, params):
-        """A decoder's answer, and the tokens that it loaded. Its reply has the prefiller's."""
+        """Returns a decoder's answer, and the tokens that it loaded. Those are taken from its
+        metrics, because its reply has the prefiller's cached tokens."""
         decoder = self.decoders[0]
         before = sum(decoder.hits().values())
         answer = decoder.complete(prompt, 6, kv_transfer_params=params)
@@ -94,14 +97,16 @@ class Fleet:
 
     @contextmanager
     def decoder_loads(self, tier, tokens):
-        """By their metrics, because the router reports the prefiller's cached tokens."""
+        """Asserts that the decoders load that many tokens from that tier meanwhile. It reads their
+        metrics, because the router reports the prefiller's cached tokens."""
         before = sum((Counter(decoder.hits()) for decoder in self.decoders), Counter())
         yield
         after = sum((Counter(decoder.hits()) for decoder in self.decoders), Counter())
         assert after - before == {tier: tokens}
 
     def _caches(self, engine):
-        engine.complete(prompt := tokens(BLOCK + 1, next(_seeds)), 1)
+        prompt = tokens(BLOCK + 1, next(_seeds))
+        engine.complete(prompt, 1)
         engine.forget()
         return engine.complete(prompt, 1).cached_tokens
 
@@ -109,14 +114,15 @@ class Fleet:
 @pytest.fixture(scope="module")
 def fleet():
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        yield (fleet := Fleet(Path(folder), stack))
+        fleet = Fleet(Path(folder), stack)
+        yield fleet
         for engine in (*fleet.prefillers, *fleet.decoders):
             assert "unexpected error" not in engine.log.read_text()
 
 
 @pytest.fixture(scope="module", params=["disk", "remote"])
 def storage(fleet, request, tmp_path_factory):
-    """The tier between the hosts, and a way to lose it."""
+    """The name of the tier that both hosts use, and a function that destroys that tier."""
     folder = tmp_path_factory.mktemp("storage")
     if request.param == "disk":
         fleet.use("--disk-path", folder / "kv")
@@ -131,13 +137,9 @@ def routed(fleet, prompt):
     return fleet.router.complete(prompt, 6, model="tiny")
 
 
-def prefill(engine, prompt):
-    return engine.post("/v1/completions", {"prompt": prompt, "max_tokens": 1})["kv_transfer_params"]
-
-
 @pytest.mark.parametrize("length", [130, 768, 1500])
 def test_the_decoder_computes_no_whole_block(fleet, storage, length):
-    for _ in fleet.prefillers:  # They take turns.
+    for _ in fleet.prefillers:  # The router gives them requests in turn.
         prompt = tokens(length, next(_seeds))
         with fleet.decoder_loads(storage[0], min(length // BLOCK * BLOCK, length - 1)):
             answer = routed(fleet, prompt)
@@ -175,15 +177,17 @@ def test_chat(fleet, storage, stream):
         fleet.router.open("/v1/chat/completions", body) as response,
     ):
         events = [json.loads(line.removeprefix(b"data: ")) for line in response if b"{" in line]
-    parts = [c["delta" if stream else "message"] for event in events for c in event["choices"]]
-    assert "".join(part.get("content") or "" for part in parts) == fleet.alone(prompt).text
+    deltas = [c["delta" if stream else "message"] for event in events for c in event["choices"]]
+    assert "".join(delta.get("content") or "" for delta in deltas) == fleet.alone(prompt).text
 
 
 def test_the_engines_of_one_host_share_their_chunks_in_memory(fleet, storage):
     one, two = fleet.prefillers
-    cold = one.complete(prompt := tokens(513, next(_seeds)), 6)
-    one.forget()  # Waits for its saves.
-    before, hit = two.hits(), two.complete(prompt, 6)
+    prompt = tokens(513, next(_seeds))
+    cold = one.complete(prompt, 6)
+    one.forget()  # This waits for its saves.
+    before = two.hits()
+    hit = two.complete(prompt, 6)
     assert two.hits()["memory"] - before["memory"] == 512 and close(hit, cold)
 
 
@@ -198,11 +202,17 @@ def test_metrics_count_once_over_ranks_and_engines(fleet, storage):
         ]
         return [sum(e.metric(f"ucm_{n}", label) for e in fleet.prefillers) for n, label in named]
 
+    def steady_readings():
+        first = readings()
+        return first if readings() == first else None
+
     one, two = fleet.prefillers
-    before = until(lambda: (first := readings()) == readings() and first)
-    two.complete(prompt := tokens(513, next(_seeds)), 1)
+    before = until(steady_readings)
+    prompt = tokens(513, next(_seeds))
+    two.complete(prompt, 1)
     two.forget()
     assert one.complete(prompt, 1).cached_tokens == 512
+    # The factors are tokens, layers, K and V, heads, a head's size and the bytes of a float32.
     size = 512 * 4 * 2 * 2 * 64 * 4
     expected = [1024, 512, size, size + 2 * 4096]
     settles_at(readings, [then + more for then, more in zip(before, expected, strict=True)])
@@ -221,14 +231,15 @@ def test_with_the_storage_lost_the_decoder_still_answers_rightly(fleet, storage)
 
 def test_with_the_prefiller_killed_the_decoder_still_answers_rightly(fleet, tmp_path):
     fleet.use("--disk-path", tmp_path)
-    doomed, prompt = fleet.prefillers[1], tokens(2000, next(_seeds))
-    params = prefill(doomed, tokens(2000, next(_seeds)))  # What it would say of `prompt` too.
+    doomed = fleet.prefillers[1]
+    prompt = tokens(2000, next(_seeds))
+    # The prefiller will not live to reply, but its parameters are the same for any such prompt.
+    params = prefill(doomed, tokens(2000, next(_seeds)))
     fleet.flush(doomed)
     with ThreadPoolExecutor() as client:
         known = set(tmp_path.glob("*/*/*.ucm"))
-        request = client.submit(
-            prefill, doomed, prompt[:1800]
-        )  # However late it dies, some is owed.
+        # It gets only the start of the prompt, so some chunks are missing however late it dies.
+        request = client.submit(prefill, doomed, prompt[:1800])
         while not set(tmp_path.glob("*/*/*.ucm")) - known:
             time.sleep(0.001)
         doomed.kill()

@@ -5,32 +5,17 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.fleet.servers import fetch, free_port
+from tests.fleet.shared_store import command, serving
 from tests.store.test_server import chunk_files, value
 from tests.waiting import until
 from ucm.connector.local_store import LocalStore
 from ucm.settings import Settings
 from ucm.store import Client, StoreError, connection, protocol
-
-
-def command(path, *arguments):
-    sizes = ["--cpu-size", "64MiB", "--disk-path", path.parent.parent / "kv"]
-    return [sys.executable, "-m", "ucm", "serve", "--server", path, *sizes, *arguments]
-
-
-@contextmanager
-def serving(path, *arguments):
-    with subprocess.Popen(command(path, *arguments)) as server:
-        try:
-            until(lambda: not Client(server=path).close())
-            yield server
-        finally:
-            server.kill()
 
 
 def test_clients_share_one_copy_which_outlives_them(path):
@@ -53,7 +38,8 @@ def test_it_serves_its_own_metrics(path):
         assert store.put("a", bytes(4096)) and store.flush()
         until(lambda: '{operation="write",tier="disk"} 8192.0' in fetch(port, "/metrics"))
         assert f'{path}",tier="memory"}} 6.7108864e+07' in fetch(port, "/metrics")
-        engine = store._connection  # It would get them too, and they would count twice.
+        # An engine must not get these metrics too, or they would count twice.
+        engine = store._connection
         assert not engine.wait(engine.report({}), 10).readings
 
 
@@ -74,11 +60,14 @@ with (store := Client(server={str(path)!r})), store.lease(["a"]):
 
 
 def test_it_needs_only_the_sockets_folder_under_any_name(path):
-    """In network and process namespaces of its own, as in another container."""
-    (mounted := path.parent.parent / "elsewhere").symlink_to("run")
+    """The client has network and process namespaces of its own, as in another container."""
+    mounted = path.parent.parent / "elsewhere"
+    mounted.symlink_to("run")
     script = f"from ucm.store import Client; Client(server='{mounted}/ucm.sock').put('a', b'x')"
     with serving(path), Client(server=path) as store:
-        apart = ["unshare", "-npif", *["--map-root-user"] * bool(os.geteuid())]
+        apart = ["unshare", "-npif"]
+        if os.geteuid() != 0:
+            apart.append("--map-root-user")
         subprocess.run([*apart, sys.executable, "-c", script], check=True)
         assert store.get("a") == b"x"
 
@@ -86,7 +75,8 @@ def test_it_needs_only_the_sockets_folder_under_any_name(path):
 @pytest.mark.parametrize("shared", [False, True], ids=["owner", "group"])
 def test_who_may_reach_the_sockets(path, shared):
     group = grp.getgrgid(os.getegid() or 1)
-    with serving(path, *["--group", group.gr_name] * shared):
+    flags = ["--group", group.gr_name] if shared else []
+    with serving(path, *flags):
         for status in (path.stat(), Path(f"{path}.calls").stat()):
             assert status.st_mode & 0o777 == (0o660 if shared else 0o600)
             assert status.st_gid == (group.gr_gid if shared else os.getegid())
@@ -107,9 +97,10 @@ def test_a_second_server_and_a_file_in_the_way_are_refused(path):
 
 def test_another_version_fails_the_connection_and_not_start_up(path, monkeypatch):
     with serving(path):
+        refusal = f"speaks protocol {protocol.VERSION}, and this UCM 99; install"
         monkeypatch.setattr(protocol, "VERSION", 99)
         store = LocalStore(None, None, Settings(server=str(path)), "engine")
-        with pytest.raises(StoreError, match="speaks protocol 1, and this UCM 99; install"):
+        with pytest.raises(StoreError, match=refusal):
             store.connect()
 
 
