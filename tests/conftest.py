@@ -1,4 +1,4 @@
-"""Keeps every engine on loopback, and every test away from the user's own settings and cache."""
+"""Keeps engines on loopback and tests away from the user's cache, and sorts tests into lanes."""
 
 import os
 import tempfile
@@ -25,8 +25,54 @@ os.environ.setdefault("HF_HOME", os.path.join(_home, "huggingface"))
 os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(_home, "vllm"))
 
 
+# scripts/test runs one pytest for each lane. A test file belongs to the lane of the first entry that
+# its path starts with.
+LANES = {
+    # These two run `ucm status` or `ucm clear`, which fail if any store on the host is frozen. No
+    # other lane runs a store while "stores" runs.
+    "tests/engine/test_operations.py": "stores",
+    "tests/generations/test_generations.py": "stores",
+    "tests/engine/": "engines",
+    "tests/fleet/test_engines.py": "engines",
+    "tests/test_examples.py": "engines",
+    "tests/test_packaging.py": "engines",
+    # This lane mostly waits for servers and timeouts, and so it runs beside the engines.
+    "tests/fleet/": "fleet",
+    # These two lanes only compute.
+    "tests/sim/": "simulator",
+    "tests/connector/": "units",
+    "tests/generations/": "units",
+    "tests/kernels/": "units",
+    "tests/kinds/": "units",
+    "tests/vendors/": "units",
+    "tests/versions/": "units",
+    "tests/": "stores",
+}
+
+
+def pytest_addoption(parser):
+    lanes = sorted(set(LANES.values()))
+    parser.addoption(
+        "--lane", choices=lanes, help="run only the tests of this lane of scripts/test"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Leaves out the files of other lanes, without importing them."""
+    wanted = config.getoption("lane")
+    if not wanted or not collection_path.match("test_*.py"):
+        return None
+    path = collection_path.relative_to(config.rootpath).as_posix()
+    lane = next(lane for prefix, lane in LANES.items() if path.startswith(prefix))
+    return None if lane == wanted else True  # False would overrule pytest's own reasons.
+
+
 def pytest_collection_modifyitems(items):
-    """Runs the tests that start an engine last, because the others find a fault sooner."""
+    for item in items:
+        # A planted bug tests the simulator's own checks, and those seldom change.
+        if "planted_bug" in item.name or item.get_closest_marker("cross"):
+            item.add_marker("extended")
+    # The tests that start an engine come last, because the others find a fault sooner.
     items.sort(key=lambda item: bool(item.get_closest_marker("engine")))
 
 

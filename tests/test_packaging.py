@@ -1,4 +1,4 @@
-"""Each way to install, into a fresh environment outside the checkout, and then the main job."""
+"""Installs UCM in each way into a fresh environment outside the checkout, and makes a hit there."""
 
 import json
 import os
@@ -14,16 +14,24 @@ import pytest
 from tests.engine.models import save_model
 from tests.engine.offline import ENVIRONMENT
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
 ROOT = Path(__file__).parents[1]
-JOB = """
+STORE_JOB = """
+from ucm.store import Client
+
+with Client(cpu_size="8MiB", disk_path="values", namespace="packaged") as store:
+    assert store.put("a", b"x") and store.flush()
+"""
+# It asks the prompt that the environment before has saved, and then saves one for the next.
+ENGINE_JOB = """
 import json, sys
 from pathlib import Path
 from vllm import LLM, SamplingParams
 import ucm
 
-model, disk, number = sys.argv[1], sys.argv[2], int(sys.argv[3])
+model, disk = sys.argv[1:3]
+number = int(sys.argv[3])
 assert Path(ucm.__file__).is_relative_to(sys.prefix)
 assert Path(ucm.__file__).with_name("py.typed").exists()
 config = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
@@ -37,7 +45,9 @@ def ask(seed):
     (output,) = reply.outputs
     return [reply.num_cached_tokens, list(output.token_ids), output.cumulative_logprob]
 
-hit, _, own = ask(number), ask(number + 1), ask(number + 1)
+hit = ask(number)
+ask(number + 1)
+own = ask(number + 1)
 llm.llm_engine.engine_core.shutdown()
 Path("answers").write_text(json.dumps([hit, own]))
 """
@@ -49,31 +59,48 @@ def run(*command, **options):
     return result.stdout
 
 
+def assert_works_without_vllm(home):
+    """Only UCM's declared dependencies are there. The store needs cachetools, and a table rich."""
+    assert "No chunks" in run(home / "bin/ucm", "ls", "--disk-path", home, cwd=home)
+    run(home / "bin/python", "-c", STORE_JOB, cwd=home)
+    assert "packaged" in run(home / "bin/ucm", "ls", "--disk-path", "values", cwd=home)
+
+
 def test_a_wheel_a_source_archive_and_a_git_url_each_hit_on_what_the_last_one_saved(tmp_path):
-    source, model = tmp_path / "source", save_model(tmp_path / "model")
+    source = tmp_path / "source"
+    model = save_model(tmp_path / "model")
     ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".git", *ignored))
     identity = ["-c", "user.name=UCM", "-c", "user.email=ucm@localhost"]
     for words in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
         run("git", *words, cwd=source)
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # The wheel from the archive.
-    (wheel,), (archive,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+    # This builds the archive, and then the wheel from the archive.
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    (wheel,) = tmp_path.glob("*.whl")
+    (archive,) = tmp_path.glob("*.tar.gz")
     no_compiler = {"CXX": "/bin/false"}
     ways = [(wheel, {}), (archive, no_compiler), (f"git+{source.as_uri()}", {})]
-    before, in_one_process = None, os.environ | ENVIRONMENT
+    in_one_process = os.environ | ENVIRONMENT
+    before = None
     for number, (package, environment) in enumerate(ways, 1):
-        venv.create(home := tmp_path / f"environment {number}", symlinks=True)
+        home = tmp_path / f"environment {number}"
+        venv.create(home, symlinks=True)
         python = home / "bin/python"
         pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-cache-dir"]
         run(*pip, package, env=os.environ | environment)
-        assert "No chunks" in run(home / "bin/ucm", "ls", "--disk-path", model, cwd=home)
+        assert_works_without_vllm(home)
         # vLLM takes gigabytes, so the environment borrows it.
         (packages,) = home.glob("lib/*/site-packages")
         borrowed = [path for path in sys.path if path.endswith("site-packages")]
         (packages / "vllm.pth").write_text("\n".join([*site.getsitepackages(), *borrowed]))
-        log = run(python, "-c", JOB, model, tmp_path / "kv", number, cwd=home, env=in_one_process)
+        job = [python, "-c", ENGINE_JOB, model, tmp_path / "kv", number]
+        log = run(*job, cwd=home, env=in_one_process)
         hit, own = json.loads((home / "answers").read_text())
-        assert own[0] == 512 and (hit == before if before else not hit[0])  # Only disk has it.
+        assert own[0] == 512
+        if before:
+            assert hit == before  # It can only have come from the disk.
+        else:
+            assert not hit[0]
         assert ("torch kernel" if environment else "native") in log
         if environment:
             assert "for want of a compiler" in run(home / "bin/ucm", "doctor", cwd=home)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,14 @@ import torch
 
 from tests import systems
 from tests.engine.models import save_model, save_tokenizer
+from tests.engine.preloaded import as_a_script
 
 ROOT = Path(__file__).parents[2]
 ONE_ROUND = "--rounds 1"
 TINY_MODEL = "--model MODEL --dtype float32"
 
-# By the words after `python -m benchmarks.`: the arguments, and a row of the output.
+# A key is what follows `python -m benchmarks.`. Its value holds the arguments, and a piece of text
+# that the output must have.
 BENCHMARKS = {
     "curve": ("--requests 50", "disk 4x"),
     "hooks": (ONE_ROUND, "all save"),
@@ -45,14 +48,17 @@ def model(tmp_path_factory):
     return str(folder)
 
 
-@pytest.fixture(scope="module")
-def environment():
-    """It has the peers and Dynamo's router."""
-    variables = os.environ | {"XDG_CACHE_HOME": str(systems.HOME.parents[1])}
+@pytest.fixture(scope="module", autouse=True)
+def _peers_and_dynamo():
+    """Installs the other caches and Dynamo's router, and lets the benchmarks find them."""
     python312 = systems.conda("python", "python=3.12", "pip") / "python"
-    install = ROOT / "benchmarks/peers/install"
-    subprocess.run([install], env=variables | {"PYTHON312": str(python312)}, check=True)
-    return variables | {"PYTHONPATH": str(systems.pip("dynamo", "ai-dynamo-runtime==1.6.1"))}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(ROOT)
+        patch.setenv("XDG_CACHE_HOME", str(systems.HOME.parents[1]))
+        variables = os.environ | {"PYTHON312": str(python312)}
+        subprocess.run([ROOT / "benchmarks/peers/install"], env=variables, check=True)
+        patch.syspath_prepend(systems.pip("dynamo", "ai-dynamo-runtime==1.6.1"))
+        yield
 
 
 def test_no_cited_benchmark_is_left_out():
@@ -62,14 +68,25 @@ def test_no_cited_benchmark_is_left_out():
     assert cited == BENCHMARKS.keys() | WITH_ENGINES.keys()
 
 
-@pytest.mark.parametrize(
-    "name", [*BENCHMARKS, *(pytest.param(name, marks=pytest.mark.engine) for name in WITH_ENGINES)]
-)
-def test_it_runs_and_reports(name, model, environment):
-    arguments, row = (BENCHMARKS | WITH_ENGINES)[name]
-    words = [
-        model if word == "MODEL" else word for word in f"benchmarks.{name} {arguments}".split()
-    ]
-    launcher = ["tests.cited.launch"] if name in WITH_ENGINES else []
-    command = [sys.executable, "-m", *launcher, *words]
-    assert row in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+def words_of(name, arguments, model):
+    """The benchmark's module, followed by its arguments."""
+    words = f"benchmarks.{name} {arguments}".split()
+    return [model if word == "MODEL" else word for word in words]
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_it_runs_and_reports(name, model):
+    arguments, row = BENCHMARKS[name]
+    command = [sys.executable, "-m", *words_of(name, arguments, model)]
+    assert row in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("name", WITH_ENGINES)
+def test_it_runs_on_engines_and_reports(name, model):
+    """These run in pytest's own process, so that one fork server starts all of their engines."""
+    arguments, row = WITH_ENGINES[name]
+    words = words_of(name, arguments, model)
+    with as_a_script(words) as output:
+        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+    assert row in output.getvalue()

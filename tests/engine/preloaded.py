@@ -4,10 +4,12 @@ vLLM's own way is to spawn its processes, each of which imports vLLM again. test
 tests/versions/ each keep a plain `Engine`, so that this way is tested too.
 """
 
+import io
 import os
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from unittest.mock import patch
 
 from tests.engine import fork_server
@@ -19,7 +21,8 @@ class _ForkedEndpoint(Endpoint):
 
     def __init__(self, command, environment, log):
         if environment.get("PYTHONPATH") != os.environ.get("PYTHONPATH"):
-            # The engine wants other packages than those that the fork server has imported.
+            # The engine wants other packages than those that the fork server has imported, as
+            # LMCache's does. It starts in vLLM's own way.
             super().__init__(command, environment, log)
             return
         port = free_port()
@@ -72,10 +75,17 @@ def _serve(words, log):
 
 
 @contextmanager
-def every_engine_preloaded():
-    """Makes the benchmarks and examples that run in this process start a `PreloadedEngine`."""
+def as_a_script(argv):
+    """Sets this process up to run a benchmark or an example, and yields a buffer with its output.
+
+    Each `Engine` that the script starts is a `PreloadedEngine`. Afterwards `sys.argv`, the
+    environment and the handler of SIGTERM are as they were.
+    """
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
             if name.startswith(("ucm.", "benchmarks.")) and vars(module).get("Engine") is Engine:
                 stack.enter_context(patch.object(module, "Engine", PreloadedEngine))
-        yield
+        stack.enter_context(patch.object(sys, "argv", list(map(str, argv))))
+        stack.enter_context(patch.dict(os.environ, fork_server.ENVIRONMENT))
+        stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        yield stack.enter_context(redirect_stdout(io.StringIO()))

@@ -7,7 +7,7 @@ from tests.engine.preloaded import PreloadedEngine
 from tests.engine.serving import ask
 from tests.waiting import settles_at, until
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
 PROMPT = tokens(700)
 

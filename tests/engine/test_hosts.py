@@ -14,6 +14,7 @@ from tests.waiting import until
 
 pytestmark = [
     pytest.mark.engine,
+    pytest.mark.extended,
     pytest.mark.skipif(os.geteuid() != 0, reason="only root can make network namespaces"),
 ]
 

@@ -120,6 +120,7 @@ def route_at_random():
     )
 
 
+@pytest.mark.extended
 def test_an_ordinary_engine_misses_what_a_random_router_has_computed(tmp_path, disk):
     model = save_model(tmp_path / "model", "mixtral")
     with Offline(model, disk, enter=route_at_random) as engine:
@@ -130,6 +131,7 @@ def test_an_ordinary_engine_misses_what_a_random_router_has_computed(tmp_path, d
         assert not miss.cached and miss.output != random.output
 
 
+@pytest.mark.extended
 def test_deepseek_on_one_rank_reads_the_chunks_of_two_and_those_under_its_former_keys(
     tmp_path, disk
 ):

@@ -17,6 +17,7 @@ NGRAM = {
     "prompt_lookup_max": 2,
     "prompt_lookup_min": 1,
 }
+RARE = pytest.mark.extended
 NEEDS_AVX512 = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vLLM's fp8 cache needs AVX-512"
 )
@@ -35,13 +36,15 @@ def assert_hit_is_real(engine, prompt, hit):
     "architecture, arguments",
     [
         pytest.param("llama", {"max_num_batched_tokens": 200}, id="grouped-query"),
-        pytest.param("llama", {"kv_cache_dtype": "fp8"}, id="fp8", marks=NEEDS_AVX512),
-        pytest.param("llama", {"speculative_config": NGRAM}, id="n-gram"),
+        pytest.param("llama", {"kv_cache_dtype": "fp8"}, id="fp8", marks=[RARE, NEEDS_AVX512]),
+        pytest.param("llama", {"speculative_config": NGRAM}, id="n-gram", marks=RARE),
         pytest.param("gemma2", HYBRID, id="sliding-window"),
         # vLLM's CPU kernel cannot keep a state from the middle of a step, so a step is one block.
         pytest.param("granitemoehybrid", HYBRID | {"max_num_batched_tokens": 128}, id="mamba"),
-        pytest.param("qwen3_next", HYBRID | {"max_num_batched_tokens": 128}, id="linear"),
-        pytest.param("llama", {"pipeline_parallel_size": 2}, id="pp2"),
+        pytest.param(
+            "qwen3_next", HYBRID | {"max_num_batched_tokens": 128}, id="linear", marks=RARE
+        ),
+        pytest.param("llama", {"pipeline_parallel_size": 2}, id="pp2", marks=RARE),
     ],
 )
 def test_a_prompt_and_its_reply_hit_after_a_restart(architecture, arguments, tmp_path, disk):
@@ -66,6 +69,7 @@ def test_a_prompt_and_its_reply_hit_after_a_restart(architecture, arguments, tmp
         assert_hit_is_real(engine, PROMPT, hit)
 
 
+@RARE
 def test_mtp_hits_with_the_drafts_layer(tmp_path, disk):
     model = save_model_with_mtp(tmp_path / "model")
     mtp = {"method": "mtp", "num_speculative_tokens": 1}
@@ -94,7 +98,10 @@ def test_mla_hits_up_to_the_last_token(tmp_path, disk):
         assert_hit_is_real(engine, longer, hit)
 
 
-@pytest.mark.parametrize("kv_heads", [2, 1], ids=["split heads", "repeated heads"])
+@pytest.mark.parametrize(
+    "kv_heads",
+    [pytest.param(2, id="split heads"), pytest.param(1, id="repeated heads", marks=RARE)],
+)
 def test_what_one_tensor_parallel_size_wrote_another_reads(kv_heads, tmp_path, disk):
     # The model is in float32, because a sum over two ranks rounds differently from one rank's.
     model = save_model(tmp_path / "model", dtype=torch.float32, num_key_value_heads=kv_heads)

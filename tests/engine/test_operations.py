@@ -198,6 +198,7 @@ def test_a_session_pins_by_name_and_a_resized_store_goes_on_hitting(engine):
     ucm("resize", "--store", store["store"], "--tenant-share", "0")
 
 
+@pytest.mark.extended
 def test_the_example_warms_and_pins_documents(engine, tmp_path):
     document = tokens(600, next(_seeds))
     (tmp_path / "a.txt").write_text(" ".join(f"t{token}" for token in document))
@@ -211,6 +212,7 @@ def test_the_example_warms_and_pins_documents(engine, tmp_path):
     assert loaded == {"memory": 512} and hit.same_as(engine.complete(question, 4))
 
 
+@pytest.mark.extended
 def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
     rules = EXAMPLES / "monitoring/alerts.yml"
     alerts = {

@@ -22,24 +22,24 @@ DTYPE = "auto" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "floa
 
 
 def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tmp_path):
-    settings = {"cpu_size": "384MiB", "disk_path": str(tmp_path / "kv"), "disk_size": "1 GB"}
-    prompt = tokens(4097)
+    settings = {"cpu_size": "128MiB", "disk_path": str(tmp_path / "kv"), "disk_size": "1 GB"}
+    prompt = tokens(1025)
     shared_memory = set(os.listdir("/dev/shm"))
 
     def start(kind):
-        arguments = ["--max-model-len", "4608", "--dtype", DTYPE]
+        arguments = ["--max-model-len", "2048", "--max-num-batched-tokens", "512", "--dtype", DTYPE]
         return kind(DEFAULT_MODEL, settings, tmp_path / "log", arguments, ONE_CORE)
 
     with start(PreloadedEngine) as engine:
         cold, loaded = ask(engine, prompt)
         assert (cold.cached_tokens, loaded) == (0, {})
         hit, loaded = ask(engine, prompt)
-        assert loaded == {"memory": 4096} and hit.same_as(cold)
+        assert loaded == {"memory": 1024} and hit.same_as(cold)
         (line,) = re.findall("UCM is on.*", engine.log.read_text())
-        assert f"memory 384 MiB, disk 953.7 MiB in {tmp_path}/kv, native" in line
+        assert f"memory 128 MiB, disk 953.7 MiB in {tmp_path}/kv, native" in line
 
         store = find_store(engine)
-        assert store.memory_info().rss < 384 * MIB + 150e6
+        assert store.memory_info().rss < 128 * MIB + 150e6
         assert not store.net_connections("inet")
         processes = psutil.Process(engine.process.pid).children(recursive=True)
         engine.kill()
@@ -51,13 +51,13 @@ def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tm
     # This engine starts as a user's does: each of its processes is a new interpreter.
     with start(Engine) as engine:
         hit, loaded = ask(engine, prompt)
-        assert (hit.cached_tokens, loaded) == (4096, {"disk": 4096}) and hit.same_as(cold)
+        assert (hit.cached_tokens, loaded) == (1024, {"disk": 1024}) and hit.same_as(cold)
 
         # This prompt is whole blocks, so vLLM computes its last token again, as in decoding.
-        straight, _ = ask(engine, prompt[:4095], 5)
+        straight, _ = ask(engine, prompt[:1023], 5)
         for _ in range(2):
-            hit, loaded = ask(engine, prompt[:4095] + straight.tokens[:1])
-            assert loaded == {"memory": 4095}
+            hit, loaded = ask(engine, prompt[:1023] + straight.tokens[:1])
+            assert loaded == {"memory": 1023}
             assert (hit.tokens, hit.logprobs) == (straight.tokens[1:], straight.logprobs[1:])
 
         # A chat's next turn hits on the reply too.

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.engine
     "architecture, arguments",
     [
         ("llama", {"max_num_batched_tokens": 200}),
-        ("granitemoehybrid", HYBRID | {"max_num_batched_tokens": 128}),
+        pytest.param(
+            "granitemoehybrid", HYBRID | {"max_num_batched_tokens": 128}, marks=pytest.mark.extended
+        ),
     ],
     ids=["attention", "mamba"],
 )
