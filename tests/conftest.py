@@ -25,8 +25,8 @@ os.environ.setdefault("HF_HOME", os.path.join(_home, "huggingface"))
 os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(_home, "vllm"))
 
 
-# scripts/test runs one pytest for each lane. A test file belongs to the lane of the first entry that
-# its path starts with.
+# scripts/test runs one pytest for each lane. A test file belongs to the lane of the first entry
+# that its path starts with.
 LANES = {
     # These two run `ucm status` or `ucm clear`, which fail if any store on the host is frozen. No
     # other lane runs a store while "stores" runs.

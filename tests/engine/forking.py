@@ -3,10 +3,10 @@
 That halves a start on any version of vLLM. On 0.32, `PreloadedEngine` is quicker still.
 """
 
-from ucm.bench.engine import ONE_CORE, Engine
+from ucm.bench.engine import ONE_CORE, VllmServer
 
 
-class ForkingEngine(Engine):
+class ForkingEngine(VllmServer):
     """It runs on one core, because OpenMP's threads do not survive a fork."""
 
     LAUNCHER = ("-P", __file__)

@@ -1,7 +1,7 @@
 """A real `vllm serve` that the fork server starts, in a fraction of the usual time.
 
 vLLM's own way is to spawn its processes, each of which imports vLLM again. test_serve.py and
-tests/versions/ each keep a plain `Engine`, so that this way is tested too.
+tests/versions/ each keep a plain `VllmServer`, so that this way is tested too.
 """
 
 import io
@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from unittest.mock import patch
 
 from tests.engine import fork_server
-from ucm.bench.engine import Endpoint, Engine, free_port
+from ucm.bench.engine import Endpoint, VllmServer, free_port
 
 
 class _ForkedEndpoint(Endpoint):
@@ -39,7 +39,7 @@ class _ForkedEndpoint(Endpoint):
             raise
 
 
-class PreloadedEngine(Engine, _ForkedEndpoint):
+class PreloadedEngine(VllmServer, _ForkedEndpoint):
     """Is forked from the fork server, and so imports next to nothing. It needs vLLM 0.32."""
 
 
@@ -78,13 +78,15 @@ def _serve(words, log):
 def as_a_script(argv):
     """Sets this process up to run a benchmark or an example, and yields a buffer with its output.
 
-    Each `Engine` that the script starts is a `PreloadedEngine`. Afterwards `sys.argv`, the
+    Each `VllmServer` that the script starts is a `PreloadedEngine`. Afterwards `sys.argv`, the
     environment and the handler of SIGTERM are as they were.
     """
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            if name.startswith(("ucm.", "benchmarks.")) and vars(module).get("Engine") is Engine:
-                stack.enter_context(patch.object(module, "Engine", PreloadedEngine))
+            if not name.startswith(("ucm.", "benchmarks.")):
+                continue
+            for attribute in [key for key, value in vars(module).items() if value is VllmServer]:
+                stack.enter_context(patch.object(module, attribute, PreloadedEngine))
         stack.enter_context(patch.object(sys, "argv", list(map(str, argv))))
         stack.enter_context(patch.dict(os.environ, fork_server.ENVIRONMENT))
         stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))

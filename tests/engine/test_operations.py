@@ -14,12 +14,12 @@ import yaml
 import zmq
 from vllm.distributed.kv_events import KVEventBatch
 
+from tests.command_line import ucm
 from tests.engine.models import tokens
 from tests.engine.preloaded import PreloadedEngine
 from tests.engine.serving import ask, flush
 from tests.fleet.servers import Prometheus
-from tests.test_commands import ucm
-from tests.versions.test_telling import Router
+from tests.versions.router import Router
 from tests.waiting import settles_at, until
 from ucm.metrics import METRICS
 from ucm.store.catalog import salt_label

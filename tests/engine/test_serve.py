@@ -10,7 +10,7 @@ import torch
 from tests.engine.models import tokens
 from tests.engine.preloaded import PreloadedEngine
 from tests.engine.serving import ask
-from ucm.bench.engine import ONE_CORE, Engine, EngineError
+from ucm.bench.engine import ONE_CORE, EngineError, VllmServer
 from ucm.bench.models import DEFAULT_MODEL
 from ucm.bench.ttft import await_exit, find_store
 
@@ -49,7 +49,7 @@ def test_a_prompt_that_one_engine_prefilled_is_answered_by_the_next_from_disk(tm
     assert {file.suffix for file in (tmp_path / "kv").glob("*/*/*")} == {".ucm"}
 
     # This engine starts as a user's does: each of its processes is a new interpreter.
-    with start(Engine) as engine:
+    with start(VllmServer) as engine:
         hit, loaded = ask(engine, prompt)
         assert (hit.cached_tokens, loaded) == (1024, {"disk": 1024}) and hit.same_as(cold)
 

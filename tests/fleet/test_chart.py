@@ -10,10 +10,9 @@ import pytest
 
 from tests import systems
 from tests.fleet.chart import DEPLOYMENT, as_process, helm, render
-from tests.fleet.servers import Valkey, free_port
-from tests.fleet.test_handoff import probe
-from tests.store.test_encryption import OLD, write_keys
-from tests.store.test_server import value
+from tests.fleet.servers import Valkey, fetch, free_port
+from tests.store.clients import value
+from tests.store.key_files import OLD, write_keys
 from tests.waiting import until
 from ucm.store import Client
 from ucm.store.server.loop import FLUSH_SECONDS
@@ -70,7 +69,7 @@ def test_its_store_runs_with_both_secrets_and_upgrades_in_place(tmp_path):
         write_keys(Path(variables["UCM_KEY_FILE"]), OLD).chmod(0o440)
         try:
             pods.append(subprocess.Popen(command, env=variables))
-            until(lambda: [probe(port, path) for path in paths] == ["ok", "ok"])
+            until(lambda: [fetch(port, path).strip() for path in paths] == ["ok", "ok"])
             with Client(server=variables["UCM_SERVER"]) as client:
                 assert client.put("a", value(1)) and client.flush()
                 assert client.stats()["chunks_sent"] == 1
@@ -78,7 +77,7 @@ def test_its_store_runs_with_both_secrets_and_upgrades_in_place(tmp_path):
                 until(client._connection.wire.broken)
             with Client(server=variables["UCM_SERVER"]) as client:
                 assert client.find(["a"]) == ["memory"] and client.get("a") == value(1)
-            until(lambda: probe(port, paths[1]) == "ok")
+            until(lambda: fetch(port, paths[1]).strip() == "ok")
             assert len(list(Path(folder).glob("cache/v1-encrypted/*/*.ucm"))) == 1
             assert [pod.poll() for pod in pods] == [None, None]
         finally:

@@ -11,7 +11,7 @@ import pytest
 
 from tests.fleet.servers import fetch, free_port
 from tests.fleet.shared_store import command, serving
-from tests.store.test_server import chunk_files, value
+from tests.store.clients import chunk_files, value
 from tests.waiting import until
 from ucm.connector.local_store import LocalStore
 from ucm.settings import Settings
