@@ -60,7 +60,10 @@ def run(*command, **options):
 
 
 def assert_works_without_vllm(home):
-    """Only UCM's declared dependencies are there. The store needs cachetools, and a table rich."""
+    """The environment has only UCM's declared dependencies, and not yet vLLM's, which overlap.
+
+    The store needs cachetools and inotify_simple, and the table of `ucm ls` needs rich.
+    """
     assert "No chunks" in run(home / "bin/ucm", "ls", "--disk-path", home, cwd=home)
     run(home / "bin/python", "-c", STORE_JOB, cwd=home)
     assert "packaged" in run(home / "bin/ucm", "ls", "--disk-path", "values", cwd=home)
