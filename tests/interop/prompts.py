@@ -3,7 +3,7 @@
 from itertools import count
 
 from tests.engine.models import tokens
-from tests.engine.test_serve import ask
+from tests.engine.serving import ask
 from tests.waiting import until
 
 _seeds = count()

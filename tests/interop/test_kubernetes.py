@@ -12,7 +12,7 @@ from threading import Event
 
 import pytest
 
-from tests.engine.test_serve import ask
+from tests.engine.serving import ask
 from tests.fleet.chart import DEPLOYMENT, helm_program
 from tests.interop import image
 from tests.interop.cluster import NODE, Cluster

@@ -11,9 +11,8 @@ import pytest
 
 from tests import systems
 from tests.engine.models import tokens
-from tests.engine.test_faults import close
+from tests.engine.serving import close, prefill
 from tests.fleet.servers import Server, free_port
-from tests.fleet.test_engines import prefill
 from tests.interop.conftest import ARGUMENTS
 from tests.store.clients import MIB, size_on_disk, value
 from tests.waiting import until

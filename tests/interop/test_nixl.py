@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests import systems
 from tests.engine.models import tokens
-from tests.engine.test_faults import close
+from tests.engine.serving import close
 from tests.interop.conftest import ARGUMENTS
 from tests.waiting import until
 from ucm.bench.engine import ONE_CORE, Engine, Router, free_port

@@ -18,7 +18,7 @@ import pytest
 
 from tests import systems
 from tests.engine.models import tokens
-from tests.engine.test_serve import ask
+from tests.engine.serving import ask
 from tests.fleet.chart import as_process, render
 from tests.interop import cgroups
 from tests.interop.conftest import ARGUMENTS
