@@ -6,7 +6,7 @@ Run from the repository's root: python -m benchmarks.audit
 
 import argparse
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import cycle, islice
 from pathlib import Path
@@ -22,7 +22,7 @@ from ucm.connector.features.audit.audit import Auditor
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.metadata import Difference
 
-TOKENS = 300  # Of each prompt, which so has one whole chunk.
+TOKENS = 300  # Each prompt has this many tokens, and so one whole chunk.
 
 
 def round_otherwise(_: object, inputs: object, output: tuple[torch.Tensor, Any]) -> tuple[Any, Any]:
@@ -33,8 +33,9 @@ def round_otherwise(_: object, inputs: object, output: tuple[torch.Tensor, Any])
 
 
 def run_cases(llm: Any, batches: int) -> Iterator[str]:
-    """Yields the name of each case, once it has run."""
-    ids, choose = llm.get_tokenizer().encode(Path("LICENSE").read_text()), random.Random(0)
+    """Run each way in which a recomputed chunk can differ, and yield its name once it has run."""
+    ids = llm.get_tokenizer().encode(Path("LICENSE").read_text())
+    choose = random.Random(0)
     text = cycle(ids)  # It is too short for six prompts if each word is one token.
     prompts = [list(islice(text, TOKENS)) for _ in range(6)]
     for _ in range(batches):
@@ -50,7 +51,9 @@ def run_cases(llm: Any, batches: int) -> Iterator[str]:
             run_batch(llm, prompts)
     yield "other rounding"
 
-    def of_the_stored_prompt(chain: Chain, *span: int, stream: Any = Chain._stream) -> bytes:
+    def of_the_stored_prompt(
+        chain: Chain, *span: int, stream: Callable[..., bytes] = Chain._stream
+    ) -> bytes:
         with patch.object(chain, "_tokens", prompt + list(chain._tokens[TOKENS:])):
             return stream(chain, *span)
 
@@ -62,7 +65,7 @@ def run_cases(llm: Any, batches: int) -> Iterator[str]:
 
 
 def measure(llm: Any, batches: int) -> list[str]:
-    """In the engine's process."""
+    """Return a line with the differences of each case. This runs in the engine's process."""
     found: list[Difference] = []
     lines = []
     with patch.object(Auditor, "_judge", lambda _, audit, news: found.extend(news.values())):

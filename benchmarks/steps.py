@@ -8,6 +8,7 @@ Run from the repository's root: python -m benchmarks.steps
 import argparse
 import statistics
 import tempfile
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,23 +23,25 @@ from tests.sim.run import quiet
 from tests.sim.versions import MINOR
 from ucm.bench.results import BenchmarkError
 
-ROUNDS = 5  # On the real engine, where steps depend on time.
+ROUNDS = 5  # A hit is measured this often on the real engine, where steps depend on time.
 
 
-def row(name, cells, width=9):
-    print(f"{name:44}" + "".join(f"{cell:>{width}}" for cell in cells), flush=True)
+def row(name: str, cells: Iterable[object], width: int = 9) -> None:
+    print(f"{name:44}" + "".join(f"{cell!s:>{width}}" for cell in cells), flush=True)
 
 
-def simulate(lengths):
+def simulate(lengths: Sequence[int]) -> None:
+    """Print the steps of vLLM's own hit, of UCM's hit and of a miss, for each length."""
     row(f"Simulator, vLLM 0.{MINOR}; tokens:", lengths)
     for asynchronous in (False, True):
-        steps = {"vLLM's own hit": [], "UCM's hit": [], "a miss": []}
+        steps: dict[str, list[int]] = {"vLLM's own hit": [], "UCM's hit": [], "a miss": []}
         for length in lengths:
             with (
                 quiet(),
                 busy.engine_for(length, Shape(asynchronous=asynchronous)) as (sim, prompt),
             ):
-                if (hit := busy.beside_decoding(sim, prompt)).loaded != length:
+                hit = busy.beside_decoding(sim, prompt)
+                if hit.loaded != length:
                     raise BenchmarkError(f"{length} tokens did not hit")
                 own = busy.beside_decoding(sim, prompt, own_hit=True)
                 miss = busy.beside_decoding(sim, sim.text(length))
@@ -48,7 +51,8 @@ def simulate(lengths):
             row(f"  {'async' if asynchronous else 'sync'} scheduling, {name}", counts)
 
 
-def simulate_kinds(length=1792):
+def simulate_kinds(length: int = 1792) -> None:
+    """Print the steps of UCM's hit for each kind of cache, with and without synchronous loads."""
     shapes = {
         "full": Shape(),
         "window": Shape("window"),
@@ -66,19 +70,22 @@ def simulate_kinds(length=1792):
                     quiet(),
                     busy.engine_for(length, scheduled, sync_load_budget=budget) as (sim, prompt),
                 ):
-                    if (hit := busy.beside_decoding(sim, prompt)).loaded != length:
+                    hit = busy.beside_decoding(sim, prompt)
+                    if hit.loaded != length:
                         raise BenchmarkError(f"{length} tokens did not hit")
                 counts.append(hit.steps)
             scheduling = "async" if asynchronous else "sync"
             row(f"  {scheduling} scheduling, sync_load_budget {budget}", counts, width=11)
 
 
-def measure(model, budget, lengths):
+def measure(model: str | Path, budget: str | int, lengths: Sequence[int]) -> None:
+    """Print the steps on the real engine, with this `sync_load_budget`."""
     settings = {"cpu_size": "256MiB", "disk_size": 0, "sync_load_budget": budget}
-    steps = {"a miss": [], "vLLM's own hit": [], "UCM's hit": []}
+    steps: dict[str, list[float]] = {"a miss": [], "vLLM's own hit": [], "UCM's hit": []}
     with Offline(model, settings, max_model_len=41_216, dtype="float32", **paced.ARGUMENTS) as llm:
         for length in lengths:
-            prompt, hits = tokens(length + 1, length), []
+            prompt = tokens(length + 1, length)
+            hits = []
             steps["a miss"].append(llm.call(paced.beside_decoding, prompt)[0])
             own = llm.call(paced.beside_decoding, prompt)
             steps["vLLM's own hit"].append(own[0])
@@ -92,7 +99,7 @@ def measure(model, budget, lengths):
         row(f"  sync_load_budget {budget}, {name}", counts)
 
 
-def run_engine(lengths):
+def run_engine(lengths: Sequence[int]) -> None:
     row("Real engine, 1 KiB a token; tokens:", lengths)
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
     with tempfile.TemporaryDirectory() as folder:

@@ -7,29 +7,33 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tests.engine.models import save_model, save_tokenizer
 from ucm.bench import ttft
-from ucm.bench.engine import transfer_config
+from ucm.bench.engine import VllmServer, transfer_config
+from ucm.bench.results import Results
 from ucm.cli.bench import add_benchmark, run_alone
 
 
 class SmallPool(ttft.Ucm):
-    """It saves through a large pool, and restarts with a small one."""
+    """A contestant that saves through a large pool, and restarts with a small one."""
 
-    def start(self, start, folder, tier):
-        def with_small_pool(settings, log, arguments, environment):
+    def start(self, start: ttft.Start, folder: Path, tier: str) -> VllmServer:
+        def with_small_pool(
+            settings: dict[str, Any], log: Path, arguments: object, environment: object
+        ) -> VllmServer:
             config = transfer_config({**settings, "cpu_size": "128MiB"})
             config["kv_load_failure_policy"] = "recompute"
             return start(None, log, ["--kv-transfer-config", json.dumps(config)], environment)
 
-        self._settings["chunk_tokens"] = 128
+        self._settings["chunk_tokens"] = "128"
         return super().start(with_small_pool if tier == "disk" else start, folder, tier)
 
 
-def measure(arguments):
+def measure(arguments: argparse.Namespace) -> Results:
     shape = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
     shape |= {"vocab_size": 30000, "max_position_embeddings": 8192}
     with tempfile.TemporaryDirectory() as model:

@@ -21,7 +21,7 @@ with quiet():
         for backend in ("CPU_ATTN", "FLASH_ATTN"):
             with Simulation(pool_slots=2000) as sim:
                 sim.start(Shape(backend=backend, block=block))
-                again = []
+                again = []  # The tokens of each chat that its second turn computes again.
                 for _ in range(chats):
                     _, chat = sim.ask(sim.text(sim.random.randrange(128, 384)), 5)
                     again.append(len(chat) - sum(sim.ask(chat + sim.text(5))[0].values()))

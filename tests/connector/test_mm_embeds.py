@@ -34,4 +34,4 @@ def test_ucm_does_not_turn_embedding_inputs_on(tmp_path):
     assert not accepts_embeddings(transfer_config({}, "kv_consumer"))
     assert not accepts_embeddings(multi(ucm, ucm))
     assert accepts_embeddings(ucm, enable_mm_embeds=True)
-    assert accepts_embeddings(OTHER) and accepts_embeddings(multi(ucm, OTHER))  # vLLM's own choice.
+    assert accepts_embeddings(OTHER) and accepts_embeddings(multi(ucm, OTHER))  # vLLM decides this.

@@ -5,11 +5,12 @@ from ucm.store import chunk
 
 
 def audited(sim):
+    """Return the engine's count of compared chunks, by "match" and "mismatch"."""
     return labelled(sim.engine.connectors[0].monitor.totals, "audited_chunks")
 
 
 def forged(data):
-    """The same chunk, with its payload in reverse and a checksum that fits."""
+    """Return the same chunk, with its payload in reverse and a checksum that fits."""
     slot = memoryview(bytearray(data))
     payload = slot[chunk.HEADER_BYTES :][: chunk.header_or_none(slot).length]
     payload[:] = bytes(payload)[::-1]
@@ -18,6 +19,7 @@ def forged(data):
 
 
 def forge_all(sim):
+    """Forge every chunk on the disks and in the remote tier, except the records of shardings."""
     for file in sim.folder.glob("disk*/*/*/*.ucm"):
         if chunk.header_or_none(data := file.read_bytes()).description["encoding"] != "cut":
             file.write_bytes(forged(data))

@@ -52,7 +52,7 @@ def test_a_wrong_chunk_with_a_valid_checksum_is_caught_and_replaced(shape, tier)
 
 
 @pytest.mark.parametrize("hosts", [1, 4], ids=["written by one host", "written by four hosts"])
-def test_a_wrong_chunk_in_another_engines_cut_is_never_served_again(hosts):
+def test_a_wrong_chunk_in_another_engines_sharding_is_never_served_again(hosts):
     writer, reader = Shape(kv_heads=4, tp=hosts, hosts=hosts), Shape(kv_heads=4, tp=2, hosts=2)
     with Simulation() as sim:
         sim.shares_disk = True
@@ -70,7 +70,7 @@ def test_a_wrong_chunk_in_another_engines_cut_is_never_served_again(hosts):
         assert sim.ask(prompt)[0] == {"host": 199}
 
 
-def test_about_that_share_of_hits_is_audited():
+def test_about_that_fraction_of_hits_is_audited():
     with Simulation(audit_rate="25%") as sim:
         sim.start(Shape())
         sim.ask(prompt := sim.text(40))

@@ -6,11 +6,11 @@ from unittest.mock import patch
 
 import pytest
 
+from tests.command_line import ucm
 from tests.generations.forgery import audited, forge_all
 from tests.sim.engine import Shape
 from tests.sim.helpers import faults, keys_of
 from tests.sim.versions import KINDS
-from tests.test_commands import ucm
 from ucm.connector.features.audit import audit, registration
 from ucm.connector.keys import manager
 from ucm.connector.keys.identity import canonical, describe_engine
@@ -33,7 +33,7 @@ def warnings(monkeypatch):
 
 
 def stored(sim, shape, *lengths):
-    """Prompts that an engine has stored, and that engine's generation."""
+    """Have an engine store prompts of these lengths. Return them, and its generation's name."""
     sim.start(shape)
     prompts = [sim.text(length) for length in lengths]
     for prompt in prompts:

@@ -17,7 +17,7 @@ from ucm.store.connection import Connection
 
 
 def start_as_released(sim, shape):
-    """An engine whose root is that of its whole description."""
+    """Start an engine whose root hashes its whole configuration, as an earlier release's did."""
     sim.start(shape)
     keys = keys_of(sim)
     whole = describe_engine(keys._config, keys._layout.groups, keys._layout.chunk, "ucm")
@@ -28,7 +28,7 @@ def start_as_released(sim, shape):
 
 @contextmanager
 def searches():
-    """The number of keys in each message that looks for chunks."""
+    """Yield a list that gets the number of keys in each message that looks for chunks."""
     sizes, ask = [], Connection.ask
 
     def counted(connection, request):
@@ -91,7 +91,7 @@ def test_a_root_that_has_long_given_nothing_is_still_read(sim, monkeypatch):
     for prompt in (short, long):
         assert not any(sim.ask(sim.text(40))[0] for _ in range(3))
         assert sim.ask(prompt)[0] == {"disk": len(prompt) - 1}
-    assert sim.ask(turn + sim.text(40))[0] == {"disk": 18}  # That has revived its tails.
+    assert sim.ask(turn + sim.text(40))[0] == {"disk": 18}  # After a hit, tails count again.
 
 
 def test_a_hit_in_memory_under_another_root_runs_in_the_first_step(sim):

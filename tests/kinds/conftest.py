@@ -3,4 +3,5 @@ from tests.sim.versions import MINOR
 
 __all__ = ["_quiet", "declined", "sim"]
 
-collect_ignore = ["test_families.py"] * (MINOR < 35)  # It has none of those models.
+# A vLLM before 0.35 has none of those models.
+collect_ignore = ["test_families.py"] if MINOR < 35 else []

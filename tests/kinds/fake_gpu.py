@@ -20,7 +20,7 @@ UCM = {
     "kv_role": "kv_both",
 }
 
-# Compiled for a GPU, or not installed beside the CPU engine.
+# These modules are compiled for a GPU, or are not installed beside the CPU engine.
 ABSENT = (
     "cuda",
     "cutlass",
@@ -32,7 +32,7 @@ ABSENT = (
     "vllm.vllm_flash_attn._",
 )
 
-# What else would need the device. Each is replaced by a function that returns this.
+# These functions would need the device too. Each is replaced by one that returns the given value.
 ANSWERS = {
     "torch.cuda.current_device": 0,
     "torch.accelerator.current_device_index": 0,
@@ -60,7 +60,7 @@ class FakeModules:
 
 
 class OnMeta(torch.overrides.TorchFunctionMode):
-    """Tensors without memory, also where a layer asks for the GPU."""
+    """Makes tensors without memory, also where a layer asks for the GPU."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         device = (kwargs or {}).get("device")
@@ -101,7 +101,7 @@ def install_fakes():
 
 
 def take_place(tp, pp, stage):
-    """As the first rank of a pipeline stage."""
+    """Act as the first rank of a pipeline stage."""
     from vllm.distributed import parallel_state
 
     for name in ("WORLD", "TP", "PP", "DP", "EP", "ETP", "DCP", "PCP"):
@@ -140,7 +140,7 @@ def configure(family, folder, tp, pp, connector):
 
 
 def build_stage(config):
-    """What each layer declares, and the layouts that the backends can take."""
+    """Return what each layer declares, and the layouts that the backends can take."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.platforms import current_platform
@@ -184,7 +184,7 @@ def build(family, folder, tp, pp, connector=True):
 
 
 def try_to_build(family, folder, tp, pp):
-    """If vLLM turns UCM away, the model without a connector, with vLLM's words."""
+    """If vLLM refuses UCM, build the model without a connector, and keep vLLM's reason."""
     try:
         return build(family, folder, tp, pp)
     except (ValueError, NotImplementedError) as error:

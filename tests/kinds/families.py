@@ -24,16 +24,16 @@ class Family(NamedTuple):
     architecture: str
     model_type: str
     config: dict
-    arguments: dict = {}  # noqa: RUF012 - Of the engine.
+    arguments: dict = {}  # noqa: RUF012 - These are the engine's arguments.
     draft: "Family | None" = None
 
 
 class Built(NamedTuple):
     """What vLLM makes of a family."""
 
-    config: bytes  # The engine's, pickled.
+    config: bytes  # The engine's configuration, pickled.
     stages: list[dict]  # For each pipeline stage, what each layer declares.
-    backends: dict[str, str]  # By layer.
+    backends: dict[str, str]  # The name of each layer's backend.
     refusal: str | None = None  # Why vLLM does not start it with UCM.
 
 

@@ -38,7 +38,7 @@ class Model:
         declared = [each for stage in built.stages for each in stage.values()]
         self._ratio = max(each.spec.tokens_per_state for each in declared)
         self.block = config.cache_config.block_size
-        self.unit = max(self.block, 256)  # Of the tests' lengths, and of a chunk.
+        self.unit = max(self.block, 256)  # Chunks and the tests' prompts are multiples of it.
         self.shape = Shape(
             family=self,
             speeds=Speeds(link_rate=50e9),  # Tokens have their real size here.
@@ -50,7 +50,7 @@ class Model:
         )
 
     def configure(self, shape, folder, settings):
-        """The configuration that vLLM made for the GPU, with a small cache."""
+        """Return the configuration that vLLM made for the GPU, with a small cache."""
         config = pickle.loads(self._built.config)
         config.kv_transfer_config.kv_connector_extra_config = settings
         config.cache_config.num_gpu_blocks_override = 600 if self.block <= 256 else 60
@@ -102,6 +102,6 @@ def test_a_prompt_hits_from_memory_and_after_a_restart(sim, built, family, split
 
 
 def test_vllm_itself_turns_ucm_away_from_one_family(built):
-    """It checks the connector's name against a list. docs/support.md says so."""
+    """vLLM checks the connector's name against a list. docs/support.md says so."""
     refusals = {family: each.refusal for (family, *_), each in built.items() if each.refusal}
     assert refusals.keys() == {"Step5"} and "only transferred by" in refusals["Step5"]

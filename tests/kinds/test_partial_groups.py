@@ -63,7 +63,7 @@ def test_a_replay_does_not_hide_that_a_request_rests_on_stale_blocks(sim):
     sim.engine.core.collective_rpc("reload_weights", args=(1,))
     sim.ask(prompt[:200])
     sim.engine.core.collective_rpc("reload_weights", args=(0,))
-    sim.ask(prompt[:17])  # Leaves one block of other weights on the device.
+    sim.ask(prompt[:17])  # This leaves one block of other weights on the device.
     sim.engine.core.collective_rpc("reload_weights", args=(1,))
     sim.engine.lenient = True
     sim.submit(prompt)

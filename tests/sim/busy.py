@@ -11,9 +11,11 @@ STEP_TOKENS = 8192
 
 
 class Outcome(NamedTuple):
-    steps: int  # Launched from the request's arrival up to its first, that one included.
-    seconds: float  # To its first token.
-    loaded: int  # Tokens, by UCM.
+    """What one request has cost."""
+
+    steps: int  # The steps from the request's arrival up to its own first, that one included.
+    seconds: float  # The time to its first token.
+    loaded: int  # The tokens that UCM has loaded for it.
 
 
 @contextmanager
@@ -24,14 +26,17 @@ def engine_for(tokens, shape=Shape(), **settings):  # noqa: B008
     with Simulation(0, longest // 16, 0, chunk_tokens=256, **settings) as sim:
         sim.world.jitter = False
         sim.start(shape)
-        sim.ask(sim.text(2000), 8)  # Shows how long steps and prefills take.
+        sim.ask(sim.text(2000), 8)  # This shows UCM how long steps and prefills take.
         sim.ask(prompt := sim.text(tokens + 1))
         yield sim, prompt
 
 
 def beside_decoding(sim, prompt, own_hit=False, running=0, queued=0, **options):
-    """Asks while two requests decode. A prompt of `running` tokens is being prefilled by then, and
-    one of `queued` tokens arrives right behind."""
+    """Run one request while two others decode, and return its `Outcome`.
+
+    With `own_hit`, vLLM's own prefix cache has the prompt. A prompt of `running` tokens is being
+    prefilled by then, and one of `queued` tokens arrives right behind.
+    """
     assert sim.engine.reset()
     if own_hit:
         sim.submit(prompt)
@@ -44,8 +49,11 @@ def beside_decoding(sim, prompt, own_hit=False, running=0, queued=0, **options):
         others.append(sim.submit(sim.text(running), **unsaved))
         sim.step()
     name = sim.submit(prompt, **options or unsaved)
-    others += [sim.submit(sim.text(queued), **unsaved)] if queued else []
-    sequence, step, began = sim.engine.sequences[name], sim.engine.device.steps, sim.world.time
+    if queued:
+        others.append(sim.submit(sim.text(queued), **unsaved))
+    sequence = sim.engine.sequences[name]
+    step = sim.engine.device.steps
+    began = sim.world.time
     before = sim.counts["host"]
     while name in sim.replies:
         sim.step()
@@ -60,5 +68,6 @@ def beside_decoding(sim, prompt, own_hit=False, running=0, queued=0, **options):
 
 
 def recomputed(sim, prompt, **neighbours):
+    """Return the request's `Outcome` if it may load nothing."""
     wishes = {"max_load_tokens": 0, "max_offload_tokens": 0}
     return beside_decoding(sim, prompt, **neighbours, wishes=wishes)

@@ -15,28 +15,32 @@ from ucm.kernels.layout import COUNT, OFFSET
 from ucm.kernels.transfer import Transfers
 from ucm.store.chunk import HEADER_BYTES
 
-_deferred = []  # What the running job of a lane has left to be done, each with its time.
+_deferred = []  # What an executor's running job has left to be done, each with its time.
 
 
 class Speeds(NamedTuple):
-    """As Llama 3 8B on an H100. A token takes 64 bytes here and 128 KiB there, hence the link."""
+    """The speeds of Llama 3 8B on an H100. The link is scaled from 128 KiB a token to 64 bytes."""
 
-    step_seconds: float = 0.02  # When all requests decode.
+    step_seconds: float = 0.02  # The time of a step in which all requests decode.
     prefill_rate: float = 20_000  # Tokens per second.
     link_rate: float = 50e9 * 64 / (128 << 10)  # Bytes per second, for each rank and direction.
 
 
 class InjectedFault(Exception):
-    pass
+    """A load that a test has asked to fail."""
 
 
 class FakeDevice:
+    """Knows when each launched step ends."""
+
     def __init__(self, world, speeds):
-        self.world, self.speeds = world, speeds
+        self.world = world
+        self.speeds = speeds
         self.busy_until = 0.0  # The end of the last step that was launched.
         self.steps = 0
         self.stalls = []  # Seconds that each step with synchronous loads has waited for them.
-        self.asleep = self.touched_asleep = False
+        self.asleep = False
+        self.touched_asleep = False  # A transfer has used the cache while the device slept.
         self._loaded_at = 0.0  # When the next step's synchronous loads will have ended.
 
     @property
@@ -53,7 +57,8 @@ class FakeDevice:
         """Returns the time at which the step ends."""
         if not tokens:
             return self.world.time
-        if (stall := self._loaded_at - self.free_at) > 0:
+        stall = self._loaded_at - self.free_at
+        if stall > 0:
             self.stalls.append(stall)
         seconds = self.speeds.step_seconds + (tokens - requests) / self.speeds.prefill_rate
         self.busy_until = max(self.free_at, self._loaded_at) + seconds
@@ -70,58 +75,67 @@ class FakeLink(Transfers):
 
     def __init__(self, device, transfers):
         self.name = transfers.name
-        self.faults = 0  # So many of the next tries to load fail.
-        self._device, self._kernel = device, transfers.kernel
-        self._lanes = {kind: runtime.lane(kind) for kind in ("save", "load", "sync")}
-        self._free_at = dict.fromkeys(self._lanes, 0.0)
+        self.faults = 0  # This many of the next tries to load fail.
+        self._device = device
+        self._kernel = transfers.kernel
+        self._executors = {kind: runtime.lane(kind) for kind in ("save", "load", "sync")}
+        self._free_at = dict.fromkeys(self._executors, 0.0)
 
     def measure_link(self, pool):
         return self._device.speeds.link_rate
 
-    def save(self, shares, pool):
-        return self._lanes["save"].submit(self._move, "save", shares, pool, self._device.busy_until)
+    def save(self, slices, pool):
+        return self._executors["save"].submit(
+            self._move, "save", slices, pool, self._device.busy_until
+        )
 
-    def load(self, shares, pool):
-        return self._lanes["load"].submit(self._move, "load", shares, pool, self._device.busy_until)
+    def load(self, slices, pool):
+        return self._executors["load"].submit(
+            self._move, "load", slices, pool, self._device.busy_until
+        )
 
-    def load_for_model(self, shares, pool):
+    def load_for_model(self, slices, pool):
         """The stand-in model runs when it is launched, so these bytes must move at once."""
         self._fail_if_asked()
-        device, headers = self._device, _headers(shares, pool)
+        device = self._device
+        headers = _headers(slices, pool)
         device.touched_asleep |= device.asleep
-        for share in shares:
-            self._kernel.scatter(*share, pool)
-        shares_link = self._free_at["load"] > device.world.time
-        seconds = self._seconds(shares) * (2 if shares_link else 1)
-        end = self._free_at["sync"] = max(self._free_at["sync"], device.free_at) + seconds
+        for each in slices:
+            self._kernel.scatter(*each, pool)
+        link_is_busy = self._free_at["load"] > device.world.time
+        seconds = self._seconds(slices) * (2 if link_is_busy else 1)
+        end = max(self._free_at["sync"], device.free_at) + seconds
+        self._free_at["sync"] = end
         device.stall_until(end)
 
         def check():
-            assert _headers(shares, pool) == headers, "a lease ended before its synchronous load"
+            assert _headers(slices, pool) == headers, "a lease ended before its synchronous load"
 
         def wait():
             _deferred.append((end, check))
             return seconds
 
-        return self._lanes["sync"].submit(wait)
+        return self._executors["sync"].submit(wait)
 
-    def _move(self, kind, shares, pool, after):
-        if kind == "load" and shares:
+    def _move(self, kind, slices, pool, after):
+        if kind == "load" and slices:
             self._fail_if_asked()
-        device, seconds = self._device, self._seconds(shares)
-        end = self._free_at[kind] = max(self._free_at[kind], after, device.world.time) + seconds
+        device = self._device
+        seconds = self._seconds(slices)
+        end = max(self._free_at[kind], after, device.world.time) + seconds
+        self._free_at[kind] = end
 
         def move():
             device.touched_asleep |= device.asleep
-            for share in shares:
-                (self._kernel.gather if kind == "save" else self._kernel.scatter)(*share, pool)
+            for each in slices:
+                (self._kernel.gather if kind == "save" else self._kernel.scatter)(*each, pool)
 
-        if shares:
+        if slices:
             _deferred.append((end, move))
         return seconds
 
-    def _seconds(self, shares):
-        size = sum(int(runs[:, COUNT].sum()) * layout.row_bytes for layout, runs in shares)
+    def _seconds(self, slices):
+        size = sum(int(runs[:, COUNT].sum()) * layout.row_bytes for layout, runs in slices)
         return size / self._device.speeds.link_rate
 
     def _fail_if_asked(self):
@@ -130,9 +144,9 @@ class FakeLink(Transfers):
             raise InjectedFault
 
 
-def _headers(shares, pool):
-    """Each chunk's key, from the header before its payload."""
-    starts = [at - HEADER_BYTES for _, runs in shares for at in np.unique(runs[:, OFFSET])]
+def _headers(slices, pool):
+    """Return each chunk's key, from the header before its payload."""
+    starts = [at - HEADER_BYTES for _, runs in slices for at in np.unique(runs[:, OFFSET])]
     return [pool[start + 40 : start + 72].tolist() for start in starts]
 
 
@@ -153,7 +167,7 @@ class FakeRegistration:
 
 
 class Lane(simulated.Lane):
-    """A job that has used a link ends when its bytes have crossed."""
+    """An executor on which a job that has used a link ends only when its bytes have crossed."""
 
     def _run(self):
         if (frozen := self._world.engine_frozen_until - self._world.time) > 0:
@@ -162,8 +176,10 @@ class Lane(simulated.Lane):
         if future.cancelled():
             return super()._run()
         before = len(_deferred)
-        simulated.settle(outcome := Future(), work)
-        moves, _deferred[before:] = _deferred[before:], []
+        outcome = Future()
+        simulated.settle(outcome, work)
+        moves = _deferred[before:]
+        del _deferred[before:]
 
         def result():
             for _, move in moves:

@@ -38,7 +38,7 @@ class Shape:
     backend: str = "FLASH_ATTN"
     layout: str = "LBNHC"
     block: int = 16
-    split: int = 1  # Kernel blocks per block.
+    split: int = 1  # Each of vLLM's blocks has this many of the kernel's.
     kv_heads: int = 2
     tp: int = 1
     pp: int = 1
@@ -46,7 +46,7 @@ class Shape:
     dcp: int = 1
     interleave: int = 1  # Tokens in a run, under decode context parallelism.
     hosts: int = 1
-    first_host: int = 0  # The number of rank 0's. The scheduler runs on host 0.
+    first_host: int = 0  # The number of rank 0's host. The scheduler runs on host 0.
     runner: int = versions.RUNNERS[-1]
     asynchronous: bool = False
     drafts: str | None = None  # "ngram" or "eagle"
@@ -56,10 +56,10 @@ class Shape:
     blocks: int = 120
     batch_tokens: int = 128
     max_tokens: int = MAX_TOKENS
-    seats: int = 12  # Requests that run at once.
+    max_num_seqs: int = 12  # vLLM runs at most this many requests at once.
     connectors: tuple = ("ucm",)  # Several make a MultiConnector.
     role: str = "kv_both"
-    recomputes: bool = False  # A failed load.
+    recomputes: bool = False  # vLLM recomputes a failed load, and does not fail its request.
     events: bool = False
     early_loads: int = 0  # vLLM 0.35's max_num_inflight_kv_loads.
     prefill_slice: int = 0  # vLLM's long_prefill_token_threshold.
@@ -107,7 +107,7 @@ def make_config(shape, folder, settings):
         target_parallel_config=configs.ParallelConfig(),
     )
     limits = {"max_num_batched_tokens": shape.batch_tokens, "max_model_len": shape.max_tokens}
-    limits |= {"max_num_seqs": shape.seats, "enable_chunked_prefill": True}
+    limits |= {"max_num_seqs": shape.max_num_seqs, "enable_chunked_prefill": True}
     limits["long_prefill_token_threshold"] = shape.prefill_slice
     if shape.early_loads:
         limits["max_num_inflight_kv_loads"] = shape.early_loads
@@ -156,6 +156,7 @@ def attention_layer(backend, module="vllm.stand_in"):
 
 
 def members(connector):
+    """Return the connectors within a MultiConnector, or else the connector itself."""
     return getattr(connector, "_connectors", [connector] if connector else [])
 
 
@@ -167,7 +168,8 @@ class Worker:
         (stage, pcp), rank = divmod(number // shape.tp, shape.pcp), number % shape.tp
         host = shape.first_host + number * shape.hosts // (shape.tp * shape.pp * shape.pcp)
         dcp = (rank * shape.pcp + pcp) % shape.dcp
-        self.engine, self.rank = engine, rank
+        self.engine = engine
+        self.rank = rank
         self.place = Rank(rank, shape.tp, stage, pcp, dcp, f"host{host}/")
         layers = list(layer_caches(shape.kind, shape.block, shape.tp, shape.kv_heads).items())
         self.caches = dict(layers[stage * 4 // shape.pp : (stage + 1) * 4 // shape.pp])
@@ -182,10 +184,11 @@ class Worker:
             self.caches = {name: shape.plugin.declare(c) for name, c in self.caches.items()}
         self.model = torch.nn.Linear(1, 1, bias=False)
         self.reload_weights(0)
-        self.connector, self.links = None, []
+        self.connector = None
+        self.links = []
 
     def call(self, function, args):
-        """As if this were the only rank in its process."""
+        """Call a function on this rank, as if it were the only rank in its process."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
         with self.engine.world.on(self.place.host):
             return function(self, *args)
@@ -260,7 +263,9 @@ class Worker:
             block = (group if MINOR >= 35 else group.kv_cache_spec).block_size
             for name in group.layer_names:
                 cache = self.caches[name]
-                heads = shape.tp if cache.state else 1 if cache.latent else shape.kv_heads
+                heads = 1 if cache.latent else shape.kv_heads
+                if cache.state:
+                    heads = shape.tp
                 # vLLM's own hits can hold a draft's KV for another next token. That is harmless,
                 # but only without them can the stand-in insist.
                 is_draft = shape.drafts == "eagle" and ".3." in name and not shape.prefix_caching
@@ -288,6 +293,8 @@ class Worker:
 
 
 class Unstructured:
+    """Stands in for vLLM's manager of structured outputs."""
+
     def __init__(self, config):
         self.grammar_bitmask = self.should_advance = self.clear_backend = lambda *_: None
 
@@ -309,13 +316,16 @@ class InFlight(Future):
 
 
 class Engine:
+    """One vLLM engine of a given `Shape`, with all its ranks in this process."""
+
     def __init__(self, world, shape, folder, settings, counts, device=None):
-        self.world, self.shape = world, shape
+        self.world = world
+        self.shape = shape
         self.device = device or FakeDevice(world, shape.speeds)
         self.config = make_config(shape, folder, settings)
         self.sequences = {}
         self.has_failed_loads = False  # Then wrong bytes give wrong tokens, which vLLM must drop.
-        self.lenient = False  # While vLLM itself mixes the KV of old and new weights.
+        self.lenient = False  # This is set while vLLM itself mixes old and new weights' KV.
         self.counts = counts
         self.exported = Counter()  # What vLLM has taken for its /metrics, by series.
         self.gauges = {}
@@ -368,7 +378,7 @@ class Engine:
 
     @staticmethod
     def patches(current):
-        """`current` returns the engine that is running."""
+        """Return a context in which vLLM can run here. `current` returns the running engine."""
 
         def start_load(loads, *args, start=LoadManager.start):
             loaded = start(loads, *args)
@@ -378,7 +388,7 @@ class Engine:
 
         stack = ExitStack()
         for name in ("freeze_gc_heap", "cleanup_dist_env_and_memory", "enable_envs_cache"):
-            stack.enter_context(patch.object(core, name, create=True))  # Slow, or for good.
+            stack.enter_context(patch.object(core, name, create=True))  # Slow, or irreversible.
         if MINOR == 11:  # 0.11.0 cannot make its own null publisher.
             null = kv_events.NullEventPublisher
             stack.enter_context(
@@ -424,10 +434,11 @@ class Engine:
         )
 
     def reset(self, running=False, connector=False):
-        """Whether vLLM's prefix cache is now empty."""
+        """Reset vLLM's prefix cache, and return whether it is now empty."""
         return self.scheduler.reset_prefix_cache(*(running, connector) if MINOR >= 22 else ())
 
     def execute(self, output, aggregator):
+        """Run a step's forward pass on every rank. Its result comes when the device ends it."""
         admitted, counts = versions.admitted(output), output.num_scheduled_tokens.items()
         work = [self._prepare(output, name, count, name in admitted) for name, count in counts]
         ids = list(output.num_scheduled_tokens)
@@ -441,7 +452,8 @@ class Engine:
             output.kv_connector_metadata = pickle.loads(plan)
             weights = int(worker.model.weight.item()) * 1_000_003
             with self.world.on(worker.place.host), worker.step(output, work, own) as take_results:
-                at_end += [take_results] if take_results else []
+                if take_results:
+                    at_end.append(take_results)
                 for name, (sequence, table, start, accepted, end, _) in zip(ids, work, strict=True):
                     for layer in worker.layers:
                         if not layer.forward(sequence, table, start, accepted, end, weights):

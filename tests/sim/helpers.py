@@ -15,10 +15,12 @@ scheduling = pytest.mark.parametrize("asynchronous", [False, True], ids=["sync",
 
 
 def side(sim):
+    """Return the scheduler side of the engine's first connector."""
     return sim.engine.connectors[0]._scheduler
 
 
 def loads(sim):
+    """Return how many loads were "sync", and how many "async"."""
     return Counter(labelled(sim.engine.connectors[0].monitor.totals, "loads"))
 
 
@@ -28,10 +30,11 @@ def break_next_load(sim, rank=-1):
 
 
 def keys_of(sim):
-    return sim.engine.connectors[0]._scheduler.keys
+    return side(sim).keys
 
 
 def faults(sim):
+    """Return the faults of the first connector's scheduler side and of all stores, by kind."""
     counts = sim.engine.connectors[0].monitor.faults
     return sum((server.service.monitor.faults for server in sim.world.servers), counts)
 
@@ -46,6 +49,7 @@ def seconds_to_answer(sim, prompt):
 
 
 def misses(sim, prompt, **options):
+    """Run one request, and return its missed tokens by reason."""
     totals = sim.engine.connectors[0].monitor.totals
     before = totals.copy()
     sim.ask(prompt, **options)
@@ -56,6 +60,7 @@ def misses(sim, prompt, **options):
 
 @contextmanager
 def pinning(slots, **options):
+    """Yield a running simulation with a small pool, in which this many chunks may be pinned."""
     with Simulation(pool_slots=40, **options) as sim:
         sim.tiers = replace(sim.tiers, pin_size=slots * SLOT, max_pin_time=600)
         sim.start(Shape())
@@ -63,6 +68,7 @@ def pinning(slots, **options):
 
 
 def after_a_flood(sim, prompt, **options):
+    """Return the prompt's hit by tier, after other prompts have filled the pool several times."""
     for _ in range(12):
         sim.ask(sim.text(380))
     return sim.ask(prompt, wishes={"max_offload_tokens": 0}, **options)[0]

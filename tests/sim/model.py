@@ -15,7 +15,7 @@ _MIX = 0x1E3779B97F4A7C15
 
 
 class WrongBytes(AssertionError):
-    pass
+    """A request has read KV that is not its own, or has got a wrong token."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Sequence:
 
 
 def layer_caches(kind, block, tp_size, kv_heads):
-    """By layer."""
+    """Return the cache of each of the four layers of a model of this kind, by the layer's name."""
     cache = partial(versions.attention, block, max(kv_heads // tp_size, 1))
     other = {
         "full": cache,
@@ -69,28 +69,36 @@ def layer_caches(kind, block, tp_size, kv_heads):
 
 
 class Layer:
-    """One part of one layer's cache on one rank."""
+    """One tensor of one layer's cache on one rank, such as its K or its V."""
 
     def __init__(self, name, kind, group, block, tensor, blocks, first_head, is_draft):
-        self.kind, self.group, self.block, self.is_draft = kind, group, block, is_draft
+        self.kind = kind
+        self.group = group
+        self.block = block
+        self.is_draft = is_draft
         rows = tensor.view(torch.uint8).numpy()
-        self.cache = rows.view(
-            np.int32 if rows.shape[3] % 8 else np.int64
-        )  # [block, head, row, word]
+        # The shape is [block, head, row, word].
+        self.cache = rows.view(np.int32 if rows.shape[3] % 8 else np.int64)
         self.ratio = max(getattr(kind.spec, "tokens_per_state", 1), 1)  # Tokens in a row.
         self.split = len(self.cache) // blocks
         _, heads, _, words = self.cache.shape
         lanes = (first_head + np.arange(heads))[:, None] * 100 + np.arange(words)
+        # This makes the KV differ by layer, head and word.
         self.flavour = zlib.crc32(name.encode()) * 10_000 + lanes
         self.rows = None
 
     def spread(self, rows):
-        """For each token of a block, its row on this rank, or -1 if another rank has it."""
-        self.rows, self.block = rows, len(rows)
+        """Set each token's row within a block on this rank, with -1 where another rank has it."""
+        self.rows = rows
+        self.block = len(rows)
 
     def forward(self, sequence, table, start, accepted, end, weights):
-        """Check the KV before `start`, then write up to `end`: garbage after `accepted`."""
-        table, kind = np.asarray(table[self.group]), self.kind
+        """Return whether the KV before `start` is right, and write the KV up to `end`.
+
+        The tokens after `accepted` are rejected drafts, whose KV is garbage.
+        """
+        table = np.asarray(table[self.group])
+        kind = self.kind
         values = sequence.prefixes[:accepted] + weights
         if self.is_draft:  # Its KV depends on the token after.
             values = values + sequence.tokens[1 : accepted + 1] * _MIX
@@ -132,14 +140,14 @@ class Layer:
         return right
 
     def _first(self, sequence, start):
-        """The first token that a step from `start` reads."""
+        """Return the first token that a step from `start` reads."""
         kind = self.kind
         if kind.window:
-            return max(start - kind.window + 1, sequence.replay_start * kind.replayed)
+            return max(start - kind.window + 1, sequence.replay_start if kind.replayed else 0)
         return start - start % (kind.chunk or kind.ring) if kind.chunk or kind.ring else 0
 
     def keep_state(self, sequence, block, tokens, weights):
-        """Write the state after so many tokens, from within a step."""
+        """Write the state after this many tokens, from within a step."""
         state = (sequence.prefixes[tokens - 1] + weights + self.flavour).astype(self.cache.dtype)
         self.cache[block, :, 0] = GARBAGE if sequence.tainted else state
 

@@ -52,11 +52,11 @@ class Simulation:
         self.counts = Counter()
         self.settings = SETTINGS | settings
         self.replies = {}
-        self.promises = {}  # By request: the kv_transfer_params of its reply.
-        self.version = 0
+        self.promises = {}  # The kv_transfer_params of each request's reply.
+        self.version = 0  # This stands for the model's weights.
         self.shares_disk = False
         self._slots = (pool_slots * SLOT, disk_slots * SLOT)
-        self._remote_url = "simulated://" * remote
+        self._remote_url = "simulated://" if remote else ""
         self._texts = []
         self._stack = ExitStack()
 
@@ -88,6 +88,7 @@ class Simulation:
         return self._stack.__exit__(*error)
 
     def start(self, shape):
+        """Start an engine with a new store, after stopping the one that runs."""
         if self.engine:
             self.stop()
         self.version = 0
@@ -105,7 +106,7 @@ class Simulation:
         self.engine = None
 
     def protect(self, keys=(1,), **others):
-        """Stores that start from now on encrypt with these keys, and have the `others`."""
+        """Have later stores encrypt with these keys. `others` sets more fields of `tiers`."""
         (path := self.folder / "keys").write_text("\n".join(f"{key:064x}" for key in keys))
         path.chmod(0o600)
         self.tiers = replace(self.tiers, key_file=str(path), **others)
@@ -120,6 +121,11 @@ class Simulation:
         return [self.random.randrange(VOCABULARY) for _ in range(length)]
 
     def submit(self, prompt, reply=1, salt=None, lora=None, wishes=None, told=(), **params):
+        """Add a request for `reply` tokens, and return its id.
+
+        `wishes` are its kv_transfer_params, `told` further arguments of vLLM's Request, and
+        `params` its sampling parameters.
+        """
         name = f"r{self.counts['requests']}"
         self.counts["requests"] += 1
         # Equal prompts get equal replies, as under greedy sampling.
@@ -127,7 +133,8 @@ class Simulation:
             VOCABULARY, size=reply + 16
         )
         self.engine.sequences[name] = Sequence(np.concatenate([prompt, tail]), salt)
-        params |= {"extra_args": {"kv_transfer_params": wishes}} if wishes else {}
+        if wishes:
+            params["extra_args"] = {"kv_transfer_params": wishes}
         sampling = SamplingParams(max_tokens=reply, ignore_eos=True, **params)
         self.replies[name] = (len(prompt), reply, [])
         self.engine.submit(
@@ -153,6 +160,7 @@ class Simulation:
         self.counts["aborts"] += 1
 
     def step(self):
+        """Run one step of the engine, and check its tokens and each request's status."""
         engine = self.engine
         for output in engine.step():
             name = output.request_id
@@ -293,13 +301,13 @@ class Simulation:
         self.world.run_for(self.random.choice([1, 1, 7, 70]))
 
     def reset(self):
-        """Whether vLLM's prefix cache is now empty. It refuses while a load holds blocks."""
+        """Reset vLLM's prefix cache, and return whether that worked. A load's blocks prevent it."""
         with suppress(RuntimeError):
             return self.engine.reset(self._can_preempt_all, self.random.random() < 0.15)
         return False
 
     def update_weights(self):
-        """As a trainer would, without pausing: by a call to the workers, or behind vLLM's back."""
+        """Change the weights without a pause, by a call to the workers or behind vLLM's back."""
         self.version = self.random.choice([v for v in range(3) if v != self.version])
         self.engine.lenient = True
         if self.random.random() < 0.7:
@@ -318,7 +326,7 @@ class Simulation:
         self.engine.lenient = False
 
     def fail_load(self):
-        """The next load on one rank, and half of the time the try after that one too."""
+        """Fail the next load on one rank, and half of the time its second try too."""
         worker = self.random.choice(self.engine.workers)
         if worker.links:
             self.random.choice(worker.links).faults = self.random.choice([1, 2])
@@ -374,6 +382,7 @@ class Simulation:
     )
 
     def traffic(self, requests, faults=FAULTS, fault_rate=0.01):
+        """Submit random requests. Each is followed by one of the `faults` at `fault_rate`."""
         goal = self.counts["requests"] + requests
         crowd = self.random.choice([2, 8, 16, 30])
         deadline = self.world.time + 300
@@ -440,7 +449,7 @@ class Simulation:
 
 
 def random_shape(choose, model=None):
-    """An engine for `model`, or for a new one."""
+    """Draw an engine for the same model as the shape `model`, or for a new one."""
     model = model or Shape(
         kind=choose.choice(["full", *KINDS]),
         backend=choose.choice(["FLASH_ATTN", "FLASH_ATTN", "CPU_ATTN", "OTHER"]),
@@ -490,7 +499,7 @@ def random_shape(choose, model=None):
 
 
 def spread(choose, shape, hosts):
-    """The same engine over so many hosts, perhaps with context parallelism."""
+    """Return the same engine over this many hosts, perhaps with context parallelism."""
     pp = shape.pp if hosts > 2 else choose.choice([1, shape.pp])
     tp = choose.choice([size for size in (1, 2, 4) if size * pp % hosts == 0])
     replicas = tp if shape.kind == "mla" else tp // shape.kv_heads if shape.kind == "full" else 1
@@ -501,14 +510,16 @@ def spread(choose, shape, hosts):
 
 
 def episode(seed, requests=400, model=None, hosts=1, **traffic):
-    """Two engines in turn on one disk, with one model. Returns what happened, counted."""
+    """Run two engines in turn, on one disk and with one model. Return counts of what happened."""
     choose = random.Random(seed)
     pool, disk = choose.choice([12, 40, 400]), choose.choice([0, 60, 600, 600])
     remote, max_age = choose.random() < 0.3, choose.choice([0, 0, 0, 5])
     settings = {"max_age": max_age, "sync_load_budget": choose.choice(["5ms", "5ms", "0.3ms", 0])}
-    settings["audit_rate"] = 0.2 * (seed % 3 == 1)
+    settings["audit_rate"] = 0.2 if seed % 3 == 1 else 0.0
     with Simulation(seed, pool, disk, remote, **settings) as simulation:
-        simulation.settings["trace_path"] = str(simulation.folder / "trace") * (seed % 4 == 2)
+        simulation.settings["trace_path"] = (
+            str(simulation.folder / "trace") if seed % 4 == 2 else ""
+        )
         simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 10, max_pin_time=3)
         if seed % 5 == 3:
             simulation.protect(tenant_share=0.4, disk_writes_per_day=2400 * SLOT * (seed % 2))

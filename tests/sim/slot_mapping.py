@@ -9,7 +9,7 @@ import torch
 
 @cache
 def dcp_rows(ranks, interleave, block, rank):
-    """For each token of one of the manager's blocks: its row on this rank, or -1."""
+    """Return, for each token of one of the manager's blocks, its row on this rank, or -1."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
     from vllm.v1.worker.gpu import block_table
@@ -19,7 +19,8 @@ def dcp_rows(ranks, interleave, block, rank):
     code = getattr(kernel, "fn", kernel).__code__
     kernel = FunctionType(code, {"tl": tl, "_load_ptr": lambda table, dtype: table})
     kernel.__annotations__ = {name: tl.constexpr for name in code.co_varnames if name.isupper()}
-    tokens, tensor = ranks * block, torch.tensor
+    tokens = ranks * block
+    tensor = torch.tensor
     rows = torch.empty(tokens, dtype=torch.int64)
     arguments = dict(  # noqa: C408
         max_num_tokens=tokens,

@@ -34,11 +34,11 @@ def failed_load_beside_another_connector():
 @pytest.mark.slow
 def test_every_request_ends_rightly_and_nothing_leaks():
     counts = sum((episode(seed, 300, fault_rate=0.02) for seed in range(20)), Counter())
-    outages = [Simulation.hang_mount, Simulation.break_remote]  # Too rare among all faults.
+    outages = [Simulation.hang_mount, Simulation.break_remote]  # These are rare among all faults.
     for seed in range(20, 30):
         counts += episode(seed, 80, faults=outages, fault_rate=0.3)
     changes = [Simulation.resize_store, Simulation.rotate_keys]
-    for seed in range(3, 30, 5):  # These have a key file, and shares.
+    for seed in range(3, 30, 5):  # These seeds have a key file, and tenants' shares.
         counts += episode(seed, 150, faults=changes, fault_rate=0.1)
     happened = ["host", "disk", "aborts", "preemptions", "damaged_chunks", "dropped_saves"]
     happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
@@ -46,7 +46,7 @@ def test_every_request_ends_rightly_and_nothing_leaks():
     happened += ["sync loads", "async loads", "failed requests", "repeated_loads", "rollbacks"]
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
     counts += failed_load_beside_another_connector()
-    for seed in range(30, 60):  # Until the rarest has happened too.
+    for seed in range(30, 60):  # Go on until the rarest event has happened too.
         if all(map(counts.get, happened)):
             break
         counts += episode(seed, 300, fault_rate=0.02)
@@ -64,7 +64,7 @@ def test_a_seed_replays():
 
 
 def saves_the_last_sampled_token(patch):
-    """Unless it begins a block, which the request does not have yet: that is a mere IndexError."""
+    """The bug spares a token that begins a new block, where it would be a mere IndexError."""
     final = state.RequestState.num_final_tokens.fget
     more = property(lambda self: final(self) + bool(final(self) % 16))
     patch.setattr(state.RequestState, "num_final_tokens", more)
@@ -122,11 +122,11 @@ def overlooks_new_weights(patch):
 
 
 def keeps_the_blocks_of_an_aborted_request(patch):
-    patch.setattr(planner.SavePlanner, "drop", lambda self, track: None)
+    patch.setattr(planner.SavePlanner, "drop", lambda self, state: None)
 
 
 def keeps_the_lease_of_a_cancelled_request(patch):
-    patch.setattr(scheduler.LoadManager, "release", lambda self, track: None)
+    patch.setattr(scheduler.LoadManager, "release", lambda self, state: None)
 
 
 DAMAGE = {"faults": [Simulation.damage_files, Simulation.kill_server], "fault_rate": 0.1}

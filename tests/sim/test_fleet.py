@@ -33,7 +33,7 @@ class Pair:
         self.decoder = sim.engine
 
     def prefill(self, prompt):
-        """Ends with the reply, as the router sees it."""
+        """Run the request until its reply is out, which is as far as a router waits."""
         sim = self.sim
         sim.engine = self.prefiller
         name = sim.submit(prompt)
@@ -43,7 +43,7 @@ class Pair:
         return sim.promises[name]
 
     def decode(self, prompt, params):
-        """The tokens that the decoder did not compute, and the seconds that it took."""
+        """Return the tokens that the decoder did not compute, and the seconds that it took."""
         sim, began, before = self.sim, self.sim.world.time, self.sim.counts["skipped"]
         sim.submit(prompt, extra_args={"kv_transfer_params": params})
         while sim.replies:
@@ -230,7 +230,7 @@ def test_a_producers_chunks_overtake_others_on_their_way_out(sim):
     sim.drain()
     remote = sim.world.server.service.cache.lower[Tier.REMOTE]
     backlog, sim.engine = remote.dirty, None
-    sim.start(Shape(role="kv_producer"))  # On the same store.
+    sim.start(Shape(role="kv_producer"))  # It uses the same store.
     sim.submit(sim.text(65))
     sim.drain()
     sim.world.run_until(lambda: not remote._urgent)

@@ -13,12 +13,12 @@ from ucm.connector.keys.manager import OtherRoot
 from ucm.connector.worker.worker import Worker
 from ucm.store import chunk
 
-ROW = 8  # Bytes of one token in one head of one layer.
+ROW = 8  # The bytes of one token in one head of one layer.
 
 
 @pytest.fixture
 def moved(monkeypatch):
-    """Bytes by rank, for loads (False) and saves (True)."""
+    """Count the bytes that each rank moves, for loads (False) and for saves (True)."""
     counts, shares = {False: {}, True: {}}, Worker._shares
 
     def counted(worker, moves, saving):
@@ -174,7 +174,7 @@ def test_a_hybrid_hit_loads_little_more_than_it_needs(sim, moved, kind, per_toke
 def test_a_window_or_state_is_kept_at_checkpoints_and_ends_only(sim, kind, each):
     sim.start(Shape(kind, batch_tokens=64))
     _, whole = sim.ask(sim.text(330), 60)
-    # Every 128 tokens, which here includes the reply's end, and at the prompt's end.
+    # One is kept every 128 tokens, which here includes the reply's end, and at the prompt's end.
     assert stored_bytes(sim) == 384 * 2 * 2 * ROW + 4 * each
     for shared, expected in [(100, 0), (250, 128), (300, 256), (340, 320), (390, 384)]:
         assert sum(sim.ask(whole[:shared] + sim.text(3))[0].values()) == expected
@@ -197,7 +197,7 @@ def test_a_hit_ends_where_every_group_has_its_chunks(sim):
 def test_only_the_blocks_past_a_device_hit_are_loaded(sim, moved):
     sim.start(Shape())
     sim.ask(prompt := sim.text(200))
-    sim.ask(prompt[:49])  # Leaves one and a half chunks on the device.
+    sim.ask(prompt[:49])  # This leaves one and a half chunks on the device.
     moved[False].clear()
     sim.submit(prompt)
     sim.settle()
@@ -254,7 +254,7 @@ def test_memory_learns_to_keep_chats_among_documents_that_never_come_back(kind):
 
 
 @pytest.mark.parametrize("under_own_keys", [0, 64, 200])
-def test_the_longer_hit_counts_where_an_engine_also_reads_former_keys(sim, under_own_keys):
+def test_the_longer_hit_counts_where_an_engine_also_reads_an_older_root(sim, under_own_keys):
     start_on_a_used_store(sim, Shape())
     keys = sim.engine.connectors[0]._scheduler.keys
     prompt, own, former = sim.text(200), keys.root, bytes(32)

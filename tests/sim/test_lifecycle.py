@@ -25,7 +25,7 @@ def test_a_request_may_be_aborted_at_any_step(sim, kind):
         for _ in range(steps):
             sim.step()
         sim.abort(name)
-        sim.submit(sim.text(200))  # Takes the blocks that have just come free.
+        sim.submit(sim.text(200))  # This takes the blocks that have just come free.
         sim.settle()
         assert sim.ask(prompt)[0]["host"] >= 128
 
@@ -264,7 +264,7 @@ def test_a_lease_expires_when_vllm_stops_asking(sim):
     sim.start(Shape(blocks=400))
     sim.ask(prompt := sim.text(100))
     assert sim.engine.core.reset_prefix_cache()
-    for _ in range(12):  # All that vLLM runs at once.
+    for _ in range(12):  # vLLM runs no more than this many at once.
         sim.submit(sim.text(10), 350)
     sim.step()
     sim.step()
@@ -332,7 +332,7 @@ def test_storage_slower_than_prefill_drops_saves_and_holds_nothing_up():
     with Simulation(pool_slots=12) as sim:
         sim.start(Shape(blocks=60))
         sim.settle()
-        sim.world.mount_hangs_until = sim.world.time + 2.9  # Short of counting as a hang.
+        sim.world.mount_hangs_until = sim.world.time + 2.9  # This is too short to count as a hang.
         began = sim.world.time
         for _ in range(20):
             sim.submit(sim.text(200))
@@ -349,9 +349,9 @@ def test_a_load_slower_than_recomputing_is_recomputed(sim, monkeypatch):
     for prompt in prompts:
         sim.ask(prompt)
     sim.start(shape)
-    sim.ask(sim.text(300))  # Shows how fast prefill is.
+    sim.ask(sim.text(300))  # This shows UCM how fast prefill is.
     sim.world.mount_hangs_until = sim.world.time + 2
-    assert sim.ask(prompts[0])[0] == {"disk": 299}  # Shows how slow the disk is.
+    assert sim.ask(prompts[0])[0] == {"disk": 299}  # This shows UCM how slow the disk is.
     assert sim.ask(prompts[1])[0] == {}
     assert faults(sim)["slow_loads"] == 1
     sim.world.run_for(throughput.BELIEF_SECONDS)

@@ -40,7 +40,7 @@ def test_an_engine_is_ready_before_its_first_step(sim, lines):
 
 @pytest.fixture
 def digest(monkeypatch):
-    """Of the weights, for the test to settle."""
+    """Give the test control over when the hash of the weights ends, and how."""
     digest, init = Future(), weights.Weights.__init__
 
     def hashing(self, *args):

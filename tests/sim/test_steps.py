@@ -83,7 +83,7 @@ def test_a_lookup_does_not_ask_a_remote_tier_again_what_the_prefetcher_has_learn
 
     def probes_at_admission(wait):
         with Simulation(disk_slots=0, remote=True) as sim:
-            sim.start(Shape(seats=1))
+            sim.start(Shape(max_num_seqs=1))
             first = sim.submit(sim.text(5), 300)
             for _ in range(3):
                 sim.step()
@@ -209,7 +209,7 @@ def test_a_request_preempted_right_after_its_load_has_failed_gets_no_wrong_token
     # In any other role, vLLM does not preempt a request that has a step in flight.
     sim.start(Shape(asynchronous=True, blocks=10, max_tokens=144, role="kv_producer"))
     sim.ask(prompt := sim.text(128))
-    sim.ask(sim.text(140), wishes={"max_offload_tokens": 0})  # Overwrites its blocks.
+    sim.ask(sim.text(140), wishes={"max_offload_tokens": 0})  # This overwrites its blocks.
     assert sim.engine.reset()
     break_next_load(sim)
     sim.submit(sim.text(16), 20)  # Its second step needs a block, and none is left.
@@ -241,8 +241,8 @@ def test_a_bug_in_a_synchronous_load_is_not_swallowed(sim, broken, monkeypatch):
 
 if MINOR >= 35:
 
-    def test_a_hit_is_loaded_while_it_waits_for_a_seat(sim):
-        sim.start(Shape(seats=1, early_loads=4))
+    def test_a_hit_is_loaded_while_it_waits_for_another_request_to_end(sim):
+        sim.start(Shape(max_num_seqs=1, early_loads=4))
         sim.ask(prompt := sim.text(200))
         assert sim.engine.reset()
         sim.submit(sim.text(5), 100)

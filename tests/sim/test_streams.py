@@ -9,7 +9,7 @@ from ucm.connector.scheduler.state import KVStatus
 
 @pytest.fixture
 def small():
-    """A pool of four chunks."""
+    """The simulation has a pool of four chunks."""
     with Simulation(pool_slots=4, chunk_tokens=16) as simulation:
         yield simulation
 
@@ -98,7 +98,7 @@ def test_many_requests_for_one_prefix_read_it_once(sim):
 
 def test_a_request_in_the_queue_is_read_before_vllm_asks_about_it(sim):
     prompt = stored(sim, Shape(), 257)
-    for _ in range(12):  # As many as may run.
+    for _ in range(12):  # vLLM runs no more than this many at once.
         sim.submit(sim.text(5), 60)
     while len(sim.engine.scheduler.running) < 12:
         sim.step()

@@ -115,7 +115,7 @@ def test_a_load_that_fails_twice_costs_no_request_and_gives_no_wrong_token(sim, 
 
 @planting
 def test_a_request_that_loads_behind_the_unfilled_blocks_starts_over(sim, planted, monkeypatch):
-    sim.settings["sync_load_budget"] = "0.5ms"  # Enough for 190 tokens.
+    sim.settings["sync_load_budget"] = "0.5ms"  # This is enough for 190 tokens.
     known = start_with_a_hit(sim, Shape(recomputes=True), 384)
     if planted:
         monkeypatch.setattr(rollback, "restart_loading_requests", lambda *_: None)

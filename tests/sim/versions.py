@@ -17,26 +17,30 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 _, MINOR, PATCH = map(int, vllm.__version__.split("+")[0].split(".")[:3])
-SAMPLES_APART = (MINOR, PATCH) >= (11, 1)  # From the forward pass.
+SAMPLES_APART = (MINOR, PATCH) >= (11, 1)  # vLLM samples apart from the forward pass.
 OLDER = MINOR < 32
-RUNNERS = [1] if MINOR < 22 else [1, 2] if MINOR < 35 else [2]
+RUNNERS = [1] if MINOR < 35 else []  # The model runners that this version has.
+if MINOR >= 22:
+    RUNNERS += [2]
 KINDS = ["full", "mla"]
 if MINOR >= 22:
     KINDS += ["window", "only window", "two block sizes", "chunked"]
 if MINOR >= 32:
     KINDS += ["sparse mla", "mamba"]
-# With a group that vLLM does not cache, or not whole.
-PARTIAL_KINDS = ["ring", "replay"] * (MINOR >= 32) + ["draft window"] * (MINOR >= 35)
+# These kinds have a group that vLLM does not cache, or not whole.
+PARTIAL_KINDS = ["ring", "replay"] if MINOR >= 32 else []
+if MINOR >= 35:
+    PARTIAL_KINDS += ["draft window"]
 
 
 def build(kind, **values):
-    """From those of the values that this version's class has."""
+    """Make a dataclass from those of the values for which this version's class has a field."""
     names = {field.name for field in fields(kind)}
     return kind(**{name: value for name, value in values.items() if name in names})
 
 
 class Cache(NamedTuple):
-    """One layer's, for the stand-in."""
+    """Describes one layer's cache for the stand-in model."""
 
     spec: object
     window: int = 0
@@ -47,10 +51,10 @@ class Cache(NamedTuple):
     replayed: bool = False  # A window that vLLM rebuilds after a hit.
     draft: bool = False  # A window that is read only before the request's last token.
     config: object = None  # What the layer declares to vLLM 0.35, unless the above says it.
-    layer: object = None  # vLLM's own, which names its backend.
+    layer: object = None  # vLLM's own layer, which names its backend.
 
     def declared(self):
-        """As a worker tells the engine core of it."""
+        """Return the cache as a worker tells the engine core of it."""
         if MINOR < 35:
             return self.spec
         if self.config:
@@ -67,7 +71,11 @@ class Cache(NamedTuple):
 
 def attention(block, heads, words=1, window=0, chunk=0, latent=False, **others):
     """A row is `words` int64s: in older versions one of K and one of V, in later ones of both."""
-    name = "SlidingWindow" if window else "ChunkedLocalAttention" if chunk else "FullAttention"
+    name = "FullAttention"
+    if window:
+        name = "SlidingWindow"
+    elif chunk:
+        name = "ChunkedLocalAttention"
     plain = getattr(specs, "FullAttentionSpec", specs.AttentionSpec)
     spec = build(
         getattr(specs, "MLAAttentionSpec" if latent else f"{name}Spec", plain),
@@ -91,7 +99,7 @@ def recurrent(block, page_bytes):
 
 
 def with_checkpoints(cache, alignment):
-    """As Mamba-2 and KDA declare their state."""
+    """Let a state be kept within a step too, as Mamba-2 and KDA declare theirs."""
     if not cache.state:
         return cache
     params = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": alignment}
@@ -102,7 +110,7 @@ def with_checkpoints(cache, alignment):
 
 
 def checkpoints(engine, output, name, start):
-    """The states that a request's step must keep: each with its group, its block and its tokens."""
+    """Yield the group, the block and the tokens of each state that a request's step must keep."""
     if not engine.shape.checkpoints and not engine.shape.family:
         return
     if MINOR >= 36:
@@ -119,7 +127,7 @@ def checkpoints(engine, output, name, start):
 
 
 def ring(block, ratio):
-    """It has the name and the page of a block, as Step5's does."""
+    """Return a ring buffer that has the name and the page of a block, as Step5's does."""
     spec = attention(block, 1, latent=True).spec
     if MINOR >= 35:
         return Cache(spec, latent=True, ring=ratio, config=_declare("CircularBuffer", spec))
@@ -128,7 +136,8 @@ def ring(block, ratio):
 
 
 def replayed_window(block, window):
-    spec, config = attention(block, 1, latent=True).spec, None
+    spec = attention(block, 1, latent=True).spec
+    config = None
     if MINOR >= 35:
         config = _declare("SlidingWindow", spec, sliding_window=window, bounded_replay=True)
     else:
@@ -149,7 +158,7 @@ def _declare(manager, spec, **params):
 
 
 def allocate(cache_config, caches, shape):
-    """By layer: what the runner registers, and its parts as [block, head, row, value]."""
+    """Return, by layer, what the runner registers, and its views as [block, head, row, value]."""
     if not OLDER:
         from vllm.v1.kv_cache_layout import KVCacheLayout
         from vllm.v1.worker.utils import allocate_kv_cache
@@ -192,7 +201,7 @@ def new_request(core, name, prompt, sampling, **others):
 
 
 def admitted(output):
-    """The requests that begin or resume in this step."""
+    """Return the requests that begin or resume in this step."""
     cached = output.scheduled_cached_reqs
     if isinstance(cached, list):
         resumed = [each.req_id for each in cached if each.resumed_from_preemption]
@@ -220,7 +229,7 @@ def runner_output(ids, sampled, drafts):
 def worker_connector(config, kv_cache_config):
     if MINOR < 11:
         return KVConnectorFactory.create_connector_v1(config, KVConnectorRole.WORKER)
-    given = [kv_cache_config] * ((MINOR, PATCH) >= (11, 1))
+    given = [kv_cache_config] if (MINOR, PATCH) >= (11, 1) else []
     return KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, *given)
 
 

@@ -22,7 +22,7 @@ FIRST_HOST = "host0/"
 
 
 class Pending(Future):
-    """Whoever blocks on it lets the world run."""
+    """A future that lets simulated time pass while somebody waits for it."""
 
     def __init__(self, world):
         super().__init__()
@@ -39,7 +39,8 @@ class SimulatedRemote:
     probes = 32
 
     def __init__(self, world):
-        self._world, self.values = world, {}
+        self._world = world
+        self.values = {}
         self.latency = self.hangs_until = self.down_until = self.full_until = 0.0
         self.lookups = 0
 
@@ -70,15 +71,18 @@ class SimulatedRemote:
 
 
 class World:
+    """The simulated clock with its queue of events, and the stores and faults of all hosts."""
+
     def __init__(self, random):
         self.random = random
         self.time = 1000.0
-        self.hosts = {}  # The latest server of each.
-        self.host = FIRST_HOST  # Whose process is running.
+        self.hosts = {}  # The latest server of each host.
+        self.host = FIRST_HOST  # The host on which the current code runs.
         self.servers = []
         self.mount_hangs_until = self.engine_frozen_until = 0.0
-        self.write_error, self.writes_fail_until = errno.ENOSPC, 0.0
-        self.jitter = True
+        self.write_error = errno.ENOSPC
+        self.writes_fail_until = 0.0
+        self.jitter = True  # Messages and threads are sometimes much slower than usual.
         self.remote = SimulatedRemote(self)
         self._events = []
         self._order = count()
@@ -94,13 +98,17 @@ class World:
 
     @contextmanager
     def on(self, host):
-        before, self.host = self.host, host
+        """Run the block's code on this host."""
+        before = self.host
+        self.host = host
         try:
             yield
         finally:
             self.host = before
 
     def patches(self):
+        """Return a context in which UCM's clock, threads and sockets are this world's."""
+
         def wait(jobs, timeout):
             if not all(job.done() for job in jobs):
                 self.run_for(timeout, lambda: all(job.done() for job in jobs))
@@ -150,17 +158,22 @@ class World:
                 member.close()
 
     def time_ns(self):
-        """Ahead of the real clock, which dates new files, so that it alone orders them."""
+        """Return a time ahead of the real clock, which dates new files, so that it orders them."""
         return int((4e9 + self.time) * 1e9) + next(self._order)
 
     def delay(self):
+        """Draw the seconds that a message or a thread takes."""
         roll = self.random.random() if self.jitter else 0
-        return self.random.random() * (0.0005 if roll < 0.8 else 0.02 if roll < 0.995 else 0.3)
+        longest = 0.0005
+        if roll >= 0.8:
+            longest = 0.02 if roll < 0.995 else 0.3
+        return self.random.random() * longest
 
     def later(self, delay, action):
         heapq.heappush(self._events, (self.time + delay, next(self._order), action))
 
     def run_for(self, seconds, until=lambda: False):
+        """Run the events of the next `seconds`, or stop early once `until()` holds."""
         end = self.time + seconds
         while self._events and self._events[0][0] <= end:
             when, _, action = heapq.heappop(self._events)
@@ -207,7 +220,10 @@ class World:
             assert total == disk._index.total, "the tenants' shares of the disk are miscounted"
 
     def spawn(self, work):
-        future, server, host = Pending(self), self._acting_server, self.host
+        """Stand in for a thread. A server's thread hangs with its tier, and dies with it."""
+        future = Pending(self)
+        server = self._acting_server
+        host = self.host
         is_remote = getattr(work, "func", work).__module__ == Remote.__module__
 
         def run():
@@ -219,7 +235,7 @@ class World:
             with self.on(host):
                 settle(future, work)
 
-        self.later(self.delay() + is_remote * self.remote.latency, run)
+        self.later(self.delay() + (self.remote.latency if is_remote else 0.0), run)
         return future
 
     def join(self, address, token):
@@ -233,6 +249,7 @@ class World:
 
 
 def settle(future, work):
+    """Give the future the outcome of `work`, unless it has been cancelled."""
     if future.cancelled():
         return
     try:
@@ -242,8 +259,12 @@ def settle(future, work):
 
 
 class Lane:
+    """Stands in for an executor with one thread."""
+
     def __init__(self, world):
-        self._world, self._jobs, self._host = world, deque(), world.host
+        self._world = world
+        self._jobs = deque()
+        self._host = world.host
 
     def submit(self, work, *args, **kwargs):
         def run():
@@ -252,7 +273,7 @@ class Lane:
 
         self._jobs.append((future := Pending(self._world), run))
         if len(self._jobs) == 1:
-            if self._world.random.random() < 0.3:  # Before the caller's next line.
+            if self._world.random.random() < 0.3:  # The job ends before the caller goes on.
                 self._run()
             else:
                 self._world.later(self._world.delay(), self._run)
@@ -288,9 +309,12 @@ class Server:
 
     def __init__(self, world, tiers, pool_fd=None):
         self.tiers, self.members, self.inheritance = tiers, defaultdict(list), None
-        self.world, self.dead, self.stopped_until = world, False, 0.0
+        self.world = world
+        self.dead = False
+        self.stopped_until = 0.0  # The process is frozen until this time.
         self.endpoint = f"server-{len(world.servers)}"
-        self.inbox, self.watchers = deque(), []
+        self.inbox = deque()
+        self.watchers = []
         self.lag = 0.0  # Seconds by which it is late for every message.
         self._awake = False
         self.service = Service(tiers, self.wake, pool_fd=pool_fd)
@@ -339,17 +363,21 @@ class Server:
 
 
 class Wire:
+    """Stands in for a client's sockets. It starts its host's server if there is none."""
+
     def __init__(self, world, tiers):
         if not (server := world.hosts.get(world.host)) or server.dead:
             server = world.hosts[world.host] = Server(world, tiers)
-        self._world, self._server = world, server
+        self._world = world
+        self._server = server
         self._replies = deque()
         token = world.random.randbytes(8)
         self._server.service.open_session(token, self._replies.append)
         server.members[token].append(member := Member())
         self._member = member
         self.ticket = handshake.Ticket(handshake.address_of("sim"), token, self._server.endpoint)
-        self.pool, self.pool_size = server.pool, len(server.pool)
+        self.pool = server.pool
+        self.pool_size = len(server.pool)
 
     def send(self, message):
         self._server.inbox.append((self.ticket.token, message))

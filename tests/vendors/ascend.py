@@ -10,7 +10,7 @@ from vllm.forward_context import set_forward_context
 from tests.sim import versions
 from tests.sim.versions import MINOR, PATCH
 
-# By vLLM's version.
+# The release of vllm-ascend for each version of vLLM.
 RELEASE = {(9, 1): "0.9.1", (11, 0): "0.11.0", (35, 0): "0.35.0rc1"}.get((MINOR, PATCH))
 
 

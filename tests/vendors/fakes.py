@@ -45,7 +45,7 @@ class FakeLibraries:
 
 
 def fake_npu():
-    """For good, so these tests run last."""
+    """The fakes cannot be undone, so these tests run last."""
     names = ["acl", "torch_npu", "torchair", "vllm_ascend.vllm_ascend_C"]
     names += [] if find_spec("scipy") else ["scipy"]
     sys.meta_path.insert(0, FakeLibraries(*names))

@@ -11,9 +11,9 @@ from tests.versions.overrides import BASES, OURS
 from ucm.connector import support
 from ucm.connector.keys import variables
 
-# Nothing is ever of just these kinds.
+# These are base classes, of which vLLM makes no instances.
 ABSTRACT = {"KVCacheSpec", "SingleTypeKVCacheManager", "UniformTypeKVCacheSpecs"}
-ABSTRACT |= {"ComponentSpec", "ConvComponentSpec", "MultiComponentSpec"}  # Parts of a page.
+ABSTRACT |= {"ComponentSpec", "ConvComponentSpec", "MultiComponentSpec"}  # Pieces of a page.
 
 # Hooks that UCM leaves as vLLM has them, by the reason.
 DEFAULTS = {
@@ -75,7 +75,7 @@ DEFAULTS = {
 
 
 def kinds_in(folder):
-    """The classes that descend from vLLM's specs and managers. A model's module may not be
+    """Find the classes that descend from vLLM's specs and managers. A model's module may not be
     importable without a GPU, so this reads the source."""
     bases = {}
     for path in folder.rglob("*.py"):

@@ -38,7 +38,7 @@ def chat(prompt, **options):
 
 
 def ask(engine, prompt):
-    """The tokens that were cached, and the output."""
+    """Return the tokens that were cached, and the output."""
     reply = engine.post("/v1/chat/completions", chat(prompt, ignore_eos=True))
     steps = reply["choices"][0]["logprobs"]["content"]
     cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
@@ -46,12 +46,12 @@ def ask(engine, prompt):
 
 
 def near(answer):
-    """For another split of the prefill, or another number of ranks."""
+    """Allow for the rounding of another split of the prefill, or another number of ranks."""
     return answer[1], pytest.approx(answer[2], abs=TOLERANCE)
 
 
 def forget(engine):
-    """It fails if any block is still held, and older versions say so only in their log."""
+    """A reset fails if any block is still held, and older versions say so only in their log."""
     deadline, success = time.monotonic() + 20, "Successfully reset prefix cache"
     before = engine.log.read_text().count(success)
     while engine.log.read_text().count(success) == before:

@@ -10,7 +10,7 @@ from ucm.connector.patches import wrapping
 
 
 def reply(sim, prompt, **options):
-    """Ends with the reply, while the save is still under way."""
+    """Run a request until its reply is out, while the save is still under way."""
     sim.submit(prompt, **options)
     while sim.replies:
         sim.step()
@@ -74,9 +74,9 @@ def a_load_ends(sim):
 
 
 def loaded_requests_do_not_starve_each_other(sim):
-    sim.world.jitter = False  # So that all loads start in one step.
+    sim.world.jitter = False  # Then all loads start in one step.
     sim.start(Shape(blocks=38))
-    sim.engine.scheduler.scheduler_reserve_full_isl = False  # An option of 0.22.
+    sim.engine.scheduler.scheduler_reserve_full_isl = False  # This is an option of 0.22.
     prompts = [sim.text(200) for _ in range(10)]
     for prompt in prompts:
         sim.ask(prompt)
@@ -97,7 +97,7 @@ def a_failed_load_of_a_window_is_undone(sim):
     assert sim.counts["rollbacks"] == 1 and not sim.counts["failed requests"]
 
 
-# By the method that is wrapped.
+# The keys are the names of the wrapped methods.
 PATCHES = {
     "collective_rpc": a_change_of_weights_is_a_miss,
     "shutdown": a_shutdown_waits_for_saves,

@@ -67,7 +67,7 @@ def test_a_request_may_be_aborted_at_any_step_and_its_id_used_again(sim):
         sim.abort(name)
         if MINOR < 22 and not sim.engine.in_flight():  # Later versions make ids unique.
             sim.counts["requests"] -= 1
-        sim.submit(sim.text(200))  # Takes the blocks that have just come free.
+        sim.submit(sim.text(200))  # This takes the blocks that have just come free.
         sim.settle()
         assert sim.ask(prompt)[0]["host"] >= 128
 

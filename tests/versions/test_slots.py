@@ -18,7 +18,7 @@ SPLITS = [1, 2] if (MINOR, PATCH) >= (11, 1) else [1]  # Kernel blocks per block
 
 
 def vllms_slots(tables, sizes, split):
-    """By group. In 0.9.1 a table holds plain tensors, and later a CpuGpuBuffer."""
+    """Return each group's slots. In 0.9.1 a table holds plain tensors, later a CpuGpuBuffer."""
     # From 0.32 on, the runner splits the blocks before they reach the table.
     given = sizes if MINOR < 32 else [size // split for size in sizes]
     if MINOR >= 32:
@@ -40,7 +40,7 @@ def vllms_slots(tables, sizes, split):
     if MINOR < 32:
         from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
-        CPUModelRunner._postprocess_triton(None)  # Puts the CPU's kernel in the place of Triton's.
+        CPUModelRunner._postprocess_triton(None)  # This swaps Triton's kernel for the CPU's.
     else:
         current_platform.register_triton_kernel_overrides()
     table.commit_block_table(1)

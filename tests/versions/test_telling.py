@@ -22,14 +22,14 @@ if MINOR > 9:  # 0.9.1 takes no events from a connector.
         sim.start(Shape(events=True))
         media = run(sim, prompt := sim.text(130), salt=salt)
         assert len(media["GPU"]) == 8 and media["CPU"] == media["STORAGE"] == media["GPU"]
-        media = run(sim, prompt[:48] + sim.text(50), salt=salt)  # It parts within a chunk.
+        media = run(sim, prompt[:48] + sim.text(50), salt=salt)  # It diverges within a chunk.
         assert len(media["GPU"]) == 11 and media["CPU"] == media["STORAGE"] == media["GPU"]
         assert sim.engine.reset()
         assert len(run(sim, prompt, salt=salt)["STORAGE"]) == 8
 
     @pytest.mark.parametrize("drafts", [None, "eagle"])
     @pytest.mark.parametrize("shared", [16, 48, 55, 64 + 48, 64 + 63])
-    def test_a_prompt_that_parts_within_a_chunk_hits_what_the_events_predict(shared, drafts):
+    def test_a_prompt_that_diverges_within_a_chunk_hits_what_the_events_predict(shared, drafts):
         with Simulation(chunk_tokens=64) as sim:
             sim.start(Shape(events=True, prefix_caching=False, drafts=drafts))
             sim.submit(prompt := sim.text(200))

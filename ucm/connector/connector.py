@@ -252,7 +252,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     @guarded(list)
     def take_events(self) -> "list[KVCacheEvent]":
-        return self._scheduler.take_events()
+        # vLLM calls this in every step, so it must cost nothing while no events are published.
+        return self._scheduler.take_events() if self._scheduler.observers.has_events else []
 
     @guarded()
     def get_kv_connector_stats(self) -> metrics.Stats | None:

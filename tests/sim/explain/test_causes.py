@@ -20,8 +20,9 @@ KINDS = ["full", "window", "only window", "mamba"]
 
 
 def explain(sim, prompt, reply=1, salt=None, **wishes):
-    """One request on an empty device. The metrics must say the same as its reply."""
-    before, sim.world.jitter = sim.engine.exported.copy(), False  # A reply waits only briefly.
+    """Run one request on an empty device, and return its explanation. The metrics must agree."""
+    before = sim.engine.exported.copy()
+    sim.world.jitter = False  # A reply waits only briefly.
     assert sim.engine.reset()
     name = sim.submit(prompt, reply, salt, wishes={"explain": True} | wishes)
     sim.settle()
@@ -183,7 +184,7 @@ def ask_while_saves_are_paused(sim, prompt, **options):
 @pytest.mark.parametrize("allowed", [0, False, -1, 64])
 def test_tokens_that_may_not_be_saved_leave_nothing_behind(kind, allowed):
     def told_after(text):
-        """What others are told, after a prompt that has `text` behind the tokens that it allows."""
+        """Return what others are told after a prompt with `text` beyond its storable tokens."""
         with Simulation() as sim:
             sim.start(Shape(kind))
             head, secret, other = sim.text(max(allowed, 0)), sim.text(200), sim.text(200)
@@ -242,7 +243,7 @@ def test_the_history_outlasts_a_killed_store_on_its_disk_unless_chunks_must_age(
         assert told["hit_tokens"] == {"memory": 96, "disk": 103} and told["waited_seconds"] > 0
 
 
-def test_a_long_prompt_is_told_in_parts_over_several_steps(sim, monkeypatch):
+def test_a_long_prompt_is_told_in_batches_over_several_steps(sim, monkeypatch):
     monkeypatch.setattr(analysis, "BATCH_TOKENS", 48)
     monkeypatch.setattr(runner, "STEP_SECONDS", 0)
     sim.start(Shape())

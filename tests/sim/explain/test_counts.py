@@ -7,7 +7,7 @@ from ucm.monitor import labelled
 
 
 def counted(sim):
-    """Summed over the engine's connectors, as its /metrics does."""
+    """Sum the counts over the engine's connectors, as its /metrics does."""
     totals = sum((each.monitor.totals for each in sim.engine.connectors[1:]), start=first(sim))
     return {series: n for series, n in totals.items() if "_tokens" in series}
 

@@ -65,7 +65,7 @@ def test_windows_and_states_hit_too(sim, kind):
     assert sim.ask(prompt, 3)[0] == {"disk": 192}
 
 
-def test_each_host_stores_only_its_own_share(sim):
+def test_each_host_stores_only_its_own_part(sim):
     def payload(host):
         chunks = sim.world.hosts[host].service.cache.memory.chunks.values()
         return sum(chunk.length for chunk in chunks if chunk.length >= 32 * 32)
@@ -195,7 +195,7 @@ STORES += [Simulation.damage_files, Simulation.erase_memory, Simulation.delay_se
 def test_four_hosts_with_late_lost_and_dead_stores():
     counts = Counter()
     happened = ["host", "disk", "store_outages", *(fault.__name__ for fault in STORES)]
-    for seed in range(20):  # Four, or until the rarest has happened too.
+    for seed in range(20):  # Run four, and more until the rarest event has happened too.
         if seed >= 4 and all(map(counts.get, happened)):
             break
         counts += episode(seed, 120, hosts=4, faults=STORES, fault_rate=0.06)

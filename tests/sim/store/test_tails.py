@@ -22,12 +22,12 @@ def tokens_on_disk(sim):
 
 
 def hit(sim, prompt):
-    """Leaves the store as it is."""
+    """Return how many tokens of the prompt hit, without saving any."""
     return sum(sim.ask([*prompt, 1], wishes={"max_offload_tokens": 0})[0].values())
 
 
 def chat_on(sim, chat, turns):
-    """Each turn's prompt, and its prompt with the reply."""
+    """Return each turn's prompt, and its prompt with the reply."""
     history = []
     for _ in range(turns):
         prompt = chat + sim.text(12)
@@ -64,9 +64,9 @@ def test_tails_that_chats_share_stay(sim):
     sim.start(ANY_TOKEN)
     sim.ask(document := sim.text(40))
     turns = chat_on(sim, document, 3)
-    branch = chat_on(sim, turns[1][1], 3)  # From the turn before the last.
+    branch = chat_on(sim, turns[1][1], 3)  # It branches off at the turn before the last.
     turns += chat_on(sim, turns[-1][1], 2)
-    sim.ask(turns[-1][0], 4)  # The same prompt again.
+    sim.ask(turns[-1][0], 4)  # This is the same prompt again.
     turns += chat_on(sim, turns[-1][1], 4)
     assert hit(sim, document) == 40
     assert hit(sim, turns[1][1]) == len(turns[1][1]) - 1
@@ -80,7 +80,7 @@ def test_a_chat_that_leaves_out_its_replies_leaves_none_of_their_tails(sim):
     prompt = sim.text(20)
     for _ in range(12):
         sim.ask(prompt := prompt + sim.text(17), 5)
-    assert len(list(sim.disk.glob("*/*/*.ucm"))) == 5  # Two of the first turn, and the last three.
+    assert len(list(sim.disk.glob("*/*/*.ucm"))) == 5  # The first turn's two, and the last three.
     assert hit(sim, prompt) == len(prompt)
 
 

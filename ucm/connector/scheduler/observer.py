@@ -127,6 +127,7 @@ class Observers:
     """The scheduler's one list of observers. They are called in the order of their addition."""
 
     def __init__(self, monitor: Monitor) -> None:
+        self.has_events = False  # Some observer overrides `take_events`.
         self._monitor = monitor
         self._all: list[Observer] = []
         # A hook is called only on the observers that override it, so an unused hook costs nothing.
@@ -137,6 +138,7 @@ class Observers:
         for name, observers in self._by_hook.items():
             if getattr(type(observer), name) is not getattr(Observer, name):
                 observers.append(observer)
+        self.has_events = bool(self._by_hook["take_events"])
 
     def of_kind(self, kind: type[Kind]) -> list[Kind]:
         """Return the observers of one class."""

@@ -23,7 +23,7 @@ Listener = Callable[[dict[Span, Difference | None]], None]
 
 
 @dataclass(eq=False)
-class Comparison:
+class ComparisonBatch:
     """The chunks that one job compares."""
 
     keys: dict[Span, bytes]
@@ -53,7 +53,7 @@ class Comparisons:
         self._block_refs = block_refs
         self._timeout = timeout
         self._monitor = monitor
-        self._queue: deque[Comparison] = deque()
+        self._queue: deque[ComparisonBatch] = deque()
 
     def busy(self) -> bool:
         return bool(self._queue)
@@ -65,7 +65,7 @@ class Comparisons:
         spans = list(pieces)
         for at in range(0, len(spans), count):
             batch = {span: pieces[span] for span in spans[at : at + count]}
-            comparison = Comparison({span: keys[span] for span in batch}, batch, listener)
+            comparison = ComparisonBatch({span: keys[span] for span in batch}, batch, listener)
             self._block_refs.add(batch)
             self._queue.append(comparison)
 
@@ -96,7 +96,7 @@ class Comparisons:
         for comparison in unsent:
             comparison.listener(dict.fromkeys(comparison.keys))
 
-    def _submit(self, comparison: Comparison, slots: list[Slot | None]) -> None:
+    def _submit(self, comparison: ComparisonBatch, slots: list[Slot | None]) -> None:
         moves = {}
         for (span, blocks), slot in zip(comparison.pieces.items(), slots, strict=False):
             if slot and slot.length == self._layout.length(span):
@@ -107,11 +107,11 @@ class Comparisons:
             work = Compare(list(moves.values()))
             comparison.job = self._jobs.add(work, partial(self._hear, comparison, list(moves)))
 
-    def _give_up(self, comparison: Comparison) -> None:
+    def _give_up(self, comparison: ComparisonBatch) -> None:
         self._release(comparison)
         comparison.listener(dict.fromkeys(comparison.keys))
 
-    def _hear(self, comparison: Comparison, compared: list[Span], job: TransferJob) -> None:
+    def _hear(self, comparison: ComparisonBatch, compared: list[Span], job: TransferJob) -> None:
         self._release(comparison)
         # The table of jobs calls this, outside the observers' guard. An exception would make it
         # lose the results of the loads and saves that came with the same step.
@@ -126,7 +126,7 @@ class Comparisons:
             message = "met an unexpected error in an audit, and carries on"
             self._monitor.note("unexpected_errors", message, traceback=True)
 
-    def _release(self, comparison: Comparison) -> None:
+    def _release(self, comparison: ComparisonBatch) -> None:
         self._queue.remove(comparison)
         self._block_refs.remove(comparison.pieces)
         if comparison.connection and comparison.lease:

@@ -1,7 +1,7 @@
 """Extends a hit into a stored chunk that only begins like the prompt's own: a *partial match*.
 
 KV events announce single blocks, so a router expects a hit up to the last block that two prompts
-share. Mostly that lies within a chunk, whose key depends on the tokens after it too.
+have in common. Mostly that lies within a chunk, whose key depends on the tokens after it too.
 """
 
 from dataclasses import replace
