@@ -161,11 +161,15 @@ class Auditor(Observer):
         self._invalidations.send(connection)
 
     def release_blocks(self) -> None:
-        self._audits.clear()
-        self.comparisons.abandon()
+        self._abandon()
 
     def recover(self) -> None:
-        self.release_blocks()
+        self._abandon()
+
+    def _abandon(self) -> None:
+        """End all audits without a result, and give their blocks and leases back."""
+        self._audits.clear()
+        self.comparisons.abandon()
 
     def _may_audit(self, state: RequestState, search: Search) -> bool:
         """Whether the request can be audited.
