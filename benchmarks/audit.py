@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 import torch
 
+from tests.engine.audits import run_batch
 from tests.engine.offline import Offline
-from tests.engine.test_trust import run_batch
 from ucm.bench.models import DEFAULT_MODEL
 from ucm.connector.features.audit.audit import Auditor
 from ucm.connector.keys.hashing import Chain
