@@ -12,17 +12,20 @@ from xxhash import xxh3_128_digest
 
 from ucm.simulation import traffic
 from ucm.simulation.replay import replay
-from ucm.simulation.trace import Trace, read
+from ucm.simulation.requests import Trace
+from ucm.simulation.trace import read
 from ucm.store.features.estimates import TIMES, Curve
 
 
 def errors(trace: Trace, blocks: int, disk_blocks: int) -> Iterator[tuple[str, float, float]]:
     """For each tier and size: its name, the replay's hit rate, and the estimate less that."""
-    curve, key = Curve(blocks, disk_blocks), cache(lambda block: xxh3_128_digest(b"%d" % block))
-    for request in trace.requests:
+    curve = Curve(blocks, disk_blocks)
+    key = cache(lambda block: xxh3_128_digest(b"%d" % block))
+    for number, request in enumerate(trace.requests):
         keys = list(map(key, request.blocks))
         curve.ask(keys, len(keys) * trace.block_tokens, request.tokens)
-        curve.use(keys, [], request.reply, lambda _: 1)
+        now = number if request.time is None else request.time
+        curve.use(keys, [], request.reply, lambda _: 1, now)
     rates = curve.rates()
     for times in TIMES:
         for tier, sizes in (

@@ -35,6 +35,7 @@ from ucm.connector.scheduler.state import KVStatus, RequestState
 from ucm.monitor import Monitor, labelled
 from ucm.store.catalog import Choice
 from ucm.store.config import Tiers
+from ucm.store.features.device_copies import DeviceCopies
 from ucm.store.messages import Resize
 
 TIERS = ("host", "disk", "remote")
@@ -535,6 +536,7 @@ def episode(seed, requests=400, model=None, hosts=1, **traffic):
                 raise AssertionError(f"seed {seed}, {shape}: {error!r}") from error
         for server in simulation.world.servers:
             simulation.counts += server.service.monitor.faults
+            simulation.counts["read back"] += server.service.feature(DeviceCopies).read_back
         return simulation.counts
 
 

@@ -44,6 +44,7 @@ def test_every_request_ends_rightly_and_nothing_leaks():
     happened += ["store_outages", "disk_hangs", "write_errors", "sleep", "update_weights"]
     happened += ["remote", "remote_outages", "unknown_keys", "resize_store", "injected_errors"]
     happened += ["sync loads", "async loads", "failed requests", "repeated_loads", "rollbacks"]
+    happened += ["read back"]
     happened += [f"{a.name} -> {b.name}" for a, to in TRANSITIONS.items() for b in to]
     counts += failed_load_beside_another_connector()
     for seed in range(30, 60):  # Go on until the rarest event has happened too.

@@ -103,7 +103,7 @@ def test_a_session_reaches_the_policy_within_its_tenant_and_the_events(sim):
     for salt in ("a", "a", "b"):
         sim.ask(sim.text(100), salt=salt, told={"session_id": "chat"})
     sim.ask(sim.text(100))
-    assert list(sim.world.server.service.cache.memory.policy._turns.values()) == [2, 1]
+    assert list(sim.world.server.service.cache.memory.history._turns.values()) == [2, 1]
     ours = [e for e in sim.engine.events if hasattr(e, "session_id") and e.medium == "CPU"]
     assert {event.session_id for event in ours} == {"chat", None}
 

@@ -145,7 +145,6 @@ class World:
             patch("ucm.store.host.identity", lambda: self.host),
             patch("ucm.connector.worker.worker.wait", wait),
             patch("ucm.store.core.memory.pool.Pool.populate", lambda pool: None),
-            patch("ucm.store.core.eviction.policy.LESSON", 100),  # Episodes are short.
         ):
             stack.enter_context(patcher)
         stack.callback(self._end)

@@ -24,7 +24,7 @@ def test_it_keeps_only_a_sample_and_forgets_old_requests(monkeypatch):
     for wait, rate in ((0, 0), (0, 0.5), (20 * estimates_module.HALF_LIFE, 1)):
         now += wait
         estimates.ask(keys, len(keys), len(keys))
-        estimates.use(keys, [], 1, lambda _: 1)
+        estimates.use(keys, [], 1, lambda _: 1, now)
         if rate:
             assert estimates.rates()["memory"]["1"] == pytest.approx(rate, abs=0.001)
-    assert len(estimates._memory.by_times[4].kept) < 300
+    assert len(estimates._tiers["memory"].by_times[4].kept) < 300

@@ -20,20 +20,20 @@ from ucm.store.protocol import Tier
 def test_it_acts_as_a_sorted_dict_would(seed):
     choose = random.Random(seed)
     index = Index()
-    model = {}  # This has the rank and the size of each key.
+    model = {}  # This has the last use and the size of each key.
     keys = [choose.randbytes(32) for _ in range([40, 3000][seed % 2])]
-    for rank in choose.sample(range(1 << 62), 8000):
+    for used_ns in choose.sample(range(1 << 62), 8000):
         key = choose.choice(keys)
         roll = choose.random()
         if roll < 0.55:
-            model[key] = (rank, choose.randrange(100))
-            assert index.add(key, model[key][1], rank)
+            model[key] = (used_ns, choose.randrange(100))
+            assert index.add(key, model[key][1], used_ns)
         elif roll < 0.7:
             assert index.remove(key) == model.pop(key, (0, 0))[1]
         elif roll < 0.97:
-            assert index.rerank([key], [rank]) == ({key: rank} if key in model else {})
+            assert index.mark_used([key], [used_ns]) == ({key: used_ns} if key in model else {})
             if key in model:
-                model[key] = (rank, model[key][1])
+                model[key] = (used_ns, model[key][1])
         else:
             excess = choose.randrange(400)
             left = excess

@@ -77,7 +77,7 @@ class _Deletion:
         self._target.ask(messages.Erase(self._choice, pretend=False))
         if history.is_erased_by(self._choice):
             for folder in self._target.folders:
-                Path(folder, history.FILE).unlink(missing_ok=True)
+                history.delete_file(folder)
 
     def describe(self) -> str:
         """The amounts as text. The disk is named even if it had no chunks."""

@@ -16,6 +16,7 @@ from ucm.connector.features.audit.comparisons import Comparisons
 from ucm.connector.features.audit.earlier import EarlierGeneration
 from ucm.connector.features.audit.registration import GenerationRegistration
 from ucm.connector.features.demand import DemandReporter
+from ucm.connector.features.device_cache import DeviceCacheReporter
 from ucm.connector.features.disagg import Decoder, Prefiller, PulledRequests
 from ucm.connector.features.events.tracker import EventsTracker
 from ucm.connector.features.explain.explainer import Explainer
@@ -295,6 +296,9 @@ class Startup:
         add(Explainer(layout, keys, link, self._labels["model"], monitor))
         if layout.full and self._role != "kv_producer":
             add(DemandReporter(layout, link))
+        is_alone = self._role != "kv_producer" and not link.spans_hosts
+        if is_alone and DeviceCacheReporter.suits(layout, scheduler.manager):
+            add(DeviceCacheReporter(layout, scheduler.manager, link))
         if TurnReporter.suits(layout):
             add(TurnReporter(layout))
         add(PinSender(layout, link, settings.namespace, monitor))

@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 
-MOONCAKE = 512
+MOONCAKE = 512  # The tokens of a block in Mooncake's traces.
 MAX_BLOCK_TOKENS = 1 << 20
 
 
 def fits(size: int, tokens: int, ids: int) -> bool:
-    """A last, partial block may have an id, and one more id may follow."""
+    """Whether a prompt of so many tokens can have so many ids, with blocks of `size`.
+
+    A last, partial block may have an id, and one more id may follow.
+    """
     return tokens // size <= ids <= -(-tokens // size) + 1
 
 
 def infer(prompts: Sequence[tuple[int, int, int]]) -> int:
-    """From each prompt's line, tokens and number of ids. Raises ValueError if they leave doubt."""
-    least, most, conflict = 1, MAX_BLOCK_TOKENS, ""
+    """The size of a block, from each prompt's line number, tokens and number of ids.
+
+    Raises ValueError if these leave doubt.
+    """
+    least, most = 1, MAX_BLOCK_TOKENS
+    conflict = ""
     for line, tokens, ids in prompts:
         before = _between(least, most)
         least = max(least, tokens // (ids + 1) + 1)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+from ucm import output
 from ucm.settings import format_size
-from ucm.simulation.replay import Row
-from ucm.simulation.trace import Trace
+from ucm.simulation.policies import UCM
+from ucm.simulation.replay import ReplayResult
+from ucm.simulation.requests import Trace
 
 
-def table(rows: Sequence[Row], trace: Trace) -> str:
+def table(rows: Sequence[ReplayResult], trace: Trace) -> str:
     """One line for each pair of capacities, with a column for each policy."""
     lines: list[dict[str, str]] = []
     for (blocks, disk_blocks), group in groupby(rows, lambda row: (row.blocks, row.disk_blocks)):
@@ -22,24 +24,30 @@ def table(rows: Sequence[Row], trace: Trace) -> str:
         if disk_blocks and trace.block_bytes:
             line["disk_size"] = format_size(disk_blocks * trace.block_bytes)
         policies = {row.policy: row for row in group}
+        if rows[0].device_blocks:
+            line["device alone"] = f"{rows[0].device_hit_rate:.3f}"
         line |= {name: f"{row.hit_rate:.3f}" for name, row in policies.items()}
-        if disk_blocks and (own := policies.get("ucm")):
-            line["ucm in memory"] = f"{own.memory_hit_rate:.3f}"
-            line["ucm's disk writes"] = f"{own.disk_writes:,.0f}"
+        if disk_blocks and UCM in policies:
+            line["ucm without disk hits"] = f"{policies[UCM].memory_hit_rate:.3f}"
+            line["ucm's disk writes"] = f"{policies[UCM].disk_writes:,.0f}"
         lines.append(line)
-    columns = [[name, *(line[name] for line in lines)] for name in lines[0]]
-    padded = [[cell.rjust(max(map(len, column)) + 3) for cell in column] for column in columns]
-    return "\n".join(map("".join, zip(*padded, strict=True)))
+    cells = [list(lines[0]), *(list(line.values()) for line in lines)]
+    return "\n".join(output.table(cells, right=range(len(lines[0]))))
 
 
-def write_json(rows: Sequence[Row], path: Path) -> None:
-    fields = Row._fields if rows[0].disk_blocks else ("blocks", "policy", "hit_rate")
+def write_json(rows: Sequence[ReplayResult], path: Path) -> None:
+    """The fields for a disk or a device are there only if one was replayed."""
+    fields = ["blocks", "policy", "hit_rate"]
+    if rows[0].disk_blocks:
+        fields += ["disk_blocks", "memory_hit_rate", "disk_writes"]
+    if rows[0].device_blocks:
+        fields += ["device_blocks", "device_hit_rate"]
     listed = [{name: getattr(row, name) for name in fields} for row in rows]
     path.write_text(json.dumps(listed, indent=1) + "\n")
 
 
-def write_plot(rows: Sequence[Row], trace: Trace, path: Path) -> None:
-    """Against the disk's capacity if that varies, and else against memory's."""
+def write_plot(rows: Sequence[ReplayResult], trace: Trace, path: Path) -> None:
+    """Plot the hit rates against the disk's capacity if that varies, and else against memory's."""
     from matplotlib.figure import Figure
 
     by_disk = len({row.disk_blocks for row in rows}) > 1

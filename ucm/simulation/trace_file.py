@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -50,7 +51,6 @@ def _passes(file: io.BufferedReader, stack: ExitStack) -> Iterator[TextIO]:
 def _as_text(file: Any, stack: ExitStack) -> TextIO:
     if file.peek(2).startswith(b"\x1f\x8b"):
         file = gzip.GzipFile(fileobj=file, mode="rb")
-    is_utf_16 = file.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = io.TextIOWrapper(file, "utf-16" if is_utf_16 else "utf-8-sig", "replace")
+    text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace")
     stack.callback(text.detach)  # Otherwise it would close the file when it is discarded.
     return text

@@ -39,14 +39,17 @@ class _Lists(msgspec.Struct, gc=False):
 _DECODER = msgspec.json.Decoder(_Lists)
 
 
-def check_size(file: TextIO, count_line: Callable[[int, str], Counts]) -> int:
+def check_size(file: TextIO, start: str, count_line: Callable[[int, str], Counts]) -> int:
     """Returns the number of lines. Raises ValueError as soon as the trace has passed a limit.
+
+    `start` is the first batch, which has been read from the file already.
 
     `count_line` parses a line in full, given its number and its text. It is for the lines that the
     quick count cannot read. It raises ValueError for a bad line, and counts any other.
     """
     characters = lines = ids = tails = 0
-    while batch := file.read(BATCH_CHARACTERS):
+    batch = start
+    while batch:
         first_line = lines + 1
         batch = _complete_last_line(batch, file, first_line)
         characters += len(batch)
@@ -69,6 +72,7 @@ def check_size(file: TextIO, count_line: Callable[[int, str], Counts]) -> int:
             if count > limit:
                 cause = f"has more than the {limit:,} {what} that a trace may have"
                 raise ValueError(f"by line {lines:,}, {cause}")
+        batch = file.read(BATCH_CHARACTERS)
     return lines
 
 

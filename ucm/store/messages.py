@@ -149,6 +149,14 @@ class Ping(Request[None]):
 # The calls that follow are handled by the modules in `features/`. These come from engines.
 
 
+class OnDevice(Message):
+    """Tell which chunks vLLM's own cache holds, so that the pool need not keep them too."""
+
+    held: Keys = []
+    evicted: Keys = []  # The device no longer holds these.
+    emptied: bool = False  # The device has forgotten all that it held.
+
+
 class Turn(Request[None]):
     """Tell of an ended request as a turn of a chat, so that older turns' tails can be deleted."""
 

@@ -9,9 +9,10 @@ import pytest
 
 from ucm import cli
 from ucm.simulation import traffic
-from ucm.simulation.rankers import RANKERS
+from ucm.simulation.policies import POLICIES
 from ucm.simulation.replay import replay
-from ucm.simulation.trace import Request, Trace, read
+from ucm.simulation.requests import Trace, TraceRequest
+from ucm.simulation.trace import read
 
 LINES = [
     {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]},
@@ -130,7 +131,7 @@ def test_a_bad_trace_is_refused_with_its_line(file, capsys, line, cause):
 @pytest.mark.parametrize("policy, hits", [("lru", 10), ("s3fifo", 20), ("arc", 20), ("belady", 20)])
 def test_only_lru_lets_a_scan_flush_what_was_used_twice(policy, hits):
     keys = [*range(10), *range(10), *range(100, 200), *range(10)]
-    trace = Trace([Request([key], 1, 1) for key in keys], 1)
+    trace = Trace([TraceRequest([key], 1, 1) for key in keys], 1)
     assert replay(trace, policy, 20).hit_rate == hits / len(keys)
 
 
@@ -138,6 +139,34 @@ def test_only_lru_lets_a_scan_flush_what_was_used_twice(policy, hits):
 def test_no_policy_passes_the_bound_and_all_reach_it_with_room_for_everything(kind):
     trace = traffic.generate(kind, requests=300)
     assert trace == traffic.generate(kind, requests=300) != traffic.generate(kind, 1, 300)
-    rates = {name: replay(trace, name, 200, 500).hit_rate for name in RANKERS}
+    rates = {name: replay(trace, name, 200, 500).hit_rate for name in POLICIES}
     assert 0 < min(rates.values()) < max(rates.values()) == rates["belady"]
-    assert len({replay(trace, name, 10**6).hit_rate for name in RANKERS}) == 1
+    assert len({replay(trace, name, 10**6).hit_rate for name in POLICIES}) == 1
+
+
+def test_requests_are_replayed_at_their_timestamps(file, capsys):
+    lines = [
+        line | {"timestamp": time} for line, time in zip(LINES, (9000, "250", 1.5), strict=True)
+    ]
+    file.write_text(text(lines))
+    assert [(each.time, each.tokens) for each in read(file).requests] == [
+        (0.0015, 1896),
+        (0.25, 1100),
+        (9, 1100),
+    ]
+    file.write_text(text([*lines, LINES[0] | {"timestamp": "noon"}]))
+    assert [(each.time, each.tokens) for each in read(file).requests[:2]] == [(None, 1100)] * 2
+    simulate(file, "--blocks", "1")
+    assert "one comes each second" in capsys.readouterr().err
+
+
+def test_memory_spends_its_room_on_what_the_device_lacks(file):
+    """Three prompts take turns. The device holds one of them, and memory two."""
+    prompts = [[4 * (turn % 3) + k for k in range(4)] for turn in range(30)]
+    file.write_text(text({"input_length": 64, "hash_ids": ids} for ids in prompts))
+    rows = simulate(file, "--blocks", "8", "--device-blocks", "4")
+    rates = {row["policy"]: row["hit_rate"] for row in rows}
+    assert rates["ucm"] == rates["belady"] == 0.9 > rates["ucm-copies"] >= rates["lru"] == 0
+    assert {(row["device_blocks"], row["device_hit_rate"]) for row in rows} == {(4, 0)}
+    (row,) = simulate(file, "--blocks", "1", "--device-blocks", "12", "--policy", "lru")
+    assert row["hit_rate"] == row["device_hit_rate"] == 0.9

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ucm import cli
-from ucm.simulation import trace, trace_size
+from ucm.simulation import jsonl, trace_size
 from ucm.simulation.trace import TraceError, read
 
 ESCAPE = "\x1b]0;title\x07\x9b2J"
@@ -91,7 +91,7 @@ def test_lines_that_an_engine_adds_after_the_count_are_left_out(file, monkeypatc
         return line_count
 
     file.write_text(request() * 2)
-    monkeypatch.setattr(trace, "check_size", count_and_append)
+    monkeypatch.setattr(jsonl, "check_size", count_and_append)
     assert len(read(file).requests) == 2
 
 

@@ -1,22 +1,16 @@
 """`trace_path`, and the store's estimates, against what an engine really hit."""
 
 import json
-from functools import partial
 
-import prometheus_client
 import pytest
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import faults
 from tests.sim.run import SLOT, Simulation
-from tests.sim.test_lifecycle import faults
-from tests.sim.world import Wire
-from ucm.metrics import Exporter
-from ucm.monitor import Readings, labelled
+from ucm.monitor import labelled
 from ucm.settings import SettingError
 from ucm.simulation.replay import replay
 from ucm.simulation.trace import read
-from ucm.store import messages
-from ucm.store.connection import Connection
 
 
 def chat(sim, requests=120):
@@ -54,7 +48,7 @@ def test_a_replay_gives_the_hit_rate_that_the_engine_had(
         trace = read(file)
         # As the manual says, less the room of the one request that runs.
         running = sum(len(request.blocks) for request in trace.requests) // requests
-        replayed = replay(trace, "ucm", pool - running, disk)  # With the simulator's lessons.
+        replayed = replay(trace, "ucm", pool - running, disk)
     assert (len(trace.requests), trace.block_tokens, trace.block_bytes) == (requests, chunk, SLOT)
     # The engine passes over a hit of a few tokens, which the replay counts.
     assert had > 0.3 and replayed.hit_rate == pytest.approx(had, abs=error)
@@ -102,26 +96,3 @@ def test_the_store_estimates_what_an_engine_with_another_size_hits():
     (had, estimates), (doubled, _) = run(60), run(120)
     assert doubled > had + 0.1
     assert (estimates["1"], estimates["2"]) == pytest.approx((had, doubled), abs=0.05)
-
-
-def test_an_older_engine_on_the_same_store_gets_no_estimates(sim):
-    sim.start(Shape())
-    for _ in range(2):
-        sim.ask(sim.text(100))
-    older = Connection(Wire(sim.world, sim.tiers))
-    levels = older.wait(older.ask(messages.Report({})), 5).readings.levels
-    assert {name.split()[0] for name in sim.engine.gauges.keys() - levels.keys()} == {
-        "up",
-        "ready",
-        "estimated_hit_rate",
-    }
-
-
-def test_an_engine_passes_over_a_newer_stores_metrics():
-    registry = prometheus_client.CollectorRegistry()
-    kinds = ("Counter", "Gauge", "Histogram")
-    exporter = Exporter(
-        {k: partial(getattr(prometheus_client, k), registry=registry) for k in kinds}
-    )
-    exporter.observe(Readings({"novel a": 1, "dropped_saves": 2}, {"novel": [1.0]}, {"novel": 1}))
-    assert registry.get_sample_value("ucm_dropped_saves_total") == 2

@@ -1,7 +1,7 @@
 """The rule by which a tier decides whether it takes a chunk at all."""
 
+from ucm.store.core.eviction.history import Run
 from ucm.store.core.memory.chunk import Chunk
-from ucm.store.core.memory.evictor import GradedKeys
 
 
 class AdmissionRule:
@@ -21,7 +21,7 @@ class AdmissionRule:
     def refund(self, chunk: Chunk) -> None:
         """Note that a queued chunk will not be written after all."""
 
-    def finish(self, graded: list[GradedKeys]) -> None:
+    def finish(self, runs: list[Run[bytes]]) -> None:
         """Note that a request has ended. The rule may now queue chunks that it turned down."""
 
     def is_deciding(self) -> bool:

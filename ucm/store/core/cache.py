@@ -7,6 +7,7 @@ without those before it.
 import time
 from collections.abc import Iterable, Sequence
 
+from ucm import runtime
 from ucm.store.chunk import HEADER_BYTES, slot_size
 from ucm.store.core.checks import ChunkCheck
 from ucm.store.core.lower_tier import LowerTier
@@ -59,10 +60,13 @@ class Cache:
     def finish(self, request: Finish) -> None:
         """Tell each tier's evictor of a request that has ended."""
         lower = self.lower.values()
-        known = max((tier.count_known(request.chain) for tier in lower), default=0)
-        graded = self.memory.evictor.finish(request, known)
+        kept = max([len(self.memory.chunks), *(tier.count_chunks() for tier in lower)])
+        runs = self.memory.history.use(
+            request.chain, request.ends, request.reply, runtime.now(), kept, request.session
+        )
+        self.memory.evictor.finish(runs)
         for tier in lower:
-            tier.finish(graded)
+            tier.finish(runs)
         # A dirty chunk is not retired, which gives it time to be written.
         keys = (*request.chain, *request.ends)
         self.memory.evictor.retire(

@@ -190,7 +190,8 @@ class Leaser:
         lease.granted_bytes = 0 if in_memory else newly_leased
         memory.lease(present.values())
         self._read_missing(lease, sizes)
-        self._cache.touch(lease.keys)
+        if lease.is_use:
+            self._cache.touch(lease.keys)
         return True
 
     def _read_missing(self, lease: ReadLease, sizes: dict[bytes, int]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ucm.store.chunk import Header
 from ucm.store.core.admission import AdmissionRule
+from ucm.store.core.eviction.history import Run
 from ucm.store.core.io_threads import IoThreads
 from ucm.store.core.memory.chunk import Chunk
-from ucm.store.core.memory.evictor import GradedKeys
 from ucm.store.core.memory.tier import Memory
 from ucm.store.core.throughput import Throughput
 from ucm.store.protocol import Tier, TierStatus
@@ -95,8 +95,8 @@ class LowerTier(ABC):
         once no thread can touch the slot.
         """
 
-    def count_known(self, chain: Sequence[bytes]) -> int:
-        """Return how many chunks at the head of a chain some finished request has used."""
+    def count_chunks(self) -> int:
+        """Return the number of chunks that the tier evicts by the policy, or 0 if it does not."""
         return 0
 
     # Writing. A chunk in memory is *dirty* while the tier lacks it, and should get it.
@@ -113,8 +113,8 @@ class LowerTier(ABC):
     def write_back(self, chain: Sequence[bytes], urgent: bool) -> None:
         """Write those chunks of a chain that memory has and the tier lacks."""
 
-    def finish(self, graded: list[GradedKeys]) -> None:  # noqa: B027 - Grades are optional.
-        """Note that a request has ended, and how memory's evictor has graded its chunks."""
+    def finish(self, runs: list[Run[bytes]]) -> None:  # noqa: B027 - Most tiers need not know.
+        """Note that a request has ended, whose chunks the policy has grouped into these runs."""
 
     @abstractmethod
     def unwritten(self) -> list[bytes]:

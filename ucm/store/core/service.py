@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from ucm.store.features.erase import Eraser
-from ucm.store.features.learning import SavedPolicy
 from ucm.store.features.pins import PinnedChunks
 from ucm.store.features.resize.feature import Resizing
+from ucm.store.features.saved_policy import SavedPolicy
 from ucm.store.features.status import StoreReporter
 from ucm.store.features.tenants.feature import TenantShares
 from ucm.store.server import service
@@ -30,7 +30,7 @@ class Service(service.Service):
     def _name_parts(self, *_: object) -> None:
         shares = self.feature(TenantShares)
         memory = self.cache.memory
-        vars(memory).update(shares=shares.memory, policy=memory.default_evictor.policy)
+        vars(memory).update(shares=shares.memory)
         if shares.memory:
             vars(memory).update(tenant_of=shares.memory.tenant_in_header)
         if self.disk:

@@ -6,130 +6,180 @@ as a system prompt's would sway the hits by being in the sample or out of it.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
 
 from ucm import runtime
-from ucm.store.core.eviction.levels import LevelledLru, Worths, levels_of, place_of
-from ucm.store.core.eviction.policy import Policy, Run
+from ucm.store import messages
+from ucm.store.config import Tiers
+from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.eviction.history import History, Run
+from ucm.store.core.eviction.order import EvictionOrder
+from ucm.store.core.hooks import Gauges
+from ucm.store.core.session import IncomingCall
+from ucm.store.protocol import StoreStatus
 
 TIMES = (0.5, 1, 2, 4)  # The sizes that are modelled, as multiples of the real one.
-MEMORY_SAMPLE = 500  # About so many chunks are in the model of the real size, if it holds more.
+# The model of a tier's real size holds about so many chunks, if the tier holds more.
+MEMORY_SAMPLE = 500
 DISK_SAMPLE = 4000
-HALF_LIFE = 6 * 3600  # Seconds after which a request counts half.
+HALF_LIFE = 6 * 3600  # A request counts half after so many seconds.
 
 
-Model = TypeVar("Model")
+class HitRateEstimates:
+    """Handles `messages.Demand`, and reports the hit rates that other sizes would have."""
+
+    def __init__(self, store: Dispatcher) -> None:
+        self._cache = store.cache
+        self._sizes = _sizes_of(store.tiers)
+        self._curve = Curve(*self._sizes)
+        store.register(messages.Demand, self._demand)
+        store.hooks.finish.add(self._finished)
+        store.hooks.resize.add(self._resized)
+        store.hooks.status.add(self._describe)
+        store.hooks.gauges.add(self._add_gauges)
+
+    def _demand(self, call: IncomingCall, message: messages.Demand) -> None:
+        self._curve.ask(message.keys, message.covered, message.asked)
+        call.reply(None)
+
+    def _finished(self, request: messages.Finish) -> None:
+        size_of = self._cache.size_of
+        self._curve.use(request.chain, request.ends, request.reply, size_of, runtime.now())
+
+    def _resized(self, tiers: Tiers) -> None:
+        if _sizes_of(tiers) != self._sizes:
+            self._sizes = _sizes_of(tiers)
+            self._curve = Curve(*self._sizes)
+
+    def _describe(self, status: StoreStatus) -> None:
+        status.estimated_hit_rates = self._curve.rates()
+
+    def _add_gauges(self, gauges: Gauges) -> None:
+        for tier, rates in self._curve.rates().items():
+            for times, rate in rates.items():
+                gauges["estimated_hit_rate", tier, times] = rate
 
 
-class _Memory:
-    def __init__(self, capacity: int, times: float, share: float) -> None:
-        self.kept: dict[bytes, int] = {}  # With their bytes.
-        self._room, self._used = capacity * times * share, 0
-        # Lessons take the server's time. So these are rare, and each model has them at other times.
-        self._policy: Policy[bytes] = Policy(share, patience=0.25 + times / 25)
-
-    def use(
-        self, chain: list[bytes], ends: list[bytes], reply: int, sizes: dict[bytes, int]
-    ) -> list[Run[bytes]]:
-        self._used += sum(size - self.kept.get(key, 0) for key, size in sizes.items())
-        self.kept |= sizes
-        count = int(len(self.kept) * self._room / max(self._used, self._room))
-        runs = self._policy.use(chain, reply, count, ends)
-        while self._used > self._room:
-            self._used -= self.kept.pop(self._policy.evict() or next(iter(self.kept)), 0)
-        return runs
+def _sizes_of(tiers: Tiers) -> tuple[int, int]:
+    """Return the bytes of memory and of the disk."""
+    return tiers.cpu_size, tiers.disk_size if tiers.disk_path else 0
 
 
-class _Disk:
-    def __init__(self, capacity: int, times: float, share: float, worths: Worths[bytes]) -> None:
-        self.kept: dict[bytes, int] = {}
-        self._room, self._used = capacity * times * share, 0
-        self._order = LevelledLru(worths)
+class _TierModel:
+    """One tier at one size. It holds only the sampled keys, in `room` bytes."""
 
-    def use(self, levels: dict[bytes, int], sizes: dict[bytes, int], now: int) -> None:
-        self._used += sum(sizes[key] - self.kept.get(key, 0) for key in levels)
-        self.kept |= {key: sizes[key] for key in levels}
-        self._order.use(levels, now)
-        while self._used > self._room:
-            self._used -= self.kept.pop(self._order.evict(now))
+    def __init__(self, history: History[bytes], room: float) -> None:
+        self.kept: dict[bytes, int] = {}  # This has each key's bytes, least recently used first.
+        self._order = EvictionOrder(history)
+        self._free = room
+
+    def use(self, runs: list[Run[bytes]], sizes: dict[bytes, int], now: float) -> None:
+        for key, size in sizes.items():
+            self._free += self.kept.pop(key, 0) - size
+            self.kept[key] = size
+        self._order.add(runs)
+        while self._free < 0 and self.kept:
+            oldest = next(iter(self.kept))
+            victim = self._order.pop(now) if self._order.ranks(oldest) else oldest
+            self._free += self.kept.pop(victim or oldest, 0)
 
 
-class _Models(Generic[Model]):
-    """Of one tier, at each of the sizes."""
+class _SampledTier:
+    """The models of one tier of `capacity` bytes, which are told of a `fraction` of all keys."""
 
-    def __init__(self, make: Callable[[float], Model], share: float) -> None:
-        self.share, self._below = share, min(int(share * 2**64), 2**64 - 1).to_bytes(8, "big")
-        self.by_times = {times: make(times) for times in TIMES}
+    def __init__(self, capacity: int, fraction: float) -> None:
+        self.fraction = fraction
+        self._below = min(int(fraction * 2**64), 2**64 - 1).to_bytes(8, "big")
+        self._history: History[bytes] = History(fraction)
+        room = capacity * fraction
+        self.by_times = {times: _TierModel(self._history, room * times) for times in TIMES}
 
     def sample(self, keys: Iterable[bytes]) -> list[bytes]:
         return [key for key in keys if key < self._below]  # Keys begin with a hash.
 
+    def use(
+        self,
+        chain: list[bytes],
+        ends: list[bytes],
+        reply: int,
+        size_of: Callable[[bytes], int],
+        now: float,
+    ) -> None:
+        chain = self.sample(chain)
+        ends = self.sample(ends)
+        if not (chain or ends):
+            return
+        sizes = {key: size_of(key) for key in reversed([*chain, *ends])}
+        runs = self._history.use(chain, ends, reply, now, len(self.by_times[max(TIMES)].kept))
+        for model in self.by_times.values():
+            model.use(runs, sizes, now)
+
 
 class Curve:
+    """The estimated hit rates of a store with so many bytes of memory and of disk."""
+
     def __init__(self, cpu_size: int, disk_size: int) -> None:
-        self._cpu_size, self._disk_size = cpu_size, disk_size
-        # Made once the size of a chunk is known.
-        self._memory: _Models[_Memory] | None = None
-        self._disk: _Models[_Disk] | None = None
-        self._worths, self._requests = Worths(place_of), 0
-        self._chunk_size = 0  # For which the samples were chosen.
-        self._asked = self._covered = 0.0  # Tokens, as the next.
-        self._missed: dict[tuple[str, float], float] = {}
+        self._cpu_size = cpu_size
+        self._disk_size = disk_size
+        self._tiers: dict[str, _SampledTier] = {}  # They are made once a chunk's size is known.
+        self._chunk_size = 0  # The samples were chosen for chunks of so many bytes.
+        # These three count tokens, and decay with `HALF_LIFE`.
+        self._asked = 0.0
+        self._covered = 0.0  # The asked tokens that lay in whole chunks, and so could have hit.
+        self._missed: dict[tuple[str, float], float] = {}  # By tier and multiple of its size.
         self._decayed_at = runtime.now()
 
     def ask(self, keys: list[bytes], covered: int, asked: int) -> None:
-        """Takes the fields of `messages.Demand`."""
+        """Count what a request would have missed. Takes the fields of `messages.Demand`."""
         left = 0.5 ** ((runtime.now() - self._decayed_at) / HALF_LIFE)
         self._decayed_at = runtime.now()
         self._asked = self._asked * left + asked
-        self._covered = self._covered * left + covered * bool(keys and self._memory)
-        for name, models in (("memory", self._memory), ("disk", self._disk)):
-            if not (models and self._memory):
-                break
-            sampled = models.sample(keys)
-            if name == "disk":  # Behind memory at its real size, whose sample is no smaller.
-                sampled = [key for key in sampled if key not in self._memory.by_times[1].kept]
-            for times, model in models.by_times.items():
-                count = sum(key not in model.kept for key in sampled) / models.share
+        self._covered *= left
+        if keys and self._tiers:
+            self._covered += covered
+        for name, tier in self._tiers.items():
+            sampled = tier.sample(keys)
+            if (
+                name == "disk"
+            ):  # It lies behind memory at its real size, whose sample is no smaller.
+                in_memory = self._tiers["memory"].by_times[1].kept
+                sampled = [key for key in sampled if key not in in_memory]
+            for times, model in tier.by_times.items():
+                count = sum(key not in model.kept for key in sampled) / tier.fraction
                 earlier = self._missed.get((name, times), 0.0) * left
                 self._missed[name, times] = earlier + count * covered / max(len(keys), 1)
 
     def use(
-        self, chain: list[bytes], ends: list[bytes], reply: int, size_of: Callable[[bytes], int]
+        self,
+        chain: list[bytes],
+        ends: list[bytes],
+        reply: int,
+        size_of: Callable[[bytes], int],
+        now: float,
     ) -> None:
-        """Takes the fields of `messages.Finish`, and what tells a chunk's bytes if it is stored."""
+        """Save a request in the models. Takes the fields of `messages.Finish`.
+
+        `size_of` gives a chunk's bytes, or 0 if it is not stored.
+        """
         size = size_of(chain[0]) if chain else 0
         # A sample that was chosen for far larger chunks would grow too large.
-        if size and (not self._memory or size < self._chunk_size / 4):
+        if size and (not self._tiers or size < self._chunk_size / 4):
             self._begin(size)
-        self._requests += 1
-        if not (memory := self._memory):
-            return
-        chain, ends = memory.sample(chain), memory.sample(ends)
-        if not (sizes := {key: size_of(key) or self._chunk_size for key in (*chain, *ends)}):
-            return
-        runs = {
-            times: each.use(chain, ends, reply, sizes) for times, each in memory.by_times.items()
-        }
-        if disk := self._disk:
-            graded = levels_of(runs[1])
-            levels = {key: graded[key] for key in disk.sample(graded)}
-            self._worths.use(levels, self._requests, DISK_SAMPLE)
-            for model in disk.by_times.values():
-                model.use(levels, sizes, self._requests)
+        for tier in self._tiers.values():
+            tier.use(chain, ends, reply, lambda key: size_of(key) or self._chunk_size, now)
 
     def rates(self) -> dict[str, dict[str, float]]:
-        """Memory's are for its hits alone, and the disk's for both tiers together."""
+        """Memory's rates are for its hits alone, and the disk's for both tiers together."""
         rates: dict[str, dict[str, float]] = {}
-        for (name, times), missed in self._missed.items() if self._asked else ():
-            rate = max(self._covered - missed, 0.0) / self._asked
-            rates.setdefault(name, {})[f"{times:g}"] = round(rate, 4)
+        if self._asked:
+            for (name, times), missed in self._missed.items():
+                rate = max(self._covered - missed, 0.0) / self._asked
+                rates.setdefault(name, {})[f"{times:g}"] = round(rate, 4)
         return rates
 
     def _begin(self, chunk_size: int) -> None:
         self._chunk_size = chunk_size
-        share = min(MEMORY_SAMPLE * chunk_size / self._cpu_size, 1.0)
-        self._memory = _Models(lambda times: _Memory(self._cpu_size, times, share), share)
-        if size := self._disk_size:
-            less = min(DISK_SAMPLE * chunk_size / size, share)
-            self._disk = _Models(lambda times: _Disk(size, times, less, self._worths), less)
+        fraction = min(MEMORY_SAMPLE * chunk_size / self._cpu_size, 1.0)
+        self._tiers = {"memory": _SampledTier(self._cpu_size, fraction)}
+        if self._disk_size:
+            fraction = min(DISK_SAMPLE * chunk_size / self._disk_size, fraction)
+            self._tiers["disk"] = _SampledTier(self._disk_size, fraction)

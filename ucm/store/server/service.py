@@ -14,15 +14,17 @@ from ucm.store.core.lower_tier import LowerTier
 from ucm.store.core.memory.pool import Pool
 from ucm.store.core.memory.tier import Memory
 from ucm.store.core.remote.tier import Remote
+from ucm.store.features.device_copies import DeviceCopies
 from ucm.store.features.erase import Eraser
+from ucm.store.features.estimates import HitRateEstimates
 from ucm.store.features.expiry import Expiry
 from ucm.store.features.generations.feature import GenerationRecords
 from ucm.store.features.history.feature import MissHistory
 from ucm.store.features.invalidation import Invalidator
-from ucm.store.features.learning import HitRateEstimates, SavedPolicy
 from ucm.store.features.pause import Pausing
 from ucm.store.features.pins import PinnedChunks
 from ucm.store.features.resize.feature import Resizing
+from ucm.store.features.saved_policy import SavedPolicy
 from ucm.store.features.status import StoreReporter
 from ucm.store.features.tails import TailCleanup
 from ucm.store.features.tenants.feature import TenantShares
@@ -47,6 +49,7 @@ FEATURES: list[Callable[[Dispatcher], object]] = [
     GenerationRecords,
     HitRateEstimates,
     SavedPolicy,
+    DeviceCopies,
     StoreReporter,
 ]
 

@@ -1,19 +1,16 @@
-"""Decides which file leaves the disk next.
+"""Decides which file leaves the disk next."""
 
-This is the only part of the disk tier that knows the eviction policy. The policy gives each chunk
-a *level*, which the index and the chunk's file carry. Within a level, the oldest chunk goes first.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from ucm.store.core.disk.index import NO_LEVEL, Index
-from ucm.store.core.disk.quota import Quota
-from ucm.store.core.eviction.levels import Worths, levels_of, place_of
+from ucm import runtime
+from ucm.store.core.disk.index import Index
+from ucm.store.core.eviction.history import History, Run
+from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.core.memory.chunk import Chunk
-from ucm.store.core.memory.evictor import GradedKeys
 
-AGE_NS = 50_000_000  # The unit in which the policy counts ages. It tells them apart for nine days.
+# A file's last use counts as that of its run if it is at most this much later.
+SAME_USE_SECONDS = 1.0
 
 
 class DiskEvictor(Protocol):
@@ -32,52 +29,67 @@ class DiskEvictor(Protocol):
     def add(self, chunk: Chunk) -> None:
         """Note that a chunk has entered the index, and is about to be written."""
 
-    def count_known(self, chain: Sequence[bytes]) -> int:
-        """Return how many chunks at the head of a chain some finished request has used."""
-
-    def finish(self, graded: list[GradedKeys], now_ns: int) -> dict[bytes, int]:
-        """Note that a request has ended. Returns a level for each of its keys, in their order."""
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        """Note that a request has ended, whose chunks the policy has grouped into these runs."""
 
     def tick(self) -> None:
         """Do periodic work. This is called only while the disk responds."""
 
 
 class DefaultDiskEvictor:
-    """Evicts what the policy values least. See `DiskEvictor` for the methods."""
+    """Evicts what the policy values least. See `DiskEvictor` for the methods.
+
+    The policy does not know a file from before the store's start, one that another store has
+    written, or one that it has forgotten. Such a file goes when it is the least recently used.
+    """
 
     ready = True
 
-    def __init__(self, index: Index, quota: Quota, now_ns: Callable[[], int]) -> None:
-        """`now_ns` is the clock by which the index ranks its chunks."""
-        self.policy: Worths[bytes] = Worths(place_of)
+    def __init__(self, index: Index, history: History[bytes], now_ns: Callable[[], int]) -> None:
+        """`now_ns` is the clock by which the index dates each use."""
         self._index = index
-        self._quota = quota
+        self._history = history
+        self._order = EvictionOrder(history)
         self._now_ns = now_ns
+        self._named: bytes | None = None  # The policy has named this key last.
 
     def victims(self, newcomer: Chunk | None) -> Iterator[int]:
         return iter(self.next_victim, 0)
 
     def next_victim(self) -> int:
-        """Return the row that the policy values least, or 0 if the index is empty."""
-        return self._index.first(self._level_to_evict)
+        """Return the row to evict next, or 0 if the index is empty. It stays in the index."""
+        row = self._row_to_evict(self._named)
+        if row:
+            return row
+        oldest = self._index.first()
+        if not oldest or not self._order.ranks(self._index.table.key(oldest)):
+            return oldest
+        while not row:
+            self._named = self._order.pop(runtime.now())
+            if not self._named:
+                return oldest
+            row = self._row_to_evict(self._named)
+        return row
 
     def add(self, chunk: Chunk) -> None:
         pass
 
-    def count_known(self, chain: Sequence[bytes]) -> int:
-        levels = self._index.levels(chain)
-        return levels.index(NO_LEVEL) if NO_LEVEL in levels else len(levels)
-
-    def finish(self, graded: list[GradedKeys], now_ns: int) -> dict[bytes, int]:
-        levels = levels_of(graded)
-        chunks_that_fit = len(self._index) * self._quota.size // max(self._index.total, 1)
-        self.policy.use(levels, now_ns // AGE_NS, chunks_that_fit)
-        return levels
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        self._order.add(runs)
+        if any(self._named in run.keys for run in runs):
+            self._named = None
 
     def tick(self) -> None:
         pass
 
-    def _level_to_evict(self, oldest_ranks: Mapping[int, int]) -> int:
-        now = self._now_ns()
-        ages = ((level, (now - rank) / AGE_NS) for level, rank in oldest_ranks.items())
-        return self.policy.first_to_go(ages)
+    def _row_to_evict(self, key: bytes | None) -> int:
+        """Return 0 if the file is gone, or has been used since the policy last heard of it.
+
+        That is so if a request that still runs has hit it, or another store on the same folder.
+        """
+        run = self._history.run_of(key) if key else None
+        row = self._index.table.row(key) if key else 0
+        if not (run and row and self._index.values[row]):
+            return 0
+        idle_seconds = (self._now_ns() - self._index.last_use(row)) / 1e9
+        return row if idle_seconds + SAME_USE_SECONDS >= runtime.now() - run.used_at else 0

@@ -1,8 +1,8 @@
 """Reads, writes and lists chunk files. All of that blocks, and may hang with the mount.
 
 A chunk's file is `DISK_PATH/v1/SHARD/KEY.ucm`. The key is in hex, and the *shard* is a subfolder
-named after the key's first byte. The file's modification time stores what eviction needs after a
-restart: the chunk's *rank*, which is the time of its last use, and its eviction *level*.
+named after the key's first byte. The file's modification time is the chunk's last use, so that the
+order of use outlasts a restart.
 """
 
 import errno
@@ -19,7 +19,6 @@ from typing import NamedTuple
 from ucm.files import lock
 from ucm.store import chunk
 from ucm.store.core.disk import client_folders
-from ucm.store.core.eviction.levels import LEVELS, UNGRADED
 
 log = logging.getLogger("vllm.ucm")
 
@@ -31,10 +30,9 @@ _GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives ESTALE for a file that another
 DEPTH = 8  # This many reads go to the drives at a time, and as many writes.
 # A transfer waits at most this long for its turn, because those ahead of it may hang for good.
 TURN_SECONDS = 0.5
-MAX_RANK = (1 << 63) - 1
-_TICK_NS = 100  # Some file systems round modification times to this.
-# The ranks of two neighbours in a chain differ by this much. That leaves one tick for each level.
-RANK_STEP_NS = LEVELS * _TICK_NS
+MAX_TIME_NS = (1 << 63) - 1
+# The last uses of two neighbours in a chain differ by this much. Some file systems round to it.
+USE_STEP_NS = 100
 
 
 class Record(NamedTuple):
@@ -42,22 +40,7 @@ class Record(NamedTuple):
 
     key: bytes
     size: int
-    rank: int  # When the chunk was last used, in nanoseconds since 1970.
-    level: int = UNGRADED
-
-
-def stamp_of(rank: int, level: int) -> int:
-    """Return the modification time, in nanoseconds, that encodes a chunk's rank and level."""
-    return rank - rank % RANK_STEP_NS + level * _TICK_NS
-
-
-def _decode_stamp(mtime_ns: int) -> tuple[int, int]:
-    """Return the rank and the level that a modification time encodes."""
-    stamp = min(max(mtime_ns, 0), MAX_RANK)
-    level, rest = divmod(stamp % RANK_STEP_NS, _TICK_NS)
-    if rest:  # `stamp_of` has not made this time, so it holds no level.
-        level = UNGRADED
-    return stamp - level * _TICK_NS, level
+    used_ns: int  # When the chunk was last used, in nanoseconds since 1970.
 
 
 def key_of(name: str) -> bytes | None:
@@ -228,7 +211,7 @@ class ChunkFiles:
         return found
 
     def stamp(self, times: Iterable[tuple[bytes, int]]) -> list[bytes]:
-        """Set each key's modification time to a result of `stamp_of`.
+        """Set each key's modification time, which is given in nanoseconds.
 
         Returns the keys whose files have gone. Other errors are ignored, so that a read-only folder
         still serves hits.
@@ -257,8 +240,7 @@ class ChunkFiles:
                     self._strays[key] = folder  # The chunk may be read before the scan has ended.
             except OSError:
                 continue
-            rank, level = _decode_stamp(stat.st_mtime_ns)
-            yield Record(key, stat.st_size, rank, level)
+            yield Record(key, stat.st_size, min(max(stat.st_mtime_ns, 0), MAX_TIME_NS))
         self._strays = strays
 
     def check_health(self) -> None:

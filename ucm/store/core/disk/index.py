@@ -1,6 +1,6 @@
 """Which chunks the disk has, how large each is, and in what order they are evicted."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Protocol
 
@@ -9,8 +9,7 @@ from ucm.store.core.disk.order import Order
 from ucm.store.core.disk.table import Table, column, reserve
 
 MAX_CHUNKS = 25_000_000  # Each chunk takes up to 62 bytes of memory.
-NO_LEVEL = 0  # The level of a chunk that the evictor has not given one.
-_TOP = 1 << 63  # This is above any rank.
+_TOP = 1 << 63  # This is above any time.
 
 Victim = tuple[bytes, int]  # A key, and the size of its file.
 
@@ -25,26 +24,20 @@ class IndexObserver(Protocol):
         """Note that a row's size has changed by so many bytes. If it is `gone`, it is now free."""
 
 
-def _oldest_level(ranks: Mapping[int, int]) -> int:
-    return min(ranks, key=ranks.__getitem__)
-
-
 class Index:
-    """Gives each key a *row*, under which flat columns keep its size, rank and level.
+    """Gives each key a *row*, under which flat columns keep its size and its last use.
 
-    A chunk's *rank* is the time of its last use in ns. Its *level* is a small number that the
-    evictor gives it. Its file carries both. Within a level, the lowest rank is evicted first.
+    A last use is a time in nanoseconds, which the chunk's file carries too.
     """
 
     def __init__(self) -> None:
         self.total = 0  # The bytes of all files.
         self.table = Table(MAX_CHUNKS)
-        # A row's value is `_TOP - rank`, so the oldest chunk has the largest. A free row has 0.
+        # A row's value is `_TOP - used_ns`, so the oldest chunk has the largest. A free row has 0.
         self.values = column("Q", MAX_CHUNKS + 1)
         self.observer: IndexObserver | None = None
         self._sizes = column("Q", MAX_CHUNKS + 1)
-        self._levels = column("B", MAX_CHUNKS + 1)
-        self._orders: dict[int, Order] = {}  # Each level has its own order.
+        self._order = Order(self.values)
         # Each row has the mark of the last scan that saw it. Scans take turns with the marks 1 and
         # 2, and a free row has 0.
         self._marks = reserve(MAX_CHUNKS + 1)
@@ -66,15 +59,15 @@ class Index:
         row = self.table.row(key)
         return self._sizes[row] if row else None
 
-    def levels(self, keys: Iterable[bytes]) -> list[int]:
-        return [self._levels[row] for row in self.table.rows(keys)]
+    def last_use(self, row: int) -> int:
+        return _TOP - self.values[row]
 
-    def add(self, key: bytes, size: int, rank: int) -> bool:
+    def add(self, key: bytes, size: int, used_ns: int) -> bool:
         """Add or replace a key. Returns False if the index is full."""
         self._note_change(key)
         row = self.table.row(key) or self.table.add(key)
         if row:
-            self._set(row, size, rank, NO_LEVEL)
+            self._set(row, size, used_ns)
         return bool(row)
 
     def remove(self, key: bytes) -> int:
@@ -83,25 +76,18 @@ class Index:
         row = self.table.row(key)
         return self._clear(row) if row else 0
 
-    def rerank(
-        self, keys: Sequence[bytes], ranks: Iterable[int], levels: Mapping[bytes, int] | None = None
-    ) -> dict[bytes, int]:
-        """Give keys new ranks, and new `levels` if any. Returns the ranks of those it has."""
+    def mark_used(self, keys: Sequence[bytes], times: Iterable[int]) -> dict[bytes, int]:
+        """Give keys new times of last use. Returns the times of those that the index has."""
         placed = {}
-        for key, row, rank in zip(keys, self.table.rows(keys), ranks, strict=False):
+        for key, row, used_ns in zip(keys, self.table.rows(keys), times, strict=False):
             if row:
-                self._place(row, _TOP - rank, levels[key] if levels else self._levels[row])
-                placed[key] = rank
+                self._place(row, _TOP - used_ns)
+                placed[key] = used_ns
         return placed
 
-    def first(self, choose: Callable[[Mapping[int, int]], int] = _oldest_level) -> int:
-        """Return the oldest row of one level, or 0 if the index is empty.
-
-        `choose` gets the lowest rank of each level, and names the level.
-        """
-        values = ((level, order.largest()) for level, order in self._orders.items())
-        ranks = {level: _TOP - value for level, value in values if value}
-        return self._orders[choose(ranks)].first() if ranks else 0
+    def first(self) -> int:
+        """Return the least recently used row, or 0 if the index is empty."""
+        return self._order.first()
 
     def evict(
         self, excess: int, spare: Callable[[bytes], bool], rows: Iterable[int] | None = None
@@ -119,13 +105,13 @@ class Index:
             if not row:
                 break
             tried[row] = self.values[row]
-            self._place(row, 0, self._levels[row])
+            self._place(row, 0)
             key = self.table.key(row)
             if not spare(key):
                 victims.append((key, self._sizes[row]))
                 excess -= self._sizes[row]
         for row, value in tried.items():
-            self._place(row, value, self._levels[row])
+            self._place(row, value)
         if excess > 0:
             return None
         for key, _ in victims:
@@ -152,19 +138,16 @@ class Index:
         self._changed = None
         surplus = []
         rows = self.table.rows(record.key for record in records)
-        for (key, size, rank, level), row in zip(records, rows, strict=True):
+        for (key, size, used_ns), row in zip(records, rows, strict=True):
             if key in changed:
                 continue  # The index knows better than the listing.
             if row:
-                # The file's rank and level count only if another server has used it since.
-                own_rank = _TOP - self.values[row]
-                if rank <= own_rank or level == NO_LEVEL:
-                    level = self._levels[row]
-                rank = max(rank, own_rank)
+                # The file's time counts only if another server has used it since.
+                used_ns = max(used_ns, self.last_use(row))
             else:
                 row = self.table.add(key)
             if row:
-                self._set(row, size, rank, level)
+                self._set(row, size, used_ns)
             else:
                 surplus.append((key, size))
         return surplus
@@ -185,12 +168,12 @@ class Index:
     def _other_mark(self) -> int:
         return 2 if self._mark == 1 else 1
 
-    def _set(self, row: int, size: int, rank: int, level: int) -> None:
+    def _set(self, row: int, size: int, used_ns: int) -> None:
         change = size - self._sizes[row]
         self.total += change
         self._sizes[row] = size
         self._marks[row] = self._mark
-        self._place(row, _TOP - rank, level)
+        self._place(row, _TOP - used_ns)
         if self.observer:
             self.observer.resized(row, change, gone=False)
 
@@ -199,27 +182,17 @@ class Index:
         self.total -= size
         self._sizes[row] = 0
         self._marks[row] = 0
-        self._place(row, 0, NO_LEVEL)
+        self._place(row, 0)
         if self.observer:
             self.observer.resized(row, -size, gone=True)
         self.table.remove(row)
         return size
 
-    def _place(self, row: int, value: int, level: int) -> None:
-        """Give a row its place in the order of a level. The value 0 takes it out of the order."""
+    def _place(self, row: int, value: int) -> None:
+        """Give a row its place in the order. The value 0 takes it out of the order."""
         old_value = self.values[row]
-        old_level = self._levels[row]
         self.values[row] = value
-        self._levels[row] = level
-        orders = self._orders
-        if level not in orders:
-            orders[level] = Order(self.values, self._levels, level)
-        if level == old_level:
-            orders[level].note(row, old_value, value)
-        else:
-            if old_value:
-                orders[old_level].note(row, old_value, 0)
-            orders[level].note(row, 0, value)
+        self._order.note(row, old_value, value)
         if self.observer:
             self.observer.moved(row, old_value, value)
 

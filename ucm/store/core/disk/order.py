@@ -1,4 +1,4 @@
-"""Finds the disk's least recently used chunk among those with some label, such as a level."""
+"""Finds the disk's least recently used chunk, among all chunks or those of one tenant."""
 
 from itertools import compress
 
@@ -9,7 +9,7 @@ MAX_STALE = 32  # The repair of this many groups may wait, so that neighbouring 
 
 
 class Order:
-    """A tournament tree over those rows of a table whose entry in `labels` is `label`.
+    """A tournament tree over the rows of a table. With `labels`, only rows with `label` take part.
 
     The row with the largest of `values` wins, and a row with 0 takes no part. Each *round* has the
     largest value of each group in the round before, up to a last round with a single value.
@@ -18,7 +18,9 @@ class Order:
     and no call takes longer as they grow in number.
     """
 
-    def __init__(self, values: memoryview, labels: memoryview, label: int) -> None:
+    def __init__(
+        self, values: memoryview, labels: memoryview | None = None, label: int = 0
+    ) -> None:
         self._values = values
         self._labels = labels
         self._is_own = label.__eq__
@@ -60,14 +62,17 @@ class Order:
             start = place * GROUP
             place = start + values[start : start + GROUP].tolist().index(largest)
         rows = range(place * GROUP, (place + 1) * GROUP)
-        return next(r for r in rows if self._values[r] == largest and self._is_own(self._labels[r]))
+        winners = (row for row in rows if self._values[row] == largest)
+        return next(row for row in winners if not self._labels or self._is_own(self._labels[row]))
 
     def _repair(self) -> None:
         stale = self._stale
         self._stale = set()
         for group in stale:
             rows = slice(group * GROUP, (group + 1) * GROUP)
-            own = compress(self._values[rows].tolist(), map(self._is_own, self._labels[rows]))
+            own = self._values[rows].tolist()
+            if self._labels:
+                own = list(compress(own, map(self._is_own, self._labels[rows])))
             self._rounds[0][group] = max(own, default=0)
         for below, above in zip(self._rounds, self._rounds[1:], strict=False):
             stale = {group // GROUP for group in stale}

@@ -16,16 +16,16 @@ from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store.chunk import Damaged, Header, UnknownKey
 from ucm.store.core.disk.evictor import DefaultDiskEvictor, DiskEvictor
-from ucm.store.core.disk.files import RANK_STEP_NS, ChunkFiles, stamp_of
+from ucm.store.core.disk.files import USE_STEP_NS, ChunkFiles
 from ucm.store.core.disk.index import Index, Victim
 from ucm.store.core.disk.peers import Peers
 from ucm.store.core.disk.quota import Quota
 from ucm.store.core.disk.scanner import RETRY_SECONDS, Scanner
 from ucm.store.core.disk.volume import is_out_of_space
+from ucm.store.core.eviction.history import Run
 from ucm.store.core.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
 from ucm.store.core.lower_tier import LowerTier
 from ucm.store.core.memory.chunk import Chunk
-from ucm.store.core.memory.evictor import GradedKeys
 from ucm.store.core.memory.tier import Memory
 from ucm.store.core.purge import Purge
 from ucm.store.guard import attempt
@@ -62,7 +62,7 @@ class Disk(LowerTier):
         self.files = files
         self.index = Index()
         self.quota = Quota(Peers(files.folders, quota, store_name), self.index, self.jobs)
-        self.default_evictor = DefaultDiskEvictor(self.index, self.quota, self.now_ns)
+        self.default_evictor = DefaultDiskEvictor(self.index, memory.history, self.now_ns)
         self.evictor: DiskEvictor = self.default_evictor
         self.scanner = Scanner(files, self.index, self.quota, self.jobs, monitor)
         self.scanner.on_scan_end = self.trim
@@ -74,7 +74,7 @@ class Disk(LowerTier):
         self._dirty: dict[bytes, Chunk] = {}  # These are written once the disk takes writes.
         self._unwanted: set[bytes] = set()  # These are deleted once no job is writing them.
         self._purge = Purge(self.jobs, self._delete_file, self.forget, self._note_purge_error)
-        # A file's modification time shows its rank. These are the ranks that are not shown yet.
+        # A file's modification time shows its last use. These times are not shown yet.
         self._stamps: dict[bytes, int] = {}
         # Another engine waits for these. If a file turns out to be gone, its rewrite is urgent.
         self._awaited: set[bytes] = set()
@@ -305,10 +305,10 @@ class Disk(LowerTier):
         victims = self._evict(excess, keep, chunk)
         if victims is None:
             return False
-        rank = self.now_ns()
-        self.index.add(key, chunk.size, rank)
+        used_ns = self.now_ns()
+        self.index.add(key, chunk.size, used_ns)
         self.evictor.add(chunk)
-        self._stamps[key] = rank
+        self._stamps[key] = used_ns
         self._writing.add(key)
         replaces_invalid_file = key in self._purge.pending
         self._purge.replaced(key)
@@ -377,26 +377,22 @@ class Disk(LowerTier):
 
     def touch(self, chain: Sequence[bytes]) -> None:
         if not self.down:
-            self._stamps |= self.index.rerank(chain, count(self.now_ns(), -RANK_STEP_NS))
+            self._stamps |= self.index.mark_used(chain, count(self.now_ns(), -USE_STEP_NS))
 
-    def count_known(self, chain: Sequence[bytes]) -> int:
-        return self.evictor.count_known(chain)
+    def count_chunks(self) -> int:
+        return len(self.index)
 
-    def finish(self, graded: list[GradedKeys]) -> None:
-        # The rule goes first, so that the chunks which it admits now get their levels too.
-        attempt(self._monitor, self.admission.finish, graded)
-        now = self.now_ns()
-        levels = self.evictor.finish(graded, now)
-        if not self.down:
-            self._stamps |= self.index.rerank(list(levels), count(now, -RANK_STEP_NS), levels)
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        attempt(self._monitor, self.admission.finish, runs)
+        self.evictor.finish(runs)
+        self.touch([key for run in runs for key in run.keys])
 
     def _start_stamping(self) -> None:
-        """Put ranks and levels into the files' times, so that they outlast a restart."""
+        """Set each file's modification time to its last use, so that this outlasts a restart."""
         keys = list(islice((key for key in self._stamps if key not in self._writing), STAMP_FILES))
         if not keys:
             return
-        ranks = [self._stamps.pop(key) for key in keys]
-        times = list(map(stamp_of, ranks, self.index.levels(keys)))
+        times = [self._stamps.pop(key) for key in keys]
         progress = Progress()
         work = partial(self.files.stamp, progress.over(zip(keys, times, strict=True)))
         self.jobs.submit(Job("stamp", work, partial(self._stamped, keys), progress=progress))

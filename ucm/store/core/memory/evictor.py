@@ -1,21 +1,13 @@
-"""Decides which chunk leaves memory next.
+"""Decides which chunk leaves memory next."""
 
-This is the only part of the memory tier that knows the eviction policy.
-"""
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
-
-from ucm.store.core.eviction.policy import Origin, Policy, Run
-from ucm.store.core.memory.chunk import NO_TENANT, Chunk, Spare
+from ucm import runtime
+from ucm.store.core.eviction.history import History, Run
+from ucm.store.core.eviction.order import EvictionOrder
+from ucm.store.core.memory.chunk import Chunk, Spare
 from ucm.store.core.memory.use_order import UseOrder
-
-if TYPE_CHECKING:  # `messages` imports the tiers, through `catalog`.
-    from ucm.store.messages import Finish
-
-# Some consecutive `keys` of a finished request, with their `grade`. The higher the grade, the
-# likelier the chunks are to be used again, and 0 is usual.
-GradedKeys = Run[bytes]
 
 
 class MemoryEvictor(Protocol):
@@ -49,14 +41,11 @@ class MemoryEvictor(Protocol):
     def touch(self, chain: Sequence[bytes]) -> None:
         """Mark a chain as used. Its head counts as used last, so its end is evicted first."""
 
-    def finish(self, request: "Finish", known: int) -> list[GradedKeys]:
-        """Grade the chunks of a request that has ended, and return all of them in order.
-
-        A lower tier knows that earlier requests have used the first `known` chunks.
-        """
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        """Note that a request has ended, whose chunks the policy has grouped into these runs."""
 
     def retire(self, keys: Iterable[bytes]) -> None:
-        """Let these chunks of a finished request be evicted by their grade from now on."""
+        """Let these chunks of a finished request be evicted by their score from now on."""
 
     def victim(self, spare: Spare, newcomer: Chunk | None) -> Chunk | None:
         """Return a chunk that is neither held nor spared, to make room for `newcomer`."""
@@ -69,11 +58,14 @@ class DefaultMemoryEvictor:
     Active chunks go in LRU order, and only if they have long been unused or nothing else is left.
     """
 
-    def __init__(self, chunks: Mapping[bytes, Chunk]) -> None:
+    def __init__(self, chunks: Mapping[bytes, Chunk], history: History[bytes]) -> None:
         """`chunks` is the memory tier's own map, which this class only reads."""
-        self.policy: Policy[bytes] = Policy()
+        self.order = EvictionOrder(history)
+        # A feature may add a function here that names a victim, which then goes before all others.
+        self.first_choices: list[Callable[[Spare], Chunk | None]] = []
         self._chunks = chunks
         self._active = UseOrder()
+        self._retired = UseOrder()  # This has all chunks that are not active.
         self._clock = 0  # The number of chunks added so far, by which `_active` tells time.
 
     def expect(self, chunk: Chunk, description: bytes | None, neighbour: Chunk | None) -> None:
@@ -88,6 +80,7 @@ class DefaultMemoryEvictor:
 
     def remove(self, chunk: Chunk) -> None:
         self._active.remove(chunk.key)
+        self._retired.remove(chunk.key)
 
     def restore(self, chunk: Chunk) -> None:
         if chunk.key not in self._active:
@@ -95,47 +88,58 @@ class DefaultMemoryEvictor:
 
     def released(self, chunk: Chunk) -> None:
         self._active.unpark(chunk.key)
+        self._retired.unpark(chunk.key)
 
     def touch(self, chain: Sequence[bytes]) -> None:
         for key in reversed(chain):
             if key in self._chunks:
                 self._active.use(key, self._clock)
+                self._retired.remove(key)
 
-    def finish(self, request: "Finish", known: int, tenant: int = NO_TENANT) -> list[GradedKeys]:
-        chain = list(dict.fromkeys(request.chain))
-        ends = sorted(set(request.ends).difference(chain))
-        origin = Origin(tenant=tenant, session=request.session, returned=known)
-        return self.policy.use(chain, request.reply, len(self._chunks), ends, origin)
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        self.order.add(runs)
 
     def retire(self, keys: Iterable[bytes]) -> None:
-        for key in keys:
-            self._active.remove(key)
+        for key in reversed(list(keys)):
+            if key in self._chunks:
+                self._active.remove(key)
+                self._retired.use(key)
 
     def victim(self, spare: Spare, newcomer: Chunk | None) -> Chunk | None:
-        return self.victim_of(NO_TENANT, self._active, spare)
+        for choose in self.first_choices:
+            chunk = choose(spare)
+            if chunk:
+                return chunk
+        oldest_active = self._active.oldest(self._chunks, spare)
+        if oldest_active and self._goes_first(oldest_active, self.order):
+            return oldest_active
+        return self.victim_among(self._retired, self.order, spare) or oldest_active
 
-    def victim_of(self, tenant: int, order: UseOrder, spare: Spare) -> Chunk | None:
-        """Return a victim among one tenant's chunks, or among all chunks for `NO_TENANT`.
+    def victim_among(
+        self, by_use: UseOrder, by_score: EvictionOrder[bytes], spare: Spare
+    ) -> Chunk | None:
+        """Return a victim among some chunks, which are given in two orders.
 
-        The oldest chunk in `order` is the victim if the policy names none.
+        The least recently used one is the victim if the policy names none.
         """
-        oldest = order.oldest(self._chunks, spare)
-        if oldest and self._goes_first(oldest, tenant):
+        oldest = by_use.oldest(self._chunks, spare)
+        if not oldest or self._goes_first(oldest, by_score):
             return oldest
-        while key := self.policy.evict(tenant):
+        while key := by_score.pop(runtime.now()):
             chunk = self._chunks.get(key)
             if not chunk or key in self._active:
                 continue
             if not chunk.ref_count and not spare(chunk):
                 return chunk
             # The policy names a key only once, so make this one the first to go when it may.
+            self._retired.remove(key)
             self._active.add_oldest(key, -len(self._chunks))
         return oldest
 
-    def _goes_first(self, chunk: Chunk, tenant: int) -> bool:
+    def _goes_first(self, chunk: Chunk, by_score: EvictionOrder[bytes]) -> bool:
         """Whether a chunk should go before any that the policy would name."""
         used_at = self._active.time_of(chunk.key)
         if used_at is None:
-            return not self.policy.ranks(chunk.key, tenant)
+            return not by_score.ranks(chunk.key)
         # An active chunk goes if it was not used while all of memory could have been replaced.
         return self._clock - used_at >= len(self._chunks)

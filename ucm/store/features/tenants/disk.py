@@ -1,7 +1,7 @@
 """Keeps each tenant to its share of the disk."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -12,9 +12,9 @@ from ucm.store.core.disk.files import read_start
 from ucm.store.core.disk.order import Order
 from ucm.store.core.disk.table import column
 from ucm.store.core.disk.tier import Disk
+from ucm.store.core.eviction.history import Run
 from ucm.store.core.io_threads import Job, Progress
 from ucm.store.core.memory.chunk import NO_TENANT, Chunk
-from ucm.store.core.memory.evictor import GradedKeys
 from ucm.store.features.tenants.usage import Tenants, Usage
 
 ROWS = 4096  # This many rows are gone through at a time, which holds up the server for under 1 ms.
@@ -77,11 +77,8 @@ class DiskShares:
         self._inner.add(chunk)
         self._assign(chunk.key, chunk.tenant)
 
-    def count_known(self, chain: Sequence[bytes]) -> int:
-        return self._inner.count_known(chain)
-
-    def finish(self, graded: list[GradedKeys], now_ns: int) -> dict[bytes, int]:
-        return self._inner.finish(graded, now_ns)
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        self._inner.finish(runs)
 
     def tick(self) -> None:
         self._inner.tick()

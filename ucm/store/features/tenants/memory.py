@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from ucm.store.chunk import header_or_none
+from ucm.store.core.eviction.history import Run
+from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.core.memory.chunk import NO_TENANT, Chunk, Spare
-from ucm.store.core.memory.evictor import GradedKeys
 from ucm.store.core.memory.tier import Memory
 from ucm.store.core.memory.use_order import UseOrder
 from ucm.store.features.tenants.disk import DiskShares
 from ucm.store.features.tenants.usage import Tenants, Usage
-from ucm.store.messages import Finish
 
 
 class MemoryShares:
@@ -24,7 +24,9 @@ class MemoryShares:
         self._memory = memory
         self._inner = memory.default_evictor
         self._disk = disk
-        self._orders: dict[int, UseOrder] = {}  # Each tenant's chunks are in their own order.
+        # Each tenant's chunks are in two orders of their own: by last use, and by score.
+        self._orders: dict[int, UseOrder] = {}
+        self._by_score: dict[int, EvictionOrder[bytes]] = {}
         for chunk in memory.chunks.values():
             chunk.tenant = self.tenant_in_header(chunk)
             self._count(chunk)
@@ -75,10 +77,12 @@ class MemoryShares:
             if chunk:
                 self._orders[chunk.tenant].use(chunk.key)
 
-    def finish(self, request: Finish, known: int) -> list[GradedKeys]:
-        present = filter(None, map(self._memory.chunks.get, (*request.chain, *request.ends)))
-        tenant = next((chunk.tenant for chunk in present), NO_TENANT)
-        return self._inner.finish(request, known, tenant)
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        self._inner.finish(runs)
+        chunks = (self._memory.chunks.get(key) for run in runs for key in run.keys)
+        present = next(filter(None, chunks), None)
+        if present:
+            self._by_score[present.tenant].add(runs)
 
     def retire(self, keys: Iterable[bytes]) -> None:
         self._inner.retire(keys)
@@ -88,7 +92,9 @@ class MemoryShares:
         wanted = newcomer.size if newcomer else 0
         over = self.usage.over(self._memory.pool.size, asker, wanted)
         for tenant in over:
-            victim = self._inner.victim_of(tenant, self._orders.get(tenant) or UseOrder(), spare)
+            if tenant not in self._orders:
+                continue
+            victim = self._inner.victim_among(self._orders[tenant], self._by_score[tenant], spare)
             if victim:
                 return victim
         if asker in over:
@@ -108,6 +114,7 @@ class MemoryShares:
     def _count(self, chunk: Chunk) -> None:
         if chunk.tenant not in self._orders:
             self._orders[chunk.tenant] = UseOrder()
+            self._by_score[chunk.tenant] = EvictionOrder(self._memory.history)
         self._orders[chunk.tenant].use(chunk.key)
         self.usage.add(chunk.tenant, chunk.size)
 
@@ -115,4 +122,5 @@ class MemoryShares:
         self._orders[chunk.tenant].remove(chunk.key)
         if not self._orders[chunk.tenant]:
             del self._orders[chunk.tenant]
+            del self._by_score[chunk.tenant]
         self.usage.add(chunk.tenant, -chunk.size)

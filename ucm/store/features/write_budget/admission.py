@@ -1,12 +1,13 @@
 """Decides which chunks the disk gets while its writes have a budget."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ucm.store.core.admission import AdmissionRule
 from ucm.store.core.disk.tier import Disk
+from ucm.store.core.eviction.history import Run
 from ucm.store.core.memory.chunk import Chunk
-from ucm.store.core.memory.evictor import GradedKeys
+from ucm.store.core.memory.tier import Memory
 from ucm.store.features.write_budget.ledger import Ledger
 
 MAX_OFFERS = 1024  # This many requests may wait for the budget to be read.
@@ -18,11 +19,11 @@ Offer = list[tuple[int, Sequence[bytes]]]
 class BudgetRule(AdmissionRule):
     """Admits an urgent chunk at once. Others wait until their request has ended and is graded."""
 
-    def __init__(self, ledger: Ledger, disk: Disk, in_memory: Mapping[bytes, Chunk]) -> None:
+    def __init__(self, ledger: Ledger, disk: Disk, memory: Memory) -> None:
         self.ledger = ledger
         self.declined = 0  # This counts the chunks that the budget has kept from the disk.
         self._disk = disk
-        self._in_memory = in_memory
+        self._memory = memory
         self._offers: deque[Offer] = deque(maxlen=MAX_OFFERS)
 
     def admits(self, key: bytes, size: int, urgent: bool) -> bool:
@@ -34,8 +35,8 @@ class BudgetRule(AdmissionRule):
     def refund(self, chunk: Chunk) -> None:
         self.ledger.spend(-chunk.size)
 
-    def finish(self, graded: list[GradedKeys]) -> None:
-        self.offer([(group.grade, group.keys) for group in graded])
+    def finish(self, runs: list[Run[bytes]]) -> None:
+        self.offer([(self._memory.history.grade(run), run.keys) for run in runs])
 
     def is_deciding(self) -> bool:
         return bool(self._offers)
@@ -63,7 +64,7 @@ class BudgetRule(AdmissionRule):
         budget = self.ledger.budget
         admitting = True
         for grade, keys in offer:
-            chunks = [self._in_memory.get(key) for key in keys if self._disk_lacks(key)]
+            chunks = [self._memory.chunks.get(key) for key in keys if self._disk_lacks(key)]
             size = sum(chunk.size for chunk in chunks if chunk)
             if admitting and size:
                 admitting = budget.wants(grade, size)

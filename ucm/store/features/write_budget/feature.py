@@ -35,7 +35,7 @@ class WriteBudget:
             self.rule.ledger.budget.per_day = per_day
         elif per_day:
             ledger = Ledger(disk.files.first_folder, per_day, disk.jobs, disk.now_ns)
-            self.rule = BudgetRule(ledger, disk, self._memory.chunks)
+            self.rule = BudgetRule(ledger, disk, self._memory)
             disk.admission = self.rule
         elif self.rule:
             self.rule = None
