@@ -1,7 +1,8 @@
 """`vllm bench serve` on real engines: without a connector, with UCM and with LMCache.
 
 Chats and questions about shared documents arrive at random, at several rates. They need four times
-the device's cache. All contestants get the same requests, cores and host memory.
+the device's cache. `--agent-trace` replays coding agents in their place. All contestants get the
+same requests, cores and host memory.
 
 Run from the repository's root, after `benchmarks/peers/install lmcache`.
 """
@@ -14,9 +15,10 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from benchmarks.load.agents import AgentTraffic
 from benchmarks.load.curves import Curves, Point
 from benchmarks.load.race import PLAIN, Race, Setup
-from benchmarks.load.traffic import REPLY_TOKENS, Traffic
+from benchmarks.load.traffic import REPLY_TOKENS, ChatsAndDocuments, Traffic
 from benchmarks.peers import HOME
 from benchmarks.peers.lmcache_server import LmCache
 from ucm.bench.results import BenchmarkError
@@ -44,14 +46,22 @@ def save_stand_in(folder: Path, positions: int) -> str:
 def measure(arguments: argparse.Namespace) -> Curves:
     if not (HOME / "lmcache").is_dir():
         raise BenchmarkError("Run `benchmarks/peers/install lmcache` first.")
-    traffic = Traffic(arguments.documents, arguments.chats, arguments.tokens)
+    traffic: Traffic
+    if arguments.agent_trace:
+        traffic = AgentTraffic(arguments.agent_trace, arguments.tokens)
+        what = f"agents from {arguments.agent_trace.name}"
+    else:
+        traffic = ChatsAndDocuments(arguments.documents, arguments.chats, arguments.tokens)
+        what = f"{arguments.documents} documents and {arguments.chats} chats"
     device_tokens = traffic.working_set // OVERSUBSCRIPTION // BLOCK_TOKENS * BLOCK_TOKENS
     if device_tokens < traffic.longest:
-        raise BenchmarkError("the device's cache would not hold one request: raise --documents")
+        raise BenchmarkError(
+            "the device's cache would not hold one request: the traffic is too small"
+        )
     caches: list[Cache] = [Ucm(f"{arguments.cpu_gib}GiB"), LmCache(arguments.cpu_gib)]
     curves = Curves(
-        f"{arguments.model or STAND_IN}, {arguments.dtype}: {arguments.documents} documents and "
-        f"{arguments.chats} chats of up to {arguments.tokens} tokens"
+        f"{arguments.model or STAND_IN}, {arguments.dtype}: "
+        f"{what} of up to {arguments.tokens} tokens"
     )
     with ExitStack() as stack:
         folder = tempfile.TemporaryDirectory("", "ucm-bench-", arguments.disk_path)
@@ -92,6 +102,9 @@ def main() -> None:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--model", help="to serve, in place of a small one with random weights")
+    parser.add_argument(
+        "--agent-trace", type=Path, help="to replay, scaled down, in place of chats and documents"
+    )
     parser.add_argument("--dtype", default="float32", help="vLLM's")
     parser.add_argument("--rates", type=rates, default="1,2,3,4", help="requests a second")
     for flag, least, default, about in [

@@ -6,12 +6,12 @@ chat's history holds a reply of the right length, but not the words that the mod
 
 import random
 from itertools import count, islice
-from typing import TypedDict
+from typing import Protocol, TypedDict
 
 PIECE_TOKENS = 16
 REPLY_TOKENS = 16
-QUESTION_PIECES = (1, 6)  # At least and at most, after a document.
-TURN_PIECES = (3, 15)  # The last reply and the next message of a chat.
+QUESTION_PIECES = (1, 6)  # A question has from 1 to 6 pieces.
+TURN_PIECES = (3, 15)  # These hold the last reply and the next message of a chat.
 
 
 class Request(TypedDict):
@@ -23,31 +23,45 @@ class Request(TypedDict):
     output_length: int
 
 
-class Traffic:
+class Traffic(Protocol):
+    """The requests that all contestants get."""
+
+    working_set: int  # The tokens of all prompts that are in use at one time.
+    longest: int  # The most tokens that a request has, with its reply.
+
+    def warm_up(self) -> list[Request]:
+        """The requests that fill the caches."""
+
+    def take(self, requests: int, rate: float) -> list[Request]:
+        """The next requests, of which `rate` arrive in a second."""
+
+
+class ChatsAndDocuments:
     """Half of the requests ask a new question about one of the documents. The others add a turn to
     one of the open chats. A chat that is as long as a document ends, and a new one begins."""
 
     def __init__(self, documents: int, chats: int, tokens: int) -> None:
-        self._random, self._names = random.Random(0), count()
+        self._random = random.Random(0)
+        self._names = count()
         self._pieces = tokens // PIECE_TOKENS
         self._documents = [self._new(self._pieces) for _ in range(documents)]
-        # Of all ages, so that the traffic is alike from its start to its end.
+        # The chats are of all ages, so that the traffic is alike throughout.
         self._chats = [self._new(self._pieces * n // chats + 1) for n in range(chats)]
-        self.working_set = PIECE_TOKENS * sum(map(len, self._documents + self._chats))  # Tokens.
-        self.longest = tokens + PIECE_TOKENS * TURN_PIECES[1] + REPLY_TOKENS  # With its reply.
+        self.working_set = PIECE_TOKENS * sum(map(len, self._documents + self._chats))
+        self.longest = tokens + PIECE_TOKENS * TURN_PIECES[1] + REPLY_TOKENS
 
     def warm_up(self) -> list[Request]:
         """Each document and each chat so far, once."""
         prompts = [document + self._new(1) for document in self._documents] + self._chats
         self._random.shuffle(prompts)
-        return [_request(0.0, prompt, reply=1) for prompt in prompts]
+        return [request_at(0.0, prompt, reply=1) for prompt in prompts]
 
     def take(self, requests: int, rate: float) -> list[Request]:
         """The next requests. They arrive at random, and exactly `rate` a second overall."""
         times = sorted(self._random.uniform(0, requests / rate) for _ in range(requests))
         kinds = [self._turn if number % 2 else self._question for number in range(requests)]
         self._random.shuffle(kinds)
-        return [_request(at, kind(), REPLY_TOKENS) for at, kind in zip(times, kinds, strict=True)]
+        return [request_at(at, kind(), REPLY_TOKENS) for at, kind in zip(times, kinds, strict=True)]
 
     def _question(self) -> list[int]:
         document = self._random.choice(self._documents)
@@ -63,6 +77,7 @@ class Traffic:
         return list(islice(self._names, pieces))
 
 
-def _request(timestamp: float, prompt: list[int], reply: int) -> Request:
+def request_at(timestamp: float, prompt: list[int], reply: int) -> Request:
+    """A request at so many seconds, whose prompt has these pieces."""
     length = len(prompt) * PIECE_TOKENS
     return Request(timestamp=timestamp, hash_ids=prompt, input_length=length, output_length=reply)
