@@ -11,7 +11,7 @@ from tests.store.simulated import SLOT
 from ucm.store import messages
 from ucm.store.core.disk import index as indexes
 from ucm.store.core.disk import scanner
-from ucm.store.core.disk.files import Record
+from ucm.store.core.disk.files import ChunkFiles, Record
 from ucm.store.core.disk.index import Index
 from ucm.store.protocol import Tier
 
@@ -119,3 +119,33 @@ def test_a_scan_does_not_count_again_what_another_stores_note_has_told(store, mo
     one.world.run_for(2 * scanner.RESCAN_SECONDS, lambda: used.add(quota.used))
     assert all(map(one.cache.lower[Tier.DISK].keeps, one.chain("a", 20)))
     assert used == {20 * SLOT}
+
+
+def test_a_full_index_of_protected_chunks_has_no_room(monkeypatch):
+    monkeypatch.setattr(indexes, "MAX_CHUNKS", 2)
+    index = Index()
+    for number in range(2):
+        assert index.add(bytes([number]) * 32, 1, number)
+    assert index.evict(0, lambda _: True) is None
+    assert index.evict(0, lambda _: False) == [(bytes(32), 1)]
+
+
+def test_one_folder_under_two_paths_loses_no_file(store, tmp_path):
+    """A bind mount does this, and unlike a link, it passes the check of the settings."""
+    both = store(pool=8, disk=8)
+    both.save("a", 6)
+    (tmp_path / "again").symlink_to(tmp_path)
+    files = ChunkFiles([str(tmp_path), str(tmp_path / "again")])
+    assert sorted(record.key for record in files.scan()) == sorted(both.chain("a", 6))
+    assert len(list((tmp_path / "v1").glob("*/*.ucm"))) == 6
+
+
+def test_a_deletion_is_noticed_although_its_check_has_failed(store, tmp_path, monkeypatch):
+    both = store(pool=8, disk=8)
+    both.save("a", 2)
+    both.restart()
+    assert both.tiers_of("a", 2) == "dd"
+    monkeypatch.setattr(ChunkFiles, "sizes", lambda *_: 1 / 0)
+    Path(ChunkFiles([str(tmp_path)]).path(both.chain("a", 2)[1])).unlink()
+    both.world.run_for(scanner.RETRY_SECONDS + 2)
+    assert both.tiers_of("a", 2) == "d-"

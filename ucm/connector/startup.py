@@ -95,7 +95,7 @@ class Startup:
         self._groups = compat.cache_groups(config, cache_config)
         self._ranks = config.parallel_config.world_size
         recomputes = engine.recomputes_failed_loads
-        self._names_blocks = support.handles_invalid_blocks(self._groups, recomputes)
+        self._reports_invalid_blocks = support.handles_invalid_blocks(self._groups, recomputes)
         default = CPU_SYNC_SECONDS if compat.runs_on_cpu() else GPU_SYNC_SECONDS
         budget = default if settings.sync_load_budget is None else settings.sync_load_budget
         self._why_no_sync = self._prepare_sync_loads() if budget else "sync_load_budget is 0"
@@ -147,7 +147,7 @@ class Startup:
         reason = support.why_no_sync_loads()
         if reason:
             return reason
-        if not self._names_blocks:
+        if not self._reports_invalid_blocks:
             try:
                 rollback.roll_back_void_steps(self._engine)
             except Unsupported:
@@ -215,7 +215,7 @@ class Startup:
         load_options = LoadOptions(
             timeout=settings.load_timeout,
             streams=self._engine.recomputes_failed_loads,
-            names_blocks=self._names_blocks,
+            reports_invalid_blocks=self._reports_invalid_blocks,
             draft_windows=[singles[group] for group in layout.drafts],
         )
         loads = LoadManager(

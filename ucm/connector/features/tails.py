@@ -52,7 +52,7 @@ class TurnReporter(Observer):
         # The last turn ended near the token where this request resumed. It may lie a little later,
         # since vLLM's own hit ends with a block, and nothing is looked up for a few tokens more.
         step = layout.alignment
-        resumed = (saves.resumed or 0) // step * step
+        resumed = (saves.first_run_start or 0) // step * step
         first = max(resumed - LOOK_BACK // step * step, step)
         last = min(resumed + max(layout.block, MIN_GAIN), prompt)
         stops = range(first, last + 1, step)

@@ -1,4 +1,4 @@
-"""The one table of what the workers have been asked to do. A job ends with its last rank."""
+"""The one table of the workers' jobs. A job ends once every rank has reported."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class TransferJobs:
         self._ids = count()
         self._jobs: dict[int, TransferJob] = {}
         self.unsent: list[int] = []  # The ids of the jobs that go out with the next step.
-        # Who takes the replies that a rank relays from its store, by the session's token.
+        # For each session with another host's store, this takes the replies that a rank relays.
         self.inboxes: dict[bytes, Callable[[StoreReplies], None]] = {}
 
     def __iter__(self) -> Iterator[TransferJob]:

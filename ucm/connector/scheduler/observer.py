@@ -71,7 +71,7 @@ class Observer:
         """The finished request's last save has ended.
 
         `connection` is None if the store cannot be told of the request: the store is down, or the
-        request has no chunks, or more than one message holds.
+        request has no chunks, or too many for one message.
         """
 
     # The engine's steps.

@@ -11,7 +11,8 @@ from ucm.monitor import Monitor
 
 log = logging.getLogger("vllm.ucm")
 
-GRACE_SECONDS = 2.0  # Requests wait this long, once, for a store or a hash that is on its way.
+# Each time that UCM is not ready, requests wait for it only during the first seconds.
+GRACE_SECONDS = 2.0
 
 
 class WeightsCheck(Protocol):
@@ -38,7 +39,7 @@ class Readiness:
         weights_check: WeightsCheck | None,
         monitor: Monitor,
     ) -> None:
-        self.declined = False  # The weights cannot be named, so UCM will never be ready.
+        self.declined = False  # The weights cannot be identified, so UCM will never be ready.
         self._link = link
         self._keys = keys
         self._weights_check = weights_check

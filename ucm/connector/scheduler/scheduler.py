@@ -199,7 +199,8 @@ class Scheduler:
         ready = self.readiness.check()
         self._plan_saves(due, tokens, offers, ready)
         if total:
-            # A request that prefills comes last, and has no drafts that could be rejected.
+            # The step is timed by its last request. If any prefills, that one does, and so its
+            # progress cannot be undone by rejected drafts.
             last = self.states.get(next(reversed(tokens)))
             if last:
                 self.speeds.scheduled(tokens, prefill, last)
@@ -229,7 +230,7 @@ class Scheduler:
             # But it overlooks one that was aborted or preempted meanwhile.
             compat.evict_all_blocks(self.manager)
         if self.speeds.timed:
-            self.speeds.heard()
+            self.speeds.step_ended()
         if results or not self._quiet_until:
             self.jobs.hear(results)
             self.planner.save_computed()
@@ -317,7 +318,7 @@ class Scheduler:
         self, state: RequestState, looking: Looking, blocks: "KVCacheBlocks", tokens: int
     ) -> None:
         search = self.loads.search_of(state)
-        self.token_stats.choose_counter(state, looking)
+        self.token_stats.choose_counting_connector(state, looking)
         if tokens:
             loaded = self.loads.start(state, looking, blocks.get_block_ids(), tokens)
             state.allocate(loaded, looking.answer.is_async)
@@ -377,7 +378,7 @@ class Scheduler:
             self.timers.set(state)
             return
         steps = max((state.saves.due - end - 1) // self.decode_tokens, 0)
-        # vLLM frees a window's blocks and overwrites a state, so those cannot wait for a round.
+        # vLLM frees a window's blocks and overwrites a state, so their saves cannot be put off.
         self.timers.set(state, steps, may_wait=not self.layout.windows_and_states)
 
     def _advance_saves(self) -> bool:

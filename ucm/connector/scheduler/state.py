@@ -153,7 +153,7 @@ class SaveProgress:
     keys: list[bytes] = field(default_factory=list)  # The keys of the whole chunks so far.
     ends: list[bytes] = field(default_factory=list)  # The keys of tails, windows and states.
     tails: dict[int, list[bytes]] = field(default_factory=dict)  # The tails' keys, by their end.
-    resumed: int | None = None  # The tokens that the request had when it first ran.
+    first_run_start: int | None = None  # The tokens that the request had when it first ran.
 
     def stop(self) -> None:
         self.enabled = False
@@ -298,8 +298,8 @@ class RequestState:
 
     def run(self, start: int) -> Running:
         """vLLM has scheduled the request's tokens from `start` on."""
-        if self.saves.resumed is None:
-            self.saves.resumed = start
+        if self.saves.first_run_start is None:
+            self.saves.first_run_start = start
         running = Running(start, reuses_device=start > sum(self.loaded.values()))
         self._enter(running)
         return running

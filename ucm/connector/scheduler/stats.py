@@ -24,7 +24,7 @@ LOG_SECONDS = 10.0  # Where vLLM exports no metrics, a line is logged at most th
 
 
 class StatsReporter:
-    """Trades the engine's counts for the store's, and keeps the gauges of UCM's health."""
+    """Sends the engine's counts to the store, takes in the store's, and keeps the health gauges."""
 
     def __init__(
         self, link: StoreLink, readiness: Readiness, monitor: Monitor, exports: bool

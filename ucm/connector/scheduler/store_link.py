@@ -42,7 +42,7 @@ class Topology:
         return store
 
     def refresh(self, local_store: Connection) -> None:
-        """Look in the store for other ways in which chunks are stored, if that is due."""
+        """Look for chunks that other engines have sharded in another way, if that is due."""
 
     def advance(self, connection: Caller | None) -> Caller | None:
         """Go on with a `refresh`. Return `connection`, or a new one that reads more chunks."""
@@ -53,7 +53,7 @@ class Topology:
 
 
 class StoreLink:
-    """A restarted server has a new pool, so nothing is promised until every rank has mapped it."""
+    """Owns the connections to the stores. It is ready once every rank has mapped its pool."""
 
     def __init__(
         self,

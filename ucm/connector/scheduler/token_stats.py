@@ -32,11 +32,11 @@ class TokenStats:
         self._connectors = connectors
         self._monitor = monitor
 
-    def choose_counter(self, state: RequestState, own: Looking) -> None:
+    def choose_counting_connector(self, state: RequestState, own: Looking) -> None:
         """Settle which of the UCM connectors in a MultiConnector counts this request.
 
         It is the first one with a hit, since vLLM takes that hit. Without any hit, it is one that
-        knows more than that the tokens are absent.
+        had chunks but could not use them.
         """
         if len(self._connectors) == 1 or own.agreed:
             return

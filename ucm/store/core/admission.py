@@ -12,7 +12,7 @@ class AdmissionRule:
     """
 
     def admits(self, key: bytes, size: int, urgent: bool) -> bool:
-        """Whether to store a chunk of `size` bytes now. Another engine waits if it is `urgent`."""
+        """Whether to store a chunk of `size` bytes now. A decoder waits for an `urgent` one."""
         return True
 
     def charge(self, chunk: Chunk) -> None:

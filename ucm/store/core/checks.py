@@ -26,5 +26,8 @@ class ChunkCheck:
         return ()
 
     def creation_time(self, key: bytes, proposed_ns: int) -> int:
-        """Return the time to put into the header of a new copy, so that this check accepts it."""
+        """Return the time to put into the header of a new copy.
+
+        A check that rejects the copies from before some time returns a later one.
+        """
         return proposed_ns

@@ -35,7 +35,7 @@ M = TypeVar("M", bound=messages.Message)
 class Dispatcher:
     """A store without sockets or features. Nothing here blocks.
 
-    `tiers` has the store's settings, and people know it by its `name`. Any thread may call `wake`
+    `tiers` has the store's settings, and `name` is shown to operators. Any thread may call `wake`
     to have `tick` called soon.
     """
 
@@ -52,7 +52,7 @@ class Dispatcher:
         self.leaser = Leaser(cache, monitor)
         self.saver = Saver(cache, self.leaser)
         self.hooks = Hooks(monitor)
-        self.sessions: dict[bytes, Session] = {}  # Each goes by its secret token.
+        self.sessions: dict[bytes, Session] = {}  # The keys are their secret tokens.
         self._stalled_clients = StalledClients(cache.memory, self.leaser, monitor)
         self._populating: Future[None] | None = None
         self._handlers: dict[type[messages.Message], Callable[[IncomingCall, Any], None]] = {
@@ -157,7 +157,7 @@ class Dispatcher:
             self.saver.release(hold)
 
     def _tell_pool_size(self, session: Session) -> None:
-        """A client takes the size of its mapping for that of the pool, until it is told another."""
+        """A client assumes that the pool is as large as its mapping, until it is told otherwise."""
         pool = self.cache.memory.pool
         if pool.size != (session.pool_size or pool.mapped):
             session.pool_size = pool.size

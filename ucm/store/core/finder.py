@@ -82,10 +82,10 @@ class Finder:
         readable = True
         writable = "saves" not in self._cache.paused
         if lower:
-            # Engines pass chunks to each other through the slowest tier, which reaches furthest.
+            # Engines pass chunks on through the slowest tier, which the most hosts share.
             slowest = lower[max(lower)]
             readable = not slowest.down
-            writable = writable and readable and slowest.indexed and not slowest.refuses
+            writable = writable and readable and slowest.indexed and not slowest.last_write_failed
         if "loads" in self._cache.paused:
             search.answer(Found(bytes(len(search.keys)), rates, 0, False, writable, paused=True))
             return

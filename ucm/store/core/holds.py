@@ -25,8 +25,8 @@ class ReadLease:
     sources: dict[bytes, Tier] = field(default_factory=dict)  # Where chunks are being read from.
     granted_bytes: int = 0  # The room that it took. It is 0 if every chunk was in memory.
     first_to_read: bytes = b""  # While it waits for room, this is a key that memory lacks.
-    is_use: bool = True  # This is false for a read that no client has asked for.
-    idle: bool = False  # The client will not touch the chunks without asking first.
+    counts_as_use: bool = True  # If false, its chunks keep their place in the order of use.
+    idle: bool = False  # The client will send `Use` before it touches the chunks again.
     unresponsive: bool = False  # The client has stalled.
     # These chunks were let go while the lease was idle. Each has the offset that the client knows.
     expired: dict[Chunk, int] = field(default_factory=dict)

@@ -140,14 +140,14 @@ class IoThreads:
         allowed_seconds = STALL_SECONDS + sum(job.size for job in watched) / SLOWEST_RATE
         return runtime.now() - quiet_since > allowed_seconds
 
-    def give_up(self, spare: str = "") -> None:
-        """Fail every job with Stalled, except the running jobs of the kind `spare`.
+    def give_up(self, except_kind: str = "") -> None:
+        """Fail every job with Stalled, except the running jobs of `except_kind`.
 
         A thread cannot be stopped, so a running job is released only when its thread has returned.
         """
-        running = [job for job in self._running if job.kind != spare]
+        running = [job for job in self._running if job.kind != except_kind]
         queued = [job for queue in self._queues.values() for job in queue]
-        self._running = [job for job in self._running if job.kind == spare]
+        self._running = [job for job in self._running if job.kind == except_kind]
         self._stalled += running
         for queue in self._queues.values():
             queue.clear()

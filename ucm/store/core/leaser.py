@@ -9,7 +9,7 @@ from ucm.monitor import Monitor
 from ucm.store.chunk import HEADER_BYTES, Header
 from ucm.store.core.cache import Cache
 from ucm.store.core.holds import ReadLease
-from ucm.store.core.memory.chunk import Chunk, spare_none
+from ucm.store.core.memory.chunk import Chunk, protect_none
 from ucm.store.guard import attempt
 from ucm.store.protocol import LEASE_SHARE, Slot, Tier
 
@@ -26,7 +26,7 @@ class Leaser:
 
     def __init__(self, cache: Cache, monitor: Monitor) -> None:
         self.reading: dict[Chunk, Tier] = {}  # The chunks being read, each with its source.
-        self.wants_room = False  # A lease waits for holds to end, so saves must take no more room.
+        self.wants_room = False  # A lease waits for slots to come free, so saves take none.
         self._cache = cache
         self._memory = cache.memory
         self._monitor = monitor
@@ -39,7 +39,7 @@ class Leaser:
         """Bring a chain into the pool, and keep it there until `release`.
 
         `answer` is called within `timeout` seconds, with a slot for each key. It gets None for a
-        chunk that is missing, damaged, late or without room.
+        chunk that is damaged or late, and for all from the first that is missing or finds no room.
         """
         now = runtime.now()
         lease = ReadLease(chain, answer, hurry_at=now + timeout / 2, deadline=now + timeout)
@@ -190,7 +190,7 @@ class Leaser:
         lease.granted_bytes = 0 if in_memory else newly_leased
         memory.lease(present.values())
         self._read_missing(lease, sizes)
-        if lease.is_use:
+        if lease.counts_as_use:
             self._cache.touch(lease.keys)
         return True
 
@@ -204,7 +204,7 @@ class Leaser:
             if not tier:
                 break
             neighbour = next(iter(held.values()), None)
-            chunk = self._memory.add(key, size, spare_none, neighbour=neighbour)
+            chunk = self._memory.add(key, size, protect_none, neighbour=neighbour)
             if not chunk:
                 break
             self._read(chunk, tier)

@@ -26,7 +26,7 @@ class LowerTier(ABC):
         self.admission = AdmissionRule()
         self.speed = Throughput()
         self.down = False  # The tier does not answer, and is left out until a health check passes.
-        self.refuses = False  # The last write failed.
+        self.last_write_failed = False  # The last write failed.
         self.chunks_written = 0
         self.chunks_lost = 0  # This counts the dirty chunks that will never be written.
         self._memory = memory
@@ -171,7 +171,9 @@ class LowerTier(ABC):
         return self.indexed
 
     def status(self) -> TierStatus:
-        return TierStatus(readable=not self.down, writable=not self.down and not self.refuses)
+        return TierStatus(
+            readable=not self.down, writable=not self.down and not self.last_write_failed
+        )
 
     @abstractmethod
     def close(self) -> None:

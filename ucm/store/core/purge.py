@@ -1,4 +1,4 @@
-"""Deletes the copies that a lower tier must not serve, however long the tier refuses that."""
+"""Deletes the copies that a lower tier must not serve, and tries again while that fails."""
 
 from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Future
@@ -50,7 +50,7 @@ class Purge:
         self.pending.pop(key, None)
 
     def tick(self, writing: Container[bytes]) -> None:
-        """Start the next job. A key that is `writing` waits, or its write could land afterwards."""
+        """Start the next job. It skips keys in `writing`, whose writes could land afterwards."""
         if self.deleting or not self.busy:
             return
         keys = list(islice((key for key in self.pending if key not in writing), BATCH))

@@ -15,7 +15,7 @@ class Saver:
     """Hands out slots for new chunks. Loads get room first, then urgent saves, then the others."""
 
     def __init__(self, cache: Cache, leaser: Leaser) -> None:
-        # These chunks await their commit. It includes those of stalled clients, which are hidden.
+        # These chunks await their commit, also those that are hidden because their client stalls.
         self.reserved: set[Chunk] = set()
         self._cache = cache
         self._memory = cache.memory
@@ -36,7 +36,7 @@ class Saver:
         stands_back = not urgent and runtime.now() < self._urgent_until
         in_chain = set(reservation.chain)
 
-        def spare(chunk: Chunk) -> bool:
+        def is_protected(chunk: Chunk) -> bool:
             """The new chunks would be useless if the only copy of an earlier one were evicted."""
             return chunk.key in in_chain and not any(tier.size_of(chunk.key) for tier in lower)
 
@@ -56,9 +56,9 @@ class Saver:
                 break
             chunk = None
             if not self._leaser.wants_room and not stands_back:
-                chunk = memory.add(key, size, spare, description)
+                chunk = memory.add(key, size, is_protected, description)
             if chunk is None:
-                room_soon = stands_back or self._will_holds_end()
+                room_soon = stands_back or self._is_room_expected()
                 if urgent and room_soon:
                     self._urgent_until = runtime.now() + URGENT_SECONDS
                 return Reserved(offsets, room_soon)
@@ -101,7 +101,7 @@ class Saver:
         lower = self._cache.lower.values()
         return any(tier.keeps(key) and tier.size_of(key) == size for tier in lower)
 
-    def _will_holds_end(self) -> bool:
+    def _is_room_expected(self) -> bool:
         """Whether some room is held by work that is expected to end soon."""
         return self._memory.held_bytes > self._memory.stalled_bytes or self._leaser.wants_room
 

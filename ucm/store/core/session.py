@@ -25,7 +25,7 @@ class Session:
 
     @property
     def may_be_engine(self) -> bool:
-        """Whether the client is an engine. Its workers may join before its scheduler says so."""
+        """Whether the client is or seems an engine, whose workers may be the first to join."""
         return self.is_engine or self.has_workers
 
     def lease(self, call_id: int) -> ReadLease | None:

@@ -3,7 +3,8 @@
 A session is *unresponsive* once it has been silent for a while, and another session has spoken. It
 may go on at any moment, in the middle of a copy, so the store takes back only the leases that it
 has declared idle. Its other chunks keep their room, but nobody waits for them. An engine in a long
-step looks the same, so the session's next message undoes all of this.
+step looks the same, so the session's next message ends the stall. Its expired leases then hold
+again only if their chunks have stayed in place.
 """
 
 from collections.abc import Iterable

@@ -15,7 +15,7 @@ from ucm import runtime
 from ucm.store import messages
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.holds import ReadLease
-from ucm.store.core.memory.chunk import Chunk, Spare
+from ucm.store.core.memory.chunk import Chunk, IsProtected
 from ucm.store.core.session import IncomingCall, Session
 from ucm.store.protocol import Slot, Tier
 
@@ -78,7 +78,7 @@ class DeviceCopies:
         self._copies.clear()
         self._dropped.clear()
 
-    def _copy_to_evict(self, spare: Spare) -> Chunk | None:
+    def _copy_to_evict(self, is_protected: IsProtected) -> Chunk | None:
         if not (self._copies and self._is_on()):
             return None
         disk = self._store.disk
@@ -89,7 +89,7 @@ class DeviceCopies:
             chunk = self._memory.chunks.get(key)
             if not chunk:
                 continue
-            if chunk.ref_count or spare(chunk) or disk.size_of(key) != chunk.size:
+            if chunk.ref_count or is_protected(chunk) or disk.size_of(key) != chunk.size:
                 self._copies[key] = None
                 tries += 1
                 continue
@@ -111,7 +111,7 @@ class DeviceCopies:
                 break
         if keys:
             self._reading = store.leaser.lease(keys, READ_SECONDS, partial(self._read, keys))
-            self._reading.is_use = False
+            self._reading.counts_as_use = False
         elif self._to_read:
             store.wake()
 

@@ -89,7 +89,7 @@ class LoadChooser:
         """Make no synchronous load for a while, because one has failed.
 
         Each failure costs vLLM its prefix cache. The pause doubles each time, so that a lasting
-        fault cannot undo step after step.
+        fault cannot empty that cache in every step.
         """
         now = runtime.now()
         if now >= self._paused_until:

@@ -3,6 +3,8 @@
 There are three kinds of question. A *find* is answered from the store's own index, and leases what
 is in memory in the same message. A *probe* also asks the tiers that other stores write to. A
 *lease* has chunks read into memory, verified and kept there.
+
+The *root* is the hash that all keys start from, and stands for the model and its settings.
 """
 
 from collections.abc import Generator
@@ -36,7 +38,10 @@ class LookupMemo:
 
 
 class Sentinels(Protocol):
-    """Further keys that travel in a finder's messages, and so cost no round trip of their own."""
+    """Keys that a feature wants to ask about, such as the first chunk's under an older root.
+
+    They travel in a finder's messages, and so cost no round trip of their own.
+    """
 
     @property
     def num_probe_keys(self) -> int:
@@ -144,10 +149,10 @@ class ChunkFinder:
         spans = spans[:MAX_SPANS]
         if not spans:
             return
-        unleased = sum(span.stop <= self._start for span in spans) if lease else len(spans)
+        num_skipped = sum(span.stop <= self._start for span in spans) if lease else len(spans)
         extra = self.sentinels.keys_for(spans, is_probe=False) if self.sentinels else []
         keys = extra + list(map(self._chain.key, spans))
-        call = self._connection.find(keys, len(extra) + unleased, self._room - self.leased_bytes)
+        call = self._connection.find(keys, len(extra) + num_skipped, self._room - self.leased_bytes)
         self.calls.append(call)
         yield Wait(call, is_long=call.relayed)
         self._hear(spans, len(extra), call.result)

@@ -1,4 +1,4 @@
-"""Lets the store take back the leases of requests that only wait, should this engine freeze.
+"""If this engine freezes, the store may take back the leases of requests in vLLM's queue.
 
 A search that outlasts its step declares its leases idle. From then on its offsets in the pool may
 not be used until the store has confirmed that the leases still hold. That costs one round trip

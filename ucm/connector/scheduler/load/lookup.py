@@ -6,6 +6,9 @@ lookup first finds how far the whole chunks of full attention reach, then lists 
 possible up to there, and leases the chunks of the furthest end that has them all.
 
 A hit that is all in memory takes one message, and so is found within the step that asks for it.
+
+The *root* is the hash that all keys start from, and stands for the model and its settings. A *tail*
+is a stored chunk that is shorter than a whole one. `finder.py` says what a find and a probe are.
 """
 
 from collections.abc import Iterable, Iterator

@@ -43,8 +43,12 @@ class LoadOptions(NamedTuple):
     """What is fixed about an engine's loads."""
 
     timeout: float  # The seconds that a request may wait for storage.
-    streams: bool  # A stream can fail after its promise, so vLLM must be set to recompute.
-    names_blocks: bool  # vLLM is told which blocks a failed synchronous load has left unfilled.
+    # Whether a hit may be loaded in batches. A batch can fail after vLLM has been told of the hit,
+    # so vLLM must be set to recompute failed loads.
+    streams: bool
+    reports_invalid_blocks: (
+        bool  # vLLM is told which blocks a failed synchronous load has left unfilled.
+    )
     draft_windows: Sequence["SingleTypeKVCacheManager"]  # vLLM's managers of drafters' windows.
 
 
@@ -64,7 +68,7 @@ class LoadManager:
         options: LoadOptions,
         monitor: Monitor,
     ) -> None:
-        self.synchronous = SyncLoads(layout, options.names_blocks)
+        self.synchronous = SyncLoads(layout, options.reports_invalid_blocks)
         # This is called with the request's id and the outcome of each asynchronous load.
         self.on_load_end: Callable[[str, bool], None] = lambda request_id, good: None
         self._layout = layout
@@ -127,7 +131,7 @@ class LoadManager:
             self.release(state)
             search = None
         if not search:
-            if looking.expiries >= MAX_EXPIRIES:  # Each new search could cost it its turn again.
+            if looking.expiries >= MAX_EXPIRIES:  # It could be told to ask again for ever.
                 self._monitor.note("expired_leases", "recomputes a request that waited too long")
                 return MatchResult(miss=MissReason.UNAVAILABLE)
             is_full = len(self._searches) + len(self._loads) >= MAX_LOOKUPS

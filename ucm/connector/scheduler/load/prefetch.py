@@ -16,7 +16,7 @@ BeginSearch = Callable[[RequestState, int], Search | None]
 
 
 class Prefetcher:
-    """Searches for one request at a time, in order of arrival.
+    """Reads the chunks of one request at a time, in order of arrival.
 
     It keeps no lease. What a search finds out stays in the request's `LookupMemo`, and what it
     reads stays in the pool.

@@ -1,6 +1,6 @@
 """A hit on its way into vLLM's blocks.
 
-Most hits are leased whole, and go to the workers at once. One larger than the pool is a *stream*:
+Most hits are leased whole, and go to the workers at once. One too large to lease is a *stream*:
 it goes in batches, and while the workers copy one batch, the store reads the next.
 """
 
@@ -87,7 +87,7 @@ class RequestLoad:
                 if not slot:
                     break
                 slots[span] = slot
-            # The other chunks may only have lacked room, so they are asked for again.
+            # The store may just have lacked room for the later chunks, so they are asked for again.
             self._rest[:0] = spans[len(slots) :]
             if slots and all(slot.length == self._layout.length(s) for s, slot in slots.items()):
                 yield self._moves(slots), partial(self._release, lease)

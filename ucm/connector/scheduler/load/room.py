@@ -1,4 +1,7 @@
-"""How much room chunks take in the pool, and how a hit that is too large is cut into batches."""
+"""How much room chunks take in the pool, and how a hit that is too large is cut into batches.
+
+The *pool* is the store's host memory. A *stream* is a hit that is loaded in several batches.
+"""
 
 from collections.abc import Iterable
 

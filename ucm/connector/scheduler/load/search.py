@@ -30,7 +30,7 @@ class Search:
         monitor: Monitor,
         is_prefetch: bool = False,
     ) -> None:
-        """A search that `is_prefetch` only warms the pool, and counts no shortened hit."""
+        """A search that `is_prefetch` only warms the pool, so a short hit is no fault."""
         self.connection = connection
         self.query = query
         self.is_prefetch = is_prefetch
@@ -109,7 +109,8 @@ class Search:
 
     def lookup_under(self, chain: Chain) -> Lookup:
         """Make a further lookup, for a stage that seeks a longer hit under another root."""
-        memo = LookupMemo(read=self.query.memo.read)  # A chunk is absent only under one root.
+        # What one root lacks, another may have, so the new lookup forgets what was absent.
+        memo = LookupMemo(read=self.query.memo.read)
         query = self.query._replace(chain=chain, memo=memo, earlier_end=self.hit.end)
         return self._add_lookup(query, self.lookup.limits._replace(room=self.room_left))
 

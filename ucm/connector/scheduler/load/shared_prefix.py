@@ -1,6 +1,6 @@
-"""Notices that a request shares a prefix with earlier ones, though no hit can end there.
+"""Notices that a request shares a prefix with earlier ones, whose end has no stored state.
 
-A window or a state is kept at few tokens, and the end of a system prompt is none of them until a
+Windows and states are saved at only a few positions. A system prompt's end is not one until a
 second request shows where it is. That request saves it, and the third one hits.
 """
 

@@ -7,7 +7,7 @@ from ucm import runtime
 from ucm.connector.scheduler.state import RequestState
 
 SAMPLE_TOKENS = 256  # A step that prefills fewer tokens says little about the rate of prefill.
-SAMPLE_SECONDS = 0.001  # A shorter load measures latency, and not the link.
+SAMPLE_SECONDS = 0.001  # A shorter load measures latency, and not the copy's bandwidth.
 WEIGHT = 0.25  # Each new sample has this weight in a running mean.
 
 
@@ -46,7 +46,7 @@ class Speeds:
             start = state.request.num_computed_tokens
             self.timed = TimedStep(runtime.now(), prefill, state, start)
 
-    def heard(self) -> None:
+    def step_ended(self) -> None:
         """Take a sample if the timed step has ended. Call this after each step's output."""
         step = self.timed
         if not step:

@@ -33,15 +33,15 @@ class _Planned(NamedTuple):
 class SyncLoads:
     """The synchronous loads of the step that is being scheduled."""
 
-    def __init__(self, layout: ChunkLayout, names_blocks: bool) -> None:
-        """With `names_blocks`, vLLM is told which blocks a failed load has left unfilled."""
+    def __init__(self, layout: ChunkLayout, reports_invalid_blocks: bool) -> None:
+        """With `reports_invalid_blocks`, vLLM is told which blocks a failed load has left unfilled."""
         self._layout = layout
-        self._names_blocks = names_blocks
+        self._reports_invalid_blocks = reports_invalid_blocks
         self._planned: list[_Planned] = []
 
     def promise(self, table: BlockTable, start: int) -> SyncLoad:
         """Return a load from the token `start` on, which fails unless `complete` fills it in."""
-        if not self._names_blocks:
+        if not self._reports_invalid_blocks:
             return SyncLoad(None, [VOID_STEP])
         return SyncLoad(None, table[0][start // self._layout.groups[0].block_tokens :])
 
@@ -73,7 +73,7 @@ class SyncLoads:
     def _with_copies(self, moves: list[Move], targets: Mapping[int, list[int]]) -> Iterator[Move]:
         """Add a move for each copy's target.
 
-        It follows the move with the same chunk, so that the chunk crosses the link only once.
+        It follows the move with the same chunk, so the chunk goes to the device only once.
         """
         for move in moves:
             yield move

@@ -38,7 +38,7 @@ class Delay:
 
 
 class SearchClock:
-    """The two limits on a search's time: one for storage in all, and one for hashing in a step."""
+    """Limits a search's total wait for storage, and the time that it hashes in each engine step."""
 
     def __init__(self, timeout: float) -> None:
         """The search may wait `timeout` seconds for storage."""
@@ -53,7 +53,7 @@ class SearchClock:
 
     @property
     def done(self) -> bool:
-        """Whether there is time for hashing. It ends the wait of `await_hashing_time`."""
+        """Whether the wait of `await_hashing_time` is over, because there is time for hashing."""
         return runtime.now() < self.hash_until
 
     def restart(self) -> None:

@@ -43,7 +43,7 @@ class BlockRefs:
         if freed:
             self._block_pool.free_blocks(freed)
 
-    def are_last(self, pieces: Pieces) -> bool:
+    def is_sole_holder_of_any(self, pieces: Pieces) -> bool:
         """Whether any of these blocks is in use by nothing but UCM."""
         return any(block.ref_cnt == 1 for block in _blocks(pieces))
 

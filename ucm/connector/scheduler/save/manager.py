@@ -35,7 +35,8 @@ class SaveOptions(NamedTuple):
 
     labels: dict[str, str]  # These go into each chunk's header.
     urgent: bool  # Another engine waits for the saves, as a decoder does for a prefiller's.
-    recent: RecentSaves | None  # This is needed only where other ranks hold some of the weights.
+    # This takes saves back after an update of weights, where data-parallel ranks share experts.
+    recent: RecentSaves | None
 
 
 @dataclass(eq=False)
@@ -135,7 +136,7 @@ class SaveManager:
         return bool(self._queue or self._filling or self._finishing)
 
     def owes_store(self) -> bool:
-        """Whether a chunk would be lost if the process ended now."""
+        """Whether saves are under way. If not, it waits a moment for the last commit to land."""
         if self.busy():
             return True
         connection = self._link.ready
@@ -218,7 +219,7 @@ class SaveManager:
     def frees_blocks(self) -> bool:
         """Whether the end of a save will give vLLM a block back."""
         saves: list[QueuedSave | Filling] = [*self._queue, *self._filling]
-        return any(self._block_refs.are_last(save.pieces) for save in saves)
+        return any(self._block_refs.is_sole_holder_of_any(save.pieces) for save in saves)
 
     def _advance(self, save: QueuedSave, connection: Caller) -> bool:
         """Take a save one stage further. Return True once it has left the queue."""

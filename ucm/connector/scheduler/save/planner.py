@@ -5,6 +5,8 @@ freed it: it left a window, or its request ended. Nothing is saved before it is 
 
 A *boundary* is a token at which a later request can resume. Beyond the whole chunks of full
 attention, it needs the tail, the last window or the recurrent state that ends there.
+
+A *tail* is the last, partial chunk before a boundary.
 """
 
 from collections.abc import Iterable

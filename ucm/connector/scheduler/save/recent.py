@@ -1,7 +1,7 @@
 """What a data-parallel rank has saved lately, so that it can take that back.
 
 Such a rank computes with experts that other ranks hold. An update of the weights may reach those
-ranks first, and until it has reached this one, what it saves does not belong under its keys.
+ranks first, and until it has reached this one, it saves KV of new weights under the old keys.
 """
 
 from collections import deque

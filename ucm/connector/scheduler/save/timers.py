@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ucm.connector.scheduler.state import RequestState
 
-# What requests decode is saved in rounds, this many steps apart. Much of a save's cost lies in
+# The KV of decoded tokens is saved in rounds, this many steps apart. Much of a save's cost lies in
 # waking the store and the workers' threads, which a round does once for all its saves.
 ROUND_STEPS = 32
 

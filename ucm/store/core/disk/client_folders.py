@@ -1,7 +1,7 @@
 """Where a `Client` without a `disk_path` keeps its chunks.
 
 A store deletes whatever in its folder is over its quota or past its age. Unrelated programs all use
-the default folder, so there each `Client` has a subfolder that is named after its limits.
+the default folder, so there all `Client`s with the same limits use one subfolder.
 
 A client can still hit a chunk that only the default folder or another subfolder has. It *borrows*
 the chunk by making a hard link in its own subfolder. Deleting that link later takes nothing from
@@ -25,7 +25,7 @@ def name_for(disk_size: int | None, max_age: float) -> str:
 
 
 def within(folder: str) -> list[str]:
-    """Return the subfolders that clients have made in a folder. Blocks."""
+    """Return the subfolders that clients have made in a folder. This does blocking I/O."""
     try:
         with os.scandir(os.path.join(folder, PARENT)) as entries:
             return sorted(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
@@ -34,7 +34,7 @@ def within(folder: str) -> list[str]:
 
 
 def lenders(default_folder: str) -> list[str]:
-    """Return the folders that a client may borrow chunks from. Blocks."""
+    """Return the folders that a client may borrow chunks from. This does blocking I/O."""
     with suppress(OSError):
         return [default_folder, *within(default_folder)]
     return [default_folder]

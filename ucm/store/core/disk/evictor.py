@@ -9,7 +9,7 @@ from ucm.store.core.eviction.history import History, Run
 from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.core.memory.chunk import Chunk
 
-# A file's last use counts as that of its run if it is at most this much later.
+# A file counts as used again if its time is this much later than the policy last heard of it.
 SAME_USE_SECONDS = 1.0
 
 
@@ -51,7 +51,7 @@ class DefaultDiskEvictor:
         self._history = history
         self._order = EvictionOrder(history)
         self._now_ns = now_ns
-        self._named: bytes | None = None  # The policy has named this key last.
+        self._named: bytes | None = None  # This is the policy's next victim, until it is evicted.
 
     def victims(self, newcomer: Chunk | None) -> Iterator[int]:
         return iter(self.next_victim, 0)
@@ -85,7 +85,7 @@ class DefaultDiskEvictor:
     def _row_to_evict(self, key: bytes | None) -> int:
         """Return 0 if the file is gone, or has been used since the policy last heard of it.
 
-        That is so if a request that still runs has hit it, or another store on the same folder.
+        A request that still runs, or another store on the same folder, may have used it.
         """
         run = self._history.run_of(key) if key else None
         row = self._index.table.row(key) if key else 0

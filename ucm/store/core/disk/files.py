@@ -31,7 +31,8 @@ DEPTH = 8  # This many reads go to the drives at a time, and as many writes.
 # A transfer waits at most this long for its turn, because those ahead of it may hang for good.
 TURN_SECONDS = 0.5
 MAX_TIME_NS = (1 << 63) - 1
-# The last uses of two neighbours in a chain differ by this much. Some file systems round to it.
+# Each chunk of a chain is dated this much before the one ahead of it, so that the end is evicted
+# first. Some file systems round their times to this step.
 USE_STEP_NS = 100
 
 
@@ -233,6 +234,8 @@ class ChunkFiles:
                 stat = entry.stat(follow_symlinks=False)
                 home = self._home(key)
                 if folder != home:
+                    if _is_same_entry(entry.path, _path(home, key)):
+                        continue  # Two of the folders are one, as through a bind mount.
                     if key in strays or os.path.exists(_path(home, key)):
                         os.unlink(entry.path)
                         continue
@@ -344,3 +347,11 @@ def _remove_if_abandoned(path: str) -> None:
             if not lock(file.fileno()):
                 return
         os.unlink(path)
+
+
+def _is_same_entry(path: str, other: str) -> bool:
+    """Whether two files of one name lie in the same folder, which may have several paths."""
+    try:
+        return os.path.samefile(os.path.dirname(path), os.path.dirname(other))
+    except FileNotFoundError:
+        return False

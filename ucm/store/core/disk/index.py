@@ -90,12 +90,12 @@ class Index:
         return self._order.first()
 
     def evict(
-        self, excess: int, spare: Callable[[bytes], bool], rows: Iterable[int] | None = None
+        self, excess: int, is_protected: Callable[[bytes], bool], rows: Iterable[int] | None = None
     ) -> list[Victim] | None:
-        """Remove enough keys to free `excess` bytes and one row, and return them.
+        """Remove and return enough keys to free `excess` bytes, and a row if none is free.
 
-        It tries `rows` in turn, by default from the oldest, and skips the keys that it should
-        `spare`. If that does not free enough, it removes nothing and returns None.
+        It tries `rows` in turn, by default from the oldest, and skips the keys for
+        which `is_protected` holds. If that does not free enough, it removes nothing and returns None.
         """
         victims: list[Victim] = []
         tried: dict[int, int] = {}  # These rows are out of the order for now. Each has its value.
@@ -107,12 +107,12 @@ class Index:
             tried[row] = self.values[row]
             self._place(row, 0)
             key = self.table.key(row)
-            if not spare(key):
+            if not is_protected(key):
                 victims.append((key, self._sizes[row]))
                 excess -= self._sizes[row]
         for row, value in tried.items():
             self._place(row, value)
-        if excess > 0:
+        if excess > 0 or len(self) - len(victims) >= MAX_CHUNKS:
             return None
         for key, _ in victims:
             self.remove(key)
@@ -133,7 +133,7 @@ class Index:
         self._changed = set(changing)
 
     def end_batch(self, records: Sequence[Record]) -> list[Victim]:
-        """Take in the files that a batch has listed. Returns those for which no row is left."""
+        """Take in the files that a batch has listed. Returns those that do not fit."""
         changed = self._changed or ()
         self._changed = None
         surplus = []

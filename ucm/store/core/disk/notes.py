@@ -25,8 +25,8 @@ MAX_NOTE_BYTES = 1024
 
 # These are the suffixes of a note's name. Only the note in a server's first folder counts towards
 # the quota. The notes in its further folders just show that the server uses them.
-FIRST = ".server"
-FURTHER = ".further"
+PRIMARY_SUFFIX = ".server"
+SECONDARY_SUFFIX = ".further"
 
 
 class Note(NamedTuple):
@@ -99,7 +99,7 @@ class OwnNote:
 
 
 def names_in(folder: str, suffix: str) -> list[str]:
-    """Return the file names of a folder's notes with this suffix, which is FIRST or FURTHER."""
+    """Return the file names of a folder's notes with this suffix, which is PRIMARY_SUFFIX or SECONDARY_SUFFIX."""
     try:
         names = os.listdir(folder)
     except OSError:
@@ -137,7 +137,7 @@ def live_servers(folders: Iterable[str]) -> Iterator[tuple[str, str]]:
     A server is yielded once for each note that it has.
     """
     for folder in folders:
-        for name in [*names_in(folder, FIRST), *names_in(folder, FURTHER)]:
+        for name in [*names_in(folder, PRIMARY_SUFFIX), *names_in(folder, SECONDARY_SUFFIX)]:
             owner = _owner_if_live(os.path.join(folder, name))
             if owner:
                 yield name.partition(".")[0], owner
@@ -162,9 +162,10 @@ def _owner_if_live(path: str) -> str | None:
     if note.has_left or note.was_killed:
         return None
     now = _now_ns(os.path.dirname(path))
-    # A frozen store no longer writes its note, but on this host its lock shows that it lives.
-    is_frozen = note.is_here and not note.is_obsolete(now)
-    if note.is_alive(now) or is_frozen:
+    # A frozen store no longer writes its note, but on this host its lock shows that it lives,
+    # until the note expires.
+    is_locked_here = note.is_here and not note.is_obsolete(now)
+    if note.is_alive(now) or is_locked_here:
         return note.owner or unnamed
     return None
 

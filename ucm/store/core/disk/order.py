@@ -1,4 +1,7 @@
-"""Finds the disk's least recently used chunk, among all chunks or those of one tenant."""
+"""Finds the disk's least recently used chunk, among all chunks or those of one tenant.
+
+A larger value stands for an older chunk. Row 0 is never used, and stands for none.
+"""
 
 from itertools import compress
 
@@ -32,7 +35,7 @@ class Order:
         self._stale: set[int] = set()  # The rounds are out of date for these groups of rows.
 
     def note(self, row: int, before: int, after: int) -> None:
-        """Note that a row's value has changed. Pass 0 for a time when it had another label."""
+        """Note that a row's value has changed. `before` or `after` is 0 under another label."""
         group = row // GROUP
         largest = self._rounds[0][group]
         if 0 < before == largest or after > largest:

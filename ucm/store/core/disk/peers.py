@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ucm.store.core.disk import notes
-from ucm.store.core.disk.notes import FIRST, FURTHER, OwnNote
+from ucm.store.core.disk.notes import PRIMARY_SUFFIX, SECONDARY_SUFFIX, OwnNote
 
 HEARTBEAT_SECONDS = 5.0  # A note is written at least this often.
 
@@ -38,8 +38,10 @@ class Peers:
         self.quota = quota
         self.id = secrets.token_hex(8)  # This server's notes are named after this id.
         self._folder = folders[0]
-        self._note = OwnNote(folders[0], self.id + FIRST, store_name)
-        self._further = [OwnNote(folder, self.id + FURTHER, store_name) for folder in folders[1:]]
+        self._note = OwnNote(folders[0], self.id + PRIMARY_SUFFIX, store_name)
+        self._further = [
+            OwnNote(folder, self.id + SECONDARY_SUFFIX, store_name) for folder in folders[1:]
+        ]
         self._totals: dict[str, int] = {}  # Each peer's total as last read, by its note's name.
         self._written = (0, 0)  # The total and the quota that this server's note shows.
         self._written_ns = 0  # When the note in the first folder was last written.
@@ -93,7 +95,11 @@ class Peers:
             note.close()
 
     def _other_names(self) -> list[str]:
-        return [name for name in notes.names_in(self._folder, FIRST) if name != self.id + FIRST]
+        return [
+            name
+            for name in notes.names_in(self._folder, PRIMARY_SUFFIX)
+            if name != self.id + PRIMARY_SUFFIX
+        ]
 
     def _write(self, total: int) -> None:
         """Write the notes that are due. Errors are ignored, so a read-only folder still serves."""
@@ -117,7 +123,7 @@ def _is_heartbeat_due(now_ns: int, written_ns: int) -> bool:
 
 
 def _remove_obsolete(folder: str, now_ns: int) -> None:
-    for name in notes.names_in(folder, FURTHER):
+    for name in notes.names_in(folder, SECONDARY_SUFFIX):
         path = os.path.join(folder, name)
         with suppress(OSError, ValueError):
             if notes.read(path).is_obsolete(now_ns):

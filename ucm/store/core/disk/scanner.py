@@ -117,7 +117,9 @@ class Scanner:
 
     def _checked(self, keys: Collection[bytes], result: Future[dict[bytes, int]]) -> None:
         """Drop from the index those of `keys` whose files the check has not found."""
-        if result.exception():
+        if result.exception():  # inotify will not tell of these deletions again.
+            self._lost_track_at = runtime.now()
+            self.scan_within(RETRY_SECONDS)
             return
         found = result.result()
         # This server may have evicted a key, or begun to write it, while the check ran.

@@ -36,7 +36,7 @@ TRIM_FILES = 64  # A folder that is over its quota loses this many files at a ti
 STAMP_FILES = 256  # One job updates the times of this many files.
 # This many jobs of each kind may run at once. Reads and writes depend on the settings.
 THREADS = {"look": 32, "stamp": 1, "scan": 1, "check": 1, "health": 1, "news": 1, "purge": 1}
-THREADS |= {"label": 1, "ledger": 1}  # Only features submit these kinds.
+THREADS |= {"label": 1, "ledger": 1}  # Tenants' shares and the write budget use these.
 
 
 class Disk(LowerTier):
@@ -56,7 +56,7 @@ class Disk(LowerTier):
         monitor: Monitor,
         store_name: str = "",
     ) -> None:
-        # Half of the threads wait for their turn, so that the disk never waits for a checksum.
+        # There are twice as many threads as transfers, so that checksums overlap with the I/O.
         threads = {"read": 2 * files.depth, "write": 2 * files.depth, **THREADS}
         super().__init__(memory, IoThreads("disk", threads, wake, monitor))
         self.files = files
@@ -74,7 +74,7 @@ class Disk(LowerTier):
         self._dirty: dict[bytes, Chunk] = {}  # These are written once the disk takes writes.
         self._unwanted: set[bytes] = set()  # These are deleted once no job is writing them.
         self._purge = Purge(self.jobs, self._delete_file, self.forget, self._note_purge_error)
-        # A file's modification time shows its last use. These times are not shown yet.
+        # These last uses have not been written to the files' modification times yet.
         self._stamps: dict[bytes, int] = {}
         # Another engine waits for these. If a file turns out to be gone, its rewrite is urgent.
         self._awaited: set[bytes] = set()
@@ -115,7 +115,7 @@ class Disk(LowerTier):
         if self.quota.volume.is_full:
             return False
         # After a failure, one write at a time finds out whether the disk takes them again.
-        return not (self.refuses and self._writing)
+        return not (self.last_write_failed and self._writing)
 
     def now_ns(self) -> int:
         """Return the time by the file system's clock."""
@@ -330,7 +330,7 @@ class Disk(LowerTier):
                     self.scanner.scan_within(RETRY_SECONDS)
                 self._note_write_error(chunk, error)
             elif not chunk.dropped:
-                self.refuses = False
+                self.last_write_failed = False
                 self.chunks_written += 1
                 self.quota.volume.note_success()
 
@@ -348,7 +348,7 @@ class Disk(LowerTier):
             message = f"evicts before disk_size is reached, because the volume is full: {error}"
             self._monitor.note("full_volumes", message)
             return
-        self.refuses = True
+        self.last_write_failed = True
         self._retry_at = runtime.now() + RETRY_SECONDS
         if not isinstance(error, Stalled):
             message = f"cannot save to disk for now: {error}"
@@ -365,7 +365,7 @@ class Disk(LowerTier):
                 self._give_up(key)
         if not self._dirty:
             return
-        if self.refuses:
+        if self.last_write_failed:
             # A chunk whose write fails goes to the back of the queue, so each one gets a turn.
             self.write_back([next(iter(self._dirty))], urgent=False)
             return
@@ -440,10 +440,10 @@ class Disk(LowerTier):
     ) -> list[Victim] | None:
         """Take `excess` bytes out of the index, or return None. The caller deletes the files."""
 
-        def spare(key: bytes) -> bool:
+        def is_protected(key: bytes) -> bool:
             return key in keep or key in self._writing
 
-        victims = self.index.evict(excess, spare, self.evictor.victims(newcomer))
+        victims = self.index.evict(excess, is_protected, self.evictor.victims(newcomer))
         if victims is None:
             return None
         for key, size in victims:

@@ -1,4 +1,4 @@
-"""Decides how much the disk tier gives up when its volume fills before `disk_size` is reached.
+"""Decides how much the disk tier evicts when its volume fills before `disk_size` is reached.
 
 Only a failed write tells that for certain: `statvfs` knows nothing of a user's quota, and other
 programs free room at any time. So the tier works in *rounds*. It writes until there is no space,

@@ -43,7 +43,7 @@ class Branch(IntEnum):
 class Past(NamedTuple):
     """How some chunks have been used so far. Gaps are ages in bins, as `age_in_bins` gives them."""
 
-    returns: int = 0
+    returns: int = 0  # How often they have been used again.
     mean_gap: float = 0.0
     last_gap: float = 0.0
 
@@ -77,7 +77,7 @@ def describe(kind: RunKind, past: Past, request: RequestShape, chunks: int) -> l
     returns = min(past.returns, 4) + sum(past.returns >= step for step in (6, 10, 30))
     features = [
         *describe_kind(kind),
-        # Sizes count by their number of binary digits.
+        # Sizes are told apart by doublings, and the reply's, being squared, by half doublings.
         *_fact("returns", kind, returns, shifted=False),
         *_fact("new chunks", kind, min(request.new_chunks.bit_length(), 8), shifted=False),
         *_fact("request chunks", kind, request.chunks.bit_length(), shifted=True),
@@ -107,6 +107,7 @@ def _pooled(kind: RunKind) -> RunKind:
 
 
 def _fact(name: str, kind: RunKind, value: int, shifted: bool) -> list[Feature]:
+    """A fact has one weight for all ages, and one for each band of ages; see `in_bands`."""
     return [
         Feature((name, kind, value), AT_ALL_AGES, LEVEL_PRIOR),
         Feature((f"{name} by age", kind, value), in_bands(shifted), BAND_PRIOR),

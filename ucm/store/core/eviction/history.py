@@ -1,8 +1,8 @@
 """Remembers which request used each chunk last, and teaches the reuse model what came of that.
 
-Chunks with the same past, which one request has used, form a *run*. The policy scores runs, so its
-work depends little on the length of a prompt. The history also covers chunks that were evicted,
-because their return is what shows that they should have stayed.
+Consecutive chunks of a request that have so far been used alike form a *run*. The policy scores
+runs, so its work depends little on the length of a prompt. The history also covers chunks that were
+evicted, because their return is what shows that they should have stayed.
 """
 
 import math
@@ -43,7 +43,7 @@ class Run(Generic[Key]):
     """Chunks with the same past that one request has used, and no later one."""
 
     keys: list[Key]  # In the order of the prompt. It is empty once all are reused or forgotten.
-    ends: int  # So many of the last keys are tails, windows or states.
+    num_ends: int  # So many of the last keys are tails, windows or states.
     used_at: float
     request: int  # The number of its request.
     kind: RunKind
@@ -84,7 +84,7 @@ class History(Generic[Key]):
         self._mean_chunks = 0.0
 
     def run_of(self, key: Key) -> Run[Key] | None:
-        """None for a chunk that no remembered request has ended with."""
+        """None unless a request that has ended, and is still remembered, has used the chunk."""
         return self._run_of.get(key)
 
     def use(
@@ -162,7 +162,7 @@ class History(Generic[Key]):
 
     def _reuse(self, earlier: Run[Key], keys: list[Key]) -> _Stretch[Key]:
         """The current request uses these keys of an earlier run."""
-        fraction = len(keys) / max(len(earlier.keys) - earlier.ends, 1)
+        fraction = len(keys) / max(len(earlier.keys) - earlier.num_ends, 1)
         continues = earlier.next is None and fraction > 0.75
         returns, mean_gap, _ = earlier.past
         gap = age_in_bins(self.now - earlier.used_at)

@@ -1,7 +1,8 @@
 """The order in which one tier gives up its chunks: the run with the lowest score goes first.
 
-Scores change as runs age and as the model learns, so no sorted structure would stay right. The
-order keeps a few candidates instead, and before each choice it scores some further runs in turn.
+A *run* is some consecutive chunks of a prompt, which are scored together. Scores change as runs age
+and as the policy learns, so no sorted structure would stay right. The order keeps a few candidates
+instead. Each time that it ranks them, it scores some further runs in turn.
 """
 
 from collections import deque
@@ -10,8 +11,8 @@ from typing import Generic
 
 from ucm.store.core.eviction.history import History, Key, Run
 
-SWEEP = 32  # Runs that are scored anew for each choice.
-CANDIDATES = 24  # The lowest of those, which stay for the next choice.
+SWEEP = 32  # Each ranking scores so many further runs.
+CANDIDATES = 24  # So many runs with the lowest scores stay for the next ranking.
 RANKING_SECONDS = 1.0  # The candidates are ranked anew after this time, or when a run is added.
 
 

@@ -1,11 +1,11 @@
 """Learns how long after its last use a chunk is used again, and scores chunks by that.
 
 Ages are counted in seconds, and sorted into *bins* that grow by a fixed factor. A chunk's *hazard*
-in a bin is the rate at which such chunks are used again there, given that they were not before.
+in a bin is how many uses such a chunk can expect within that bin, given that it had none before.
 The model is a Poisson regression: the logarithm of a hazard is a sum of weights, one for each of
 the chunk's features. It learns from every observation as it comes.
 
-Before it has learned anything, all bins have the same hazard, so that a score falls with age. The
+Before it has learned anything, all bins have the same hazard, so a score falls as they widen. The
 policy thus starts as LRU, with a bonus for chunks that have been used more than once.
 """
 

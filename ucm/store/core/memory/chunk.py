@@ -32,8 +32,8 @@ class Chunk:
 
 
 # Returns True for a chunk that the current eviction must leave alone.
-Spare = Callable[[Chunk], bool]
+IsProtected = Callable[[Chunk], bool]
 
 
-def spare_none(chunk: Chunk) -> bool:
+def protect_none(chunk: Chunk) -> bool:
     return False

@@ -1,6 +1,6 @@
 """Makes one large hole out of scattered small ones, by moving a few chunks.
 
-Eviction goes by score and not by place, so what it frees is scattered. To evict on until enough
+Eviction goes by score and not by place, so what it frees is scattered. Evicting until enough
 neighbours have gone would empty most of the pool.
 """
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from ucm import runtime
 from ucm.store.core.eviction.history import History, Run
 from ucm.store.core.eviction.order import EvictionOrder
-from ucm.store.core.memory.chunk import Chunk, Spare
+from ucm.store.core.memory.chunk import Chunk, IsProtected
 from ucm.store.core.memory.use_order import UseOrder
 
 
@@ -47,8 +47,8 @@ class MemoryEvictor(Protocol):
     def retire(self, keys: Iterable[bytes]) -> None:
         """Let these chunks of a finished request be evicted by their score from now on."""
 
-    def victim(self, spare: Spare, newcomer: Chunk | None) -> Chunk | None:
-        """Return a chunk that is neither held nor spared, to make room for `newcomer`."""
+    def victim(self, is_protected: IsProtected, newcomer: Chunk | None) -> Chunk | None:
+        """Return a chunk that is neither held nor protected, to make room for `newcomer`."""
 
 
 class DefaultMemoryEvictor:
@@ -62,7 +62,7 @@ class DefaultMemoryEvictor:
         """`chunks` is the memory tier's own map, which this class only reads."""
         self.order = EvictionOrder(history)
         # A feature may add a function here that names a victim, which then goes before all others.
-        self.first_choices: list[Callable[[Spare], Chunk | None]] = []
+        self.first_choices: list[Callable[[IsProtected], Chunk | None]] = []
         self._chunks = chunks
         self._active = UseOrder()
         self._retired = UseOrder()  # This has all chunks that are not active.
@@ -105,33 +105,34 @@ class DefaultMemoryEvictor:
                 self._active.remove(key)
                 self._retired.use(key)
 
-    def victim(self, spare: Spare, newcomer: Chunk | None) -> Chunk | None:
+    def victim(self, is_protected: IsProtected, newcomer: Chunk | None) -> Chunk | None:
         for choose in self.first_choices:
-            chunk = choose(spare)
+            chunk = choose(is_protected)
             if chunk:
                 return chunk
-        oldest_active = self._active.oldest(self._chunks, spare)
+        oldest_active = self._active.oldest(self._chunks, is_protected)
         if oldest_active and self._goes_first(oldest_active, self.order):
             return oldest_active
-        return self.victim_among(self._retired, self.order, spare) or oldest_active
+        return self.victim_among(self._retired, self.order, is_protected) or oldest_active
 
     def victim_among(
-        self, by_use: UseOrder, by_score: EvictionOrder[bytes], spare: Spare
+        self, by_use: UseOrder, by_score: EvictionOrder[bytes], is_protected: IsProtected
     ) -> Chunk | None:
         """Return a victim among some chunks, which are given in two orders.
 
         The least recently used one is the victim if the policy names none.
         """
-        oldest = by_use.oldest(self._chunks, spare)
+        oldest = by_use.oldest(self._chunks, is_protected)
         if not oldest or self._goes_first(oldest, by_score):
             return oldest
         while key := by_score.pop(runtime.now()):
             chunk = self._chunks.get(key)
             if not chunk or key in self._active:
                 continue
-            if not chunk.ref_count and not spare(chunk):
+            if not chunk.ref_count and not is_protected(chunk):
                 return chunk
-            # The policy names a key only once, so make this one the first to go when it may.
+            # The policy names a key only once, so backdate this one among the active chunks.
+            # It is then the first to go when it may.
             self._retired.remove(key)
             self._active.add_oldest(key, -len(self._chunks))
         return oldest

@@ -10,7 +10,10 @@ Hole = tuple[int, int]  # The start and stop of a free range, in bytes.
 
 
 class Pool:
-    """Allocates ranges of `size` bytes of shared memory. `fd` is an earlier server's, if any."""
+    """Allocates slots of any size from shared memory, which has `size` bytes in all.
+
+    `fd` is the memory that an earlier server has handed off, if any.
+    """
 
     def __init__(self, size: int, fd: int | None = None) -> None:
         self.mapped = size - size % ALIGNMENT  # The bytes of the mapping, which never change.

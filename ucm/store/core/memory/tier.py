@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from ucm.monitor import Monitor
 from ucm.store.core.admission import AdmissionRule
 from ucm.store.core.eviction.history import History
-from ucm.store.core.memory.chunk import Chunk, Spare
+from ucm.store.core.memory.chunk import Chunk, IsProtected
 from ucm.store.core.memory.compaction import Compactor
 from ucm.store.core.memory.evictor import DefaultMemoryEvictor, MemoryEvictor
 from ucm.store.core.memory.pool import Pool
 
-SLACK_FRACTION = 0.04  # This much of the pool may lie in small holes before chunks are moved.
+SLACK_FRACTION = 0.04  # Chunks are moved at the latest when this much of the pool lies in holes.
 
 
 class Memory:
@@ -41,20 +41,20 @@ class Memory:
         self,
         key: bytes,
         size: int,
-        spare: Spare,
+        is_protected: IsProtected,
         description: bytes | None = None,
         neighbour: Chunk | None = None,
     ) -> Chunk | None:
         """Return a new, held chunk with an empty slot of `size` bytes, or None if no room is left.
 
-        It evicts for the slot, but never a chunk that is held or spared. `description` and
+        It evicts for the slot, but never a chunk that is held or protected. `description` and
         `neighbour` are passed to `MemoryEvictor.expect`.
         """
         if size > self.pool.size - self.held_bytes:
             return None
         chunk = Chunk(key, offset=-1, size=size)
         self.evictor.expect(chunk, description, neighbour)
-        offset = self.allocate(size, spare, chunk)
+        offset = self.allocate(size, is_protected, chunk)
         if offset is None:
             return None
         chunk.offset = offset
@@ -68,7 +68,9 @@ class Memory:
         self.evictor.add(chunk)
         self.hold(chunk)
 
-    def allocate(self, size: int, spare: Spare, newcomer: Chunk | None = None) -> int | None:
+    def allocate(
+        self, size: int, is_protected: IsProtected, newcomer: Chunk | None = None
+    ) -> int | None:
         """Allocate `size` bytes by evicting and moving chunks, and return their offset.
 
         Moving chunks costs a copy. So it waits until `size` bytes have been evicted, or until much
@@ -83,7 +85,7 @@ class Memory:
                 if self.compactor.make_hole(size):
                     continue
                 compact_when_free = free + size / 4
-            victim = self.evictor.victim(spare, newcomer)
+            victim = self.evictor.victim(is_protected, newcomer)
             if not victim:
                 return pool.allocate(size) if self.compactor.make_hole(size) else None
             self._monitor.count("evictions", labels=("memory",))

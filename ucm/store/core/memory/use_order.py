@@ -3,14 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from ucm.store.core.memory.chunk import Chunk, Spare
+from ucm.store.core.memory.chunk import Chunk, IsProtected
 
 
 class UseOrder:
     """An LRU order that remembers the time of each key's last use, in any unit.
 
     A search *parks* the held chunks that it meets, so that the next does not pass them again.
-    Pinned chunks would otherwise gather at the old end, and slow down every eviction.
+    Chunks that are held for long would otherwise gather at the old end, and
+    slow down every eviction.
     """
 
     def __init__(self) -> None:
@@ -46,15 +47,15 @@ class UseOrder:
         if key in self._parked:
             self.add_oldest(key, self._parked.pop(key))
 
-    def oldest(self, chunks: Mapping[bytes, Chunk], spare: Spare) -> Chunk | None:
-        """Return the oldest chunk that is neither held nor to be spared."""
+    def oldest(self, chunks: Mapping[bytes, Chunk], is_protected: IsProtected) -> Chunk | None:
+        """Return the oldest chunk that is neither held nor protected."""
         found = None
         held = []
         for key in self._order:
             chunk = chunks[key]
             if chunk.ref_count:
                 held.append(key)
-            elif not spare(chunk):
+            elif not is_protected(chunk):
                 found = chunk
                 break
         for key in held:

@@ -23,7 +23,7 @@ class RemoteClock:
         jobs: IoThreads,
         on_error: Callable[[BaseException], None],
     ) -> None:
-        """`read` blocks, and returns seconds since 1970, or None if the system has no clock.
+        """`read` blocks, and returns seconds since 1970, or None if the backend tells no time.
 
         `on_error` is called with what `read` has raised.
         """

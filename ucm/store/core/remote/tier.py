@@ -74,9 +74,9 @@ class Remote(LowerTier):
         # its keys here, which takes several times as long in a map from cachetools.
         self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
         self._queries: deque[_SizeQuery] = deque()
-        # The tier may lack these chunks in memory, so it is asked before they are sent.
+        # Memory has these chunks and the tier may lack them, so it is asked before they are sent.
         self._to_check: dict[bytes, int | None] = {}
-        # The tier lacks these chunks in memory. One whose write has failed has the value that
+        # Memory has these and the tier lacks them. One whose write has failed has the value that
         # `chunks_written` had at that time.
         self.dirty: dict[bytes, int | None] = {}
         self._sending: dict[bytes, Chunk] = {}
@@ -255,6 +255,8 @@ class Remote(LowerTier):
         if not self._to_check or self.jobs.count("check") >= THREADS["check"]:
             return
         keys = list(self._dequeue(self._to_check, self.probes))
+        if not keys:  # A question about nothing would count as a sign of the tier's health.
+            return
 
         def checked(result: Future[Sequence[int]]) -> None:
             if not self._note_outcome(result):
@@ -322,7 +324,7 @@ class Remote(LowerTier):
             self._note_outcome(result)
             self.dirty[key] = written_at_failure
             return
-        self.refuses = bool(error)
+        self.last_write_failed = bool(error)
         if not error:
             self.chunks_written += 1
             self._purge.replaced(key)
@@ -387,7 +389,7 @@ class Remote(LowerTier):
         if jobs.hanging() or jobs.age("look") > STALL_SECONDS:
             self._leave_out(f"no answer in {STALL_SECONDS:g} s")
         if self.down:
-            jobs.give_up(spare="health")
+            jobs.give_up(except_kind="health")
             is_due = runtime.now() >= self._retry_at
             if is_due and not jobs.count("health") and not jobs.exhausted():
                 self._check_health()

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from ucm import runtime
-from ucm.store.core.memory.chunk import Chunk, spare_none
+from ucm.store.core.memory.chunk import Chunk, protect_none
 from ucm.store.core.memory.tier import Memory
 
 MOVE_BYTES = 8 << 20  # One tick moves about this much, so that calls are answered in between.
@@ -73,7 +73,7 @@ class PoolResizer:
         return not chunk.dropped and chunk.offset + chunk.size > self._pool.size
 
     def _move_inside(self, chunk: Chunk) -> None:
-        target = self._memory.allocate(chunk.size, spare_none)
+        target = self._memory.allocate(chunk.size, protect_none)
         # `allocate` may itself evict or move this chunk, so check its position again.
         still_outside = self._lies_outside(chunk)
         if target is None:

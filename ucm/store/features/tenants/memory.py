@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from ucm.store.chunk import header_or_none
 from ucm.store.core.eviction.history import Run
 from ucm.store.core.eviction.order import EvictionOrder
-from ucm.store.core.memory.chunk import NO_TENANT, Chunk, Spare
+from ucm.store.core.memory.chunk import NO_TENANT, Chunk, IsProtected
 from ucm.store.core.memory.tier import Memory
 from ucm.store.core.memory.use_order import UseOrder
 from ucm.store.features.tenants.disk import DiskShares
@@ -87,19 +87,21 @@ class MemoryShares:
     def retire(self, keys: Iterable[bytes]) -> None:
         self._inner.retire(keys)
 
-    def victim(self, spare: Spare, newcomer: Chunk | None) -> Chunk | None:
+    def victim(self, is_protected: IsProtected, newcomer: Chunk | None) -> Chunk | None:
         asker = newcomer.tenant if newcomer else NO_TENANT
         wanted = newcomer.size if newcomer else 0
         over = self.usage.over(self._memory.pool.size, asker, wanted)
         for tenant in over:
             if tenant not in self._orders:
                 continue
-            victim = self._inner.victim_among(self._orders[tenant], self._by_score[tenant], spare)
+            victim = self._inner.victim_among(
+                self._orders[tenant], self._by_score[tenant], is_protected
+            )
             if victim:
                 return victim
         if asker in over:
             return None  # A tenant that is over its share gets no room from one that is not.
-        return self._inner.victim(spare, newcomer)
+        return self._inner.victim(is_protected, newcomer)
 
     def _guess_tenant(self, key: bytes, neighbour: Chunk | None) -> int:
         """Guess whose a chunk is before it is read. In doubt, the largest tenant makes room."""
