@@ -38,7 +38,7 @@ def measure(arguments: argparse.Namespace) -> Results:
     shape |= {"vocab_size": 30000, "max_position_embeddings": 8192}
     with tempfile.TemporaryDirectory() as model:
         save_tokenizer(save_model(Path(model), dtype=torch.float32, **shape))
-        work = ttft.Work(
+        work = ttft.TtftWorkload(
             model, arguments.tokens, 2, arguments.rounds, False, ["--dtype", "float32"]
         )
         results = ttft.run(work, [SmallPool("2GiB")], ".")

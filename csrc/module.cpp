@@ -74,7 +74,7 @@ void define_cpu_kernel(nb::module_& module) {
         ucm::move(batch, to_cache, ucm::copy_for(instruction_set), threads);
       },
       // A converted buffer would be a copy, and the gathered bytes would be lost with it.
-      nb::arg("share"), nb::arg("buffer").noconvert(), nb::arg("to_cache"),
+      nb::arg("slice"), nb::arg("buffer").noconvert(), nb::arg("to_cache"),
       nb::arg("instruction_set"), nb::arg("threads"));
 }
 
@@ -85,7 +85,7 @@ void define_gpu_engine(nb::module_& module) {
       .def("wait", has_ended, nb::call_guard<nb::gil_scoped_release>())
       .def("seconds", [](const Job& job) { return job.get(); });
 
-  nb::class_<EngineHolder>(module, "Engine")
+  nb::class_<EngineHolder>(module, "TransferEngine")
       .def(
           "__init__",
           [](EngineHolder* self, const std::string& driver_path, const std::string& ptx, int device,

@@ -5,7 +5,7 @@ from enum import Enum
 from itertools import product
 from typing import Any, NamedTuple
 
-from ucm.monitor import Readings, Series, join_series, labelled
+from ucm.monitor import Readings, Series, labelled
 
 TIERS = {"tier": ("memory", "disk", "remote")}
 OPERATIONS = {"operation": ("read", "write")}
@@ -121,7 +121,7 @@ class Exporter:
             names = [*labels] if "store" in labels else [*engine_labels, *labels]
             self.families[name] = classes[kind](f"ucm_{name}", about, labelnames=names, **options)
             for engine, values in product(engines, product(*labels.values())):
-                self._child(join_series((name, *values)), engine)
+                self._child((name, *values), engine)
 
     def observe(self, readings: Readings, engine: Sequence[object] = ()) -> None:
         """Export `readings`. `engine` has the values of the `engine_labels`."""
@@ -136,7 +136,7 @@ class Exporter:
 
     def _child(self, series: Series, engine: Sequence[object]) -> Any:
         """The object of prometheus_client that holds one series. The first call creates it."""
-        name, *labels = series.split(" ", len(METRICS[series.partition(" ")[0]].labels))
+        name, *labels = series
         values = labels if "store" in METRICS[name].labels else [*engine, *labels]
         family = self.families[name]
         return family.labels(*values) if values else family

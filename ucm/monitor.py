@@ -12,11 +12,7 @@ MAX_TIMES = 4096  # The most durations that one series keeps until they are take
 
 Labels = tuple[str, ...]  # The values of a metric's labels, in the order of ucm/metrics.py.
 # A series is a metric's name followed by its labels, such as ("tier_bytes", "disk", "read").
-Series = str
-
-
-def join_series(series: tuple[str, ...]) -> Series:
-    return " ".join(series)
+Series = tuple[str, ...]
 
 
 @dataclass
@@ -49,9 +45,7 @@ class Monitor:
         self._log = log
         self._logged_at: dict[str, float] = {}
 
-    def note(
-        self, kind: str, message: str, *, error: Labels | str = (), traceback: bool = False
-    ) -> None:
+    def note(self, kind: str, message: str, *, error: Labels = (), traceback: bool = False) -> None:
         """Count a fault, and log `message` at most once a minute for each `kind`.
 
         A fault of a tier also gives `error`, the labels under which `tier_errors` counts it, such
@@ -59,10 +53,10 @@ class Monitor:
         """
         self.count("faults", labels=(kind,))
         if error:
-            self.count("tier_errors", labels=(error,) if isinstance(error, str) else error)
+            self.count("tier_errors", labels=error)
         if runtime.now() - self._logged_at.get(kind, -LOG_INTERVAL) >= LOG_INTERVAL:
             self._logged_at[kind] = runtime.now()
-            count = self.totals[join_series(("faults", kind))]
+            count = self.totals["faults", kind]
             self._log.warning("UCM %s (%s=%d)", message, kind, count, exc_info=traceback)
 
     @property
@@ -73,7 +67,7 @@ class Monitor:
     def count(self, name: str, amount: int = 1, *, labels: Labels = ()) -> None:
         """Add `amount` to the counter that ucm/metrics.py calls `name`."""
         if amount:
-            series = join_series((name, *labels))
+            series = (name, *labels)
             self.totals[series] += amount
             counts = self.readings.counts
             counts[series] = counts.get(series, 0) + amount
@@ -81,7 +75,7 @@ class Monitor:
     def moved(self, tier: str, operation: str, size: int, seconds: float) -> None:
         """Record one transfer of `size` bytes. `operation` is "read" or "write"."""
         self.count("tier_bytes", size, labels=(tier, operation))
-        times = self.readings.times.setdefault(join_series(("tier_seconds", tier, operation)), [])
+        times = self.readings.times.setdefault(("tier_seconds", tier, operation), [])
         if len(times) < MAX_TIMES:
             times.append(seconds)
 
@@ -96,7 +90,7 @@ def labelled(counts: Mapping[Series, int], name: str) -> dict[str, int]:
     """The counts of the metric `name`, which has one label, by that label. Zeros are left out."""
     found = {}
     for series, count in sorted(counts.items()):
-        if series.partition(" ")[0] == name and count:
-            label = series.partition(" ")[2]
+        if series[:1] == (name,) and len(series) == 2 and count:
+            label = series[1]
             found[label] = count
     return found

@@ -105,18 +105,15 @@ class HugePageBudget:
         self.seconds = INITIAL_BUDGET_SECONDS if _allows_huge_pages() else 0.0
 
 
-Patience = HugePageBudget  # Former name.
-
-
 def populate(
-    address: int, size: int, backwards: bool = False, patience: HugePageBudget | None = None
+    address: int, size: int, backwards: bool = False, budget: HugePageBudget | None = None
 ) -> None:
     """Back a range of memory with pages, without changing its content.
 
-    The pages are huge while `patience` lasts. With `backwards`, the end of the range comes first.
+    The pages are huge while `budget` lasts. With `backwards`, the end of the range comes first.
     A kernel before 5.14 cannot do this, and faults the pages in when they are first used.
     """
-    budget = patience or HugePageBudget()
+    budget = budget or HugePageBudget()
     starts = range(address, address + size, STEP)
     for start in reversed(starts) if backwards else starts:
         length = min(STEP, address + size - start)

@@ -32,7 +32,7 @@ def spawn(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def lane(name: str) -> Executor:
+def executor(name: str) -> Executor:
     """Return an executor with one thread, which therefore runs its jobs in order."""
     return ThreadPoolExecutor(1, f"ucm-{name}")
 

@@ -322,9 +322,6 @@ def parse_fraction(value: object) -> float:
     return fraction
 
 
-parse_share = parse_fraction  # Former name.
-
-
 def _key_file(value: object) -> str:
     """Read a key file's path. Somebody may give the key itself, so no error repeats a key."""
     text = _text(value) if isinstance(value, str) else str(value)

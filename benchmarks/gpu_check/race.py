@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.gpu_check.neighbours import Model, hold_the_interpreter, repeating
 from benchmarks.gpu_check.rig import Rig
-from ucm.bench.results import Group, Results
+from ucm.bench.results import Comparison, Results
 from ucm.kernels.transfer import TransferFuture
 
 TURNS_BESIDE_MODEL = 3  # This many transfers run in a row, to span many of the model's steps.
@@ -27,7 +27,7 @@ def race(
     lost = results.group(f"{title}, model time lost for each GiB", "ms")
     python = results.group(f"{title}, beside Python", "GB/s")
 
-    def turn(group: Group, name: str, times: int = 1) -> None:
+    def turn(group: Comparison, name: str, times: int = 1) -> None:
         began = time.perf_counter()
         for _ in range(times):
             moves[name]()

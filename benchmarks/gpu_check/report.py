@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from ucm.bench.results import Group, Results, say
+from ucm.bench.results import Comparison, Results, say
 
 
 class Report:
@@ -19,7 +19,7 @@ class Report:
         self._path = path
         self.checks: dict[str, str] = {}  # Each check has "ok", or says what went wrong.
 
-    def group(self, title: str, unit: str) -> Group:
+    def group(self, title: str, unit: str) -> Comparison:
         """Return the group of figures with this title, and add it if it is new."""
         known = [group for group in self.results.groups if group.title == title]
         return known[0] if known else self.results.group(title, unit)

@@ -22,7 +22,7 @@ from benchmarks.load.traffic import REPLY_TOKENS, ChatsAndDocuments, Traffic
 from benchmarks.peers import HOME
 from benchmarks.peers.lmcache_server import LmCache
 from ucm.bench.results import BenchmarkError
-from ucm.bench.ttft import BLOCK_TOKENS, Cache, Ucm
+from ucm.bench.ttft import BLOCK_TOKENS, CacheContestant, Ucm
 from ucm.cli.bench import add_benchmark, run_alone
 from ucm.cli.common import whole_number
 
@@ -58,7 +58,7 @@ def measure(arguments: argparse.Namespace) -> Curves:
         raise BenchmarkError(
             "the device's cache would not hold one request: the traffic is too small"
         )
-    caches: list[Cache] = [Ucm(f"{arguments.cpu_gib}GiB"), LmCache(arguments.cpu_gib)]
+    caches: list[CacheContestant] = [Ucm(f"{arguments.cpu_gib}GiB"), LmCache(arguments.cpu_gib)]
     curves = Curves(
         f"{arguments.model or STAND_IN}, {arguments.dtype}: "
         f"{what} of up to {arguments.tokens} tokens"

@@ -14,9 +14,9 @@ from typing import Any
 from benchmarks.load.curves import COMPUTED, LOADED, OWN, Point
 from benchmarks.load.traffic import PIECE_TOKENS, Request, Traffic
 from benchmarks.peers import QUIET
-from ucm.bench.engine import Engine
+from ucm.bench.engine import VllmServer
 from ucm.bench.results import BenchmarkError, say
-from ucm.bench.ttft import BLOCK_TOKENS, QUIET_SECONDS, Cache
+from ucm.bench.ttft import BLOCK_TOKENS, QUIET_SECONDS, CacheContestant
 
 PLAIN = "no connector"
 
@@ -33,7 +33,7 @@ class Setup:
 
 class Race:
     def __init__(
-        self, setup: Setup, caches: Sequence[Cache], scratch: Path, stack: ExitStack
+        self, setup: Setup, caches: Sequence[CacheContestant], scratch: Path, stack: ExitStack
     ) -> None:
         self._setup, self._caches, self._scratch, self._stack = setup, caches, scratch, stack
         self._turn = 0
@@ -81,7 +81,7 @@ class Race:
             self.replies[name] += result["generated_texts"]
             say(f"{name}, {rate:g} a second: first token p50 {result['median_ttft_ms']:.0f} ms")
 
-    def _replay(self, engine: Engine, trace: list[Request], *flags: str) -> dict[str, Any]:
+    def _replay(self, engine: VllmServer, trace: list[Request], *flags: str) -> dict[str, Any]:
         """`vllm bench serve`, in this process. That saves importing vLLM each time, and only within
         one process does it turn a trace into the same tokens."""
         os.environ.update(QUIET, no_proxy="127.0.0.1")
@@ -111,16 +111,16 @@ class Race:
         log: Path,
         arguments: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
-    ) -> Engine:
+    ) -> VllmServer:
         setup = self._setup
         blocks = setup.device_tokens // BLOCK_TOKENS + 1  # vLLM keeps one for itself.
         flags = ["--dtype", setup.dtype, "--max-model-len", str(setup.traffic.longest)]
         flags += ["--block-size", str(BLOCK_TOKENS), "--num-gpu-blocks-override", str(blocks)]
         flags += ["--gpu-memory-utilization", "0.25", *arguments]
-        return self._stack.enter_context(Engine(setup.model, settings, log, flags, environment))
+        return self._stack.enter_context(VllmServer(setup.model, settings, log, flags, environment))
 
 
-def _prompt_tokens(engine: Engine) -> Counter[str]:
+def _prompt_tokens(engine: VllmServer) -> Counter[str]:
     """So far, by vLLM's own count of where their KV came from."""
     name = "vllm:prompt_tokens_by_source_total"
     return Counter({s: int(engine.metric(name, f'source="{s}"')) for s in (OWN, LOADED, COMPUTED)})

@@ -1,11 +1,13 @@
 """Functions that run in an `Offline` engine's process, and read what its audits have found."""
 
 from tests.engine.offline import connector, totals
+from ucm.connector.features.audit.audit import Auditor
 
 
 def audited(llm):
     """Steps the engine until every comparison has ended. Returns the audited chunks by outcome."""
-    while connector(llm)._scheduler.auditor.comparisons.busy():
+    (auditor,) = connector(llm)._scheduler.observers.of_kind(Auditor)
+    while auditor.comparisons.busy():
         llm.llm_engine.step()
     return totals(llm, "audited_chunks")
 

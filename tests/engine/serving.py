@@ -2,7 +2,7 @@
 
 import pytest
 
-from ucm.bench.ttft import store_of
+from ucm.bench.private_store import store_of
 from ucm.store import messages
 
 # With these arguments a chat's prompt is its first message, so that a test chooses every token.

@@ -19,7 +19,7 @@ from tests.engine.preloaded import PreloadedEngine
 from tests.engine.serving import ask, close, flush
 from tests.hanging import hang
 from tests.waiting import until
-from ucm.bench.ttft import find_store
+from ucm.bench.private_store import find_store
 from ucm.store import chunk
 
 pytestmark = pytest.mark.engine

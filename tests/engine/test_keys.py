@@ -17,7 +17,7 @@ from ucm.bench.engine import transfer_config
 from ucm.connector.keys import file_digests, memos
 from ucm.connector.keys.hashing import root_of
 from ucm.connector.keys.identity import describe_engine
-from ucm.connector.keys.weight_checksum import survey_weights
+from ucm.connector.keys.weight_checksum import checksum_weights
 
 pytestmark = pytest.mark.engine
 
@@ -97,7 +97,7 @@ def test_no_hit_crosses_an_update_of_the_weights(llama, disk):
         assert hit.loaded == {"memory": 256} and hit.output == second.output
         engine.ask(other)
         # Some CPUs' layers hide their weights, and then any call may have changed them.
-        (checksum,) = engine.call(lambda llm: llm.collective_rpc(survey_weights))
+        (checksum,) = engine.call(lambda llm: llm.collective_rpc(checksum_weights))
         assert engine.ask_afresh(PROMPT).cached == (0 if checksum["hidden"] else 256)
         assert engine.ask_afresh(PROMPT).loaded == {"memory": 256}
     with Offline(llama, disk) as engine:

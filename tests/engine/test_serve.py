@@ -12,7 +12,7 @@ from tests.engine.preloaded import PreloadedEngine
 from tests.engine.serving import ask
 from ucm.bench.engine import ONE_CORE, EngineError, VllmServer
 from ucm.bench.models import DEFAULT_MODEL
-from ucm.bench.ttft import await_exit, find_store
+from ucm.bench.private_store import await_exit, find_store
 
 pytestmark = pytest.mark.engine
 

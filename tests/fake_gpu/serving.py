@@ -6,8 +6,8 @@ from itertools import count
 
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.fake_gpu import card
-from ucm.bench.engine import Engine
-from ucm.bench.ttft import store_of
+from ucm.bench.engine import VllmServer
+from ucm.bench.private_store import store_of
 from ucm.store import messages
 
 SEATS = 4
@@ -21,7 +21,7 @@ def tiny_model(folder, architecture="llama", **changes):
     return folder
 
 
-class FakeCardEngine(Engine):
+class FakeCardEngine(VllmServer):
     """vLLM keeps its defaults, but for the sizes and for what would compile GPU code."""
 
     def __init__(self, model, settings, *arguments, compiles=False):

@@ -51,7 +51,9 @@ def test_the_first_token_is_timed_with_vllms_defaults(tmp_path):
     """Only the flags that the fake card needs are added, so this calls the command's function."""
     model = tiny_model(tmp_path / "model", vocab_size=30_000)
     flags = [*card.VLLM_FLAGS, "-cc", json.dumps(card.NO_COMPILATION), "--max-num-seqs", "2"]
-    work = ttft.Work(str(model), 257, 1, 1, False, [*flags, "--max-num-batched-tokens", "512"])
+    work = ttft.TtftWorkload(
+        str(model), 257, 1, 1, False, [*flags, "--max-num-batched-tokens", "512"]
+    )
     with patch.dict(os.environ, card.environment()):
         results = ttft.run(work, [ttft.Ucm("64MiB")], str(tmp_path))
     for tier in ("memory", "disk"):

@@ -9,7 +9,7 @@ import torch
 from tests.engine.models import tokens
 from tests.fake_gpu.serving import LENGTH, SEATS, FakeCardEngine, tiny_model
 from tests.waiting import until
-from ucm.bench.ttft import empty_memory_tier
+from ucm.bench.private_store import empty_memory_tier
 
 pytestmark = pytest.mark.engine
 

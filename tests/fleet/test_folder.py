@@ -12,7 +12,7 @@ import pytest
 from tests.store.clients import MIB, chunk_files, server_of, size_on_disk, value
 from tests.store.samples import KEY, sample
 from tests.waiting import until
-from ucm.bench.ttft import await_exit
+from ucm.bench.private_store import await_exit
 from ucm.store import Client
 from ucm.store.core.disk import notes, peers
 from ucm.store.core.disk.files import ChunkFiles

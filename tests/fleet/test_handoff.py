@@ -11,7 +11,7 @@ import pytest
 
 from tests.fleet.probing import probe
 from tests.fleet.servers import fetch, free_port
-from tests.fleet.test_serve import command, serving
+from tests.fleet.shared_store import command, serving
 from tests.mounts import volume
 from tests.store.clients import MIB, chunk_files, server_of, value
 from tests.store.key_files import OLD, write_keys

@@ -167,8 +167,8 @@ def test_max_age_goes_by_its_clock(server, host):
 
 
 def test_the_benchmark_measures_it_and_cleans_up(server, monkeypatch, capsys):
-    works, work = [], bench.Work
-    monkeypatch.setattr(bench, "Work", lambda *args: works.append(work(*args)) or works[-1])
+    works, work = [], bench.StorePass
+    monkeypatch.setattr(bench, "StorePass", lambda *args: works.append(work(*args)) or works[-1])
     sizes = ["--chunk-kib", "100", "--mib", "1", "--rounds", "1"]
     assert cli.main(["bench", "store", "--remote-url", server.url, *sizes]) == 0
     output = capsys.readouterr().out

@@ -12,7 +12,7 @@ from tests.fleet.proxies import through
 from tests.fleet.servers import host
 from tests.store.clients import MIB, server_of, value
 from tests.waiting import until
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.core.remote.tier import name_of
 from ucm.store.messages import Erase
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 def test_a_slow_valkey_takes_little_memory_beyond_the_pool(tmp_path):
     def read_and_write():
         assert all(store.put(key, data) for key in keys) and store.flush()
-        store._ask(Erase(Choice(), pretend=False))
+        store._ask(Erase(ChunkFilter(), pretend=False))
         with store.lease(keys) as views:
             assert all(bytes(view) == data for view in views)
 

@@ -21,7 +21,7 @@ def test_right_chunks_match_and_go_on_hitting(kind):
         sim.start(Shape(kind, tp=2))
         sim.ask(prompt := sim.text(200))
         assert sim.ask(prompt)[0] == {} and list(audited(sim)) == ["match"]
-        assert sim.engine.exported["missed_tokens audited"] == 199
+        assert sim.engine.exported["missed_tokens", "audited"] == 199
         stop_auditing(sim)
         assert sim.ask(prompt)[0]["host"] >= 192
 

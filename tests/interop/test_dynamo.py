@@ -13,7 +13,7 @@ from tests import systems
 from tests.engine.models import tokens
 from tests.interop.conftest import ARGUMENTS
 from tests.waiting import settles_at, until
-from ucm.bench.engine import ONE_CORE, Engine
+from ucm.bench.engine import ONE_CORE, VllmServer
 
 _seeds = count()
 
@@ -22,7 +22,7 @@ def start(number, model, folder):
     """The device holds 18 blocks, memory 15 chunks of two blocks, and the disk 47 chunks."""
     settings = {"cpu_size": "16MiB", "disk_path": str(folder / f"kv{number}"), "disk_size": "48MiB"}
     flags = [*ARGUMENTS, "--num-gpu-blocks-override", "18", *publishing(f"ipc://{folder}/{number}")]
-    return Engine(model, settings, folder / f"{number}.log", flags, ONE_CORE)
+    return VllmServer(model, settings, folder / f"{number}.log", flags, ONE_CORE)
 
 
 @pytest.fixture(scope="module")

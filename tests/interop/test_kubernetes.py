@@ -26,7 +26,7 @@ STORES = "--selector=app.kubernetes.io/name=ucm"
 _revisions = count()
 
 
-class Forwarded(engines.Engine):
+class Forwarded(engines.VllmServer):
     """The chart's engine. It listens on its pod's loopback, so its probe does not pass."""
 
     def __init__(self, cluster):

@@ -16,7 +16,7 @@ from tests.fleet.servers import Server, free_port
 from tests.interop.conftest import ARGUMENTS
 from tests.store.clients import MIB, size_on_disk, value
 from tests.waiting import until
-from ucm.bench.engine import ONE_CORE, Engine
+from ucm.bench.engine import ONE_CORE, VllmServer
 from ucm.store import Client
 
 HOST = "192.0.2.1"  # MooseFS takes no address in 127/8. This one is on a namespace's own loopback.
@@ -120,7 +120,7 @@ def test_a_prefiller_hands_over_to_a_decoder_on_the_other_mount(model, paths, fo
     def start(role, path):
         settings = {"cpu_size": "128MiB", "disk_path": str(path), "disk_size": "1GiB"}
         return stack.enter_context(
-            Engine(model, settings, folder / role, ARGUMENTS, ONE_CORE, role)
+            VllmServer(model, settings, folder / role, ARGUMENTS, ONE_CORE, role)
         )
 
     with ExitStack() as stack, ThreadPoolExecutor(2) as threads:

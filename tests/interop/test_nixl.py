@@ -9,7 +9,7 @@ from tests.engine.models import tokens
 from tests.engine.serving import close
 from tests.interop.conftest import ARGUMENTS
 from tests.waiting import until
-from ucm.bench.engine import ONE_CORE, Engine, Router, free_port
+from ucm.bench.engine import ONE_CORE, Router, VllmServer, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples/disaggregated_prefill"
 
@@ -23,7 +23,7 @@ def start(role, model, folder):
     variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
     variables |= {"UCM_CPU_SIZE": "128MiB", "UCM_DISK_PATH": str(folder / role)}
     arguments = [*ARGUMENTS, "--kv-transfer-config", json.dumps(config)]
-    return Engine(model, None, folder / f"{role}.log", arguments, variables | ONE_CORE)
+    return VllmServer(model, None, folder / f"{role}.log", arguments, variables | ONE_CORE)
 
 
 def ucm_hits(engine, tier):

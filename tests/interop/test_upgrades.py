@@ -26,7 +26,7 @@ from tests.interop.prompts import cached, hits, new_prompt
 from tests.store.clients import chunk_files, server_of
 from tests.waiting import until
 from ucm.bench import engine as engines
-from ucm.bench.engine import ONE_CORE, Endpoint, Engine
+from ucm.bench.engine import ONE_CORE, Endpoint, VllmServer
 from ucm.monitor import LOG_INTERVAL
 from ucm.store import Client, StoreError, protocol
 
@@ -61,7 +61,7 @@ def run_released(commit, code, *arguments):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, timeout=120)
 
 
-class ChartsEngine(Engine):
+class ChartsEngine(VllmServer):
     """An engine that is started as the Helm chart would, and uses the store in `folder`."""
 
     def __init__(self, model, folder):
@@ -158,11 +158,13 @@ def test_a_take_over_of_a_released_store_starts_empty(folder, capfd):
 @pytest.mark.parametrize("commit", RELEASES)
 def test_an_engine_hits_the_chunks_that_a_released_engine_has_stored(model, tmp_path, commit):
     settings = {"cpu_size": "128MiB", "disk_path": str(tmp_path / "kv"), "disk_size": "1GiB"}
-    with Engine(model, settings, tmp_path / "old", ARGUMENTS, released(commit) | ONE_CORE) as old:
+    with VllmServer(
+        model, settings, tmp_path / "old", ARGUMENTS, released(commit) | ONE_CORE
+    ) as old:
         prompt, own = cached(old)
     # The old store writes all that it has before it ends, and then removes its note.
     until(lambda: chunk_files(tmp_path / "kv") and not list(tmp_path.glob("kv/v1/*.server")))
-    with Engine(model, settings, tmp_path / "new", ARGUMENTS, ONE_CORE) as new:
+    with VllmServer(model, settings, tmp_path / "new", ARGUMENTS, ONE_CORE) as new:
         cached(new)  # This waits until hits work.
         answer, loaded = ask(new, prompt)
         assert loaded == {"disk": 512} and answer.same_as(own)
@@ -269,7 +271,9 @@ def test_a_released_engine_goes_on_with_misses_when_its_store_is_upgraded(model,
     folder = folder / commit
     folder.mkdir()
     settings = {"server": str(socket_in(folder))}
-    with Engine(model, settings, folder / "log", ARGUMENTS, released(commit) | ONE_CORE) as engine:
+    with VllmServer(
+        model, settings, folder / "log", ARGUMENTS, released(commit) | ONE_CORE
+    ) as engine:
         with store(folder, variables=released(commit)):
             assert hits(engine, *cached(engine))
         with store(folder):

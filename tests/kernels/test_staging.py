@@ -95,7 +95,7 @@ def two_steps_are_right(streams):
 
 
 def test_loads_for_the_model_are_right_in_any_order_and_need_every_wait(monkeypatch):
-    monkeypatch.setattr("ucm.runtime.lane", lambda name: HeldExecutor())
+    monkeypatch.setattr("ucm.runtime.executor", lambda name: HeldExecutor())
     schedules = [None, 0, 5, 6]  # The last two streams are those of the model's ring.
     assert all(two_steps_are_right(FakeStreams(eager=eager)) for eager in schedules)
     two_steps_are_right(counted := FakeStreams())

@@ -78,7 +78,7 @@ class FakeLink(Transfers):
         self.faults = 0  # This many of the next tries to load fail.
         self._device = device
         self._kernel = transfers.kernel
-        self._executors = {kind: runtime.lane(kind) for kind in ("save", "load", "sync")}
+        self._executors = {kind: runtime.executor(kind) for kind in ("save", "load", "sync")}
         self._free_at = dict.fromkeys(self._executors, 0.0)
 
     def measure_link(self, pool):

@@ -33,9 +33,11 @@ from ucm.connector.patches import rollback
 from ucm.connector.scheduler.params import RequestParams
 from ucm.connector.scheduler.state import KVStatus, RequestState
 from ucm.monitor import Monitor, labelled
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.config import Tiers
 from ucm.store.features.device_copies import DeviceCopies
+from ucm.store.features.erase import Eraser
+from ucm.store.features.resize.feature import Resizing
 from ucm.store.messages import Resize
 
 TIERS = ("host", "disk", "remote")
@@ -75,7 +77,7 @@ class Simulation:
         self._stack.enter_context(Engine.patches(lambda: self.engine))
         for patcher in (
             patch("ucm.connector.local_store.size_tiers", lambda *_: self._tiers_of_host()),
-            patch("ucm.runtime.lane", lambda name: Lane(self.world)),
+            patch("ucm.runtime.executor", lambda name: Lane(self.world)),
             patch.object(RequestState, "_enter", self._count_transitions(RequestState._enter)),
             patch.object(rollback, "_roll_back", self._count_rollbacks(rollback._roll_back)),
         ):
@@ -201,7 +203,7 @@ class Simulation:
             answered = [
                 sum(labelled(totals, f"{each}_tokens").values()) for each in ("hit", "missed")
             ]
-            assert totals["asked_tokens"] == sum(answered), "the metrics do not add up"
+            assert totals[("asked_tokens",)] == sum(answered), "the metrics do not add up"
         for side in self._schedulers():
             assert not +side.status_counts - Counter(
                 {KVStatus.DONE: side.status_counts[KVStatus.DONE]}
@@ -279,7 +281,7 @@ class Simulation:
 
     def erase_memory(self):
         if server := self._any_server():
-            server.service.cache.erase(Choice(), pretend=False)
+            server.service.feature(Eraser).erase(ChunkFilter(), pretend=False)
 
     def pause_store(self):
         if server := self._any_server():
@@ -291,7 +293,7 @@ class Simulation:
             (pool, disk), choose = self._slots, self.random.choice
             sizes = [choose([None, pool, pool // 2, pool * 3 // 4]), choose([0, disk, disk // 4])]
             limits = [choose([None, 0, 0.1, 0.5]), choose([None, 0, 24 * disk])]
-            server.service.resize(Resize(sizes[0], sizes[1] or None, *limits))
+            server.service.feature(Resizing).resize(Resize(sizes[0], sizes[1] or None, *limits))
 
     def rotate_keys(self):
         if self.tiers.key_file:

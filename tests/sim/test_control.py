@@ -7,7 +7,7 @@ import pytest
 from tests.sim.engine import Shape
 from tests.sim.helpers import after_a_flood, faults, misses, pinning
 from tests.sim.run import SLOT, Simulation
-from ucm.monitor import labelled
+from ucm.store.features.status import StoreReporter
 
 
 @pytest.mark.parametrize("kind", ["full", "window", "mamba"])
@@ -98,7 +98,8 @@ def test_use_does_not_keep_a_chunk_past_max_age(tier):
         assert ask() == {tier: 96}
         sim.world.run_for(30)
         assert (
-            not list(sim.disk.glob("*/*/*")) and not sim.world.server.service.stats()["memory_used"]
+            not list(sim.disk.glob("*/*/*"))
+            and not sim.world.server.service.feature(StoreReporter).stats()["memory_used"]
         )
         assert ask() == {} and ask() == {tier: 96}
 
@@ -137,8 +138,11 @@ def test_a_reset_right_after_a_request_holds_none_of_its_metrics_back(sim, steps
         sim.step()
     assert sim.engine.reset()
     sim.settle()
-    written = labelled(sim.engine.exported, "tier_bytes")
-    assert written["disk write"] == 4 * SLOT and written["memory write"] > 0
+    exported = sim.engine.exported
+    assert (
+        exported["tier_bytes", "disk", "write"] == 4 * SLOT
+        and exported["tier_bytes", "memory", "write"] > 0
+    )
 
 
 def test_a_report_in_the_step_of_a_save_is_not_the_last(sim, monkeypatch):
@@ -151,7 +155,7 @@ def test_a_report_in_the_step_of_a_save_is_not_the_last(sim, monkeypatch):
     sim.start(Shape())
     for number in range(1, 6):
         sim.ask(sim.text(97))
-        assert sim.engine.exported["tier_bytes disk write"] == number * 4 * SLOT
+        assert sim.engine.exported["tier_bytes", "disk", "write"] == number * 4 * SLOT
 
 
 def test_a_miss_names_its_reason(sim):
@@ -162,6 +166,6 @@ def test_a_miss_names_its_reason(sim):
     for file in sim.disk.glob("*/*/*.ucm"):
         file.write_bytes(bytes(SLOT))
     assert misses(sim, prompt) == {"unreadable": 99}
-    assert sim.world.server.service.monitor.totals["tier_errors disk damaged"] == 4
+    assert sim.world.server.service.monitor.totals["tier_errors", "disk", "damaged"] == 4
     sim.world.server.stopped_until = sim.world.time + 5
     assert misses(sim, prompt) == {"unavailable": 99}

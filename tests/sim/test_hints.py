@@ -7,6 +7,7 @@ from tests.sim.engine import Shape
 from tests.sim.helpers import after_a_flood, faults, misses, pinning
 from tests.sim.run import Simulation
 from ucm.store.features import pins
+from ucm.store.features.pins import PinnedChunks
 
 KEPT = {"host": 99}
 
@@ -86,7 +87,10 @@ def test_a_release_also_takes_back_the_pin_of_a_request_that_still_runs():
 def test_a_hint_that_vllm_would_skip_pins_nothing(told, logged):
     with pinning(8, disk_slots=0) as sim:
         sim.ask(sim.text(100), told=told)
-        assert not sim.world.server.service._pinned.size and faults(sim)["bad_params"] == logged
+        assert (
+            not sim.world.server.service.feature(PinnedChunks).size
+            and faults(sim)["bad_params"] == logged
+        )
 
 
 def test_names_are_bounded(monkeypatch):
@@ -95,7 +99,10 @@ def test_names_are_bounded(monkeypatch):
         for name in "\ud800bcde":
             sim.ask([1] * 100, wishes={"pin_seconds": 100, "pin_name": name})
         service = sim.world.server.service
-        assert len(service._pinned._names) == 3 and service.monitor.faults["refused_pins"] == 2
+        assert (
+            len(service.feature(PinnedChunks)._names) == 3
+            and service.monitor.faults["refused_pins"] == 2
+        )
 
 
 def test_a_session_reaches_the_policy_within_its_tenant_and_the_events(sim):
@@ -132,7 +139,7 @@ def test_kv_load_tiers_bars_lower_tiers_and_never_memory(tier, matchers, allowed
             assert sim.ask(prompt, wishes=wishes)[0] == {tier: 96}
         else:
             assert sum(misses(sim, prompt, wishes=wishes).values()) == 96
-            assert not sim.world.server.service.monitor.totals[f"tier_bytes {tier} read"]
+            assert not sim.world.server.service.monitor.totals["tier_bytes", tier, "read"]
 
 
 @pytest.mark.parametrize("shape", [Shape(), Shape("window"), Shape(tp=2, hosts=2)], ids=str)

@@ -19,7 +19,7 @@ ROW = 8  # The bytes of one token in one head of one layer.
 @pytest.fixture
 def moved(monkeypatch):
     """Count the bytes that each rank moves, for loads (False) and for saves (True)."""
-    counts, shares = {False: {}, True: {}}, Worker._shares
+    counts, shares = {False: {}, True: {}}, Worker._rank_slices
 
     def counted(worker, moves, saving):
         for each in moves:
@@ -29,7 +29,7 @@ def moved(monkeypatch):
                 counts[saving][worker] = before + each.count_rows * layout.row_bytes
         return shares(worker, moves, saving)
 
-    monkeypatch.setattr(Worker, "_shares", counted)
+    monkeypatch.setattr(Worker, "_rank_slices", counted)
     return counts
 
 
@@ -149,7 +149,7 @@ def test_a_chunk_that_one_rank_could_not_save_does_not_count(sim, monkeypatch):
         patch.setattr(broken._worker._transfers, "save", lambda *_: 1 / 0)
         sim.submit(prompt := sim.text(100))
         sim.drain()
-    assert broken.monitor.totals.pop("faults failed_saves")
+    assert broken.monitor.totals.pop(("faults", "failed_saves"))
     assert sim.ask(prompt)[0] == {}
     assert sim.ask(prompt)[0] == {"host": 99}
 

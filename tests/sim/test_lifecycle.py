@@ -81,7 +81,7 @@ def test_a_preempted_request_resumes_from_the_cache(sim):
         sim.step()
     assert sim.engine.core.reset_prefix_cache(reset_running_requests=True)
     sim.settle()
-    assert sim.engine.connectors[0].monitor.totals["resumed_tokens hit"] == 160
+    assert sim.engine.connectors[0].monitor.totals["resumed_tokens", "hit"] == 160
 
 
 def test_a_streaming_session_stores_nothing_under_the_token_that_it_drops(sim):
@@ -241,7 +241,7 @@ def test_a_load_that_fails_after_all_is_recomputed_once(sim, monkeypatch):
     assert sim.engine.core.reset_prefix_cache()
     sim.submit(prompt)
     sim.drain()
-    assert broken.monitor.totals.pop("faults failed_loads") == 1
+    assert broken.monitor.totals.pop(("faults", "failed_loads")) == 1
     sim.settle()
 
 
@@ -354,5 +354,5 @@ def test_a_load_slower_than_recomputing_is_recomputed(sim, monkeypatch):
     assert sim.ask(prompts[0])[0] == {"disk": 299}  # This shows UCM how slow the disk is.
     assert sim.ask(prompts[1])[0] == {}
     assert faults(sim)["slow_loads"] == 1
-    sim.world.run_for(throughput.BELIEF_SECONDS)
+    sim.world.run_for(throughput.TTL_SECONDS)
     assert sim.ask(prompts[2])[0] == {"disk": 299}

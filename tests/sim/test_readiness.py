@@ -35,7 +35,7 @@ def test_an_engine_is_ready_before_its_first_step(sim, lines):
     sim.start(Shape(tp=2))
     assert lines[-1].endswith("; ready") and "synchronous loads: up to 5 ms a step" in lines[-1]
     sim.settle()
-    assert sim.engine.gauges["ready"] == sim.engine.gauges["up"] == 1
+    assert sim.engine.gauges[("ready",)] == sim.engine.gauges[("up",)] == 1
 
 
 @pytest.fixture
@@ -56,12 +56,12 @@ def test_it_is_not_ready_until_the_weights_are_hashed_and_then_wakes_to_say_so(s
     assert lines[-1].endswith("; it still waits for the hash of the weights")
     sim.ask(prompt := sim.text(100))
     assert sim.ask(prompt)[0] == {} and awaited(sim) == [["the hash of the weights"]]
-    assert (sim.engine.gauges["up"], sim.engine.gauges["ready"]) == (1, 0)
+    assert (sim.engine.gauges[("up",)], sim.engine.gauges[("ready",)]) == (1, 0)
     sim.engine.core.input_queue = inputs = Queue()  # An engine in a process of its own has one.
     digest.set_result("weights")
     assert inputs.get(timeout=30) == (EngineCoreRequestType.WAKEUP, None)
     sim.settle()
-    assert sim.engine.gauges["ready"] == 1 and awaited(sim) == []
+    assert sim.engine.gauges[("ready",)] == 1 and awaited(sim) == []
     sim.ask(prompt)
     assert sim.ask(prompt)[0] == {"host": 99}
 
@@ -72,7 +72,7 @@ def test_it_is_not_ready_while_its_store_is_paused_or_silent(sim, fault):
         for _ in range(2):
             sim.submit(sim.text(40), 100)
             sim.drain()
-        return sim.engine.gauges["ready"]
+        return sim.engine.gauges[("ready",)]
 
     sim.start(Shape())
     server = sim.world.server
@@ -141,4 +141,4 @@ def test_weights_that_cannot_be_named_leave_no_pool_mapped(sim, digest, error, l
         digest.set_exception(error)
     sim.ask(sim.text(100))
     assert not worker._member and not sim.world.server.service.sessions
-    assert sim.engine.connectors[0].monitor.totals["missed_tokens unkeyable"] == 99
+    assert sim.engine.connectors[0].monitor.totals["missed_tokens", "unkeyable"] == 99

@@ -151,7 +151,7 @@ def test_no_hit_answers_later_than_recomputing(neighbours, asynchronous):
 def test_with_a_full_queue_a_hit_is_loaded_to_save_compute():
     with engine_for(2560, Shape(speeds=Speeds(step_seconds=0.2))) as (sim, prompt):
         assert not beside_decoding(sim, prompt, queued=8000).loaded
-        assert sim.engine.connectors[0].monitor.totals["missed_tokens slow"] == 2560
+        assert sim.engine.connectors[0].monitor.totals["missed_tokens", "slow"] == 2560
         assert sim.engine.reset()
         for each in [prompt, *(sim.text(8000) for _ in range(4))]:
             sim.submit(each)
@@ -195,8 +195,8 @@ def test_a_failed_synchronous_load_gives_no_token_and_leaves_nothing_behind(
         del sim.replies[names[-1]]
     sim.settle()
     assert sim.counts["failed requests"] == len(names) - ("aborted" in meanwhile)
-    assert sim.engine.connectors[0].monitor.totals["missed_tokens unreadable"] == 128
-    assert sim.engine.workers[-1].connectors[0].monitor.totals.pop("faults failed_loads") == 1
+    assert sim.engine.connectors[0].monitor.totals["missed_tokens", "unreadable"] == 128
+    assert sim.engine.workers[-1].connectors[0].monitor.totals.pop(("faults", "failed_loads")) == 1
     sim.engine.has_failed_loads = False  # From here on, any wrong byte that is read raises.
     for prompt in prompts:
         sim.submit(prompt, 5)
@@ -251,6 +251,6 @@ if MINOR >= 35:
         for _ in range(30):
             sim.step()
         assert len(sim.replies) == 2
-        assert sim.engine.connectors[0].monitor.totals["hit_tokens memory"] == 199
+        assert sim.engine.connectors[0].monitor.totals["hit_tokens", "memory"] == 199
         sim.settle()
         assert not +faults(sim)

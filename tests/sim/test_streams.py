@@ -37,7 +37,7 @@ def stored(sim, shape, tokens=385):
 )
 def test_a_prefix_of_six_pools_streams_if_vllm_recomputes_failed_loads(small, shape):
     prompt = stored(small, shape)
-    assert small.ask(prompt)[0] == {"disk": 384} and totals(small)["hit_tokens disk"] == 384
+    assert small.ask(prompt)[0] == {"disk": 384} and totals(small)["hit_tokens", "disk"] == 384
 
 
 def test_under_the_default_policy_it_is_shortened_and_the_log_names_the_setting(small, monkeypatch):
@@ -45,7 +45,9 @@ def test_under_the_default_policy_it_is_shortened_and_the_log_names_the_setting(
     monkeypatch.setattr(
         "ucm.connector.connector.log.warning", lambda *words, **_: lines.append(words[1])
     )
-    assert small.ask(prompt)[0] == {"disk": 48} and totals(small)["missed_tokens too_large"] == 336
+    assert (
+        small.ask(prompt)[0] == {"disk": 48} and totals(small)["missed_tokens", "too_large"] == 336
+    )
     assert any("kv_load_failure_policy" in line for line in lines)
 
 
@@ -68,7 +70,7 @@ def test_a_stream_may_break_at_any_step(small, fault):
             small.abort(name)
         small.settle()
         reason = "not_wanted" if fault in ("abort", "reset") else "unreadable"
-        broken += totals(small)[f"missed_tokens {reason}"] == 384
+        broken += totals(small)["missed_tokens", reason] == 384
         small.remove_folder()
     assert broken >= 3
 
@@ -81,7 +83,7 @@ def test_a_failed_stream_saves_the_damaged_chunk_again():
         values[name] = bytes(len(values[name]))
         sim.submit(prompt)
         sim.settle()
-        assert totals(sim)["missed_tokens unreadable"] == 384
+        assert totals(sim)["missed_tokens", "unreadable"] == 384
         sim.start(shape)
         assert sim.ask(prompt)[0] == {"remote": 384}
 
@@ -93,7 +95,7 @@ def test_many_requests_for_one_prefix_read_it_once(sim):
     sim.settle()
     assert sum(sim.counts[tier] for tier in ("host", "disk")) >= 10 * 256
     files = sum(file.stat().st_size for file in sim.disk.glob("*/*/*.ucm"))
-    assert sim.world.server.service.monitor.totals["tier_bytes disk read"] == files
+    assert sim.world.server.service.monitor.totals["tier_bytes", "disk", "read"] == files
 
 
 def test_a_request_in_the_queue_is_read_before_vllm_asks_about_it(sim):
@@ -120,6 +122,6 @@ def test_reading_ahead_takes_at_most_a_quarter_of_the_pool():
             sim.submit(prompt, 60)
         for _ in range(50):
             sim.step()
-        read = sim.world.server.service.monitor.totals["tier_bytes disk read"]
+        read = sim.world.server.service.monitor.totals["tier_bytes", "disk", "read"]
         assert 16 * 8192 <= read <= 20 * 8192
         sim.settle()

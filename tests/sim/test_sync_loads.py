@@ -105,7 +105,7 @@ def test_a_load_that_fails_twice_costs_no_request_and_gives_no_wrong_token(sim, 
     del sim.replies[names[-1]]
     sim.settle()
     assert sim.counts["rollbacks"] == 1 and not sim.counts["failed requests"]
-    sim.engine.workers[-1].connectors[0].monitor.totals.pop("faults failed_loads")
+    sim.engine.workers[-1].connectors[0].monitor.totals.pop(("faults", "failed_loads"))
     sim.engine.has_failed_loads = False  # From here on, any wrong byte that is read raises.
     for prompt in prompts:
         sim.submit(prompt, 5)
@@ -134,7 +134,7 @@ def test_a_request_that_loads_behind_the_unfilled_blocks_starts_over(sim, plante
     [
         "ucm.connector.scheduler.load.request_load.RequestLoad.leased_moves",
         "ucm.connector.scheduler.load.synchronous.SyncLoads._with_copies",
-        "ucm.connector.worker.worker.Worker._shares",
+        "ucm.connector.worker.worker.Worker._rank_slices",
     ],
     ids=["planning", "completing", "no pool"],
 )

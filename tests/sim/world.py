@@ -15,8 +15,10 @@ from ucm import runtime
 from ucm.store import handshake
 from ucm.store.core.disk.files import ChunkFiles
 from ucm.store.core.remote.tier import Remote
-from ucm.store.core.service import Service
+from ucm.store.features.pins import PinnedChunks
+from ucm.store.features.tenants.feature import TenantShares
 from ucm.store.protocol import StoreError, Tier
+from ucm.store.server.service import Service
 
 FIRST_HOST = "host0/"
 
@@ -128,7 +130,7 @@ class World:
             patch.object(runtime, "sleep", self.run_for),
             patch.object(runtime, "spawn", self.spawn),
             patch("ucm.store.core.io_threads.start", self.spawn),
-            patch.object(runtime, "lane", lambda name: Lane(self)),
+            patch.object(runtime, "executor", lambda name: Lane(self)),
             patch.object(runtime, "unbind", lambda: None),
             patch.object(handshake, "join", self.join),
             patch.object(ChunkFiles, "_transfer", faulty_transfer),
@@ -198,7 +200,7 @@ class World:
         cache = server.service.cache
         jobs = [tier.jobs for tier in cache.lower.values()]
         self.run_until(lambda: not server.inbox and all(j.idle() for j in jobs) and cache.flushed())
-        pinned = server.service._pinned
+        pinned = server.service.feature(PinnedChunks)
         if cache.memory.held_bytes > pinned.size or pinned.reads:
             # A job that was given up may sit out the longest stop.
             self.run_for(20, lambda: cache.memory.held_bytes == pinned.size and not pinned.reads)
@@ -209,14 +211,14 @@ class World:
         )
         used = sum(chunk.size for chunk in {*cache.memory.chunks.values(), *pinned.chunks})
         assert cache.memory.pool.used == used, "a slot leaked"
-        if shares := cache.memory.shares:
+        if shares := server.service.feature(TenantShares).memory:
             sizes = Counter()
             for chunk in cache.memory.chunks.values():
-                sizes[cache.memory.tenant_of(chunk)] += chunk.size
+                sizes[cache.memory.evictor.tenant_in_header(chunk)] += chunk.size
             assert shares.usage._sizes == sizes, "a tenant's share of memory is miscounted"
-        if (disk := cache.lower.get(Tier.DISK)) and disk.shares:
-            total = sum(disk.shares.usage._sizes.values())
-            assert total == disk._index.total, "the tenants' shares of the disk are miscounted"
+        if (disk := cache.lower.get(Tier.DISK)) and disk.index.observer:
+            total = sum(disk.index.observer.usage._sizes.values())
+            assert total == disk.index.total, "the tenants' shares of the disk are miscounted"
 
     def spawn(self, work):
         """Stand in for a thread. A server's thread hangs with its tier, and dies with it."""
@@ -307,7 +309,7 @@ class Server:
     """Stands in for the process around a real Service."""
 
     def __init__(self, world, tiers, pool_fd=None):
-        self.tiers, self.members, self.inheritance = tiers, defaultdict(list), None
+        self.tiers, self.members, self.adopted_pool = tiers, defaultdict(list), None
         self.world = world
         self.dead = False
         self.stopped_until = 0.0  # The process is frozen until this time.
@@ -324,7 +326,7 @@ class Server:
     def kill(self):
         if not self.dead:
             os.close(self.service.cache.memory.pool.fd)
-        for holder in self.inheritance.holders if self.inheritance else ():
+        for holder in self.adopted_pool.holders if self.adopted_pool else ():
             for link in holder.sockets:
                 link.close()
         self.dead = True
@@ -355,8 +357,8 @@ class Server:
                 self.service.close_session(token)
             else:
                 self.service.handle(self.service.sessions[token], message)
-        if self.inheritance:
-            self.inheritance.tick()
+        if self.adopted_pool:
+            self.adopted_pool.tick()
         self.service.tick()
         self.world._acting_server = None
 

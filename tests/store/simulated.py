@@ -92,7 +92,7 @@ class Store:
 
     def take_errors(self):
         """Return and reset the count of unexpected errors, for which the fixture fails a test."""
-        return self.service.monitor.totals.pop("faults unexpected_errors", 0)
+        return self.service.monitor.totals.pop(("faults", "unexpected_errors"), 0)
 
     def find_and_lease(self, keys, first=0, room=1 << 30):
         """Return the call, and a letter for each key's tier, which is a capital if it is leased."""

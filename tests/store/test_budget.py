@@ -6,7 +6,7 @@ import pytest
 
 from tests.store.simulated import SLOT, Store
 from ucm.store import messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.features.erase import Eraser
 from ucm.store.features.write_budget import budget
 from ucm.store.features.write_budget.budget import Budget
@@ -121,7 +121,7 @@ def test_only_what_is_written_is_paid_for_and_only_an_urgent_save_mends_a_lost_f
     disk.quota.shared = True
     left = disk.admission.ledger.budget.left
     for _ in range(3):
-        both.service.feature(Eraser).erase(Choice(), pretend=False)
+        both.service.feature(Eraser).erase(ChunkFilter(), pretend=False)
         both.request("a", 4, urgent=True, finish=False)
     assert disk.admission.ledger.budget.left >= left
     for urgent, mended in ((True, 4), (False, 0)):

@@ -146,9 +146,9 @@ def test_a_full_disk_is_tried_with_one_chunk_at_a_time_and_then_gets_all(store):
     both.world.writes_fail_until = both.world.time + 100
     both.save("a", 30)
     faults = both.world.server.service.monitor.totals
-    before = faults["faults write_errors"]
+    before = faults["faults", "write_errors"]
     both.world.run_for(60)
-    assert 0 < faults["faults write_errors"] - before <= 60 / RETRY_SECONDS
+    assert 0 < faults["faults", "write_errors"] - before <= 60 / RETRY_SECONDS
     both.world.run_for(20)
     assert both.connection.wait(both.connection.flush(), 10)
     both.restart()

@@ -11,7 +11,7 @@ from tests.command_line import ucm
 from tests.store.clients import MIB, chunk_files, server_of, size_on_disk, value
 from tests.store.key_files import OLD, write_keys
 from tests.waiting import until
-from ucm.bench.ttft import await_exit
+from ucm.bench.private_store import await_exit
 from ucm.store import Client, StoreError
 
 POOL = {"cpu_size": "16MiB"}

@@ -6,12 +6,12 @@ import pytest
 from tests.store.clients import chunk_files
 from tests.store.simulated import TIERS, delay_storage
 from ucm.store import messages
-from ucm.store.catalog import Choice, salt_label
+from ucm.store.catalog import ChunkFilter, salt_label
 from ucm.store.protocol import NewChunk
 
 
 def erase(store, salt):
-    return store.ask(messages.Erase(Choice(salt=salt_label(salt)), False)).chunks
+    return store.ask(messages.Erase(ChunkFilter(salt=salt_label(salt)), False)).chunks
 
 
 def save(store, name, length, salt):

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from ucm.store import StoreError, messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.core.checks import ChunkCheck
 from ucm.store.core.memory.evictor import DefaultMemoryEvictor
 from ucm.store.protocol import Tier
@@ -73,7 +73,7 @@ def test_each_tier_asks_its_admission_rule(store, tier, expected):
     rule.admits = lambda key, size, urgent: tier != Tier.MEMORY and key.startswith(b"b")
     both.save("a", 2)
     both.save("b", 2)
-    both.ask(messages.Erase(Choice(), False))
+    both.ask(messages.Erase(ChunkFilter(), False))
     assert both.tiers_of("a", 2) + both.tiers_of("b", 2) == expected
 
 
@@ -106,7 +106,7 @@ def test_an_observer_that_raises_stops_neither_the_call_nor_the_next_observer(st
     hook.add(bug)
     hook.add(lambda *_: seen.append(event))
     both.request("a", 2)
-    assert both.ask(messages.Erase(Choice(), False)).chunks == 2
+    assert both.ask(messages.Erase(ChunkFilter(), False)).chunks == 2
     assert not both.resize(tenant_share=0.5)
     assert both.status().engines == 1 and both.ask(messages.Stats())["chunks_written"] == 2
     assert both.ask(messages.Report({})).readings

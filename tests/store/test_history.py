@@ -8,7 +8,7 @@ import pytest
 from tests.command_line import ucm
 from tests.store.clients import server_of
 from tests.waiting import until
-from ucm.bench.ttft import await_exit
+from ucm.bench.private_store import await_exit
 from ucm.store import Client, messages
 from ucm.store.features.history import divergences, history, table
 from ucm.store.features.history.divergences import Divergences

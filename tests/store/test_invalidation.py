@@ -12,7 +12,7 @@ from tests.store.clients import chunk_files
 from tests.store.simulated import TIERS, delay_storage
 from tests.waiting import until
 from ucm.store import Client, messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.features import invalidation
 from ucm.store.protocol import STORED, NewChunk
 
@@ -70,7 +70,7 @@ def stored(empty):
     put(empty, WRONG)
     empty.restart()
     assert get(empty) == WRONG
-    empty.ask(messages.Erase(Choice(), False))
+    empty.ask(messages.Erase(ChunkFilter(), False))
     return empty
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.store.clients import MIB, server_of, value
 from tests.store.key_files import write_keys
-from ucm.bench.ttft import await_exit
+from ucm.bench.private_store import await_exit
 from ucm.store import Client, handshake
 
 # The value goes from a file straight into the pool, so the program itself has no copy of it.
@@ -29,7 +29,7 @@ with open("../value", "rb") as file:
     secret = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 assert store.put("a", secret) and store.flush()
 if sys.argv[1]:  # Have it read back, and decrypted.
-    store._ask(messages.Erase(catalog.Choice(), False))
+    store._ask(messages.Erase(catalog.ChunkFilter(), False))
 with store.lease(["a"]) as (view,):
     assert view == secret
 print(store._connection.wire._member.server_pid, flush=True)

@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from tests.store.simulated import SLOT
 from ucm.store.core.disk.files import ChunkFiles
-from ucm.store.core.eviction.history import History
+from ucm.store.core.eviction.history import UseHistory
 from ucm.store.features.saved_policy import SavedPolicy
 from ucm.store.protocol import Tier
 
@@ -65,7 +65,7 @@ def test_files_from_before_a_restart_go_first_in_their_order_of_use(store, tmp_p
 
 def test_a_session_tells_of_a_return_where_the_prompt_does_not():
     """Agents that have begun afresh, as from a summary, come back. Other new prompts do not."""
-    history = History()
+    history = UseHistory()
     grades = {}
     for number in range(3000):
         session = number % 50 if number % 2 else f"once {number}"

@@ -127,7 +127,7 @@ def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path,
     written.set()
     until(lambda: disk.tick() or not disk.jobs.count("scan"))
     assert disk.size_of(KEY) == disk.quota.used == 8192
-    assert not disk.keeps(victim) and monitor.totals["evictions disk"] == 1
+    assert not disk.keeps(victim) and monitor.totals["evictions", "disk"] == 1
 
 
 def test_slots_never_overlap_and_holes_merge_again():

@@ -8,7 +8,7 @@ from ucm.simulation.policies import POLICIES
 from ucm.simulation.replay import replay
 from ucm.simulation.requests import Trace, TraceRequest
 from ucm.store.core.eviction import history
-from ucm.store.core.eviction.history import History
+from ucm.store.core.eviction.history import UseHistory
 from ucm.store.core.eviction.order import EvictionOrder
 
 
@@ -92,7 +92,7 @@ def test_it_goes_by_the_clock_and_not_by_the_number_of_requests():
         requests.append((now, number))
         if number % 2:
             requests.append((now + 30, number))
-    past = History()
+    past = UseHistory()
     for time, number in sorted(requests):
         past.use([number], [], 9, time, 100)
     (run,) = past.use(["new"], [], 9, past.now, 100)
@@ -106,7 +106,7 @@ def test_the_disk_is_ordered_by_the_same_policy():
 
 
 def test_a_prompt_is_evicted_from_its_end_whatever_its_runs_score():
-    past = History()
+    past = UseHistory()
     order = EvictionOrder(past)
     order.add(past.use([1, 2, 3], [], 1, 0.0, 9))
     head, tail = past.use([1, 4, 5], [6], 1, 0.1, 9)
@@ -117,7 +117,7 @@ def test_a_prompt_is_evicted_from_its_end_whatever_its_runs_score():
 
 def test_any_keys_in_any_order_leave_the_history_whole():
     choose = random.Random(0)
-    past = History()
+    past = UseHistory()
     order = EvictionOrder(past)
     now = 0.0
     for _ in range(1500):
@@ -143,7 +143,7 @@ def test_a_budget_for_writes_goes_to_the_chats_that_come_back():
 
 def test_its_history_is_bounded_and_no_chunk_is_lost_from_sight(monkeypatch):
     monkeypatch.setattr(history, "MIN_CHUNKS", 100)
-    past = History()
+    past = UseHistory()
     order = EvictionOrder(past)
     idle_order = EvictionOrder(past)  # This is that of a tier that never has to evict.
     kept = {}

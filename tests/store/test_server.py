@@ -16,7 +16,7 @@ from tests import systems
 from tests.hanging import hang
 from tests.store.clients import DAMAGE, MIB, chunk_files, server_of, size_on_disk, value
 from tests.waiting import until
-from ucm.bench.ttft import await_exit
+from ucm.bench.private_store import await_exit
 from ucm.store import Client, StoreError, connection, handshake, messages, protocol
 from ucm.store.config import Tiers
 from ucm.store.connection import Connection, Wire

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.fleet.test_serve import command
+from tests.fleet.shared_store import command
 from tests.store.simulated import SLOT
 from tests.waiting import until
 from ucm.store import Client, StoreError, messages

@@ -138,5 +138,5 @@ def test_a_name_that_is_renewed_lets_go_of_what_it_no_longer_names(store):
         memory.connection.tell(messages.Pin(memory.chain(turn, 3), 15, bytes(32)))
         memory.world.run_for(10)
     assert memory.status().pinned_bytes == 3 * SLOT and not memory.status().totals.get(
-        "faults refused_pins"
+        ("faults", "refused_pins")
     )

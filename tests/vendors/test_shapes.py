@@ -149,7 +149,7 @@ def test_gaudi_recomputes_a_load_that_fails_while_every_step_computes(sim, hpu):
     sim.ask(prompt := sim.text(97))
     sim.engine.workers[1].links[0].faults = 2
     assert ends_beside_decoding(sim, prompt)
-    assert sim.engine.connectors[0].monitor.totals["missed_tokens unreadable"] == 96
+    assert sim.engine.connectors[0].monitor.totals["missed_tokens", "unreadable"] == 96
 
 
 def test_without_the_calls_to_its_ranks_gaudis_load_waits_for_an_idle_step(sim, hpu):

@@ -13,8 +13,8 @@ from tests.engine.forking import ForkingEngine
 from tests.engine.models import save_model, save_tokenizer, tokens
 from tests.sim.versions import MINOR, PATCH
 from tests.waiting import until
-from ucm.bench.engine import Engine
-from ucm.bench.ttft import await_exit, find_store
+from ucm.bench.engine import VllmServer
+from ucm.bench.private_store import await_exit, find_store
 from ucm.store import chunk
 
 pytestmark = pytest.mark.engine
@@ -91,7 +91,7 @@ def restarted(tmp_path_factory):
         store = find_store(engine)
         engine.kill()
         await_exit(store)
-    with Engine(str(model), settings, folder / "log", arguments, ENVIRONMENT) as engine:
+    with VllmServer(str(model), settings, folder / "log", arguments, ENVIRONMENT) as engine:
         yield engine, own, files
         assert "unexpected error" not in engine.log.read_text()
 
@@ -164,7 +164,9 @@ def test_two_ranks_read_what_one_wrote_and_write_their_own(restarted):
     folder = first.log.parent
     settings = {"cpu_size": "64MiB", "disk_path": str(folder / "kv")}
     arguments = [*ARGUMENTS, "--tensor-parallel-size", "2"]
-    with Engine(str(folder / "model"), settings, folder / "two", arguments, ENVIRONMENT) as engine:
+    with VllmServer(
+        str(folder / "model"), settings, folder / "two", arguments, ENVIRONMENT
+    ) as engine:
         hit = ask(engine, PROMPTS["hit"])
         assert hit[0] == 768 and hit[1:] == near(own["hit"])
         prompt = tokens(257, seed=9)

@@ -52,7 +52,7 @@ def test_a_load_that_fails_on_one_rank_is_recomputed(sim, monkeypatch):
     assert sim.engine.reset()
     sim.submit(prompt, 3)
     sim.drain()
-    assert broken.monitor.totals.pop("faults failed_loads") == 1
+    assert broken.monitor.totals.pop(("faults", "failed_loads")) == 1
     sim.settle()
 
 

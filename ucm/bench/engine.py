@@ -262,10 +262,6 @@ class VllmServer(Endpoint):
         return {tier: int(self.metric(name, f'source="{each}"')) for tier, each in sources.items()}
 
 
-Answer = Completion  # Former name.
-Engine = VllmServer  # Former name.
-
-
 class Router(Endpoint):
     """vllm-router, in front of prefillers and decoders."""
 

@@ -45,7 +45,7 @@ def store_of(engine: VllmServer) -> Store:
 
 def empty_memory_tier(engine: VllmServer) -> None:
     """Drop every chunk from the store's memory, so that the next hit comes from a lower tier."""
-    store_of(engine).ask(messages.Erase(catalog.Choice(), pretend=False))
+    store_of(engine).ask(messages.Erase(catalog.ChunkFilter(), pretend=False))
 
 
 def end_with_store(stack: ExitStack, engine: VllmServer) -> None:

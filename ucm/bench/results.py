@@ -50,9 +50,6 @@ class Comparison:
         }
 
 
-Group = Comparison  # Former name.
-
-
 @dataclass
 class Results:
     """All the comparisons of one run, and the notes that are printed below them."""

@@ -18,7 +18,7 @@ from ucm.output import progress
 from ucm.settings import MIB, Settings, format_size
 from ucm.store import handshake, messages
 from ucm.store.calls import Call
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.chunk import slot_size
 from ucm.store.config import Tiers, size_tiers
 from ucm.store.connection import Connection, Wire
@@ -33,8 +33,6 @@ SECONDS = 600.0  # The time limit of one pass.
 
 # This starts further contestants in a scratch folder. The ExitStack ends them.
 Rivals = Callable[[str, StorePass, ExitStack], Sequence[Contestant]]
-
-Work = StorePass  # Former name.
 
 
 def run(
@@ -66,7 +64,7 @@ def run(
     results = Results(f"{format_size(total)} a pass, at {where}")
     best_reads = {}  # UCM's best bytes per second, by the size of a chunk.
     for chunk_bytes in chunk_sizes:
-        work = Work(chunk_bytes, max(total // chunk_bytes, 2))
+        work = StorePass(chunk_bytes, max(total // chunk_bytes, 2))
         with ExitStack() as stack:
             scratch = tuple(_scratch(parent, stack) for parent in parents)
             tiers = _tiers_for(work, url, scratch)
@@ -184,7 +182,7 @@ class _Store:
         self._flush()
         if not self._is_memory:
             # Empty the pool, so that the reads must come from the tier that is measured.
-            self._ask(messages.Erase(Choice(), pretend=False))
+            self._ask(messages.Erase(ChunkFilter(), pretend=False))
             for folder in self._tiers.disk_path:
                 drop_from_page_cache(Path(folder))
         began = time.perf_counter()
@@ -222,7 +220,7 @@ class _Store:
     def _clean_up(self) -> None:
         """Remove the pass's chunks from every tier."""
         keys = [*self._work.reads, *self._work.writes]
-        self._ask(messages.Erase(Choice(), pretend=False))
+        self._ask(messages.Erase(ChunkFilter(), pretend=False))
         self._ask(messages.Forget(keys))
         for folder in self._tiers.disk_path:
             for file in Path(folder).rglob("*.ucm"):

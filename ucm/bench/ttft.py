@@ -16,11 +16,12 @@ from typing import Any, Protocol
 
 from ucm import paging
 from ucm.bench.engine import Completion, VllmServer, is_cpu_build
-from ucm.bench.private_store import await_exit as await_exit
-from ucm.bench.private_store import empty_memory_tier as empty_memory_tier
-from ucm.bench.private_store import end_with_store as end_with_store
-from ucm.bench.private_store import find_store as find_store
-from ucm.bench.private_store import store_of as store_of
+from ucm.bench.private_store import (
+    await_exit,
+    empty_memory_tier,
+    find_store,
+    store_of,
+)
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.bench.store import drop_from_page_cache
 from ucm.output import progress
@@ -73,10 +74,6 @@ class TtftWorkload:
     rounds: int  # The number of hits that are timed for each tier.
     turns: bool  # Whether a hit's prompt is the next turn of a chat, or the same document again.
     arguments: Sequence[str]  # More flags for vLLM.
-
-
-Cache = CacheContestant  # Former name.
-Work = TtftWorkload  # Former name.
 
 
 def random_tokens(count: int, seed: object) -> list[int]:

@@ -5,7 +5,7 @@ import time
 
 from ucm.settings import SettingError, parse_generation, parse_time
 from ucm.store import catalog
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 
 
 def add_choice_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_choice_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--older-than", metavar="TIME", help=about)
 
 
-def choice_from(arguments: argparse.Namespace) -> Choice:
+def choice_from(arguments: argparse.Namespace) -> ChunkFilter:
     """The choice of the chunks that fit every flag that was given."""
     before_ns = None
     if arguments.older_than is not None:
@@ -40,4 +40,4 @@ def choice_from(arguments: argparse.Namespace) -> Choice:
             generation = parse_generation(generation)
         except ValueError as error:
             raise SettingError(f"--generation: {error}") from None
-    return Choice(arguments.model, arguments.namespace, salt, before_ns, generation)
+    return ChunkFilter(arguments.model, arguments.namespace, salt, before_ns, generation)

@@ -2,8 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from ucm.cli.choice import add_choice_flags, choice_from
 from ucm.cli.common import PROBLEM, Commands, add_command, show
@@ -11,7 +11,7 @@ from ucm.cli.target import Target, add_target_flags
 from ucm.output import progress
 from ucm.settings import SettingError, format_size
 from ucm.store import StoreError, catalog, messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.features.history import history
 from ucm.terminal import printable
 
@@ -41,7 +41,7 @@ def _run(arguments: argparse.Namespace) -> int:
     return PROBLEM if deletion.warnings else 0
 
 
-def _confirm(target: Target, choice: Choice) -> None:
+def _confirm(target: Target, choice: ChunkFilter) -> None:
     """Tell the user how much would be deleted, and raise unless they agree."""
     if not sys.stdin.isatty():
         raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
@@ -56,13 +56,13 @@ def _confirm(target: Target, choice: Choice) -> None:
 class _Deletion:
     """One pass that deletes the chunks of `choice`, or with `pretend` only counts them."""
 
-    def __init__(self, target: Target, choice: Choice, pretend: bool) -> None:
+    def __init__(self, target: Target, choice: ChunkFilter, pretend: bool) -> None:
         self.amounts = {tier: {"chunks": 0, "bytes": 0} for tier in ("memory", "disk", "remote")}
         self.warnings = list(target.warnings)  # Each names copies that the pass may have missed.
         self._target = target
         self._choice = choice
         self._pretend = pretend
-        self._keys: list[bytes] = []  # The chunks that were found on disk or in the remote tier.
+        self._keys: list[bytes] = []  # The chunks that were found in the remote tier.
 
     def run(self) -> None:
         self._warn_of_other_copies()
@@ -108,13 +108,19 @@ class _Deletion:
                 store.ask(messages.Flush())
 
     def _clear_disk(self) -> None:
+        chosen = self._choose_files()
+        if self._pretend:
+            list(chosen)
+        else:
+            self._target.delete(chosen)
+
+    def _choose_files(self) -> Iterator[catalog.Entry]:
+        """Count and yield the files that match."""
         unreadable = 0
         for entry in self._target.entries(tidy=not self._pretend):
-            if self._choice.takes(entry.header):
+            if self._choice.matches(entry.header):
                 self._count("disk", 1, entry.size)
-                self._keys.append(entry.key)
-                if not self._pretend:
-                    Path(entry.path).unlink(missing_ok=True)
+                yield entry
             elif not entry.header:
                 unreadable += 1
         if unreadable:

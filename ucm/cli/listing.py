@@ -13,7 +13,7 @@ from ucm.output import table
 from ucm.settings import format_size
 from ucm.store.catalog import Entry
 from ucm.store.features.generations import files as generations
-from ucm.store.features.generations.record import Generation
+from ucm.store.generation import Generation
 
 Row = dict[str, Any]  # One object of the JSON output.
 
@@ -30,7 +30,7 @@ def add_to(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     choice = choice_from(arguments)
     target = Target(arguments)
-    entries = (entry for entry in target.entries() if choice.takes(entry.header))
+    entries = (entry for entry in target.entries() if choice.matches(entry.header))
     rows = _add_up(entries, generations.read(target.folders))
     show(arguments, rows, _describe(rows) if rows else [f"No chunks in {target}."])
     return 0

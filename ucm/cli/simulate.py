@@ -8,7 +8,7 @@ from pathlib import Path
 from ucm import output
 from ucm.bench.results import say
 from ucm.cli.common import Commands, add_outputs, check_outputs, whole_number, whole_numbers
-from ucm.settings import parse_share
+from ucm.settings import parse_fraction
 from ucm.simulation import report, traffic
 from ucm.simulation.block_size import MAX_BLOCK_TOKENS
 from ucm.simulation.policies import POLICIES, UCM, UCM_WITH_COPIES
@@ -74,7 +74,7 @@ def add_to(commands: Commands) -> None:
 
 def _fraction(text: str) -> float:
     try:
-        fraction = parse_share(text)
+        fraction = parse_fraction(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     if not fraction:

@@ -11,7 +11,7 @@ from ucm.cli import wear
 from ucm.cli.common import PROBLEM, Commands, add_command, format_time, show
 from ucm.cli.stores import add_store_flag, find_stores, statuses
 from ucm.metrics import format_counts, summarize
-from ucm.monitor import join_series, labelled
+from ucm.monitor import labelled
 from ucm.settings import format_size
 from ucm.store import StoreError, messages
 from ucm.store.protocol import PAUSABLE, StoreStatus, TierStatus
@@ -62,7 +62,7 @@ def _as_json(name: str, status: StoreStatus | StoreError) -> dict[str, object]:
     if isinstance(status, StoreError):
         return {"store": name, "error": str(status), "healthy": False}
     totals = status.totals
-    asked = totals.get(join_series(("asked_tokens",)), 0)
+    asked = totals.get(("asked_tokens",), 0)
     hits = labelled(totals, "hit_tokens")
     return {
         "store": name,

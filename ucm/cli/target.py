@@ -3,8 +3,10 @@
 import argparse
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 from ucm import output
@@ -20,6 +22,8 @@ from ucm.store.protocol import MAX_KEYS, StoreStatus
 from ucm.store.running import Store, StoreEnded
 
 T = TypeVar("T")
+
+DELETE_FILES = 1024  # The stores are told of so many files at a time.
 
 ENDING_SECONDS = 2.0  # A store that is ending cannot be reached, and gets this long to be gone.
 
@@ -79,6 +83,16 @@ class Target:
             files = walk(self._chunk_folders(), tidy=False)
             total = sum(1 for _ in output.progress(files, "Counting the chunks on disk"))
         return output.progress(catalog.entries(self.folders, tidy), "Chunks on disk", total)
+
+    def delete(self, entries: Iterable[Entry]) -> None:
+        """Delete chunks' files. The stores hear first, or they would count a fault for each."""
+        entries = iter(entries)
+        while batch := list(islice(entries, DELETE_FILES)):
+            keys = [entry.key for entry in batch]
+            self.forget(keys)
+            for entry in batch:
+                Path(entry.path).unlink(missing_ok=True)
+            self.forget(keys)  # A scan may have found the files again in between.
 
     def forget(self, keys: list[bytes]) -> None:
         """Tell the stores of deleted chunks, so that none takes a missing file for a fault."""

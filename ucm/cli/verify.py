@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 
 from ucm import paging
 from ucm.cli.common import PROBLEM, Commands, add_command, add_settings, show
@@ -45,9 +44,7 @@ def _run(arguments: argparse.Namespace) -> int:
     codec = open_codec(target.settings.key_file)
     found = _verify(target.entries(tidy=arguments.repair), codec)
     if arguments.repair:
-        for entry, _ in found.damaged:
-            Path(entry.path).unlink(missing_ok=True)
-        target.forget([entry.key for entry, _ in found.damaged])
+        target.delete(entry for entry, _ in found.damaged)
     result = {
         "chunks": found.chunks,
         "bytes": found.size,

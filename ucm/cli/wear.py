@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ucm import runtime
-from ucm.monitor import join_series
 from ucm.settings import format_size
 from ucm.store.features.write_budget.budget import DAY
 from ucm.store.protocol import StoreStatus
@@ -49,7 +48,7 @@ def wear_by(status: StoreStatus) -> dict[str, Wear]:
     disk = status.tiers.get("disk")
     if not disk:
         return {}
-    written = status.totals.get(join_series(("tier_bytes", "disk", "write")), 0)
+    written = status.totals.get(("tier_bytes", "disk", "write"), 0)
     wear = {"rate": wear_of(written * DAY / max(status.uptime_seconds, 1), status.folders)}
     if disk.write_budget is not None:
         wear["budget"] = wear_of(disk.write_budget, status.folders)

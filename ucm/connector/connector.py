@@ -256,14 +256,14 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         return self._scheduler.take_events() if self._scheduler.observers.has_events else []
 
     @guarded()
-    def get_kv_connector_stats(self) -> metrics.Stats | None:
+    def get_kv_connector_stats(self) -> metrics.UCMStats | None:
         if self.role == compat.Role.WORKER:
             return metrics.take_stats(self.monitor) if compat.EXPORTS_METRICS else None
         return self._scheduler.stats.take()
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, object] | None = None) -> metrics.Stats:
-        return metrics.Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, object] | None = None) -> metrics.UCMStats:
+        return metrics.UCMStats(data or {})
 
     @classmethod
     def build_prom_metrics(  # type: ignore[override]

@@ -14,7 +14,7 @@ log = logging.getLogger("vllm.ucm")
 
 
 @dataclass
-class Stats(compat.ConnectorStats):
+class UCMStats(compat.ConnectorStats):
     """Readings, as vLLM carries them to its API server."""
 
     data: dict[str, Any]
@@ -22,24 +22,24 @@ class Stats(compat.ConnectorStats):
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: compat.ConnectorStats) -> "Stats":
+    def aggregate(self, other: compat.ConnectorStats) -> "UCMStats":
         readings = Readings()
         readings.add(Readings(**self.data))
         readings.add(Readings(**other.data))
-        return Stats(vars(readings))
+        return UCMStats(vars(readings))
 
     def reduce(self) -> dict[str, int | float]:
         """Return the counts that vLLM shows in its periodic log line."""
         counts = Readings(**self.data).counts.items()
-        return {f"ucm_{k.replace(' ', '_')}": n for k, n in sorted(counts) if "tier_bytes" not in k}
+        return {f"ucm_{'_'.join(k)}": n for k, n in sorted(counts) if "tier_bytes" not in k}
 
     def is_empty(self) -> bool:
         return not Readings(**self.data)
 
 
-def take_stats(monitor: Monitor) -> Stats | None:
+def take_stats(monitor: Monitor) -> UCMStats | None:
     """Return what the monitor has gathered since the last call, or None if that is nothing."""
-    return Stats(vars(monitor.take())) if monitor.readings else None
+    return UCMStats(vars(monitor.take())) if monitor.readings else None
 
 
 class Prometheus:

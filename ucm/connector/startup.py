@@ -225,7 +225,7 @@ class Startup:
         save_options = SaveOptions(
             labels=self._labels,
             urgent=self._role == "kv_producer",
-            recent=RecentSaves() if self._weights.shares_experts else None,
+            recent=RecentSaves() if self._weights.spreads_experts else None,
         )
         saves = SaveManager(
             layout, link, jobs, block_refs, keys.extra_keys, observers, save_options, monitor
@@ -287,7 +287,6 @@ class Startup:
             options = AuditOptions(settings.audit_rate, has_drafts=scheduler.decode_tokens > 1)
             auditor = Auditor(layout, keys, link, comparisons, earlier, options, monitor)
             add(auditor)
-            vars(scheduler)["auditor"] = auditor
         add(OlderRoots(layout, keys, link, auditor.earlier_roots if auditor else None))
 
         # A partial match extends the hit that the older roots have left, so this comes after them.

@@ -8,7 +8,7 @@ NativeSlice: TypeAlias = tuple[NDArray[np.int64], int, int, NDArray[np.int64]]
 
 def instruction_sets() -> list[str]: ...
 def move(
-    share: NativeSlice,
+    slice: NativeSlice,
     buffer: NDArray[np.uint8],
     to_cache: bool,
     instruction_set: str,
@@ -21,7 +21,7 @@ class Job:
     def seconds(self) -> float: ...
 
 # csrc/gpu/engine.h describes this class. A pool and a stream are given by their addresses.
-class Engine:
+class TransferEngine:
     def __init__(
         self,
         driver_path: str,

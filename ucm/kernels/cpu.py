@@ -24,9 +24,9 @@ class CpuTransfers(Transfers):
     def __init__(self, kernel: Kernel) -> None:
         self.name = kernel.name
         self.kernel = kernel
-        self._saves = runtime.lane("save")
-        self._loads = runtime.lane("load")
-        self._model_loads = runtime.lane("sync")
+        self._saves = runtime.executor("save")
+        self._loads = runtime.executor("load")
+        self._model_loads = runtime.executor("sync")
         for executor in (self._saves, self._loads, self._model_loads):
             executor.submit(runtime.unbind)
 

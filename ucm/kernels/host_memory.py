@@ -62,7 +62,7 @@ class Registration:
         # driver's call has returned.
         self.registered = 0
         self._closed = False
-        self._patience = paging.Patience()
+        self._patience = paging.HugePageBudget()
         self._driver_lock = threading.Lock()
 
     def first(self) -> bool:
@@ -128,13 +128,13 @@ def pinned_near(size: int, device: torch.device) -> torch.Tensor:
     return runtime.spawn(allocate).result()
 
 
-def prefault(buffer: torch.Tensor, device: torch.device, patience: paging.Patience) -> None:
+def prefault(buffer: torch.Tensor, device: torch.device, patience: paging.HugePageBudget) -> None:
     """Back the buffer with memory, without changing its contents.
 
     This moves the calling thread to the device's NUMA node, where Linux then places the pages.
     """
     _move_thread_near(device)
-    paging.populate(buffer.data_ptr(), len(buffer), patience=patience)
+    paging.populate(buffer.data_ptr(), len(buffer), budget=patience)
 
 
 def _move_thread_near(device: torch.device) -> None:

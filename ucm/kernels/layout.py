@@ -125,9 +125,6 @@ class CacheSlice(NamedTuple):
         return self.layout.table, self.layout.blocks, self.layout.block_rows, self.runs
 
 
-Share = CacheSlice
-
-
 class KernelBatch(NamedTuple):
     """What one launch moves."""
 

@@ -45,7 +45,7 @@ class NativeTransfers(Transfers):
         self._model_stream = model_stream
         self._slot_bytes = options.slot_bytes
         self._registration: Registration | None = None
-        self._engine = _native.Engine(
+        self._engine = _native.TransferEngine(
             ptx=resources.files("ucm.kernels").joinpath("move.ptx").read_text(),
             device=device,
             piece_bytes=host_memory.PIECE,

@@ -106,7 +106,7 @@ class _Ring:
     """
 
     def __init__(self, kernel: Kernel, streams: Streams, slot_bytes: int, saving: bool) -> None:
-        self.executor = runtime.lane("save" if saving else "load")
+        self.executor = runtime.executor("save" if saving else "load")
         self.executor.submit(host_memory.allow_calls_during_captures, streams.device)
         self._kernel = kernel
         self._streams = streams

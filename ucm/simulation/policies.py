@@ -9,7 +9,7 @@ from collections import OrderedDict
 from typing import Protocol
 
 from ucm.simulation.requests import Trace, TraceRequest
-from ucm.store.core.eviction.history import History, Run
+from ucm.store.core.eviction.history import Run, UseHistory
 from ucm.store.core.eviction.order import EvictionOrder
 
 Queue = OrderedDict[int, int]  # Keys with the oldest first. Only S3-FIFO uses the values.
@@ -51,7 +51,7 @@ class Learner:
 
     def __init__(self, kept: int) -> None:
         """`kept` is the number of blocks that the largest tier holds."""
-        self.history: History[int] = History()
+        self.history: UseHistory[int] = UseHistory()
         self.runs: list[Run[int]] = []
         self._kept = kept
 

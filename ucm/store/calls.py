@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
 from ucm import runtime
+from ucm.monitor import Series
 from ucm.store import messages, protocol
 from ucm.store.messages import Message, Request
 from ucm.store.protocol import Found, NewChunk, Reported, Reserved, Slot, StoreError
@@ -81,7 +82,7 @@ class Caller(ABC):
     def locate(self, keys: list[bytes]) -> Call[bytes | None]:
         return self.ask(messages.Locate(keys))
 
-    def report(self, counts: dict[str, int]) -> Call[Reported]:
+    def report(self, counts: dict[Series, int]) -> Call[Reported]:
         return self.ask(messages.Report(counts))
 
     def flush(self) -> Call[bool]:

@@ -33,7 +33,7 @@ def salt_label(salt: str) -> str:
     return hashlib.sha256(b"ucm salt " + salt.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-class Choice(NamedTuple):
+class ChunkFilter(NamedTuple):
     """A filter that selects the chunks that match all of its fields. None matches any value."""
 
     model: str | None = None
@@ -42,13 +42,13 @@ class Choice(NamedTuple):
     before_ns: int | None = None  # A chunk matches if it was created before this time.
     generation: str | None = None
 
-    def takes(self, header: chunk.Header | None) -> bool:
+    def matches(self, header: chunk.Header | None) -> bool:
         """Return whether the chunk with this header is selected.
 
         None stands for a header that cannot be read. Only the empty filter selects such a chunk.
         """
         if header is None:
-            return self == Choice()
+            return self == ChunkFilter()
         if self.before_ns is not None and header.created_ns >= self.before_ns:
             return False
         wanted = {
@@ -143,7 +143,7 @@ def _read_from_drive(entry: Entry) -> memoryview:
     return buffer[:size]
 
 
-def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[bytes, int]]:
+def erase_remote(url: str, choice: ChunkFilter, pretend: bool) -> Iterator[tuple[bytes, int]]:
     """Delete the selected chunks from the remote tier at `url`, and yield each one's key and size.
 
     With `pretend`, the chunks are only listed.
@@ -156,7 +156,7 @@ def erase_remote(url: str, choice: Choice, pretend: bool) -> Iterator[tuple[byte
             for name, start in backend.starts(f"{prefix}/", chunk.HEADER_BYTES):
                 match = re.fullmatch(r"[^/]+/(?P<key>[0-9a-f]{64})", name)
                 header = chunk.header_or_none(start)
-                if not match or not choice.takes(header):
+                if not match or not choice.matches(header):
                     continue
                 if not pretend:
                     backend.delete([name])

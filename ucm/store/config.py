@@ -22,10 +22,10 @@ log = logging.getLogger("vllm.ucm")
 # The default pool has at most this many bytes, unless the devices' own KV cache calls for more.
 MAX_BASE_POOL = 32 << 30
 MAX_DEFAULT_QUOTA = 1 << 40  # The largest default for `disk_size`, in bytes.
-MEMORY_SHARE = 0.9  # The fraction of the host's or container's memory that the pool may take.
+MEMORY_FRACTION = 0.9  # The fraction of the host's or container's memory that the pool may take.
 FOLDER_TIMEOUT = 10.0  # How many seconds start-up waits for a folder, whose mount may hang.
 # The fraction of the pool that pins may hold. Together with leases, that leaves room for saves.
-PIN_SHARE = 0.2
+PIN_FRACTION = 0.2
 USUAL_ACCELERATORS = 8  # A host whose accelerators cannot be counted is assumed to have this many.
 
 ON_OVERLAY = "lies on the container's own layer, which is slow and is deleted with the container"
@@ -132,12 +132,12 @@ def _size_pool(settings: Settings, device_cache: DeviceCache | None) -> int:
     """Return `cpu_size` or its default, after checking it against the host and `pin_size`."""
     allowed = host.memory_limit()
     cpu_size = settings.cpu_size or _default_pool(allowed, device_cache)
-    if cpu_size > allowed * MEMORY_SHARE:
+    if cpu_size > allowed * MEMORY_FRACTION:
         raise SettingError(
             f"UCM setting cpu_size: {format_size(cpu_size)} is more than 90% of the "
             f"{format_size(allowed)} that this host or container allows"
         )
-    if settings.pin_size > cpu_size * PIN_SHARE:
+    if settings.pin_size > cpu_size * PIN_FRACTION:
         raise SettingError(
             f"UCM setting pin_size: {format_size(settings.pin_size)} is more than a fifth of "
             f"cpu_size, which is {format_size(cpu_size)}"

@@ -19,8 +19,9 @@ from typing import Annotated, Generic, TypeVar, get_args
 import msgspec
 from msgspec import Meta
 
+from ucm.monitor import Series
 from ucm.store import protocol
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.chunk import ALIGNMENT
 from ucm.store.generation import Generation
 from ucm.store.protocol import DIGEST_BYTES, Count, Key, StoreError
@@ -229,7 +230,7 @@ class Unpin(Message):
 class Report(Request[protocol.Reported]):
     """Give the store an engine's counts since its last report, and get the store's own metrics."""
 
-    counts: Annotated[dict[str, int], Meta(max_length=256)]  # Each goes by its metric's series.
+    counts: Annotated[dict[Series, int], Meta(max_length=256)]  # Each goes by its metric's series.
 
 
 class Awaits(Message):
@@ -277,7 +278,7 @@ class Resize(Request[str]):
 class Erase(Request[protocol.Erased]):
     """Drop the chunks with some labels from memory. The caller deletes those of the lower tiers."""
 
-    choice: Choice
+    choice: ChunkFilter
     pretend: bool  # Only count the chunks.
 
 

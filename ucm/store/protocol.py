@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple, get_args
 import msgspec
 from msgspec import Meta
 
-from ucm.monitor import Readings
+from ucm.monitor import Readings, Series
 from ucm.store.chunk import KEY_BYTES, MAX_DESCRIPTION_BYTES
 from ucm.terminal import printable
 
@@ -26,7 +26,7 @@ MAX_HOSTS = 256  # A store's status may show this many hosts of one engine.
 MAX_RECALLED = 8192  # One `Recall` may have this many keys of each kind, and this many digests.
 MAX_COUNT = 1 << 62  # Sums stop here, so that they always fit into a message.
 DIGEST_BYTES = 8  # The length of each digest in a `Recall`.
-LEASE_SHARE = 0.75  # Leases may hold this fraction of the pool. The rest keeps saves moving.
+LEASE_FRACTION = 0.75  # Leases may hold this fraction of the pool. The rest keeps saves moving.
 
 STORED = -1  # In place of an offset, this says that the store has the chunk already.
 RESIZED = -1  # In place of a call's id, this marks a reply that announces the pool's new size.
@@ -170,7 +170,7 @@ class StoreStatus(msgspec.Struct):
     disk_path: list[bytes]
     pinned_bytes: int
     paused: list[str]
-    totals: dict[str, int]  # The counters of the store and its engines, by series.
+    totals: dict[Series, int]  # The counters of the store and its engines, by series.
     awaited: list[list[str]] = []  # This has what each engine that is not ready waits for.
     # This has the tiers of each host, including this one, of the engines that span several.
     hosts: dict[str, TierStatuses] = {}

@@ -12,10 +12,10 @@ from typing import Any
 from benchmarks.gpu_check.engines.plan import Plan
 from benchmarks.gpu_check.engines.trials import PLAIN, Trials
 from benchmarks.gpu_check.report import Report
-from ucm.bench.engine import Engine
+from ucm.bench.engine import VllmServer
+from ucm.bench.private_store import empty_memory_tier, end_with_store, store_of
 from ucm.bench.results import BenchmarkError
 from ucm.bench.store import drop_from_page_cache
-from ucm.bench.ttft import empty_memory_tier, end_with_store, store_of
 from ucm.store import messages
 
 UCM = "UCM"
@@ -44,7 +44,7 @@ def race(
         disk = Path(stack.enter_context(tempfile.TemporaryDirectory("", "kv-", model.parent)))
         flags = [*FLAGS, "--max-model-len", str(plan.longest), *flags, *_peer_flags(name, plan)]
         began = time.monotonic()
-        engine = Engine(str(model), _settings(name, plan, disk), log, flags)
+        engine = VllmServer(str(model), _settings(name, plan, disk), log, flags)
         stack.callback(engine.kill)
         engine.complete(plan.tokens(plan.lengths[0], "warm-up"))
         if name in (UCM, FROM_DISK):
@@ -85,7 +85,7 @@ def _peer_flags(name: str, plan: Plan) -> list[str]:
     return ["--kv-transfer-config", json.dumps(config | extra)]
 
 
-def _await_ready(engine: Engine) -> None:
+def _await_ready(engine: VllmServer) -> None:
     """Wait until UCM has pinned its pool. The other connectors do that before they serve."""
     deadline = time.monotonic() + READY_SECONDS
     while not (engine.metric("ucm_ready") and REGISTERED in engine.log.read_text(errors="replace")):
@@ -94,13 +94,13 @@ def _await_ready(engine: Engine) -> None:
         time.sleep(0.5)
 
 
-def _empty_memory(engine: Engine, disk: Path) -> None:
+def _empty_memory(engine: VllmServer, disk: Path) -> None:
     store_of(engine).ask(messages.Flush())
     empty_memory_tier(engine)
     drop_from_page_cache(disk)
 
 
-def _check_ucm(engine: Engine, tier: str) -> None:
+def _check_ucm(engine: VllmServer, tier: str) -> None:
     tiers = [name for name, tokens in engine.hits().items() if tokens]
     if tiers != [tier]:
         raise BenchmarkError(f"the hits came from {tiers}")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.gpu_check.engines.plan import Plan
 from benchmarks.gpu_check.report import Report
-from ucm.bench.engine import Answer, Engine
+from ucm.bench.engine import Completion, VllmServer
 from ucm.bench.results import BenchmarkError
 from ucm.bench.ttft import OWN
 
@@ -23,7 +23,12 @@ class Trials:
     """
 
     def __init__(
-        self, name: str, engine: Engine, plan: Plan, report: Report, before_hit: Callable[[], None]
+        self,
+        name: str,
+        engine: VllmServer,
+        plan: Plan,
+        report: Report,
+        before_hit: Callable[[], None],
     ) -> None:
         self._name = name
         self._engine = engine
@@ -107,7 +112,7 @@ class Trials:
         if name != PLAIN and cached < 0.5:
             raise BenchmarkError("most of the chats' tokens missed")
 
-    def _check_control(self, prompt: list[int], own: Answer) -> None:
+    def _check_control(self, prompt: list[int], own: Completion) -> None:
         """Check that another prompt gives another answer.
 
         That request also overwrites the blocks that may still hold the KV of `prompt`.
@@ -124,21 +129,23 @@ class Trials:
         self._before_hit()
         self._ask([1, 2, 3])  # The first request after a reset does work of its own.
 
-    def _ask(self, prompt: list[int], tokens: int = CHECKED_TOKENS) -> Answer:
+    def _ask(self, prompt: list[int], tokens: int = CHECKED_TOKENS) -> Completion:
         return self._engine.complete(prompt, tokens, ignore_eos=True)
 
-    def _together(self, prompts: Sequence[list[int]], tokens: int = CHECKED_TOKENS) -> list[Answer]:
+    def _together(
+        self, prompts: Sequence[list[int]], tokens: int = CHECKED_TOKENS
+    ) -> list[Completion]:
         with ThreadPoolExecutor(self._plan.clients) as clients:
             return list(clients.map(lambda prompt: self._ask(prompt, tokens), prompts))
 
 
-def _expect_same(hit: Answer, own: Answer) -> None:
+def _expect_same(hit: Completion, own: Completion) -> None:
     if not own.cached_tokens or hit.cached_tokens != own.cached_tokens:
         raise BenchmarkError(f"{hit.cached_tokens} tokens hit, and {own.cached_tokens} in vLLM")
     if not hit.same_as(own):
         raise BenchmarkError("the answer is not that of vLLM's own hit")
 
 
-def _mean_error(answers: Sequence[Answer], references: Sequence[Answer]) -> float:
+def _mean_error(answers: Sequence[Completion], references: Sequence[Completion]) -> float:
     pairs = zip(answers, references, strict=True)
     return statistics.mean(abs(one.logprobs[0] - other.logprobs[0]) for one, other in pairs)

@@ -14,6 +14,7 @@ from ucm.connector.features.explain import analysis, runner
 from ucm.connector.features.explain.explainer import Explainer
 from ucm.monitor import labelled
 from ucm.store import kept_file, messages
+from ucm.store.features.status import StoreReporter
 from ucm.store.protocol import MAX_RECALLED
 
 KINDS = ["full", "window", "only window", "mamba"]
@@ -45,7 +46,9 @@ def flood(sim):
 
 
 def divergences(sim):
-    return [each[1:] for each in sim.world.server.service.status.describe([]).divergences]
+    return [
+        each[1:] for each in sim.world.server.service.feature(StoreReporter).status().divergences
+    ]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -73,8 +73,10 @@ def test_another_way_to_spread_the_tokens_misses(change):
 
 
 def test_a_planted_bug_that_takes_decode_ranks_for_replicas_is_caught(sim, monkeypatch):
-    share = KVCaches._share
-    monkeypatch.setattr(KVCaches, "_share", lambda self, replicas, dcp: share(self, replicas, 1))
+    share = KVCaches._own_slice
+    monkeypatch.setattr(
+        KVCaches, "_own_slice", lambda self, replicas, dcp: share(self, replicas, 1)
+    )
     sim.start(Shape("mla", tp=2, dcp=2))
     sim.ask(prompt := sim.text(200))
     with pytest.raises(WrongBytes):

@@ -133,7 +133,7 @@ def test_the_metrics_and_the_status_show_each_host(sim):
     def hosts_up():
         sim.submit(sim.text(40), 100)
         sim.drain()
-        return [sim.engine.gauges[f"host_up {n}:host{n}"] for n in range(4)]
+        return [sim.engine.gauges["host_up", f"{n}:host{n}"] for n in range(4)]
 
     stored(sim)
     assert hosts_up() == [1, 1, 1, 1]
@@ -142,7 +142,7 @@ def test_the_metrics_and_the_status_show_each_host(sim):
     assert list(hosts) == [f"{n}:host{n}" for n in range(4)]
     assert all(tiers["disk"].used for tiers in hosts.values())
     sim.world.hosts["host2/"].stopped_until = sim.world.time + 9
-    assert [hosts_up(), hosts_up()][-1] == [1, 1, 0, 1] and sim.engine.gauges["ready"] == 0
+    assert [hosts_up(), hosts_up()][-1] == [1, 1, 0, 1] and sim.engine.gauges[("ready",)] == 0
 
 
 def test_hosts_with_other_weight_files_never_hit(sim, declined, monkeypatch):

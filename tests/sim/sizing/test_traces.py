@@ -24,7 +24,7 @@ def chat(sim, requests=120):
         chats[number] = sim.engine.sequences[name].tokens[: len(prompt) + 9].tolist()
         sim.settle()
     totals = sim.engine.connectors[0].monitor.totals
-    return sum(labelled(totals, "hit_tokens").values()) / totals["asked_tokens"]
+    return sum(labelled(totals, "hit_tokens").values()) / totals[("asked_tokens",)]
 
 
 # Here a tail takes a whole slot, and in the replay only its tokens' share. So where chunks are
@@ -90,7 +90,7 @@ def test_the_store_estimates_what_an_engine_with_another_size_hits():
             sim.world.jitter = False
             sim.start(Shape(blocks=28, backend="OTHER"))
             rate = chat(sim, 240)
-            gauges = {k.split()[2]: v for k, v in sim.engine.gauges.items() if "estimated" in k}
+            gauges = {k[2]: v for k, v in sim.engine.gauges.items() if k[0] == "estimated_hit_rate"}
             return rate, gauges
 
     (had, estimates), (doubled, _) = run(60), run(120)

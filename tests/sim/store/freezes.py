@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 
 from tests.sim.world import Wire
 from ucm.store import messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.connection import Connection
 from ucm.store.protocol import STORED, NewChunk, StoreError
 
@@ -24,7 +24,7 @@ def freeze(sim, seconds, meanwhile):
 def overwrite(sim, neighbour, chunks=40):
     """Put other bytes into all the room that the store gives away."""
     neighbour.wait(neighbour.ask(messages.Ping()), 1)
-    neighbour.wait(neighbour.ask(messages.Erase(Choice(), False)), 1)
+    neighbour.wait(neighbour.ask(messages.Erase(ChunkFilter(), False)), 1)
     new = [NewChunk(sim.random.randbytes(32), len(JUNK), b"\x80") for _ in range(chunks)]
     call = neighbour.reserve([], new, False)
     offsets, _ = neighbour.wait(call, 1)
@@ -38,7 +38,7 @@ def freeze_engine(sim):
     """This fault strikes within a step, as the engine is about to send or to read a message."""
     choose = sim.random
     left = choose.randrange(12)  # This many messages pass before the freeze.
-    links = [side.link._home for side in sim._schedulers()]
+    links = [side.link.local_store for side in sim._schedulers()]
     if not any(links):
         return
     wire = choose.choice(list(filter(None, links))).wire

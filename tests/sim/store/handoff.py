@@ -22,8 +22,8 @@ def replace_server(sim, crowds=None):
     with world.on(host):
         new = Server(world, old.tiers, state.descriptors.pool)
     world.hosts[host] = new
-    new.inheritance = AdoptedPool(new.service.cache, state)
-    new.inheritance.tick()
+    new.adopted_pool = AdoptedPool(new.service.cache, state)
+    new.adopted_pool.tick()
     if crowds is None:
         crowds = sim.random.random() < 0.5
     memory = new.service.cache.memory
@@ -43,7 +43,7 @@ def hand_off(old):
         sockets = [member.link() for member in old.members[token] if member.open]
         if sockets:
             own_holders.append(SlotHolder(sockets, list(session.held_chunks())))
-    earlier_holders = old.inheritance.holders if old.inheritance else []
+    earlier_holders = old.adopted_pool.holders if old.adopted_pool else []
     cache = old.service.cache
     descriptors = Descriptors(*[cache.memory.pool.fd] * 4)
     sending, receiving = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -66,7 +66,7 @@ def invalidate_chunks(sim):
             files[key].write_bytes(forged(files[key].read_bytes(), key, codec))
         if name_of(key, codec) in remote:
             remote[name_of(key, codec)] = forged(remote[name_of(key, codec)], key, codec)
-    holders = [holder for s in servers if s.inheritance for holder in s.inheritance.holders]
+    holders = [holder for s in servers if s.adopted_pool for holder in s.adopted_pool.holders]
     adopted = {each for holder in holders for each in holder.chunks}
     for server in servers:
         cache = server.service.cache

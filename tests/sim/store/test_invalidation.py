@@ -10,6 +10,7 @@ from tests.sim.engine import Shape
 from tests.sim.run import Simulation, episode
 from tests.sim.store.handoff import replace_server
 from tests.sim.store.invalidation import invalidate_chunks, make_read_only
+from ucm.connector.features.audit.audit import Auditor
 from ucm.store.features.invalidation import Invalidations
 from ucm.store.protocol import Tier
 
@@ -38,13 +39,13 @@ def audit_forged_chunks(sim, before_judging=lambda: None):
     forge_all(sim)
     sim.settings["audit_rate"] = 1
     sim.start(Shape())
-    auditor = sim._schedulers()[0].auditor
+    (auditor,) = sim._schedulers()[0].observers.of_kind(Auditor)
     judge = auditor._judge
     keys = []
 
     def judge_after_fault(audit, differences):
         before_judging()
-        keys.extend(audit.keyring.keys([span for span in differences if differences[span]]))
+        keys.extend(audit.search.keys([span for span in differences if differences[span]]))
         judge(audit, differences)
 
     auditor._judge = judge_after_fault

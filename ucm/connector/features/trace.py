@@ -55,7 +55,7 @@ class Recorder(Observer):
         self._file = file
         self._layout = layout
         self._monitor = monitor
-        self._executor = runtime.lane("trace")
+        self._executor = runtime.executor("trace")
         self._writes: deque[Future[None]] = deque()
         self._ended = False  # A write has failed, so nothing more is recorded.
         # For the id of a whole chunk: the end of each recorded tail after it, by the tail's id.

@@ -62,7 +62,7 @@ class ExtraKeysReader:
     def __init__(self, config: "VllmConfig", monitor: Monitor) -> None:
         self._config = config
         self._monitor = monitor
-        self._executor = runtime.lane("content")
+        self._executor = runtime.executor("content")
         # This maps an adapter's id to its files as first seen, or to None once they have changed.
         self._adapters: dict[int, list[Stamp] | None] = {}
         # This maps the name of an adapter or a media item to the digest of its content, or to None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ucm.connector.keys.harmless import Description
 from ucm.connector.keys.identity import canonical
 from ucm.connector.layout.groups import Group
-from ucm.store.features.generations.record import MAX_CHARS, MAX_FIELDS
+from ucm.store.generation import MAX_CHARS, MAX_FIELDS
 
 MAX_VALUE_CHARS = 60  # A longer value is replaced by its digest.
 MAX_ENTRIES = 200  # A larger dictionary counts as one value, and is not flattened.

@@ -15,7 +15,7 @@ from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.monitor import Monitor
 from ucm.store.catalog import label
-from ucm.store.features.generations.record import Generation
+from ucm.store.generation import Generation
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -40,7 +40,7 @@ def unknown_weights() -> WeightChecksum:
     )
 
 
-def survey_weights(worker: "WorkerBase") -> WeightChecksum:
+def checksum_weights(worker: "WorkerBase") -> WeightChecksum:
     """Compute the checksum of a worker's weights. This runs in the worker, between steps."""
     try:
         models = compat.models_of(worker)

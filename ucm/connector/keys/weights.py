@@ -10,7 +10,7 @@ import xxhash
 from ucm import runtime
 from ucm.connector.keys.file_digests import Unkeyable
 from ucm.connector.keys.memos import shared_folder
-from ucm.connector.keys.weight_checksum import WeightChecksum, survey_weights
+from ucm.connector.keys.weight_checksum import WeightChecksum, checksum_weights
 from ucm.connector.keys.weight_files import digest_weights
 from ucm.connector.patches.engine import Engine
 from ucm.settings import Settings
@@ -29,9 +29,9 @@ class Weights:
 
     def __init__(self, config: "VllmConfig", settings: Settings, engine: Engine) -> None:
         self._engine = engine
-        self.shares_experts = _spreads_experts(config)
+        self.spreads_experts = _spreads_experts(config)
         # If this is true, another rank's experts may change without any call reaching this rank.
-        self._misses_calls = self.shares_experts and _ranks_are_called_apart(config)
+        self._misses_calls = self.spreads_experts and _ranks_are_called_apart(config)
         self._first = self._checksum()
         self._live = self._first
         self._stale = False  # True if `_live` must be computed again.
@@ -83,7 +83,7 @@ class Weights:
         before = self._live
         self._live = self._checksum()
         differs = self._live.differs_from(before)
-        if self.shares_experts:
+        if self.spreads_experts:
             # Each data-parallel rank checks at another time, so they cannot compare checksums.
             needs_epoch = differs or self._called or self._misses_calls
         else:
@@ -95,7 +95,7 @@ class Weights:
         return differs or needs_epoch
 
     def _checksum(self) -> "_LiveWeights":
-        return _LiveWeights(self._engine.on_workers(survey_weights))
+        return _LiveWeights(self._engine.on_workers(checksum_weights))
 
 
 def name_loaded(config: "VllmConfig", settings: Settings) -> str:

@@ -145,11 +145,11 @@ class LegacyConnector(SchedulerReportsLoads):
         # Without the runner's help, `run_jobs` returns the results.
         return super().build_connector_worker_meta() if self._runner_reports else None
 
-    def get_kv_connector_stats(self) -> metrics.Stats | None:
+    def get_kv_connector_stats(self) -> metrics.UCMStats | None:
         stats = super().get_kv_connector_stats()
         # 0.11.1 asks the scheduler side only in a step in which a worker has answered.
         answers = self._active and self.role == compat.Role.WORKER and compat.EXPORTS_METRICS
-        return stats or (metrics.Stats({}) if answers else None)
+        return stats or (metrics.UCMStats({}) if answers else None)
 
     def _start_late(self) -> bool:
         """Start the scheduler side in the first hook or patch after vLLM's own start-up."""

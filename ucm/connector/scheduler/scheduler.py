@@ -264,7 +264,7 @@ class Scheduler:
     def before_worker_calls(self) -> None:
         """The workers are about to run code of the engine's user, which may change the weights."""
         self.keys.weights.mark_stale(called=True)
-        if self.keys.weights.shares_experts:
+        if self.keys.weights.spreads_experts:
             # Any such call counts as a change, and wrong chunks must not wait for the next step.
             self._forget_keys()
 

@@ -5,10 +5,10 @@ import math
 from collections import Counter
 
 from ucm import metrics, runtime
-from ucm.connector.metrics import Stats, take_stats
+from ucm.connector.metrics import UCMStats, take_stats
 from ucm.connector.scheduler.readiness import Readiness
 from ucm.connector.scheduler.store_link import StoreLink
-from ucm.monitor import Monitor
+from ucm.monitor import Monitor, Series
 from ucm.store import messages
 from ucm.store.calls import Call, Caller
 from ucm.store.protocol import Reported, StoreStatus
@@ -42,7 +42,7 @@ class StatsReporter:
         self._active_at = -math.inf
         self._logged_at = -math.inf
         self._lingers = False
-        self._reported: Counter[str] = Counter()  # The totals that the store has heard of.
+        self._reported: Counter[Series] = Counter()  # The totals that the store has heard of.
         self._logged = metrics.summarize({})
         self._paused = False  # An operator has run `ucm pause`.
         self._health: tuple[object, ...] | None = None  # What the gauges were last set from.
@@ -80,7 +80,7 @@ class StatsReporter:
         """Stop lingering, because the engine goes to sleep."""
         self._lingers = False
 
-    def take(self) -> Stats | None:
+    def take(self) -> UCMStats | None:
         """Return the readings since the last call, for vLLM to export."""
         self._exported = self._may_export
         return take_stats(self._monitor) if self._exported else None
@@ -100,8 +100,11 @@ class StatsReporter:
         if health == self._health:
             return
         self._health = health
-        self._monitor.readings.levels |= {"up": up, "ready": up and ready and not self._paused}
-        self._monitor.readings.levels |= {f"host_up {host}": up for host, up in hosts.items()}
+        self._monitor.readings.levels |= {
+            ("up",): up,
+            ("ready",): up and ready and not self._paused,
+        }
+        self._monitor.readings.levels |= {("host_up", host): up for host, up in hosts.items()}
         self._link.tell_awaited(self._readiness.awaited())
 
     def _send_report(self, connection: Caller, now: float) -> None:

@@ -93,8 +93,6 @@ class StoreLink:
         """The store on the scheduler's own host. There is none if that host has no rank."""
         return next((store for store in self._stores.values() if store.wire.pool), None)
 
-    _home = local_store
-
     @property
     def needs_step(self) -> bool:
         """Whether an idle engine must step, to drop a store that has ended or to reach one."""

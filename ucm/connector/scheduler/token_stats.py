@@ -66,11 +66,11 @@ class TokenStats:
             reason = looking.answer.miss.value
             missed[reason] = missed.get(reason, 0) + asked - offered
         if looking.counts and looking.resumed:
-            self._monitor.count("resumed_tokens missed", max(asked - tokens, 0))
+            self._monitor.count("resumed_tokens", max(asked - tokens, 0), labels=("missed",))
         elif looking.counts:
             self._monitor.count("asked_tokens", asked)
             for reason, count in missed.items():
-                self._monitor.count(f"missed_tokens {reason}", count)
+                self._monitor.count("missed_tokens", count, labels=(reason,))
         return Admission(looking, search, offered, missed)
 
     def load_ended(
@@ -79,9 +79,9 @@ class TokenStats:
         """Count a load's tokens, which are given `by_tier`. If it failed, `miss` says why."""
         tokens = sum(by_tier.values())
         if looking.resumed:
-            self._monitor.count(f"resumed_tokens {'missed' if miss else 'hit'}", tokens)
+            self._monitor.count("resumed_tokens", tokens, labels=("missed" if miss else "hit",))
         elif miss:
-            self._monitor.count(f"missed_tokens {miss.value}", tokens)
+            self._monitor.count("missed_tokens", tokens, labels=(miss.value,))
         else:
             for tier, count in by_tier.items():
-                self._monitor.count(f"hit_tokens {tier.label}", count)
+                self._monitor.count("hit_tokens", count, labels=(tier.label,))

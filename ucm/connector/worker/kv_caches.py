@@ -186,7 +186,7 @@ class KVCaches:
         joint = compat.has_joint_rows(spec)
         head_wise &= joint or not _has_scales(spec)  # Older specs do not say where scales lie.
         replicas = self._replicas(spec)
-        own_slice, slices = self._share(replicas, dcp)
+        own_slice, slices = self._own_slice(replicas, dcp)
         dtype = compat.dtype_of(spec)
         for number, pages in enumerate(views):
             _, heads, rows, width = pages.shape
@@ -206,7 +206,7 @@ class KVCaches:
             layer = Layer(layer_name, heads * slices, width, dtype, encoding)
             yield _Cache(layer, pages, heads * own_slice)
 
-    def _share(self, replicas: int, dcp: int) -> tuple[int, int]:
+    def _own_slice(self, replicas: int, dcp: int) -> tuple[int, int]:
         """Return the index of this rank's slice of a layer, and the number of different slices.
 
         `replicas` neighbouring ranks hold the same heads. Decode context parallelism spreads the

@@ -95,7 +95,7 @@ class Worker:
         self._monitor = monitor
         self._transfers = transfers_for(caches.device)
         self.layout = RankLayout(self._transfers.name, caches.shapes, caches.rank, caches.heads)
-        self._executor = runtime.lane("worker")
+        self._executor = runtime.executor("worker")
         if caches.device.type == "cpu":
             self._executor.submit(runtime.unbind)
 
@@ -178,11 +178,11 @@ class Worker:
     def _submit(self, work: Work, idle: bool) -> TransferFuture:
         match work:
             case Save(moves):
-                return self._transfers.save(self._shares(moves, saving=True), self._pool)
+                return self._transfers.save(self._rank_slices(moves, saving=True), self._pool)
             case AsyncLoad(moves):
                 if moves is None:
                     return runtime.finished(None)
-                return self._transfers.load(self._shares(moves, saving=False), self._pool)
+                return self._transfers.load(self._rank_slices(moves, saving=False), self._pool)
             case SyncLoad(moves):
                 return self._load_for_model(moves)
             case Compare(moves):
@@ -218,7 +218,7 @@ class Worker:
             if isinstance(work, AsyncLoad) and work.request_id is not None:
                 self._ended_loads[work.request_id] = seconds is not None
 
-    def _shares(self, moves: list[Move], saving: bool) -> list[CacheSlice]:
+    def _rank_slices(self, moves: list[Move], saving: bool) -> list[CacheSlice]:
         """Return this rank's slices of the moves: one table of runs for each group and part."""
         if not (self._caches and self._member):
             raise RuntimeError("the KV cache is not mapped")
@@ -250,7 +250,7 @@ class Worker:
         """
         if moves is None:
             raise RuntimeError("the scheduler side could not plan it")
-        slices = self._shares(moves, saving=False)
+        slices = self._rank_slices(moves, saving=False)
         try:
             return self._transfers.load_for_model(slices, self._pool)
         except Exception as error:  # noqa: BLE001 - After any error, plain copies may still work.
@@ -261,7 +261,10 @@ class Worker:
         assert self._caches
         layers = {g: self._caches.layers_by_address(g) for g in {move.group for move in moves}}
         chunks = [
-            [ChunkSlice(*each, layers[move.group]) for each in self._shares([move], saving=False)]
+            [
+                ChunkSlice(*each, layers[move.group])
+                for each in self._rank_slices([move], saving=False)
+            ]
             for move in moves
         ]
         return compare(chunks, self._pool)

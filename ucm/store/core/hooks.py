@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, ParamSpec
 
 from ucm.monitor import Monitor
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.config import Tiers
 from ucm.store.core.holds import Reservation
 from ucm.store.core.session import Session
@@ -49,7 +49,7 @@ class Hooks:
         # An engine's request has ended.
         self.finish: Hook[[Finish]] = Hook(monitor)
         # An operator has erased the chunks with these labels.
-        self.erase: Hook[[Choice]] = Hook(monitor)
+        self.erase: Hook[[ChunkFilter]] = Hook(monitor)
         # An operator has changed some settings, and these are the new ones.
         self.resize: Hook[[Tiers]] = Hook(monitor)
 

@@ -46,7 +46,7 @@ class Progress:
 
 
 @dataclass(eq=False)
-class Job(Generic[T]):
+class IoJob(Generic[T]):
     """Blocking work to do. `work` runs on a thread, and the callbacks on the server's loop."""
 
     kind: str  # Each kind, such as "read" or "scan", has its own queue and number of threads.
@@ -63,7 +63,7 @@ class Job(Generic[T]):
     outcome: Future[T] = field(init=False)  # This is set when the job starts.
 
 
-AnyJob = Job[Any]
+AnyJob = IoJob[Any]
 
 
 class IoThreads:

@@ -11,7 +11,7 @@ from ucm.store.core.cache import Cache
 from ucm.store.core.holds import ReadLease
 from ucm.store.core.memory.chunk import Chunk, protect_none
 from ucm.store.guard import attempt
-from ucm.store.protocol import LEASE_SHARE, Slot, Tier
+from ucm.store.protocol import LEASE_FRACTION, Slot, Tier
 
 # Every hit waits for a `Slot` to be made for each chunk. These shortcuts halve that time.
 _new_slot = partial(tuple.__new__, Slot)
@@ -124,7 +124,7 @@ class Leaser:
 
     def _room(self) -> int:
         """Return the bytes that all leases may hold, not counting those of stalled clients."""
-        return int((self._memory.pool.size - self._memory.stalled_bytes) * LEASE_SHARE)
+        return int((self._memory.pool.size - self._memory.stalled_bytes) * LEASE_FRACTION)
 
     def _allowance(self, in_memory: bool) -> int:
         """Return the bytes that may still be leased.

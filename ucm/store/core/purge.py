@@ -8,7 +8,7 @@ from itertools import islice
 from cachetools import FIFOCache
 
 from ucm import runtime
-from ucm.store.core.io_threads import IoThreads, Job, Progress
+from ucm.store.core.io_threads import IoJob, IoThreads, Progress
 
 BATCH = 64  # One job deletes this many keys.
 RETRY_SECONDS = 2.0  # The pause after a deletion has failed.
@@ -65,7 +65,9 @@ class Purge:
                 self._delete(key)
                 deleted.append(key)
 
-        self._jobs.submit(Job("purge", work, partial(self._end, keys, deleted), progress=progress))
+        self._jobs.submit(
+            IoJob("purge", work, partial(self._end, keys, deleted), progress=progress)
+        )
 
     def _end(self, keys: Iterable[bytes], deleted: list[bytes], result: Future[None]) -> None:
         deleted = list(deleted)  # A thread that was given up may still add to it.

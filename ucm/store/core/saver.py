@@ -6,7 +6,7 @@ from ucm.store.core.cache import Cache
 from ucm.store.core.holds import Reservation
 from ucm.store.core.leaser import Leaser
 from ucm.store.core.memory.chunk import Chunk
-from ucm.store.protocol import LEASE_SHARE, STORED, NewChunk, Reserved
+from ucm.store.protocol import LEASE_FRACTION, STORED, NewChunk, Reserved
 
 URGENT_SECONDS = 0.05  # Other saves stand back this long for an urgent one that found no room.
 
@@ -50,7 +50,7 @@ class Saver:
             if existing or (trusts_lower and key not in suspects and self._is_kept(key, size)):
                 offsets.append(STORED)
                 continue
-            if size > memory.pool.size * LEASE_SHARE:  # No lease could ever read this chunk.
+            if size > memory.pool.size * LEASE_FRACTION:  # No lease could ever read this chunk.
                 break
             if not memory.admission.admits(key, size, urgent):
                 break

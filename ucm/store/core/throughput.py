@@ -3,7 +3,7 @@
 from ucm import runtime
 
 # A measured rate is forgotten after this long, so that a slow tier gets another try.
-BELIEF_SECONDS = 30.0
+TTL_SECONDS = 30.0
 MIN_BYTES = 16 << 20  # A burst of fewer bytes would measure latency, unless it lasts over a second.
 
 
@@ -32,4 +32,4 @@ class Throughput:
         elapsed = runtime.now() - self._burst_began
         if elapsed > 0 and (self._burst_bytes >= MIN_BYTES or elapsed > 1):
             self._rate = self._burst_bytes / elapsed
-            self._valid_until = runtime.now() + BELIEF_SECONDS
+            self._valid_until = runtime.now() + TTL_SECONDS

@@ -1,7 +1,7 @@
 """The server's side of `ucm clear`. The command itself deletes what the lower tiers have."""
 
 from ucm.store import messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.chunk import Header, header_or_none
 from ucm.store.core.checks import ChunkCheck
 from ucm.store.core.dispatcher import Dispatcher
@@ -18,22 +18,22 @@ class Eraser(ChunkCheck):
         self._store = store
         # Only a chunk's header tells whose it is, and a chunk that is being read has none yet. So
         # this keeps, for each such chunk, what has been erased since its read began.
-        self._erased_during: dict[Chunk, list[Choice]] = {}
+        self._erased_during: dict[Chunk, list[ChunkFilter]] = {}
         store.cache.checks.append(self)
         store.register(messages.Erase, self._handle_erase)
         store.register(messages.Forget, self._handle_forget)
 
     def accepts_read(self, chunk: Chunk, header: Header, source: LowerTier) -> bool:
         choices = self._erased_during.pop(chunk, None)
-        return not choices or not any(choice.takes(header) for choice in choices)
+        return not choices or not any(choice.matches(header) for choice in choices)
 
-    def erase(self, choice: Choice, pretend: bool) -> list[Chunk]:
+    def erase(self, choice: ChunkFilter, pretend: bool) -> list[Chunk]:
         """Drop the chunks that have the labels of `choice`, unless `pretend`. Returns them."""
         store = self._store
         memory = store.cache.memory
         labelled = [chunk for chunk in memory.chunks.values() if not chunk.filling]
         labelled += [chunk for chunk in store.saver.reserved if not chunk.dropped]
-        chosen = [chunk for chunk in labelled if choice.takes(header_or_none(memory.slot(chunk)))]
+        chosen = [chunk for chunk in labelled if choice.matches(header_or_none(memory.slot(chunk)))]
         if pretend:
             return chosen
         for chunk in chosen:

@@ -11,7 +11,7 @@ from ucm import runtime
 from ucm.store import messages
 from ucm.store.config import Tiers
 from ucm.store.core.dispatcher import Dispatcher
-from ucm.store.core.eviction.history import History, Run
+from ucm.store.core.eviction.history import Run, UseHistory
 from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.core.hooks import Gauges
 from ucm.store.core.session import IncomingCall
@@ -67,7 +67,7 @@ def _sizes_of(tiers: Tiers) -> tuple[int, int]:
 class _TierModel:
     """One tier at one size. It holds only the sampled keys, in `room` bytes."""
 
-    def __init__(self, history: History[bytes], room: float) -> None:
+    def __init__(self, history: UseHistory[bytes], room: float) -> None:
         self.kept: dict[bytes, int] = {}  # This has each key's bytes, least recently used first.
         self._order = EvictionOrder(history)
         self._free = room
@@ -89,7 +89,7 @@ class _SampledTier:
     def __init__(self, capacity: int, fraction: float) -> None:
         self.fraction = fraction
         self._below = min(int(fraction * 2**64), 2**64 - 1).to_bytes(8, "big")
-        self._history: History[bytes] = History(fraction)
+        self._history: UseHistory[bytes] = UseHistory(fraction)
         room = capacity * fraction
         self.by_times = {times: _TierModel(self._history, room * times) for times in TIMES}
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from ucm import runtime
 from ucm.metrics import Exporter
-from ucm.monitor import Readings, join_series
+from ucm.monitor import Readings, Series
 from ucm.store import messages
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.hooks import Gauges
@@ -35,7 +35,7 @@ class StoreReporter:
         self._exporter: Exporter | None = None
         label = f"{socket.gethostname()}:{store.name}"
         self._label = os.fsencode(label).decode(errors="replace")  # A path need not be valid text.
-        self._engine_totals: Counter[str] = Counter()  # These are sums over all engines.
+        self._engine_totals: Counter[Series] = Counter()  # These are sums over all engines.
         # These have each session's latest `messages.Awaits` and `messages.Hosts`.
         self._awaited: WeakKeyDictionary[Session, list[str]] = WeakKeyDictionary()
         self._hosts: WeakKeyDictionary[Session, dict[str, TierStatuses]] = WeakKeyDictionary()
@@ -84,8 +84,8 @@ class StoreReporter:
             "memory_size": memory.pool.size,
             "memory_used": memory.pool.used,
             "memory_held": memory.held_bytes,
-            "memory_evictions": totals[join_series(("evictions", "memory"))],
-            "disk_evictions": totals[join_series(("evictions", "disk"))],
+            "memory_evictions": totals["evictions", "memory"],
+            "disk_evictions": totals["evictions", "disk"],
             "disk_size": disk.quota.size if disk else 0,
             "disk_used": disk.quota.used if disk else 0,
             "sessions": len(store.sessions),
@@ -93,7 +93,7 @@ class StoreReporter:
         left_out_if_zero = {
             "chunks_written": disk.chunks_written if disk else 0,
             "chunks_sent": remote.chunks_written if remote else 0,
-            "remote_errors": totals[join_series(("tier_errors", "remote", "read"))],
+            "remote_errors": totals["tier_errors", "remote", "read"],
         }
         stats |= {name: count for name, count in left_out_if_zero.items() if count}
         store.hooks.stats.run(stats)
@@ -105,7 +105,7 @@ class StoreReporter:
         totals = self._engine_totals
         for series, count in message.counts.items():
             has_place = series in totals or len(totals) < MAX_SERIES
-            if has_place and len(series) < MAX_SERIES_CHARS:
+            if has_place and len(repr(series)) < MAX_SERIES_CHARS:
                 totals[series] = max(0, min(totals[series] + count, MAX_COUNT))
         readings = Readings() if self._exporter else self._take_readings()
         call.reply(Reported(readings, self._store.cache.flushed()))
@@ -140,7 +140,5 @@ class StoreReporter:
                 gauges["tier_capacity_bytes", name] = tier.capacity
         self._store.hooks.gauges.run(gauges)
         readings = self._store.monitor.take()
-        readings.levels = {
-            join_series((*series, self._label)): value for series, value in gauges.items()
-        }
+        readings.levels = {(*series, self._label): value for series, value in gauges.items()}
         return readings

@@ -16,7 +16,7 @@ from ucm import files, runtime
 from ucm.settings import SettingError, Settings, format_size
 from ucm.store import handshake, host
 from ucm.store.chunk import ALIGNMENT
-from ucm.store.config import MEMORY_SHARE, Tiers, size_tiers
+from ucm.store.config import MEMORY_FRACTION, Tiers, size_tiers
 from ucm.store.features import handoff
 from ucm.store.features.handoff import AdoptedPool, Descriptors, HandoffState, SlotHolder
 from ucm.store.features.status import StoreReporter
@@ -196,7 +196,7 @@ def _await_room(lock_path: str, size: int) -> int:
         if files.lock(fd):  # No engine maps an old pool any more.
             old_pools = 0
             break
-        if old_pools + size <= host.memory_limit() * MEMORY_SHARE:
+        if old_pools + size <= host.memory_limit() * MEMORY_FRACTION:
             break
         if runtime.now() >= remind_at:
             remind_at += REMIND_SECONDS

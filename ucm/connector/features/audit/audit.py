@@ -48,7 +48,7 @@ class Audit:
     """One request that recomputes its hit."""
 
     state: RequestState
-    keyring: Search  # It knows the root under which each chunk of the hit was found.
+    search: Search  # It knows the root under which each chunk of the hit was found.
     awaited: dict[Span, None]  # The chunks of the hit that the request has not computed yet.
     comparing: int = 0  # This many chunks are being compared.
     has_gaps: bool = False  # A comparison did not come about, so the others prove nothing.
@@ -138,7 +138,7 @@ class Auditor(Observer):
                     stop = span.stop - piece.start
                     fresh[span] = blocks[start // size : -(-stop // size)]
         audit.comparing += len(fresh)
-        keys = dict(zip(fresh, audit.keyring.keys(fresh), strict=True))
+        keys = dict(zip(fresh, audit.search.keys(fresh), strict=True))
         self.comparisons.add(keys, fresh, partial(self._judge, audit))
         if not audit.awaited:
             self._end(state)
@@ -194,20 +194,20 @@ class Auditor(Observer):
             if difference is None:
                 audit.has_gaps = True
                 continue
-            chain = audit.keyring.chain_of(span)
+            chain = audit.search.chain_of(span)
             is_earlier = chain.root in self._earlier
             tolerance = TOLERANCE
             if is_earlier:
                 tolerance = EARLIER_TOLERANCE if self._earlier.may_round else EQUAL
             matches = all(found <= most for found, most in zip(difference, tolerance, strict=True))
-            self._monitor.count(f"audited_chunks {'match' if matches else 'mismatch'}")
+            self._monitor.count("audited_chunks", labels=("match" if matches else "mismatch",))
             if matches:
                 self._suspects.pop(chain.key(span), None)
                 audit.matched[chain.root].append(span)
                 continue
             # An earlier generation's chunk may be right for the engines that still run it.
             if not is_earlier:
-                self._invalidate(audit.keyring, span, difference)
+                self._invalidate(audit.search, span, difference)
             # Once the earlier generation was served, any wrong chunk may be a copy from it.
             if is_earlier or self._earlier.was_served:
                 self._earlier.drop()

@@ -5,7 +5,7 @@ import logging
 from ucm.connector.keys.manager import KeyManager, OtherRoot
 from ucm.connector.scheduler.state import RequestState
 from ucm.monitor import Monitor
-from ucm.store.features.generations.record import Generation
+from ucm.store.generation import Generation
 
 log = logging.getLogger("vllm.ucm")
 

@@ -11,7 +11,7 @@ from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.store import messages
 from ucm.store.calls import Call, Caller
-from ucm.store.features.generations.record import Generation
+from ucm.store.generation import Generation
 
 log = logging.getLogger("vllm.ucm")
 

@@ -141,7 +141,7 @@ class Explainer(Observer):
         self, explanation: Explanation | None, storable: int, causes: MissCauses
     ) -> None:
         for cause, tokens in causes.tokens.items():
-            self._monitor.count(f"absent_tokens {cause.value}", tokens)
+            self._monitor.count("absent_tokens", tokens, labels=(cause.value,))
         connection = self._link.ready
         if connection and causes.diverged_at is not None and causes.diverged_at < storable:
             missed = causes.tokens[Cause.CHANGED_PREFIX]

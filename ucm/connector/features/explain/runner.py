@@ -21,7 +21,7 @@ class AnalysisRunner:
     def __init__(self, layout: ChunkLayout, link: StoreLink) -> None:
         self._layout = layout
         self._link = link
-        self._executor = runtime.lane("digests")
+        self._executor = runtime.executor("digests")
         self._analyses: dict[MissAnalysis, OnCauses | None] = {}  # These are in order of admission.
         self._fresh: set[MissAnalysis] = set()  # These were added in the current step.
 

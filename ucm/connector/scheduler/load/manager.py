@@ -26,7 +26,7 @@ from ucm.connector.scheduler.store_link import StoreLink
 from ucm.connector.scheduler.token_stats import TokenStats
 from ucm.metrics import MissReason
 from ucm.monitor import Monitor
-from ucm.store.protocol import LEASE_SHARE, Tier
+from ucm.store.protocol import LEASE_FRACTION, Tier
 
 if TYPE_CHECKING:
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
@@ -189,7 +189,7 @@ class LoadManager:
             self.synchronous.add(job, moves, request_id, table, start + tokens)
         self._chooser.admitted(looking.num_asked_tokens, tokens, 0 if is_async else load.size)
         mode = Mode.ASYNC if is_async else Mode.SYNC
-        self._monitor.count(f"loads {mode.value}")
+        self._monitor.count("loads", labels=(mode.value,))
         return load.tokens_by_tier
 
     def skip(self, state: RequestState, looking: Looking) -> None:
@@ -256,7 +256,7 @@ class LoadManager:
             barred=state.barred_tiers,
         )
         limits = LookupLimits(
-            room=prefetch_room or int(connection.pool_size * LEASE_SHARE),
+            room=prefetch_room or int(connection.pool_size * LEASE_FRACTION),
             streams=self._may_stream and not is_prefetch,
             timeout=self._timeout,
             prefill_rate=self._speeds.prefill_rate,

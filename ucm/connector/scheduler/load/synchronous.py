@@ -34,7 +34,7 @@ class SyncLoads:
     """The synchronous loads of the step that is being scheduled."""
 
     def __init__(self, layout: ChunkLayout, reports_invalid_blocks: bool) -> None:
-        """With `reports_invalid_blocks`, vLLM is told which blocks a failed load has left unfilled."""
+        """With `reports_invalid_blocks`, vLLM hears which blocks a failed load left unfilled."""
         self._layout = layout
         self._reports_invalid_blocks = reports_invalid_blocks
         self._planned: list[_Planned] = []

@@ -18,7 +18,7 @@ from ucm.connector.scheduler.store_link import StoreLink
 from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
 from ucm.store.catalog import salt_label
-from ucm.store.features.generations.record import name_of
+from ucm.store.generation import name_of
 from ucm.store.messages import Ping
 from ucm.store.protocol import MAX_KEYS, STORED, NewChunk, Reserved
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ucm import runtime
 from ucm.store.core.disk.index import Index
-from ucm.store.core.eviction.history import History, Run
+from ucm.store.core.eviction.history import Run, UseHistory
 from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.core.memory.chunk import Chunk
 
@@ -45,7 +45,7 @@ class DefaultDiskEvictor:
 
     ready = True
 
-    def __init__(self, index: Index, history: History[bytes], now_ns: Callable[[], int]) -> None:
+    def __init__(self, index: Index, history: UseHistory[bytes], now_ns: Callable[[], int]) -> None:
         """`now_ns` is the clock by which the index dates each use."""
         self._index = index
         self._history = history

@@ -95,7 +95,7 @@ class Index:
         """Remove and return enough keys to free `excess` bytes, and a row if none is free.
 
         It tries `rows` in turn, by default from the oldest, and skips the keys for
-        which `is_protected` holds. If that does not free enough, it removes nothing and returns None.
+        which `is_protected` holds. If that frees too little, it removes nothing and returns None.
         """
         victims: list[Victim] = []
         tried: dict[int, int] = {}  # These rows are out of the order for now. Each has its value.

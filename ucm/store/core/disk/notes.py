@@ -99,7 +99,7 @@ class OwnNote:
 
 
 def names_in(folder: str, suffix: str) -> list[str]:
-    """Return the file names of a folder's notes with this suffix, which is PRIMARY_SUFFIX or SECONDARY_SUFFIX."""
+    """Return the file names of a folder's notes that have this suffix."""
     try:
         names = os.listdir(folder)
     except OSError:

@@ -9,7 +9,7 @@ from ucm.settings import format_size
 from ucm.store.core.disk.index import Index
 from ucm.store.core.disk.peers import News, Peers
 from ucm.store.core.disk.volume import Volume
-from ucm.store.core.io_threads import REWRITE_GRACE_SECONDS, IoThreads, Job
+from ucm.store.core.io_threads import REWRITE_GRACE_SECONDS, IoJob, IoThreads
 
 log = logging.getLogger("vllm.ucm")
 
@@ -97,7 +97,7 @@ class Quota:
             self._news_at = runtime.now() + NEWS_SECONDS
             self._unpublished = 0
             work = partial(self.peers.exchange, self._total)
-            self._jobs.submit(Job("news", work, self._take_news, grace=REWRITE_GRACE_SECONDS))
+            self._jobs.submit(IoJob("news", work, self._take_news, grace=REWRITE_GRACE_SECONDS))
 
     def close(self) -> None:
         """Tell the peers that this server ends. Blocks."""

@@ -11,7 +11,7 @@ from ucm.store.core.disk.files import ChunkFiles, Record, key_of
 from ucm.store.core.disk.index import Index, Victim
 from ucm.store.core.disk.quota import Quota
 from ucm.store.core.disk.watch import Watch
-from ucm.store.core.io_threads import IoThreads, Job, Progress, Stalled
+from ucm.store.core.io_threads import IoJob, IoThreads, Progress, Stalled
 
 RETRY_SECONDS = 2.0  # The disk tier pauses this long after a failed write or scan, or a hang.
 RESCAN_SECONDS = 60.0  # The shortest pause between two routine scans.
@@ -106,7 +106,7 @@ class Scanner:
             # A file may have been written again since its deletion, so look whether it is there.
             progress = Progress()
             work = partial(self._files.sizes, progress.over(keys))
-            self._jobs.submit(Job("check", work, partial(self._checked, keys), progress=progress))
+            self._jobs.submit(IoJob("check", work, partial(self._checked, keys), progress=progress))
 
     def close(self) -> None:
         self._watch.close()
@@ -136,7 +136,7 @@ class Scanner:
             return list(islice(records, BATCH))
 
         self._index.begin_batch(self.writing | self.deleting)
-        self._jobs.submit(Job("scan", read, partial(self._take_batch, records)))
+        self._jobs.submit(IoJob("scan", read, partial(self._take_batch, records)))
 
     def _take_batch(self, records: Iterator[Record], result: Future[list[Record]]) -> None:
         """Add a batch to the index, and then continue or end the scan."""
@@ -156,7 +156,7 @@ class Scanner:
             self._scan_at = self._scan_ended
             if not isinstance(error, Stalled):
                 message = f"cannot list its chunks: {error}"
-                self._monitor.note("scan_errors", message, error="disk read")
+                self._monitor.note("scan_errors", message, error=("disk", "read"))
         elif is_finished:
             self._end_scan()
         else:

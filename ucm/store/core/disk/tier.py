@@ -23,7 +23,7 @@ from ucm.store.core.disk.quota import Quota
 from ucm.store.core.disk.scanner import RETRY_SECONDS, Scanner
 from ucm.store.core.disk.volume import is_out_of_space
 from ucm.store.core.eviction.history import Run
-from ucm.store.core.io_threads import STALL_SECONDS, IoThreads, Job, Progress, Stalled
+from ucm.store.core.io_threads import STALL_SECONDS, IoJob, IoThreads, Progress, Stalled
 from ucm.store.core.lower_tier import LowerTier
 from ucm.store.core.memory.chunk import Chunk
 from ucm.store.core.memory.tier import Memory
@@ -162,7 +162,7 @@ class Disk(LowerTier):
         for first in range(job_count):
             progress = Progress()
             work = partial(look, progress.over(keys[first::job_count]))
-            self.jobs.submit(Job("look", work, looked, progress=progress))
+            self.jobs.submit(IoJob("look", work, looked, progress=progress))
         return job_count
 
     def read(
@@ -184,7 +184,7 @@ class Disk(LowerTier):
         if not self.jobs.count("read"):
             self.speed.begin()
         self.jobs.submit(
-            Job("read", lambda: self.files.read(key, slot), finished, release, len(slot))
+            IoJob("read", lambda: self.files.read(key, slot), finished, release, len(slot))
         )
 
     def _note_read_error(self, key: bytes, error: BaseException) -> None:
@@ -336,7 +336,7 @@ class Disk(LowerTier):
 
         self._memory.hold(chunk)
         release = partial(self._memory.release, chunk)
-        self.jobs.submit(Job("write", work, finished, release, chunk.size, urgent))
+        self.jobs.submit(IoJob("write", work, finished, release, chunk.size, urgent))
         return True
 
     def _note_write_error(self, chunk: Chunk, error: BaseException) -> None:
@@ -395,7 +395,7 @@ class Disk(LowerTier):
         times = [self._stamps.pop(key) for key in keys]
         progress = Progress()
         work = partial(self.files.stamp, progress.over(zip(keys, times, strict=True)))
-        self.jobs.submit(Job("stamp", work, partial(self._stamped, keys), progress=progress))
+        self.jobs.submit(IoJob("stamp", work, partial(self._stamped, keys), progress=progress))
 
     def _stamped(self, keys: list[bytes], result: Future[list[bytes]]) -> None:
         """`result` has the keys whose files were gone. Those in memory are written again."""
@@ -486,7 +486,9 @@ class Disk(LowerTier):
             self._deleting.update(key for key, _ in victims)
             progress = Progress()
             work = partial(self._delete, progress.over(victims))
-            self.jobs.submit(Job("write", work, partial(self._deleted, victims), progress=progress))
+            self.jobs.submit(
+                IoJob("write", work, partial(self._deleted, victims), progress=progress)
+            )
 
     def _delete(self, victims: Iterable[Victim]) -> int:
         """Delete files, on a thread. Returns the bytes of those that were gone already."""
@@ -572,4 +574,4 @@ class Disk(LowerTier):
 
         jobs = self.jobs
         if runtime.now() >= self._retry_at and not jobs.count("health") and not jobs.exhausted():
-            jobs.submit(Job("health", self.files.check_health, checked))
+            jobs.submit(IoJob("health", self.files.check_health, checked))

@@ -33,7 +33,7 @@ MIN_CHUNKS = 100_000
 MAX_CHUNKS = 400_000
 MAX_RUNS = 30_000
 MAX_SESSIONS = 20_000
-MAX_LESSONS = 200  # Observations of waiting runs in one request, so that none takes long.
+MAX_OBSERVATIONS = 200  # One request has the model learn from so many waiting runs at most.
 GAP_WEIGHT = 0.3  # The latest gap between two uses has at least this weight in their mean.
 REQUESTS_AVERAGED = 1000  # The mean size of a request follows about so many of them.
 
@@ -68,7 +68,7 @@ class _Stretch(Generic[Key]):
     continues: bool = False  # The current request is the next turn of that request, or nearly.
 
 
-class History(Generic[Key]):
+class UseHistory(Generic[Key]):
     """One history serves all tiers. Times are seconds on any clock that does not go back."""
 
     def __init__(self, fraction: float = 1.0) -> None:
@@ -227,17 +227,17 @@ class History(Generic[Key]):
 
     def _learn_from_waiting(self) -> None:
         """Teach the model of the runs that have passed the end of a bin without a use."""
-        lessons_left = MAX_LESSONS
+        left = MAX_OBSERVATIONS
         for age_bin, queue in enumerate(self._waiting):
             used_before = self.now - BIN_ENDS[age_bin]
-            while queue and lessons_left:
+            while queue and left:
                 run = queue[0]
                 if run.keys and run.used_at > used_before:
                     break
                 queue.popleft()
                 if not run.keys:
                     continue
-                lessons_left -= 1
+                left -= 1
                 self.model.learn(run.terms, age_bin, 1.0, False, len(run.keys) * run.weight)
                 run.waited_bins = age_bin + 1
                 if run.waited_bins < BINS:

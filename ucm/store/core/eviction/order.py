@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Generic
 
-from ucm.store.core.eviction.history import History, Key, Run
+from ucm.store.core.eviction.history import Key, Run, UseHistory
 
 SWEEP = 32  # Each ranking scores so many further runs.
 CANDIDATES = 24  # So many runs with the lowest scores stay for the next ranking.
@@ -19,7 +19,7 @@ RANKING_SECONDS = 1.0  # The candidates are ranked anew after this time, or when
 class EvictionOrder(Generic[Key]):
     """It never learns what a tier has lost by other means, so a key that it names may be gone."""
 
-    def __init__(self, history: History[Key]) -> None:
+    def __init__(self, history: UseHistory[Key]) -> None:
         self._history = history
         self._evicted: dict[Run[Key], int] = {}  # For each run, how many of its last keys are gone.
         self._sweep: deque[Run[Key]] = deque()

@@ -74,14 +74,14 @@ def age_in_bins(seconds: float) -> float:
 
 
 @dataclass(slots=True)
-class Table:
+class WeightTable:
     """The weights of one feature. The limits refuse a damaged file."""
 
     weights: list[Annotated[float, Meta(ge=-1e3, le=1e3)]]
     evidence: list[Annotated[float, Meta(ge=0.01, le=MAX_EVIDENCE)]]
 
 
-Tables = dict[tuple[str, int, int], Table]
+Tables = dict[tuple[str, int, int], WeightTable]
 Term = tuple[list[float], list[float], tuple[int, ...]]  # A feature's weights, evidence and cells.
 Terms = list[Term]
 
@@ -166,13 +166,13 @@ class ReuseModel:
         table = self.tables.get(feature.table)
         if table is None:
             size = 2 * NEAR + 1 if feature.cells not in _SHORT else max(feature.cells) + 1
-            table = Table([feature.initial] * size, [feature.prior] * size)
+            table = WeightTable([feature.initial] * size, [feature.prior] * size)
             self._start_from_adopted(feature.table, table)
             self.tables[feature.table] = table
         term = self._terms[feature] = (table.weights, table.evidence, feature.cells)
         return term
 
-    def _start_from_adopted(self, name: tuple[str, int, int], own: Table) -> None:
+    def _start_from_adopted(self, name: tuple[str, int, int], own: WeightTable) -> None:
         adopted = self._adopted.get(name)
         if adopted and len(adopted.weights) == len(adopted.evidence) == len(own.weights):
             own.weights[:] = adopted.weights  # In place, because terms refer to these lists.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from ucm import runtime
-from ucm.store.core.eviction.history import History, Run
+from ucm.store.core.eviction.history import Run, UseHistory
 from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.core.memory.chunk import Chunk, IsProtected
 from ucm.store.core.memory.use_order import UseOrder
@@ -58,7 +58,7 @@ class DefaultMemoryEvictor:
     Active chunks go in LRU order, and only if they have long been unused or nothing else is left.
     """
 
-    def __init__(self, chunks: Mapping[bytes, Chunk], history: History[bytes]) -> None:
+    def __init__(self, chunks: Mapping[bytes, Chunk], history: UseHistory[bytes]) -> None:
         """`chunks` is the memory tier's own map, which this class only reads."""
         self.order = EvictionOrder(history)
         # A feature may add a function here that names a victim, which then goes before all others.

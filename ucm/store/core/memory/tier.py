@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ucm.monitor import Monitor
 from ucm.store.core.admission import AdmissionRule
-from ucm.store.core.eviction.history import History
+from ucm.store.core.eviction.history import UseHistory
 from ucm.store.core.memory.chunk import Chunk, IsProtected
 from ucm.store.core.memory.compaction import Compactor
 from ucm.store.core.memory.evictor import DefaultMemoryEvictor, MemoryEvictor
@@ -22,7 +22,7 @@ class Memory:
         self.compactor = Compactor(pool)
         # These are the chunks that can be found, with the least recently used first.
         self.chunks: OrderedDict[bytes, Chunk] = OrderedDict()
-        self.history: History[bytes] = History()  # The disk evicts by this history too.
+        self.history: UseHistory[bytes] = UseHistory()  # The disk evicts by this history too.
         self.admission = AdmissionRule()
         self.default_evictor = DefaultMemoryEvictor(self.chunks, self.history)
         self.evictor: MemoryEvictor = self.default_evictor

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from ucm import runtime
-from ucm.store.core.io_threads import IoThreads, Job
+from ucm.store.core.io_threads import IoJob, IoThreads
 
 READ_SECONDS = 600.0  # The clock is read only this often, because on S3 a reading takes a write.
 RETRY_SECONDS = 60.0  # A reading that has failed is repeated after this long.
@@ -49,7 +49,7 @@ class RemoteClock:
             self.tried = True
         elif runtime.now() >= self._read_at:
             self._read_at = runtime.now() + READ_SECONDS
-            self._jobs.submit(Job("clock", self._measure, self._measured))
+            self._jobs.submit(IoJob("clock", self._measure, self._measured))
 
     def _measure(self) -> float | None:
         seconds = self._read()

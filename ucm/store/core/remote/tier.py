@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ucm import runtime
 from ucm.monitor import Monitor
 from ucm.store.chunk import KEY_BYTES, PLAIN, Codec, Damaged, Header, UnknownKey, copy
-from ucm.store.core.io_threads import STALL_SECONDS, IoThreads, Job, Stalled
+from ucm.store.core.io_threads import STALL_SECONDS, IoJob, IoThreads, Stalled
 from ucm.store.core.lower_tier import LowerTier
 from ucm.store.core.memory.chunk import Chunk
 from ucm.store.core.memory.tier import Memory
@@ -33,7 +33,7 @@ SLOW_LOOK_SECONDS = 1.0  # A lookup that takes longer counts as a failed call.
 MAX_STRIKES = 3  # After this many failed calls in a row, the tier is left out.
 RETRY_SECONDS = 1.0  # The first pause before a health check, and the pause after a failed write.
 MAX_RETRY_SECONDS = 16.0  # The pause before a health check doubles up to this.
-BELIEF_SECONDS = 60.0  # The tier is trusted for this long to still have a chunk.
+TTL_SECONDS = 60.0  # The tier is trusted for this long to still have a chunk.
 MAX_KNOWN = 100_000  # The presence of this many chunks is remembered.
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class Remote(LowerTier):
 
     def size_of(self, key: bytes) -> int | None:
         size, learned_at = self._known.get(key, (None, 0.0))
-        if self.down or runtime.now() - learned_at >= BELIEF_SECONDS:
+        if self.down or runtime.now() - learned_at >= TTL_SECONDS:
             return None
         return size
 
@@ -156,7 +156,7 @@ class Remote(LowerTier):
 
         if not self.jobs.count("read"):
             self.speed.begin()
-        self.jobs.submit(Job("read", work, finished, release, len(slot)))
+        self.jobs.submit(IoJob("read", work, finished, release, len(slot)))
 
     def _start_lookup(self) -> None:
         """Ask about the first query's keys, and those of as many more as fit into one call."""
@@ -177,7 +177,7 @@ class Remote(LowerTier):
             for query in queries:
                 query.done()
 
-        self.jobs.submit(Job("look", partial(self._sizes, keys), looked))
+        self.jobs.submit(IoJob("look", partial(self._sizes, keys), looked))
 
     def _learn(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
         """Remember what the tier has. A size of 0 says that it lacks the chunk."""
@@ -270,7 +270,7 @@ class Remote(LowerTier):
                 else:
                     self._end_urgency(key)
 
-        self.jobs.submit(Job("check", partial(self._sizes, keys), checked))
+        self.jobs.submit(IoJob("check", partial(self._sizes, keys), checked))
 
     def _send_dirty(self) -> None:
         while self.dirty:
@@ -305,7 +305,9 @@ class Remote(LowerTier):
         self._sending[chunk.key] = chunk
         self._memory.hold(chunk)
         done = partial(self._end_write, chunk, written_at_failure)
-        self.jobs.submit(Job("write", work, done, partial(self._memory.release, chunk), chunk.size))
+        self.jobs.submit(
+            IoJob("write", work, done, partial(self._memory.release, chunk), chunk.size)
+        )
 
     def _end_write(
         self, chunk: Chunk, written_at_failure: int | None, result: Future[None]
@@ -463,7 +465,7 @@ class Remote(LowerTier):
             self._strikes = 0
             self._probes = self._backend.probes
 
-        self.jobs.submit(Job("health", partial(self._sizes, [bytes(KEY_BYTES)]), checked))
+        self.jobs.submit(IoJob("health", partial(self._sizes, [bytes(KEY_BYTES)]), checked))
 
     def _note_clock_error(self, error: BaseException) -> None:
         if not isinstance(error, Stalled):

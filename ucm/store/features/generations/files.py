@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ucm.files import write_atomically
-from ucm.store.features.generations.record import NAME_CHARS, Generation
+from ucm.store.generation import NAME_CHARS, Generation
 
 FOLDER = "generations"
 MAX_RECORDS = 256  # A folder keeps this many records. Those that were started longest ago go first.

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from ucm import runtime
 from ucm.store.features.generations import files
-from ucm.store.features.generations.record import Generation
+from ucm.store.generation import Generation
 from ucm.store.protocol import StoreError
 
 DISK_SECONDS = 3.0  # After this long, a call is answered without the records on the disk.
@@ -26,7 +26,7 @@ class _Waiting(NamedTuple):
     deadline: float
 
 
-class Register:
+class GenerationRegistry:
     """Answers `RegisterGeneration` calls, without blocking the server's loop."""
 
     def __init__(self, folders: Sequence[str], wake: Callable[[], object]) -> None:
@@ -37,7 +37,7 @@ class Register:
         # The call that waits for each read. It is None if the read hangs and the call is answered.
         self._reads: dict[Future[dict[str, Generation]], _Waiting | None] = {}
 
-    def introduce(self, generation: Generation, answer: Callable[[list[Generation]], None]) -> None:
+    def add(self, generation: Generation, answer: Callable[[list[Generation]], None]) -> None:
         """Register an engine's generation.
 
         `answer` is called, now or from a later `tick`, with the generations of the same model that

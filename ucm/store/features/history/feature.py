@@ -1,7 +1,7 @@
 """Joins the chunk history and the list of divergences to a store."""
 
 from ucm.store import messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.holds import Reservation
 from ucm.store.core.session import IncomingCall, Session
@@ -34,7 +34,7 @@ class MissHistory:
     def _committed(self, session: Session, reservation: Reservation) -> None:
         self._history.stored(chunk.key for chunk in reservation.lengths)
 
-    def _erased(self, choice: Choice) -> None:
+    def _erased(self, choice: ChunkFilter) -> None:
         if is_erased_by(choice):
             self._history.erase()
 

@@ -12,7 +12,7 @@ from itertools import repeat
 from xxhash import xxh3_64_digest
 
 from ucm.store import kept_file, messages
-from ucm.store.catalog import Choice
+from ucm.store.catalog import ChunkFilter
 from ucm.store.config import Tiers
 from ucm.store.core.cache import Cache
 from ucm.store.features.history.table import DIGEST_BYTES, DigestTable
@@ -27,7 +27,7 @@ _WANTED = 1  # A request has computed the chunk, and a repeat of its prompt woul
 _STORED = 2  # The store has had the chunk.
 
 
-def is_erased_by(choice: Choice) -> bool:
+def is_erased_by(choice: ChunkFilter) -> bool:
     """Return whether clearing these chunks must erase the history too.
 
     A digest does not tell whose it is, so erasing one user's data takes the whole history. Clearing

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from ucm.settings import format_size
 from ucm.store import messages
-from ucm.store.config import PIN_SHARE
+from ucm.store.config import PIN_FRACTION
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.session import IncomingCall
 from ucm.store.features.resize.shrinker import PoolResizer
@@ -53,7 +53,7 @@ class Resizing:
             return ""
         if message.cpu_size > max(mapped, tiers.cpu_size):
             return f"its pool cannot grow past the {format_size(mapped)} that it began with"
-        if tiers.pin_size > message.cpu_size * PIN_SHARE:
+        if tiers.pin_size > message.cpu_size * PIN_FRACTION:
             pin_size = format_size(tiers.pin_size)
             return f"its pin_size, {pin_size}, would be more than a fifth of the pool"
         if message.cpu_size <= tiers.cpu_size:

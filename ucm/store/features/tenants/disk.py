@@ -13,7 +13,7 @@ from ucm.store.core.disk.order import Order
 from ucm.store.core.disk.table import column
 from ucm.store.core.disk.tier import Disk
 from ucm.store.core.eviction.history import Run
-from ucm.store.core.io_threads import Job, Progress
+from ucm.store.core.io_threads import IoJob, Progress
 from ucm.store.core.memory.chunk import NO_TENANT, Chunk
 from ucm.store.features.tenants.usage import Tenants, Usage
 
@@ -159,7 +159,7 @@ class DiskShares:
         progress = Progress()
         work = partial(self._read_headers, progress.over(keys))
         done = partial(self._take_headers, is_last)
-        self._disk.jobs.submit(Job("label", work, done, progress=progress))
+        self._disk.jobs.submit(IoJob("label", work, done, progress=progress))
 
     def _read_headers(self, keys: Iterable[bytes]) -> dict[bytes, Header | None]:
         """Read the files' headers, on a thread."""

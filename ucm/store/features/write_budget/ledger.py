@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from ucm import files, runtime
-from ucm.store.core.io_threads import REWRITE_GRACE_SECONDS, IoThreads, Job
+from ucm.store.core.io_threads import REWRITE_GRACE_SECONDS, IoJob, IoThreads
 from ucm.store.features.write_budget.budget import Budget
 
 FILE = "writes"
@@ -50,7 +50,7 @@ class Ledger:
             spent = self._take_unrecorded()
             work = partial(self._sync, spent)
             done = partial(self._synced, spent)
-            self._jobs.submit(Job("ledger", work, done, grace=REWRITE_GRACE_SECONDS))
+            self._jobs.submit(IoJob("ledger", work, done, grace=REWRITE_GRACE_SECONDS))
 
     def close(self) -> None:
         """Record the last spending. This blocks."""
