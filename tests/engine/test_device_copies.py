@@ -15,7 +15,12 @@ pytestmark = pytest.mark.engine
 
 PROMPTS = [tokens(513, seed) for seed in range(12)]  # Each has two chunks of 1 MiB.
 # The device holds six of the prompts, and the pool nine.
-DEVICE = {"block_size": 128, "kv_cache_memory_bytes": 13 << 20, "max_model_len": 640}
+DEVICE = {
+    "block_size": 128,
+    "kv_cache_memory_bytes": 13 << 20,
+    "max_model_len": 640,
+    "dtype": "float32",
+}
 POOL = {"cpu_size": "19MiB"}
 
 
@@ -59,4 +64,3 @@ def test_more_hits_come_from_memory_and_a_restart_hits_as_far(tmp_path, disk):
         take_turns(engine, own_hits)
         with_copies = take_turns(engine, own_hits)
     assert with_copies.total() == 12 * 512 and with_copies["disk"] >= 3 * 512
-    print("WITH COPIES", with_copies)
