@@ -1,19 +1,24 @@
 """An engine reads chunks under other roots than its own, and a miss hardly pays for that."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
+from tests.connector.scheduler.test_lookup import Rig, finish
 from tests.sim.engine import Shape
-from tests.sim.helpers import keys_of, start_on_a_used_store
+from tests.sim.helpers import faults, keys_of, start_on_a_used_store
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS
 from ucm.connector.features import older_roots
 from ucm.connector.keys.hashing import root_of
 from ucm.connector.keys.identity import describe_engine
+from ucm.connector.keys.manager import OtherRoot
+from ucm.connector.scheduler.load.room import slot_bytes
 from ucm.store import messages
 from ucm.store.connection import Connection
+from ucm.store.protocol import Tier
 
 
 def start_as_released(sim, shape):
@@ -142,3 +147,58 @@ def test_a_stream_goes_on_from_the_engines_own_chunks_into_those_of_an_older_roo
         sim.start(Shape(recomputes=True))
         assert sim.ask(prompt[:32] + sim.text(5))[0] == {"disk": 32}
         assert sim.ask(prompt)[0] == {"host": 32, "disk": 352}
+
+
+@pytest.mark.parametrize(
+    "pool_slots, own_tokens", [(8, 176), (8, 192), (8, 256), (8, 272), (2, 20)]
+)
+def test_a_stream_goes_on_under_an_older_root_once_the_room_is_full(pool_slots, own_tokens):
+    with Simulation(pool_slots=pool_slots) as sim:  # With 8 slots, leases may hold 6 chunks.
+        shape = Shape(recomputes=True, batch_tokens=64)
+        start_as_released(sim, shape)
+        sim.ask(prompt := sim.text(385))
+        sim.start(shape)
+        with patch.object(keys_of(sim), "other_roots", []):
+            sim.ask(prompt[:own_tokens])
+        assert sum(sim.ask(prompt)[0].values()) == 384
+        assert not faults(sim)["shortened_hits"]
+
+
+@pytest.mark.skipif("window" not in KINDS, reason="This vLLM has no hybrid models.")
+def test_with_a_window_the_own_hit_leaves_its_room_to_a_longer_one_under_an_older_root():
+    with Simulation(pool_slots=24) as sim:
+        shape = Shape(kind="window", batch_tokens=64)
+        start_as_released(sim, shape)
+        sim.ask(prompt := sim.text(320))
+        sim.start(shape)
+        with patch.object(keys_of(sim), "other_roots", []):
+            sim.ask(prompt[:256])
+        assert sum(sim.ask(prompt + sim.text(5))[0].values()) == 320
+        assert not faults(sim)["shortened_hits"]
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+@pytest.mark.parametrize("damaged, end", [("", 192), ("older", 128), ("both", 0)])
+def test_a_hit_that_gives_up_its_room_is_leased_again_if_the_longer_one_fails(kind, damaged, end):
+    def damage_older():
+        rig.store.damaged.update(map(older.key, spans))
+        if damaged == "both":
+            rig.store.damaged.update(map(rig.chain.key, rig.layout.spans(128)))
+        yield from ()
+
+    rig = Rig("full", kind)
+    root = OtherRoot(bytes(32))
+    older = rig.chain.under(root.root)
+    spans = rig.layout.spans(192)
+    rig.put(128)
+    rig.store.put(older, spans, Tier.DISK)
+    search = rig.begin(room=slot_bytes(rig.layout, spans))
+    if damaged:
+        search.after.append(damage_older())
+    keys = SimpleNamespace(other_roots=[root])
+    older_roots.OlderRoots(rig.layout, keys, None, None).searching(None, search)
+    hit = finish(search).hit
+    assert hit.end == end and list(hit.slots) == rig.layout.spans(end)
+    leased = [key for keys in rig.store.leases.values() for key in keys]
+    assert sorted(leased) == sorted(search.keys(hit.slots))
+    assert not rig.monitor.faults["shortened_hits"] and not rig.monitor.faults["unexpected_errors"]

@@ -10,11 +10,13 @@ can have no hit. Only a root with a sentinel key in the store gets a lookup of i
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.keys.manager import KeyManager, OtherRoot
 from ucm.connector.layout.chunks import ChunkLayout, Span
 from ucm.connector.scheduler.load.lookup import Hit, Lookup
+from ucm.connector.scheduler.load.room import slot_bytes
 from ucm.connector.scheduler.load.search import Search
 from ucm.connector.scheduler.load.waiting import Steps
 from ucm.connector.scheduler.observer import Observer
@@ -66,7 +68,7 @@ class OlderRoots(Observer):
         if roots:
             selector = RootSelector(self._layout, search.query.chain, roots, search.lookup.top)
             search.lookup.finder.sentinels = selector
-            search.after.append(_look_under_other_roots(search, selector))
+            search.after.append(_look_under_other_roots(self._layout, search, selector))
 
     def _began_empty(self) -> bool:
         if not self._emptiness:
@@ -168,14 +170,23 @@ def _holds_nothing(status: StoreStatus) -> bool:
     return all(tier.readable and tier.used == 0 for tier in status.tiers.values())
 
 
-def _look_under_other_roots(search: Search, selector: RootSelector) -> Steps:
-    """Try each promising root for a longer hit. A stream has no room left for one."""
+def _look_under_other_roots(layout: ChunkLayout, search: Search, selector: RootSelector) -> Steps:
+    """Try each promising root for a longer hit."""
+    holder = search.lookup  # This is the last lookup that has lengthened the hit.
     found_top = search.lookup.found_top
     for chain in selector.promising:
-        if found_top or search.hit.rest:
+        if found_top:
             return
         lookup = search.lookup_under(chain)
-        yield from lookup.run()
+        yield from lookup.find()
+        earlier = search.hit
+        # With windows or states a longer hit keeps nothing of the earlier one, and the store may
+        # have no room to lease both.
+        displaces = bool(layout.windows_and_states and earlier.slots) and lookup.may_hit
+        if displaces:
+            search.hit = Hit()
+            holder.finder.release()
+        yield from lookup.lease_furthest()
         found_top = lookup.found_top
         if lookup.finder.miss is not MissReason.ABSENT:
             search.miss = lookup.finder.miss
@@ -183,20 +194,35 @@ def _look_under_other_roots(search: Search, selector: RootSelector) -> Steps:
             search.ends = lookup.ends
         # `search.stored` stays as it is, so these chunks are saved again under the engine's root.
         if lookup.hit.end:
-            search.hit = _join(search.hit, lookup, chain)
+            search.hit = _join(layout, search.hit, lookup, chain)
+            holder = lookup
+        elif displaces:
+            yield from _restore(search, earlier, holder)
 
 
-def _join(earlier: Hit, lookup: Lookup, chain: Chain) -> Hit:
+def _restore(search: Search, hit: Hit, holder: Lookup) -> Steps:
+    """Have `holder` lease its `hit` again. The chunks may have moved or gone in the meantime."""
+    yield from holder.lease(list(hit.slots))
+    if holder.finder.slots.keys() == hit.slots.keys():
+        search.hit = replace(hit, slots=dict(holder.finder.slots))
+    else:
+        holder.finder.release()
+        search.miss = holder.finder.miss
+
+
+def _join(layout: ChunkLayout, earlier: Hit, lookup: Lookup, chain: Chain) -> Hit:
     """Return the lookup's hit, together with the chunks of the `earlier` one that it builds on."""
     later = lookup.hit
-    kept = {span: slot for span, slot in earlier.slots.items() if span.stop <= lookup.start}
+    slots = {span: slot for span, slot in earlier.slots.items() if span.stop <= lookup.start}
+    rest = [span for span in earlier.rest if span.stop <= lookup.start]
+    kept = {*slots, *rest}
     sources = {span: tier for span, tier in earlier.sources.items() if span in kept}
     chains = {span: other for span, other in earlier.other_chains.items() if span in kept}
     return Hit(
         end=later.end,
-        size=later.size + sum(slot.length for slot in kept.values()),
-        slots=kept | later.slots,
-        rest=later.rest,
+        size=later.size + sum(slot.length for slot in slots.values()) + slot_bytes(layout, rest),
+        slots=slots | later.slots,
+        rest=rest + later.rest,
         sources=sources | later.sources,
         other_chains=chains | dict.fromkeys([*later.slots, *later.rest], chain),
     )

@@ -51,6 +51,11 @@ class LookupLimits(NamedTuple):
     streams: bool  # Whether a hit may be larger than `room`, and then be loaded in batches.
     timeout: float  # The seconds that it may wait for storage.
     prefill_rate: float  # A read must beat this many tokens a second. With 0, any read does.
+    taken: int = 0  # These bytes of `room` are left to the earlier hit that this one goes on from.
+
+    @property
+    def free_room(self) -> int:
+        return self.room - self.taken
 
 
 @dataclass
@@ -91,6 +96,7 @@ class Lookup:
         self._query = query
         self._clock = clock
         self._monitor = monitor
+        self._whole: list[Span] = []  # The whole chunks of full attention up to `top`.
 
         # The hit's chunks are those that end after `start`. It goes on from an earlier hit's whole
         # chunks, unless windows or states tie a hit to its end.
@@ -104,7 +110,7 @@ class Lookup:
             clock,
             query.memo,
             start=self.start,
-            room=limits.room,
+            room=limits.free_room,
             barred=query.barred,
         )
 
@@ -115,20 +121,29 @@ class Lookup:
         if self.top < layout.reach(query.num_tokens, query.num_tokens):
             self.finder.miss = MissReason.UNKEYABLE if keyable <= wanted else MissReason.NOT_WANTED
 
+    @property
+    def may_hit(self) -> bool:
+        """Whether `find` has found the last chunk of any end, so that a lease is worth a try."""
+        return any(self.finder.tiers[self._last_span(end)] for end in self.ends)
+
     def run(self) -> Steps:
+        yield from self.find()
+        yield from self.lease_furthest()
+        if self._layout.full and self.is_worthwhile(self.top):
+            self.stored = self._first_gap(self._whole)
+
+    def find(self) -> Steps:
+        """Find where a hit could end. This reads nothing from the lower tiers."""
         layout = self._layout
         finder = self.finder
         if not self.is_worthwhile(self.top):
             return
-        whole = layout.spans(self.top // layout.chunk * layout.chunk, layout.full)
-        yield from finder.find_until_gap(whole)
-        yield from self._find_ends([span for span in whole if span.stop > self.start])
+        self._whole = layout.spans(self.top // layout.chunk * layout.chunk, layout.full)
+        yield from finder.find_until_gap(self._whole)
+        yield from self._find_ends([span for span in self._whole if span.stop > self.start])
         self.found_top = self._has_top()
         if finder.found and not finder.found.readable:
             finder.miss = MissReason.PAUSED if finder.found.paused else MissReason.UNAVAILABLE
-        yield from self._lease_furthest()
-        if layout.full:
-            self.stored = self._first_gap(whole)
 
     def is_worthwhile(self, end: int) -> bool:
         """Whether a hit that ends at this token would save enough to be loaded."""
@@ -234,16 +249,22 @@ class Lookup:
 
     # Second, lease the chunks of the furthest end.
 
-    def _lease_furthest(self) -> Steps:
+    def lease_furthest(self) -> Steps:
+        """Lease the longest hit that `find` has left possible, and set `hit`."""
         finder = self.finder
         tries = 0
-        for end, spans, fits in self._possible_hits():
+        for end, spans, fitting in self._possible_hits():
             yield from finder.find(spans)
             if finder.probe_size:
                 yield from finder.probe(list(filter(finder.is_worth_probing, spans)))
             if not all(map(finder.tiers.get, spans)) or self._rule_out_slow_reads(end, spans):
                 continue
-            head = spans if fits else first_batch(self._layout, spans, self.limits.room)
+            fits = fitting == len(spans)
+            if not fits and not fitting:  # The earlier hit serves as this stream's first batch.
+                finder.release()
+                self.hit = self._make_hit(end, [], spans)
+                return
+            head = spans if fits else first_batch(self._layout, spans, self.limits.free_room)
             # A stream must hold no more than its first batch, or the next ones find no room.
             if not fits or not all(span in finder.slots for span in head):
                 tries += 1
@@ -255,8 +276,8 @@ class Lookup:
                 return
         finder.release()
 
-    def _possible_hits(self) -> Iterator[tuple[int, list[Span], bool]]:
-        """Yield each end that is still possible, its chunks, and whether they all fit the room."""
+    def _possible_hits(self) -> Iterator[tuple[int, list[Span], int]]:
+        """Yield each end that is still possible, its chunks, and how many of them fit the room."""
         layout = self._layout
         streams = self.limits.streams
         too_far = self.top + 1
@@ -266,14 +287,15 @@ class Lookup:
             spans = layout.spans(end, after=self.start, tokens=self._query.num_tokens)
             tiers = list(map(self.finder.tiers.get, spans))
             usable = tiers.index(Tier.ABSENT) if Tier.ABSENT in tiers else len(spans)
-            fitting = count_fitting(layout, spans, self.limits.room)
-            if fitting < usable and not (streams and fitting):
+            fitting = count_fitting(layout, spans, self.limits.free_room)
+            can_stream = streams and count_fitting(layout, spans[:1], self.limits.room) > 0
+            if fitting < usable and not can_stream:
                 advice = "" if streams else ", or set kv_load_failure_policy to recompute"
                 message = f"shortened a hit: raise cpu_size{advice}"
                 self.note_fault("shortened_hits", MissReason.TOO_LARGE, message)
                 usable = fitting
             if usable == len(spans):
-                yield end, spans, fitting == len(spans)
+                yield end, spans, fitting
             elif spans[usable].group in layout.full:
                 too_far = spans[usable].stop  # Every end from there on needs this chunk too.
 

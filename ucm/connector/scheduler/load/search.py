@@ -112,7 +112,14 @@ class Search:
         # What one root lacks, another may have, so the new lookup forgets what was absent.
         memo = LookupMemo(read=self.query.memo.read)
         query = self.query._replace(chain=chain, memo=memo, earlier_end=self.hit.end)
-        return self._add_lookup(query, self.lookup.limits._replace(room=self.room_left))
+        limits = self.lookup.limits
+        if self._layout.windows_and_states:
+            taken = 0  # The longer hit will need none of the present one's chunks.
+        elif self.hit.rest:
+            taken = limits.room  # A stream holds no more than its first batch.
+        else:
+            taken = limits.room - self.room_left
+        return self._add_lookup(query, limits._replace(taken=taken))
 
     def _add_lookup(self, query: Query, limits: LookupLimits) -> Lookup:
         monitor = None if self.is_prefetch else self._monitor
@@ -135,7 +142,8 @@ class Search:
         """Run a feature's stage, so that an exception costs only what the stage would have added.
 
         That is safe because a stage takes leases only through this search's finders, and because it
-        replaces `hit` in one assignment, once the new hit is leased.
+        replaces `hit` in one assignment, once the new hit is leased. A stage that ends the leases
+        of `hit` clears it first, and only then can an exception cost the hit itself.
         """
         try:
             yield from stage
