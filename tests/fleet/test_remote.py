@@ -70,6 +70,13 @@ def test_what_one_host_stores_another_reads(server, host):
         assert "chunks_sent" not in other.stats()
 
 
+@pytest.fixture
+def no_other_stores(monkeypatch):
+    """`ucm clear` asks every store on the host, and tests that run beside these freeze theirs."""
+    monkeypatch.setattr("ucm.store.handshake.find_servers", list)
+
+
+@pytest.mark.usefixtures("no_other_stores")
 def test_clear_deletes_a_namespace_where_the_tier_can_list(server, host, tmp_path, capfd):
     for name in ("leaves", "stays"):
         with host(server.url, namespace=name) as store:
@@ -84,6 +91,7 @@ def test_clear_deletes_a_namespace_where_the_tier_can_list(server, host, tmp_pat
             assert store.get("a") == (value(1) if kept else None)
 
 
+@pytest.mark.usefixtures("no_other_stores")
 def test_with_a_key_the_tier_gets_only_ciphertext_and_gives_nothing_else(server, host, tmp_path):
     keys = [write_keys(tmp_path / name, key) for name, key in (("old", OLD), ("new", NEW))]
     with host(server.url, key_file=keys[0]) as one, host(server.url) as plain:

@@ -36,6 +36,7 @@ def with_dependencies(names):
     return found.values()
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_the_script_runs_with_only_what_it_says_it_needs(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)

@@ -285,6 +285,7 @@ def test_a_gib_needs_the_interpreter_lock_only_for_the_call_that_starts_it(kind)
         assert job.done() and not turns and gpu.driver.state.launches
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_threadsanitizer_finds_no_race_unless_the_engine_is_misused(tmp_path):
     driver, program = fake.build_driver(), tmp_path / "stress"

@@ -22,6 +22,7 @@ from ucm.kernels.layout import CacheSlice, Layout, Place
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_triton_compiles_to_16_byte_loads_and_stores(target, tmp_path):

@@ -120,6 +120,7 @@ if MINOR >= 35:
         assert not sim.engine.connectors[0].monitor.faults["late_handovers"]
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", PARTIAL_KINDS)
 def test_random_traffic_and_faults(kind):

@@ -7,6 +7,7 @@ from ucm.simulation import traffic
 from ucm.store.features import estimates as estimates_module
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["agents", "documents"])
 def test_each_estimate_is_within_three_points_of_a_replay(kind):

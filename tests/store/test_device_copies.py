@@ -3,6 +3,7 @@
 import pytest
 
 from ucm.store import messages
+from ucm.store.protocol import Tier
 
 
 def engine_on(store, **sizes):
@@ -61,3 +62,27 @@ def test_a_copy_is_an_ordinary_chunk_once_it_could_add_a_hit(store, event):
     run(both, "next")
     assert tiers(both, "old", "copy") == ["dddd", "mmmm"]
     both.world.server.service.sessions.pop(b"other", None)
+
+
+def test_a_copy_stays_while_a_lower_tier_waits_for_it(store, monkeypatch):
+    both = engine_on(store, pool=8, disk=40)
+    run(both, "old", on_device=False)
+    run(both, "copy")
+    waiting = both.chain("copy", 4)
+    monkeypatch.setattr(both.cache.lower[Tier.DISK], "still_needs", waiting.__contains__)
+    run(both, "next")
+    assert tiers(both, "old", "copy") == ["dddd", "mmmm"]
+
+
+def test_nothing_is_read_back_while_clients_hold_half_of_the_pool(store):
+    both = engine_on(store, pool=8, disk=40)
+    for name in ("copy", "next", "last"):
+        run(both, name)
+    lease = both.connection.lease(both.chain("next", 4), 10)
+    assert all(both.connection.wait(lease, 10))
+    both.connection.tell(messages.OnDevice(evicted=both.chain("copy", 4)))
+    both.world.run_for(1)
+    assert tiers(both, "copy") == ["dddd"] and not both.world.server.service.leaser.wants_room
+    both.connection.release(lease)
+    both.world.run_for(1)
+    assert tiers(both, "copy") == ["mmmm"]

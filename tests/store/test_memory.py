@@ -23,7 +23,7 @@ def memory():
 
 def put(memory, number, size):
     """Add a chunk, each of whose pages starts with the chunk's key."""
-    chunk = memory.add(number.to_bytes(8, "little"), size, spare=lambda _: False)
+    chunk = memory.add(number.to_bytes(8, "little"), size, is_protected=lambda _: False)
     memory.slot(chunk).cast("Q")[:: PAGE // 8] = memoryview(chunk.key * (size // PAGE)).cast("Q")
     memory.release(chunk)
     return chunk

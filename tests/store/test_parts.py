@@ -120,7 +120,7 @@ def test_a_scan_does_not_undo_a_write_and_an_eviction_that_it_overtook(tmp_path,
     until(lambda: disk.tick() or disk.indexed)
     monkeypatch.setattr(files, "delete", delete)
     monkeypatch.setattr(files, "scan", scan)
-    memory.add(KEY, 8192, spare=bool).length = len(PAYLOAD)
+    memory.add(KEY, 8192, is_protected=bool).length = len(PAYLOAD)
     disk.write_back([KEY], urgent=False)
     disk.scanner.scan_within(0)
     until(lambda: disk.tick() or disk.flushed())

@@ -24,6 +24,7 @@ def sockets_of(pid):
     return len(psutil.Process(pid).net_connections("unix"))
 
 
+@pytest.mark.extended
 def test_every_byte_is_right_and_nothing_is_left_behind():
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -12,6 +12,7 @@ from tests.sim.run import Simulation, episode
 from tests.sim.versions import KINDS, MINOR, OLDER, RUNNERS
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_every_request_ends_rightly_and_nothing_leaks():
     counts = sum((episode(seed, 200, fault_rate=0.03) for seed in range(100, 110)), Counter())

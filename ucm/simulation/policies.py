@@ -75,11 +75,16 @@ class UcmPolicy:
         self.order.add(self._learner.runs)
         self._by_use.use(request)
 
-    def take_back(self, key: int) -> bool:
-        """Whether the tier should hold again a key that it has given up. If so, it is noted."""
+    def take_back(self, key: int, is_free: bool) -> bool:
+        """Whether the tier should hold again a key that it has given up. If so, it is noted.
+
+        With `is_free`, the room for it would cost no hit.
+        """
         history = self._learner.history
-        if not self.order.take_back(key, history.now):
+        run = history.run_of(key)
+        if not run or not (is_free or self.order.outranks_victim(key, history.now)):
             return False
+        self.order.add([run])
         self._by_use.queue.setdefault(key, 0)
         return True
 

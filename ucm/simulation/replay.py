@@ -63,6 +63,10 @@ class SimulatedTier:
         self.written_tokens += sum(new.values())
         self._free_tokens -= sum(new.values())
 
+    def could_spare(self, tokens: int) -> bool:
+        """Whether so many more tokens would fit, once all expendable keys have gone."""
+        return self._free_tokens + len(self.expendable) * self._block_tokens >= tokens
+
     def evict(self) -> list[int]:
         """Evict down to the tier's size, and return the keys that have gone."""
         gone = []
@@ -162,7 +166,9 @@ def _spare_copies(
     for key in evicted:
         memory.expendable.pop(key, None)
         is_readable = on_disk is None or key in on_disk
-        if key not in memory.kept and is_readable and memory.policy.take_back(key):
+        if key in memory.kept or not is_readable:
+            continue
+        if memory.policy.take_back(key, is_free=memory.could_spare(size)):
             memory.add({key: size})
 
 

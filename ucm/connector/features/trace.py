@@ -52,6 +52,8 @@ class Recorder(Observer):
     """Writes a line for each request that ends. Its prefixes appear only as keyed ids."""
 
     def __init__(self, file: TraceFile, layout: ChunkLayout, monitor: Monitor) -> None:
+        # The offset is taken once, so that a step of the wall clock distorts no gap in the trace.
+        self._clock_offset = time.time() - runtime.now()
         self._file = file
         self._layout = layout
         self._monitor = monitor
@@ -103,7 +105,7 @@ class Recorder(Observer):
         for stop, tail in tails:
             self._remember(parents[stop // chunk], stop, tail)
         return {
-            "timestamp": round((time.time() - runtime.now() + state.asked.time) * 1000),
+            "timestamp": round((self._clock_offset + state.asked.time) * 1000),
             "input_length": prompt,
             "output_length": state.request.num_output_tokens,
             "hash_ids": ids[: prompt // chunk],

@@ -33,6 +33,11 @@ class Leaser:
         self._unanswered: list[ReadLease] = []  # The earliest comes first.
         self._earlier_waits = False  # In this tick, an earlier lease could not be granted.
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no lease waits, and no chunk is being read."""
+        return not (self._unanswered or self.reading)
+
     def lease(
         self, chain: list[bytes], timeout: float, answer: Callable[[list[Slot | None]], None]
     ) -> ReadLease:

@@ -128,6 +128,10 @@ class LowerTier(ABC):
     def is_dirty(self, key: bytes) -> bool:
         """Whether the chunk waits for its write to begin."""
 
+    def still_needs(self, key: bytes) -> bool:
+        """Whether the tier may yet have to write this chunk from memory."""
+        return self.is_dirty(key)
+
     @abstractmethod
     def is_clean(self) -> bool:
         """Whether every chunk that was dirty has been written, or counted as lost."""

@@ -24,6 +24,7 @@ MAX_QUEUED = 1 << 16  # So many chunks may wait to be read back. The earliest ar
 MAX_TRIES = 32  # One eviction passes over so many copies that cannot go yet.
 READ_CHUNKS = 8  # So many chunks are read back at a time, so that a client's read hardly waits.
 READ_SECONDS = 10.0
+MAX_HELD_FRACTION = 0.5  # With a read, at most this much of the pool is in use.
 MAX_CONSIDERED = 1024  # One tick looks at so many of the chunks that wait.
 
 
@@ -81,15 +82,13 @@ class DeviceCopies:
     def _copy_to_evict(self, is_protected: IsProtected) -> Chunk | None:
         if not (self._copies and self._is_on()):
             return None
-        disk = self._store.disk
-        assert disk
         tries = 0
         while self._copies and tries < MAX_TRIES:
             key, _ = self._copies.popitem(last=False)
             chunk = self._memory.chunks.get(key)
             if not chunk:
                 continue
-            if chunk.ref_count or is_protected(chunk) or disk.size_of(key) != chunk.size:
+            if chunk.ref_count or is_protected(chunk) or not self._is_stored_below(chunk):
                 self._copies[key] = None
                 tries += 1
                 continue
@@ -98,38 +97,49 @@ class DeviceCopies:
             return chunk
         return None
 
+    def _is_stored_below(self, chunk: Chunk) -> bool:
+        """Whether the disk has the chunk, and no lower tier waits for it."""
+        lower = self._store.cache.lower
+        if any(tier.still_needs(chunk.key) for tier in lower.values()):
+            return False
+        return lower[Tier.DISK].size_of(chunk.key) == chunk.size
+
     def _tick(self) -> None:
+        """Start the next read, unless a client's lease waits or much of the pool is in use.
+
+        The lease is thus granted at once, and never makes a load or a save wait for room.
+        """
         store = self._store
-        if not self._to_read or self._reading or store.leaser.reading:
+        if not self._to_read or self._reading or not store.leaser.is_idle:
             return
+        room = self._memory.pool.size * MAX_HELD_FRACTION - self._memory.held_bytes
         keys: list[bytes] = []
         for _ in range(min(len(self._to_read), MAX_CONSIDERED)):
+            room_left = room - store.cache.size_of(self._to_read[0])
+            if room_left < 0 or len(keys) == READ_CHUNKS:
+                break
             key = self._to_read.popleft()
             if self._is_wanted(key):
                 keys.append(key)
-            if len(keys) == READ_CHUNKS:
-                break
+                room = room_left
         if keys:
             self._reading = store.leaser.lease(keys, READ_SECONDS, partial(self._read, keys))
             self._reading.counts_as_use = False
-        elif self._to_read:
-            store.wake()
 
     def _is_wanted(self, key: bytes) -> bool:
         cache = self._store.cache
         if cache.tier_of(key) is not Tier.DISK or "loads" in cache.paused:
             return False
-        return self._memory.default_evictor.order.take_back(key, runtime.now())
+        # Where copies can make the room, no chunk that could add a hit has to go for this one.
+        is_free = len(self._copies) >= READ_CHUNKS
+        return is_free or self._memory.default_evictor.order.outranks_victim(key, runtime.now())
 
     def _read(self, keys: list[bytes], slots: list[Slot | None]) -> None:
         assert self._reading
         self._store.leaser.release(self._reading)
         self._reading = None
         self.read_back += sum(slot is not None for slot in slots)
-        # No request uses these chunks, so the policy alone decides how long they stay.
-        self._memory.evictor.retire(keys)
-        runs = filter(None, map(self._memory.history.run_of, keys))
-        self._memory.default_evictor.order.add(runs)
+        self._memory.default_evictor.adopt(keys)
         self._store.wake()
 
     def _add_stats(self, stats: dict[str, int]) -> None:

@@ -10,7 +10,7 @@ from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.core.memory.chunk import Chunk
 
 # A file counts as used again if its time is this much later than the policy last heard of it.
-SAME_USE_SECONDS = 1.0
+SAME_USE_NS = 10**9
 
 
 class DiskEvictor(Protocol):
@@ -64,18 +64,21 @@ class DefaultDiskEvictor:
         oldest = self._index.first()
         if not oldest or not self._order.ranks(self._index.table.key(oldest)):
             return oldest
-        while not row:
-            self._named = self._order.pop(runtime.now())
-            if not self._named:
-                return oldest
-            row = self._row_to_evict(self._named)
-        return row
+        for key in self._order.next_keys(runtime.now()):
+            row = self._row_to_evict(key)
+            if row:
+                self._named = key
+                return row
+        return oldest
 
     def add(self, chunk: Chunk) -> None:
         pass
 
     def finish(self, runs: list[Run[bytes]]) -> None:
         self._order.add(runs)
+        now_ns = self._now_ns()
+        for run in runs:
+            run.stamped_ns = now_ns
         if any(self._named in run.keys for run in runs):
             self._named = None
 
@@ -91,5 +94,4 @@ class DefaultDiskEvictor:
         row = self._index.table.row(key) if key else 0
         if not (run and row and self._index.values[row]):
             return 0
-        idle_seconds = (self._now_ns() - self._index.last_use(row)) / 1e9
-        return row if idle_seconds + SAME_USE_SECONDS >= runtime.now() - run.used_at else 0
+        return row if self._index.last_use(row) <= run.stamped_ns + SAME_USE_NS else 0

@@ -52,6 +52,7 @@ class Run(Generic[Key]):
     weight: float  # What each of its chunks counts for when the model learns.
     next: "Run[Key] | None" = None  # The run that follows it in its request.
     branch: Branch = Branch.NONE
+    stamped_ns: int = 0  # This is `used_at` by the clock that dates the disk's files.
     waited_bins: int = 0  # The model has learned that the run went unused in so many bins.
     # Its score falls along a line within each bin. These are the bin and that line's two ends.
     scored_bin: int = -1
@@ -139,6 +140,8 @@ class UseHistory(Generic[Key]):
 
     def grade(self, run: Run[Key]) -> int:
         """How likely a run is to be used again: 0 is usual for a new prompt, 2 is twice that."""
+        if not self.model.has_seen_a_use:
+            return 0
         usual = self.model.total_hazard(self.model.terms(features.describe_kind(RunKind.NEW)))
         return round(2 * math.log2(self.model.total_hazard(run.terms) / usual))
 

@@ -6,7 +6,7 @@ instead. Each time that it ranks them, it scores some further runs in turn.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Generic
 
 from ucm.store.core.eviction.history import Key, Run, UseHistory
@@ -14,6 +14,9 @@ from ucm.store.core.eviction.history import Key, Run, UseHistory
 SWEEP = 32  # Each ranking scores so many further runs.
 CANDIDATES = 24  # So many runs with the lowest scores stay for the next ranking.
 RANKING_SECONDS = 1.0  # The candidates are ranked anew after this time, or when a run is added.
+# A tier may have lost any number of keys, as to `ucm clear`. So that no eviction takes long, it
+# passes over only so many, and then takes its least recently used chunk.
+MAX_TRIES = 2048
 
 
 class EvictionOrder(Generic[Key]):
@@ -59,22 +62,22 @@ class EvictionOrder(Generic[Key]):
                 self._ranked_at = None
         return None
 
-    def take_back(self, key: Key, now: float) -> bool:
-        """Whether a key that the tier has given up is worth more than its next victim.
+    def next_keys(self, now: float) -> Iterator[Key]:
+        """Pop keys until the caller has found one to evict, or has tried `MAX_TRIES`."""
+        for _ in range(MAX_TRIES):
+            key = self.pop(now)
+            if key is None:
+                return
+            yield key
 
-        If so, the order counts the key's run as held again.
-        """
+    def outranks_victim(self, key: Key, now: float) -> bool:
+        """Whether a key that the tier has given up is worth more than the tier's next victim."""
         run = self._history.run_of(key)
         if run is None:
             return False
-        if self._evicted.get(run) == 0:
-            return True  # The order has not come to this run yet.
         self._rank_if_stale(now)
         score = self._history.score
-        if self._candidates and score(run, now) <= score(self._candidates[-1], now):
-            return False
-        self.add([run])
-        return True
+        return not self._candidates or score(run, now) > score(self._candidates[-1], now)
 
     def _has_keys(self, run: Run[Key]) -> bool:
         return self._evicted.get(run, len(run.keys)) < len(run.keys)

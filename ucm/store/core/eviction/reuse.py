@@ -91,7 +91,9 @@ class ReuseModel:
 
     def __init__(self) -> None:
         self.tables: Tables = {}
+        self.has_seen_a_use = False  # Until then, no chunk is likelier to return than another.
         self._adopted: Tables = {}
+        self._oldest_bin = 0  # The model has seen no chunk older than this.
         self._terms: dict[Feature, Term] = {}  # All runs share these, which saves memory.
 
     def adopt(self, tables: Tables) -> None:
@@ -114,6 +116,10 @@ class ReuseModel:
         `weight` is 1 for as many chunks as an average request has.
         """
         weight = min(weight, MAX_WEIGHT)
+        if used:
+            self.has_seen_a_use = True
+        if age_bin > self._oldest_bin:
+            self._oldest_bin = age_bin
         log_hazard = INITIAL_LOG_HAZARD
         for weights, _, cells in terms:
             log_hazard += weights[cells[age_bin]]
@@ -159,8 +165,8 @@ class ReuseModel:
         return math.log(at_start), math.log(at_end or at_start / 2)
 
     def total_hazard(self, terms: Terms) -> float:
-        """A measure of how likely a chunk is ever to be used again."""
-        return sum(self._hazards(terms, 0))
+        """A measure of how likely a chunk is to be used again, at the ages seen so far."""
+        return sum(self._hazards(terms, 0)[: self._oldest_bin + 1])
 
     def _new_term(self, feature: Feature) -> Term:
         table = self.tables.get(feature.table)

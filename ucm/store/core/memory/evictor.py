@@ -64,6 +64,7 @@ class DefaultMemoryEvictor:
         # A feature may add a function here that names a victim, which then goes before all others.
         self.first_choices: list[Callable[[IsProtected], Chunk | None]] = []
         self._chunks = chunks
+        self._history = history
         self._active = UseOrder()
         self._retired = UseOrder()  # This has all chunks that are not active.
         self._clock = 0  # The number of chunks added so far, by which `_active` tells time.
@@ -105,6 +106,13 @@ class DefaultMemoryEvictor:
                 self._active.remove(key)
                 self._retired.use(key)
 
+    def adopt(self, keys: Sequence[bytes]) -> None:
+        """Let the policy alone decide how long these stay, which were read for no request."""
+        # They do not age the chunks of running requests either.
+        self._clock -= sum(key in self._active for key in keys)
+        self.retire(keys)
+        self.order.add(filter(None, map(self._history.run_of, keys)))
+
     def victim(self, is_protected: IsProtected, newcomer: Chunk | None) -> Chunk | None:
         for choose in self.first_choices:
             chunk = choose(is_protected)
@@ -125,7 +133,7 @@ class DefaultMemoryEvictor:
         oldest = by_use.oldest(self._chunks, is_protected)
         if not oldest or self._goes_first(oldest, by_score):
             return oldest
-        while key := by_score.pop(runtime.now()):
+        for key in by_score.next_keys(runtime.now()):
             chunk = self._chunks.get(key)
             if not chunk or key in self._active:
                 continue

@@ -213,6 +213,9 @@ class Remote(LowerTier):
     def is_dirty(self, key: bytes) -> bool:
         return key in self.dirty
 
+    def still_needs(self, key: bytes) -> bool:
+        return key in self.dirty or key in self._to_check
+
     def is_clean(self) -> bool:
         return not self.dirty
 
