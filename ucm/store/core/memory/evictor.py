@@ -6,7 +6,7 @@ from typing import Protocol
 from ucm import runtime
 from ucm.store.core.eviction.history import Run, UseHistory
 from ucm.store.core.eviction.order import EvictionOrder
-from ucm.store.core.memory.chunk import Chunk, IsProtected
+from ucm.store.core.memory.chunk import Chunk, IsProtected, protect_none
 from ucm.store.core.memory.use_order import UseOrder
 
 
@@ -118,10 +118,13 @@ class DefaultMemoryEvictor:
             chunk = choose(is_protected)
             if chunk:
                 return chunk
-        oldest_active = self._active.oldest(self._chunks, is_protected)
-        if oldest_active and self._goes_first(oldest_active, self.order):
-            return oldest_active
-        return self.victim_among(self._retired, self.order, is_protected) or oldest_active
+        # The protected chunks of a long prompt are active. To pass over all of them for each victim
+        # would take long, so that is the last resort.
+        oldest = self._active.oldest(self._chunks, protect_none)
+        if oldest and self._goes_first(oldest, self.order) and not is_protected(oldest):
+            return oldest
+        victim = self.victim_among(self._retired, self.order, is_protected)
+        return victim or self._active.oldest(self._chunks, is_protected)
 
     def victim_among(
         self, by_use: UseOrder, by_score: EvictionOrder[bytes], is_protected: IsProtected
