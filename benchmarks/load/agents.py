@@ -12,7 +12,7 @@ from ucm.bench.results import BenchmarkError
 from ucm.simulation.requests import TraceError
 from ucm.simulation.trace import read
 
-WARM_UP_REQUESTS = 400  # The caches are filled with what the trace's first requests leave behind.
+WARM_UP_REQUESTS = 900  # The caches are filled with what the trace's first requests leave behind.
 
 
 class AgentTraffic:
