@@ -21,6 +21,7 @@ from tests.engine.serving import ask, flush
 from tests.fleet.servers import Prometheus
 from tests.versions.router import Router
 from tests.waiting import settles_at, until
+from ucm.bench.private_store import empty_memory_tier
 from ucm.metrics import METRICS
 from ucm.store.catalog import salt_label
 
@@ -235,12 +236,11 @@ def test_the_dashboard_and_the_alerts_work_in_prometheus(engine, tmp_path):
             until(partial(prometheus.query, re.sub(r" (>|==) [\d.]+$", "", expression)))
         assert not raised()
 
-        for _ in range(6):  # These prompts push the first one out of the memory tier.
-            engine.complete(tokens(3000, next(_seeds)), 1)
         flush(engine)
         for file in (engine.folder / "kv").glob("v1/*/*.ucm"):
             with file.open("r+b") as opened:
                 opened.write(b"damaged!")
+        empty_memory_tier(engine)
         assert ask(engine, prompt)[1] == {}
         ucm("pause", "saves", "--store", status(engine)["store"])
         expected = {"UcmDamagedChunks", "UcmLosingHits", "UcmLeftPaused", "UcmNotReady"}
