@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ucm.monitor import Readings, Series, labelled
 
-TIERS = {"tier": ("memory", "disk", "remote")}
+TIERS = {"tier": ("memory", "disk", "peer", "remote")}
 OPERATIONS = {"operation": ("read", "write")}
 STORE = {"store": ()}  # The label of a gauge that describes a store, and not an engine.
 ENGINE_GAUGES = ("up", "ready", "host_up")  # A store's own exporter leaves these out.

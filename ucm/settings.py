@@ -5,6 +5,7 @@ Such a function raises ValueError with the cause, to which `_parse` adds the set
 """
 
 import difflib
+import ipaddress
 import json
 import math
 import os
@@ -64,6 +65,8 @@ class Settings:
     model_id: str = ""
     server: str = ""
     remote_url: str = field(default="", repr=False)  # The URL may hold a password.
+    peer_directory: str = field(default="", repr=False)  # So may this one.
+    peer_address: str = ""
     max_age: float = 0.0
     pin_size: int = 0
     max_pin_time: float = 3600.0
@@ -367,11 +370,25 @@ def _url(value: object) -> str:
     raise ValueError("must be a URL such as valkey://host:6379, with a password percent-encoded")
 
 
+def _peer_address(value: object) -> str:
+    """Read the IP address at which other hosts reach this one."""
+    text = _text(value).strip()
+    try:
+        address = ipaddress.ip_address(text.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        raise ValueError(f"{text!r:.80} is no IP address; write it without a port") from None
+    if address.is_unspecified:
+        raise ValueError(f"must be the one address at which peers reach this host, not {address}")
+    return str(address)
+
+
 PARSERS: dict[str, Callable[[object], object]] = {
     "cpu_size": _pool_size,
     "disk_path": _paths,
     "disk_size": _size,
     "remote_url": _url,
+    "peer_directory": _url,
+    "peer_address": _peer_address,
     "max_age": parse_time,
     "pin_size": _size,
     "max_pin_time": parse_time,

@@ -383,7 +383,7 @@ class Engine:
         def start_load(loads, *args, start=LoadManager.start):
             loaded = start(loads, *args)
             for tier, tokens in loaded.items():
-                current().counts[["host", "disk", "remote"][tier - Tier.MEMORY]] += tokens
+                current().counts[["host", "disk", "p2p", "remote"][tier - Tier.MEMORY]] += tokens
             return loaded
 
         stack = ExitStack()

@@ -104,9 +104,9 @@ class Store:
         return call, letters
 
     def tiers_of(self, name, length):
-        """Return a letter for each chunk: m for memory, d for disk, r for remote, - for absent."""
+        """Return each chunk's tier as a letter: memory, disk, peer or remote, or - for absent."""
         tiers, *_ = self.connection.wait(self.connection.find(self.chain(name, length)), 10)
-        return "".join("-mdr"[tier] for tier in tiers)
+        return "".join("-mdpr"[tier] for tier in tiers)
 
     def chain(self, name, length):
         return [f"{name} {n}".encode().ljust(32) for n in range(length)]

@@ -475,10 +475,10 @@ def zeroes_blocks(kv_cache_config: Any) -> bool:
 
 
 def hit_sources() -> tuple[Any, ...]:
-    """Return vLLM's labels for hits from memory, disk and the remote tier."""
-    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+    """Return vLLM's labels for hits from memory, disk, a peer and the remote tier."""
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource as Source
 
-    return CacheHitSource.HOST, CacheHitSource.DISK, CacheHitSource.EXTERNAL_UNSPECIFIED
+    return Source.HOST, Source.DISK, Source.P2P, Source.EXTERNAL_UNSPECIFIED
 
 
 def async_load_steps(config: Any) -> int:

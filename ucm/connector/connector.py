@@ -103,8 +103,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         compat.warn_if_untested(log)
         for key in ignored:
             log.warning("UCM ignores the setting %s, which has no meaning here", key)
-        if any(secret in str(given) for secret in backends.secrets_in(settings.remote_url)):
-            log.warning("vLLM logs its arguments: put a password in UCM_REMOTE_URL or config_file")
+        for name in ("remote_url", "peer_directory"):
+            if any(secret in str(given) for secret in backends.secrets_in(getattr(settings, name))):
+                advice = f"put a password in UCM_{name.upper()} or config_file"
+                log.warning("vLLM logs its arguments: %s", advice)
         reason = self._check()
         engine = Engine.find(self)
         if engine:
@@ -218,7 +220,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: "Request", num_external_tokens: int
     ) -> "dict[CacheHitSource, int]":
-        labels = dict(zip((Tier.MEMORY, Tier.DISK, Tier.REMOTE), compat.hit_sources(), strict=True))
+        tiers = (Tier.MEMORY, Tier.DISK, Tier.PEER, Tier.REMOTE)
+        labels = dict(zip(tiers, compat.hit_sources(), strict=True))
         return {labels[tier]: tokens for tier, tokens in self._scheduler.loaded(request).items()}
 
     @guarded(ConnectorMetadata)

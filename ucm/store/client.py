@@ -22,7 +22,7 @@ from ucm.store.protocol import NewChunk, Slot, StoreError, Tier
 T = TypeVar("T")
 
 Key = str | bytes
-TierName = Literal["memory", "disk", "remote"]
+TierName = Literal["memory", "disk", "peer", "remote"]
 
 
 class Client:

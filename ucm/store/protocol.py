@@ -43,7 +43,8 @@ class Tier(IntEnum):
     ABSENT = 0
     MEMORY = 1
     DISK = 2
-    REMOTE = 3
+    PEER = 3
+    REMOTE = 4
 
     @property
     def label(self) -> str:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 MAX_NAME = 256  # A session's or a pin's name has at most this many characters.
 MAX_ITEMS = 16  # Only this many items are read of any list that a request gives.
 
-_LOWER_TIERS = {Tier.DISK, Tier.REMOTE}
-_LOCALITIES = {"LOCAL": {Tier.DISK}, "REMOTE": {Tier.REMOTE}, None: _LOWER_TIERS}
+_LOWER_TIERS = {Tier.DISK, Tier.PEER, Tier.REMOTE}
+_LOCALITIES = {"LOCAL": {Tier.DISK}, "REMOTE": {Tier.PEER, Tier.REMOTE}, None: _LOWER_TIERS}
 
 
 class HintReader(Observer):

@@ -96,7 +96,7 @@ class ChunkFinder:
     @property
     def in_memory_only(self) -> bool:
         """Whether the request may load from no lower tier."""
-        return self._barred >= {Tier.DISK, Tier.REMOTE}
+        return self._barred >= {Tier.DISK, Tier.PEER, Tier.REMOTE}
 
     @property
     def probe_size(self) -> int:
