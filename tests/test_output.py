@@ -1,6 +1,7 @@
 """Tables and progress bars."""
 
 import io
+import re
 import subprocess
 import sys
 
@@ -32,6 +33,36 @@ def test_a_cell_stays_the_text_that_it_was():
 
 def test_wide_characters_line_up():
     assert output.table([["模型", "a"], ["x", "b"]]) == ["模型  a", "x     b"]
+
+
+PARTS = [
+    output.Styled("[/b]\x1b[2J", output.BAD),
+    output.Table([["a " * 30 + "z", output.Styled("7", output.GOOD)]], ["NAME", "HITS"], right=[1]),
+]
+
+
+def test_a_pipe_gets_plain_text_with_a_line_for_each_row(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "20")
+    output.write(PARTS)
+    assert capsys.readouterr().out.splitlines() == [
+        r"[/b]\x1b[2J",
+        "NAME".ljust(61) + "  HITS",
+        "a " * 30 + "z     7",
+    ]
+
+
+def test_a_terminal_gets_colours_and_a_table_that_fits_without_losing_a_cell(monkeypatch):
+    terminal = Terminal()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    output.write(PARTS)
+    assert "\x1b[1;31m[/b]\\x1b[2J\x1b[0m" in terminal.getvalue()
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", terminal.getvalue()).splitlines()
+    assert max(map(len, lines)) <= 30
+    assert "".join(lines).count("a") == 30 and "z" in "".join(lines)
 
 
 def test_progress_is_silent_in_a_pipe(capsys):

@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeAlias
 
-from ucm import typed_paths
+from ucm import output, typed_paths
 from ucm.bench.results import BenchmarkError
+from ucm.cli.help import SETTING_FLAGS
 from ucm.settings import PARSERS, Settings, read_settings
-from ucm.terminal import printable
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Run = Callable[[argparse.Namespace], int]  # Carries out a subcommand, and returns its exit code.
@@ -36,15 +35,21 @@ def add_command(
     return parser
 
 
-def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
-    """Add a flag for each of the settings `names`, such as --cpu-size for cpu_size."""
+def add_settings(parser: argparse.ArgumentParser, *names: str, **defaults: str) -> None:
+    """Add a flag for each of the settings `names`, such as --cpu-size for cpu_size.
+
+    `defaults` describe what this command does without a setting, where that is not the usual.
+    """
     for name in names:
         flag = f"--{name.replace('_', '-')}"
-        about = f"the setting {name}, or UCM_{name.upper()}"
+        placeholder, meaning, default = SETTING_FLAGS[name]
+        about = f"{meaning} (default: $UCM_{name.upper()}, or else {defaults.get(name, default)})"
         if name == "disk_path":
-            parser.add_argument(flag, help=about, action="extend", type=folders)
+            parser.add_argument(
+                flag, metavar=placeholder, help=about, action="extend", type=folders
+            )
         else:
-            parser.add_argument(flag, help=about)
+            parser.add_argument(flag, metavar=placeholder, help=about)
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
@@ -77,8 +82,10 @@ def whole_numbers(text: str, least: int, most: int) -> list[int]:
 
 def add_outputs(parser: argparse.ArgumentParser) -> None:
     """Add the flags that name files for a measurement's figures and its plot."""
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures to this file")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a plot, such as plot.svg")
+    about = "also write the figures to this file, as JSON (default: none)"
+    parser.add_argument("--json", type=Path, metavar="FILE", help=about)
+    about = "also draw a plot into this .svg, .png or .pdf file (default: none)"
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=about)
 
 
 def check_outputs(arguments: argparse.Namespace) -> None:
@@ -92,14 +99,12 @@ def check_outputs(arguments: argparse.Namespace) -> None:
             raise BenchmarkError(f"there is no folder {path.parent}")
 
 
-def show(arguments: argparse.Namespace, data: object, lines: Iterable[str]) -> None:
-    """Print a command's result: `data` if the user has asked for JSON, and else `lines`.
-
-    Names come from users and files, so a terminal gets none of their control characters.
-    """
-    text = json.dumps(data) if arguments.json else "\n".join(map(printable, lines))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+def show(arguments: argparse.Namespace, data: object, parts: Iterable[output.Part]) -> None:
+    """Print a command's result: `data` if the user has asked for JSON, and else `parts`."""
+    if arguments.json:
+        print(json.dumps(data), flush=True)
+    else:
+        output.write(parts)
 
 
 def format_time(seconds: float) -> str:
