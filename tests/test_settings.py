@@ -281,8 +281,9 @@ def test_the_manual_has_the_defaults_that_do_not_depend_on_the_host():
 
 
 def test_the_manual_lists_every_metric_and_reason():
-    manual = (Path(__file__).parents[1] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/metrics.md").read_text()
     assert re.findall(r"^\| `ucm_(\w+?)(?:_total)?` \|", manual, re.MULTILINE) == list(METRICS)
+    manual = (Path(__file__).parents[1] / "docs/troubleshooting.md").read_text()
     assert all(f"| `{reason}` |" in manual for reason in MISS_REASONS)
 
 

@@ -1,4 +1,4 @@
-"""UCM's Prometheus metrics. docs/operations.md describes them."""
+"""UCM's Prometheus metrics. docs/metrics.md describes them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum

@@ -1,1 +1,1 @@
-"""What `scripts/gpu-check` checks and times on a card. See docs/transfers.md."""
+"""What `scripts/gpu-check` checks and times on a card. See docs/gpu-check.md."""

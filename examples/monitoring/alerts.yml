@@ -1,4 +1,4 @@
-# Alert rules for Prometheus. docs/operations.md says what to do about each.
+# Alert rules for Prometheus. docs/metrics.md says what to do about each.
 groups:
   - name: ucm
     rules:

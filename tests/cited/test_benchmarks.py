@@ -62,7 +62,7 @@ def _peers_and_dynamo():
 
 
 def test_no_cited_benchmark_is_left_out():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     text = "".join(page.read_text() for page in pages)
     cited = set(re.findall(r"python -m benchmarks\.(peers \w+|\w+)", text))
     assert cited == BENCHMARKS.keys() | WITH_ENGINES.keys()

@@ -55,7 +55,7 @@ def test_every_request_ends_rightly_and_nothing_leaks():
 
 
 def test_the_manual_draws_every_transition():
-    manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/internals/architecture.md").read_text()
     drawn = set(re.findall(r"^ +([A-Z]+) --> ([A-Z]+)", manual, re.MULTILINE))
     assert drawn == {(a.name, b.name) for a, to in TRANSITIONS.items() for b in to}
 

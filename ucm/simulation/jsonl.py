@@ -1,4 +1,4 @@
-"""Reads a trace of requests, in Mooncake's JSONL format. docs/sizing.md describes it."""
+"""Reads a trace of requests, in Mooncake's JSONL format. docs/traces.md describes it."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Reads recordings of coding agents, as kv-cache-tester publishes them. See docs/sizing.md.
+"""Reads recordings of coding agents, as kv-cache-tester publishes them. See docs/traces.md.
 
 A recording is one JSON object for one conversation. Its ids count only within that file.
 """

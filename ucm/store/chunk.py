@@ -1,7 +1,7 @@
 """The chunk format: a header of 4 KiB, and then the payload, padded to a multiple of 4 KiB.
 
 A *slot* is the piece of the pool that holds one chunk. It has the same bytes as the chunk's file,
-unless the file is encrypted. docs/formats.md describes every field.
+unless the file is encrypted. docs/internals/formats.md describes every field.
 """
 
 import struct

@@ -1,4 +1,4 @@
-"""Encrypts chunks on their way out of the pool, with AES-256-GCM; see docs/formats.md.
+"""Encrypts chunks on their way out of the pool, with AES-256-GCM; see docs/internals/formats.md.
 
 Only a store with a `key_file` imports this module. A *secret* is one of that file's keys, since
 *key* already means a chunk's name.

@@ -1,1 +1,1 @@
-"""Packs vLLM and UCM for a GPU host without a network. See docs/transfers.md."""
+"""Packs vLLM and UCM for a GPU host without a network. See docs/gpu-check.md."""

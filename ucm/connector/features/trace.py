@@ -1,4 +1,4 @@
-"""Writes an engine's requests to `trace_path`, for `ucm simulate`. See docs/sizing.md."""
+"""Writes an engine's requests to `trace_path`, for `ucm simulate`. See docs/traces.md."""
 
 import hashlib
 import json

@@ -1,8 +1,8 @@
-"""Chunk keys: a chain of SHA-256 over all that decides a chunk's bytes. See docs/formats.md.
+"""Chunk keys: a chain of SHA-256 over all that decides a chunk's bytes.
 
 The *root* is a digest of the engine and its weights. A *link* is a digest of the root and of all
 tokens before some position. A chunk's key is the link at its end, with a suffix that gives its
-cache group and its length.
+cache group and its length. See docs/internals/formats.md.
 """
 
 import hashlib

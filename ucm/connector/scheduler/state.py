@@ -1,7 +1,7 @@
 """A request's state on the scheduler side. Only this file makes its transitions.
 
-docs/architecture.md draws them. What a request *holds* is not here: its leases are with the
-LoadManager, and its references on blocks with the SavePlanner.
+docs/internals/architecture.md draws them. What a request *holds* is not here: its leases are
+with the LoadManager, and its references on blocks with the SavePlanner.
 """
 
 from collections import Counter

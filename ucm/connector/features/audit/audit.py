@@ -25,7 +25,7 @@ from ucm.metrics import MissReason
 from ucm.monitor import Monitor
 from ucm.store.calls import Caller
 
-# Rounding stays below these; docs/guarantees.md has the measurements.
+# Rounding stays below these; docs/audits.md has the measurements.
 TOLERANCE = Difference(plane=0.25, row=0.5, opaque=0.9)
 # Bytes without a known meaning could be close by chance, so an earlier generation's must be equal.
 EARLIER_TOLERANCE = TOLERANCE._replace(opaque=0.0)

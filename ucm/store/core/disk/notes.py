@@ -1,7 +1,7 @@
 """The *note* that each running server keeps in its disk folders, for other servers and commands.
 
 A note says that its server is alive, how many bytes it has added, and what its quota is.
-docs/formats.md has the format. Everything here that touches a note blocks.
+docs/internals/formats.md has the format. Everything here that touches a note blocks.
 """
 
 import os
