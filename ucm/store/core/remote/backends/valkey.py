@@ -4,17 +4,13 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from urllib.parse import urlencode, urlsplit
 
-from valkey import ConnectionPool, Valkey, exceptions
+from valkey import Valkey, exceptions
 from valkey.cluster import ClusterNode, ValkeyCluster
-from valkey.connection import PythonRespSerializer
 
 from ucm.store.core.remote.backends import options
-
-# Values are read in pieces of this size, because the library holds several copies of each reply.
-PIECE_BYTES = 2 << 20
+from ucm.store.core.remote.backends.valkey_direct import DirectPool, KeyWithSlot
 
 # These errors may mean that the servers have changed roles. A former primary gives ReadOnlyError.
 _FAILOVER_ERRORS = (
@@ -24,9 +20,6 @@ _FAILOVER_ERRORS = (
     exceptions.ClusterError,
     exceptions.ValkeyClusterException,
 )
-
-# This packer sends a value straight from the pool. The default, libvalkey's, would copy it twice.
-_PACKER = PythonRespSerializer(PIECE_BYTES, ConnectionPool().get_encoder().encode)
 
 
 class ValkeyBackend:
@@ -60,17 +53,10 @@ class ValkeyBackend:
         return value
 
     def read_into(self, name: str, slot: memoryview) -> int:
-        start = 0
-        while True:
-            with self._connected() as client:
-                # The range includes its end. That extra byte shows whether another piece follows.
-                piece = client.getrange(f"ucm/{name}", start, start + PIECE_BYTES)
-            stop = start + len(piece)
-            if stop <= len(slot):
-                slot[start:stop] = piece
-            if len(piece) <= PIECE_BYTES or stop > len(slot):
-                return stop
-            start += PIECE_BYTES
+        key = KeyWithSlot(f"ucm/{name}")
+        key.slot = slot
+        with self._connected() as client:
+            return int(client.get(key))
 
     def write(self, name: str, value: memoryview) -> None:
         with self._connected() as client:
@@ -117,7 +103,7 @@ class ValkeyBackend:
 
     def _connect(self) -> Valkey | ValkeyCluster:
         if not self._nodes:
-            client = Valkey.from_url(self._url, command_packer=_PACKER, **self._defaults)
+            client = Valkey.from_pool(DirectPool.from_url(self._url, **self._defaults))
             if not _is_cluster(client):
                 return client
             client.close()
@@ -125,7 +111,7 @@ class ValkeyBackend:
             self._url,
             startup_nodes=[ClusterNode(*node) for node in self._nodes],
             require_full_coverage=False,
-            connection_pool_class=partial(ConnectionPool, command_packer=_PACKER),
+            connection_pool_class=DirectPool,
             **self._defaults,
         )
         self._nodes = [(node.host, node.port) for node in cluster.get_nodes()]
