@@ -4,16 +4,20 @@ import codecs
 import json
 import logging
 import os
+import platform
 import re
 import tempfile
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ucm.connector.keys import memos
+from ucm.kernels.host_memory import has_unified_memory
 from ucm.metrics import METRICS, MISS_REASONS
 from ucm.settings import PARSERS, SettingError, Settings, read_settings
 from ucm.store import host
@@ -220,6 +224,21 @@ def test_the_default_pool_follows_the_cache_on_the_devices(
     monkeypatch.setattr(logging.getLogger("vllm.ucm"), "handlers", [caplog.handler])
     tiers = size_tiers(Settings(disk_size=0), DeviceCache(cache[0] << 30, cache[1]))
     assert tiers.cpu_size == pool << 30 and ("Raise cpu_size" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("is_integrated, pool", [(1, 4), (0, 64)])
+def test_a_gpu_that_uses_the_hosts_memory_gets_a_small_pool(is_integrated, pool, monkeypatch):
+    """A fake stands in for the GPU of a machine such as the DGX Spark."""
+    fake_gpu = SimpleNamespace(is_integrated=is_integrated)
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: fake_gpu)
+    monkeypatch.setattr(host, "physical_memory", lambda: 128 << 30)
+    monkeypatch.setattr(host, "memory_limit", lambda: 128 << 30)
+    monkeypatch.setattr(host, "installed_accelerators", lambda: 1)
+    device_cache = DeviceCache(90 << 30, 1, has_unified_memory())
+    assert size_tiers(Settings(disk_size=0), device_cache).cpu_size == pool << 30
+    assert size_tiers(Settings(disk_size=0, cpu_size=1 << 30), device_cache).cpu_size == 1 << 30
 
 
 def test_accelerators_are_counted_on_the_bus_and_in_the_container(tmp_path):

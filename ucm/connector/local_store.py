@@ -6,6 +6,7 @@ from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from ucm.connector import compat
+from ucm.kernels.host_memory import has_unified_memory
 from ucm.settings import Settings
 from ucm.store import handshake
 from ucm.store.config import DeviceCache, check_shared, size_tiers
@@ -34,7 +35,9 @@ class LocalStore:
         if settings.server:
             check_shared(settings)
         else:
-            device_cache = DeviceCache(*compat.device_cache(config, cache_config))
+            device_cache = DeviceCache(
+                *compat.device_cache(config, cache_config), has_unified_memory()
+            )
             self._tiers = size_tiers(settings, device_cache)
         self._address = settings.server or _private_address(engine_id, settings)
         self.description = printable(str(self._tiers or f"the store at {settings.server}"))

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import threading
 from collections.abc import Iterator
 from concurrent.futures import wait
@@ -33,6 +34,18 @@ def pieces(start: int, stop: int) -> Iterator[tuple[int, int]]:
 
 def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.cuda is not None  # ROCm calls itself cuda too.
+
+
+def has_unified_memory() -> bool:
+    """Whether this host's GPU has no memory of its own, as in a DGX Spark or a Jetson.
+
+    Asking starts CUDA in this process. So one that has not started it asks only on ARM, which all
+    of NVIDIA's machines of this kind have.
+    """
+    may_ask = torch.cuda.is_initialized() or platform.machine() == "aarch64"  # type: ignore[no-untyped-call]
+    if not (may_ask and torch.cuda.is_available()):
+        return False
+    return bool(torch.cuda.get_device_properties(0).is_integrated)
 
 
 def allow_calls_during_captures(device: torch.device) -> None:

@@ -21,6 +21,8 @@ log = logging.getLogger("vllm.ucm")
 
 # The default pool has at most this many bytes, unless the devices' own KV cache calls for more.
 MAX_BASE_POOL = 32 << 30
+# With unified memory, the default pool is this fraction of it. vLLM leaves only a tenth by default.
+UNIFIED_FRACTION = 1 / 32
 MAX_DEFAULT_QUOTA = 1 << 40  # The largest default for `disk_size`, in bytes.
 MEMORY_FRACTION = 0.9  # The fraction of the host's or container's memory that the pool may take.
 FOLDER_TIMEOUT = 10.0  # How many seconds start-up waits for a folder, whose mount may hang.
@@ -36,6 +38,7 @@ class DeviceCache(NamedTuple):
 
     size: int  # The bytes of KV on all of the engine's devices, counting replicated KV once.
     devices: int  # How many accelerators the engine uses, which is 0 for a CPU engine.
+    is_unified: bool = False  # The devices have no memory of their own, and use the host's.
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,13 @@ def _size_pool(settings: Settings, device_cache: DeviceCache | None) -> int:
             f"UCM setting pin_size: {format_size(settings.pin_size)} is more than a fifth of "
             f"cpu_size, which is {format_size(cpu_size)}"
         )
-    if device_cache and device_cache.devices and cpu_size < device_cache.size:
+    if device_cache and device_cache.is_unified:
+        log.info(
+            "The GPU uses the host's memory, so UCM's hits will come from storage, through %s. "
+            "A longer hit needs kv_load_failure_policy to be recompute.",
+            format_size(cpu_size),
+        )
+    elif device_cache and device_cache.devices and cpu_size < device_cache.size:
         log.warning(
             "UCM's memory tier, %s, is smaller than the %s of KV on the engine's devices, so it "
             "will hold little that they lack. Raise cpu_size.",
@@ -183,7 +192,11 @@ def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
     An engine gets up to twice its devices' KV cache. Each accelerator may have an engine with a
     store of its own, so half of the host's memory, and half of the container's, is divided among
     the accelerators. An engine takes at most what falls to its own.
+
+    With unified memory, the pool would only take from vLLM's own cache, so it stays small.
     """
+    if device_cache and device_cache.is_unified:
+        return int(allowed * UNIFIED_FRACTION) // MIB * MIB
     size = min(allowed // 10, MAX_BASE_POOL)
     if device_cache and device_cache.devices:
         devices = device_cache.devices
