@@ -72,6 +72,8 @@ class Settings:
     max_pin_time: float = 3600.0
     trace_path: str = ""
     trace_size: int = 1 << 30
+    request_log: str = ""
+    request_log_size: int = 256 * MIB
     audit_rate: float = 0.0
     earlier_generation: str = ""
     key_file: str = ""
@@ -404,6 +406,8 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "model_id": _text,
     "trace_path": _file,
     "trace_size": _size,
+    "request_log": _file,
+    "request_log_size": _size,
     "audit_rate": parse_fraction,
     "earlier_generation": parse_generation,
     "config_file": _path,

@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Meta
 
 from ucm.monitor import Series
-from ucm.store import protocol
+from ucm.store import accounts, protocol
 from ucm.store.catalog import ChunkFilter
 from ucm.store.chunk import ALIGNMENT
 from ucm.store.generation import Generation
@@ -197,6 +197,29 @@ class Diverged(Message):
     divergence: protocol.Divergence
 
 
+class SavesGivenUp(Message):
+    """Tell the history that a request of this engine has ended without all of its saves."""
+
+
+class PrefillRate(Request[float]):
+    """Tell how many tokens a second an engine prefills, or 0 if it has not measured that yet.
+
+    The result is the latest rate that an engine of this kind has told, or 0 if none has.
+    """
+
+    kind: Key  # A digest of the engine's model and its number of ranks.
+    rate: Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Served(Message):
+    """Report an engine's traffic since its last such message, for `ucm status`."""
+
+    model: accounts.ModelName
+    by_tenant: Annotated[
+        dict[accounts.TenantName, accounts.Traffic], Meta(max_length=accounts.MAX_REPORTED)
+    ]
+
+
 class RegisterGeneration(Request[list[Generation]]):
     """Record what an engine's keys stand for.
 
@@ -254,6 +277,12 @@ class Stats(Request[dict[str, int]]):
 
 class Status(Request[protocol.StoreStatus]):
     """Ask for all that `ucm status` shows."""
+
+
+class ListAccounts(Request[accounts.Accounts]):
+    """Ask for the hits and the bytes of each model and of the largest tenants."""
+
+    tenant: accounts.TenantName | None = None  # List this tenant, and no other.
 
 
 class Pause(Request[None]):

@@ -121,6 +121,7 @@ class ChunkHistory(IntEnum):
     THERE = 1
     LOST = 2  # The chunk was stored once, and is gone.
     UNSAVED = 3  # A request has computed the chunk, and it was never stored.
+    PENDING = 4  # A request that is still running is expected to save the chunk.
 
 
 class Recalled(NamedTuple):
@@ -180,6 +181,7 @@ class StoreStatus(msgspec.Struct):
     estimated_hit_rates: dict[str, dict[str, float]] = {}
     tenant_share: float = 0.0
     tenants: dict[str, dict[str, int]] = {}  # The largest tenants' bytes, by tier and label.
+    metrics_label: str = ""  # The value of the label `store` in this store's metrics.
     server_id: str = ""  # The server's notes in the disk tier's folders are named after this.
 
     @property
