@@ -79,6 +79,7 @@ class Settings:
     key_file: str = ""
     tenant_share: float = 0.0
     disk_writes_per_day: int = 0
+    compression: str = "auto"
 
 
 def read_settings(given: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
@@ -343,6 +344,18 @@ def _tenant_share(value: object) -> float:
     return share
 
 
+def _compression(value: object) -> str:
+    """Read `auto`, `on` or `off`. A YAML parser may have turned the last two into booleans."""
+    text = _text(value).strip().lower()
+    if text in ("on", "true", "yes", "1"):
+        return "on"
+    if text in ("off", "false", "no", "0"):
+        return "off"
+    if text != "auto":
+        raise ValueError(f"{text!r:.80} is none of auto, on and off")
+    return text
+
+
 def parse_generation(value: object) -> str:
     """Read the name of a generation, which is eight hex digits."""
     name = _text(value).strip().lower()
@@ -397,6 +410,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "key_file": _key_file,
     "tenant_share": _tenant_share,
     "disk_writes_per_day": _size,
+    "compression": _compression,
     "server": _socket,
     "chunk_tokens": _tokens,
     "checkpoint_tokens": _tokens,

@@ -118,11 +118,11 @@ class World:
 
         transfer = ChunkFiles._transfer
 
-        def faulty_transfer(files, fd, slot, writing):
+        def faulty_transfer(files, fd, slot, writing, **options):
             if writing and self.time < self.writes_fail_until:
                 os.write(fd, slot[:100])
                 raise OSError(self.write_error, os.strerror(self.write_error))
-            transfer(files, fd, slot, writing)
+            transfer(files, fd, slot, writing, **options)
 
         stack = ExitStack()
         for patcher in (

@@ -33,6 +33,11 @@ SETTING_FLAGS = {
         "the most that the disk tier writes in a day, such as 4TB",
         "no limit",
     ),
+    "compression": (
+        "MODE",
+        "on, off, or auto, which compresses chunks for a tier that is slow enough to gain by it",
+        "auto",
+    ),
     "remote_url": ("URL", "the remote tier, such as valkey://host:6379 or s3://bucket", "none"),
     "max_age": ("TIME", "how long a chunk is kept after it was saved, such as 7d", "no limit"),
     "pin_size": ("SIZE", "the memory that requests may pin, such as 4GiB", "0"),

@@ -26,7 +26,7 @@ def add_to(commands: Commands) -> None:
         "once another has taken over, idle until SIGTERM, so that no supervisor restarts this one"
     )
     parser.add_argument("--linger", action="store_true", help=about)
-    add_settings(parser, "cpu_size", "disk_path", "disk_size", "remote_url")
+    add_settings(parser, "cpu_size", "disk_path", "disk_size", "remote_url", "compression")
     add_settings(parser, "peer_directory", "peer_address")
     add_settings(parser, "max_age", "pin_size", "max_pin_time")
     add_settings(parser, "key_file", "tenant_share", "disk_writes_per_day", "config_file")

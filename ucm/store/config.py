@@ -60,6 +60,7 @@ class Tiers:
     key_file: str = ""
     tenant_share: float = 0.0
     disk_writes_per_day: int = 0
+    compression: str = "auto"
     # The default folder, if this store may borrow chunks there; see core/disk/client_folders.py.
     borrows_in: str = ""
     # Folders outside the disk tier that record invalidated chunks; see features/invalidation.py.
@@ -72,6 +73,8 @@ class Tiers:
         text = f"memory {format_size(self.cpu_size)}, disk {disk}"
         if self.remote_url:
             text += f", remote {backends.public(self.remote_url)}"
+        if self.compression == "on":
+            text += ", compressed"
         if self.key_file:
             text += ", encrypted"
         return printable(text)
@@ -105,6 +108,7 @@ def size_tiers(
         key_file=settings.key_file,
         tenant_share=settings.tenant_share,
         disk_writes_per_day=settings.disk_writes_per_day,
+        compression=settings.compression,
         borrows_in=str(home) if for_client and is_in_home else "",
         invalidation_folders=_invalidation_folders(settings, home) if has_lower_tier else (),
     )

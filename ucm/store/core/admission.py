@@ -21,6 +21,9 @@ class AdmissionRule:
     def refund(self, chunk: Chunk) -> None:
         """Note that a queued chunk will not be written after all."""
 
+    def compressed(self, saved: int) -> None:
+        """Note that a chunk has been written with `saved` bytes fewer than were charged for it."""
+
     def finish(self, runs: list[Run[bytes]]) -> None:
         """Note that a request has ended. The rule may now queue chunks that it turned down."""
 

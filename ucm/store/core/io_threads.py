@@ -81,6 +81,7 @@ class IoThreads:
         """
         self.threads = dict(threads)
         self.read_bytes = math.inf  # While this many bytes are being read, the next read waits.
+        self.writes_beside_reads = 1  # This many writes that are not urgent run while reads do.
         self._tier = tier
         self._wake = wake
         self._monitor = monitor
@@ -170,7 +171,7 @@ class IoThreads:
             reading = sum(each.size for each in self._running if each.kind == "read")
             return self.threads["read"] if reading < self.read_bytes else 0
         if job.kind == "write" and not job.urgent and self.count("read"):
-            return 1  # Loads go before saves. One write still runs, so that saves are not starved.
+            return self.writes_beside_reads  # Loads go before saves, but do not starve them.
         return self.threads[job.kind]
 
     def _start(self) -> None:
