@@ -111,6 +111,7 @@ class Dispatcher:
             attempt(self.monitor, lower.tick)
         self.finder.tick()
         self.leaser.tick()
+        self.hooks.after_tick.run()
         attempt(self.monitor, self._answer_flushes)
 
     def populate(self) -> Future[None]:

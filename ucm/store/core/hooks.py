@@ -41,6 +41,8 @@ class Hooks:
     def __init__(self, monitor: Monitor) -> None:
         # This runs after every event, and a few times a second.
         self.tick: Hook[[]] = Hook(monitor)
+        # This runs after the tiers and the leases have had their turn in each such tick.
+        self.after_tick: Hook[[]] = Hook(monitor)
         # The server is about to end or hand off. Each observer runs on a thread, and may block.
         self.close: Hook[[]] = Hook(monitor)
 
@@ -50,6 +52,8 @@ class Hooks:
         self.finish: Hook[[Finish]] = Hook(monitor)
         # An operator has erased the chunks with these labels.
         self.erase: Hook[[ChunkFilter]] = Hook(monitor)
+        # An audit has found these keys' copies wrong, if they were saved by these times in ns.
+        self.invalidate: Hook[[list[tuple[bytes, int]]]] = Hook(monitor)
         # An operator has changed some settings, and these are the new ones.
         self.resize: Hook[[Tiers]] = Hook(monitor)
 

@@ -40,6 +40,7 @@ class Invalidator(ChunkCheck):
 
     def __init__(self, store: Dispatcher) -> None:
         self._cache = store.cache
+        self._hooks = store.hooks
         # A store without lower tiers keeps no copy that could outlast it.
         spare_folders = store.tiers.invalidation_folders if store.cache.lower else ()
         self.invalidations = Invalidations(store.tiers.disk_path, spare_folders)
@@ -57,6 +58,14 @@ class Invalidator(ChunkCheck):
             # The host that saved the chunk may have had a clock that is ahead.
             self.invalidations.add(key, max(now, chunk.created_ns if chunk else 0))
         self._remove_everywhere(keys)
+        self._hooks.invalidate.run([(key, self.invalidations.time_of(key)) for key in keys])
+
+    def learn(self, times: Iterable[tuple[bytes, int]]) -> None:
+        """Take over another store's invalidations, each a key and a time in ns."""
+        for key, time_ns in times:
+            if not self.invalidations.covers(key, time_ns):
+                self.invalidations.add(key, time_ns)
+                self._drop_if_covered(key)
 
     def accepts_read(self, chunk: Chunk, header: Header, source: LowerTier) -> bool:
         if not self.invalidations.covers(chunk.key, header.created_ns):
@@ -79,12 +88,15 @@ class Invalidator(ChunkCheck):
         call.reply(None)
 
     def _follow_other_stores(self) -> None:
-        """Drop what other stores have invalidated. A copy below memory is judged when read."""
         listen = any(tier.shared for tier in self._cache.lower.values())
         for key in self.invalidations.tick(listen):
-            chunk = self._cache.memory.chunks.get(key)
-            if chunk and not chunk.filling and self.invalidations.covers(key, chunk.created_ns):
-                self._remove_everywhere([key])
+            self._drop_if_covered(key)
+
+    def _drop_if_covered(self, key: bytes) -> None:
+        """Drop what another store has invalidated. A copy below memory is judged when read."""
+        chunk = self._cache.memory.chunks.get(key)
+        if chunk and not chunk.filling and self.invalidations.covers(key, chunk.created_ns):
+            self._remove_everywhere([key])
 
     def _remove_everywhere(self, keys: list[bytes]) -> None:
         memory = self._cache.memory

@@ -1,7 +1,7 @@
 """The memory tier: which chunks are in the pool, and who holds them."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ucm.monitor import Monitor
 from ucm.store.core.admission import AdmissionRule
@@ -26,6 +26,7 @@ class Memory:
         self.admission = AdmissionRule()
         self.default_evictor = DefaultMemoryEvictor(self.chunks, self.history)
         self.evictor: MemoryEvictor = self.default_evictor
+        self.on_drop: list[Callable[[Chunk], None]] = []  # Each hears of every dropped chunk.
         self.held_bytes = 0
         self.leased_bytes = 0
         # This counts the holds that stalled clients have on each chunk. They count as leases too.
@@ -104,6 +105,8 @@ class Memory:
         chunk.dropped = True
         if not chunk.ref_count:
             self.pool.free(chunk.offset, chunk.size)
+        for observer in self.on_drop:
+            observer(chunk)
 
     def hide(self, chunk: Chunk, overdue: bool = False) -> None:
         """Let nobody find a held chunk, so that another copy may take its key.
