@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from ucm.bench.results import BenchmarkError
-from ucm.cli import bench, clear, doctor, listing, resize, serve, simulate, status, verify
+from ucm.cli import bench, clear, doctor, drain, listing, resize, serve, simulate, status, verify
 from ucm.cli.common import DISTRIBUTION, FAILED, INTERRUPTED
 from ucm.settings import SettingError
 from ucm.simulation.trace import TraceError
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="ucm", description="A KV cache for vLLM.", epilog=EXITS)
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, status, resize, listing, verify, clear, serve, bench, simulate):
+    for module in (doctor, status, resize, listing, verify, clear, serve, drain, bench, simulate):
         module.add_to(commands)
     try:
         arguments = parser.parse_args(argv)

@@ -39,6 +39,12 @@ SETTING_FLAGS = {
         "auto",
     ),
     "remote_url": ("URL", "the remote tier, such as valkey://host:6379 or s3://bucket", "none"),
+    "peer_directory": (
+        "URL",
+        "the Valkey server in which stores find each other's chunks, such as valkey://host:6379",
+        "none",
+    ),
+    "peer_address": ("IP", "the address on which this store serves its peers", "none"),
     "max_age": ("TIME", "how long a chunk is kept after it was saved, such as 7d", "no limit"),
     "pin_size": ("SIZE", "the memory that requests may pin, such as 4GiB", "0"),
     "max_pin_time": ("TIME", "the longest that one request pins for, such as 30min", "1h"),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ucm import runtime
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import chunk, host
+from ucm.store import chunk, host, peer_settings
 from ucm.store.core.disk import client_folders
 from ucm.store.core.disk.files import estimate_size, walk
 from ucm.store.core.remote import backends
@@ -65,12 +65,16 @@ class Tiers:
     borrows_in: str = ""
     # Folders outside the disk tier that record invalidated chunks; see features/invalidation.py.
     invalidation_folders: tuple[str, ...] = ()
+    peer_directory: str = field(default="", repr=False)  # The URL may hold a password.
+    peer_address: str = ""
 
     def __str__(self) -> str:
         disk = "off"
         if self.disk_path:
             disk = f"{format_size(self.disk_size)} in {', '.join(self.disk_path)}"
         text = f"memory {format_size(self.cpu_size)}, disk {disk}"
+        if self.peer_directory:
+            text += f", peers {backends.public(self.peer_directory)} at {self.peer_address}"
         if self.remote_url:
             text += f", remote {backends.public(self.remote_url)}"
         if self.compression == "on":
@@ -90,6 +94,8 @@ def size_tiers(
     """
     if settings.remote_url:
         _check_remote(settings)
+    if settings.peer_directory or settings.peer_address:
+        peer_settings.check(settings)
     cpu_size = _size_pool(settings, device_cache)
     if settings.key_file:
         check_in_subprocess(settings.key_file)
@@ -102,6 +108,8 @@ def size_tiers(
         disk_path=folders,
         disk_size=quota,
         remote_url=settings.remote_url,
+        peer_directory=settings.peer_directory,
+        peer_address=settings.peer_address,
         max_age=settings.max_age,
         pin_size=settings.pin_size,
         max_pin_time=settings.max_pin_time,

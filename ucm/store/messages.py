@@ -250,6 +250,13 @@ class Unpin(Message):
     name: Key
 
 
+class PreferPeer(Message):
+    """Name the peer to be asked first for these chunks, if the directory lists it for them."""
+
+    keys: Keys
+    address: Annotated[str, Meta(max_length=64)]
+
+
 class Report(Request[protocol.Reported]):
     """Give the store an engine's counts since its last report, and get the store's own metrics."""
 
@@ -315,6 +322,22 @@ class Forget(Request[None]):
     """Tell the store that the caller has deleted these chunks from the lower tiers."""
 
     keys: Keys
+
+
+class ErasePeers(Request[tuple[int, int]]):
+    """Order all stores in the directory to delete some chunks. The result is the order's id."""
+
+    choice: ChunkFilter
+
+
+class ListPeers(Request[list[protocol.PeerStatus]]):
+    """Ask for all stores in the directory of peers, including this one."""
+
+
+class Drain(Request[protocol.DrainStatus]):
+    """Ask how far the store has come with giving its chunks to its peers."""
+
+    start: bool  # Begin with that, unless it is under way.
 
 
 _BY_NAME = {

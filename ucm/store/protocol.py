@@ -148,6 +148,27 @@ class Erased(NamedTuple):
     size: int
 
 
+class PeerStatus(NamedTuple):
+    """One store in the directory of peers."""
+
+    name: str
+    is_live: bool  # Its heartbeats arrive.
+    applied: tuple[int, int]  # It has carried out all orders up to the one with this id.
+
+
+class DrainStatus(msgspec.Struct):
+    """The result of a `Drain`. In the end, `given`, `shared` and `left` add up to `chunks`."""
+
+    done: bool = False
+    peers: int = 0  # This many peers could be offered chunks.
+    chunks: int = 0
+    given: int = 0
+    given_bytes: int = 0
+    shared: int = 0  # Peers had these chunks already.
+    left: int = 0  # No peer has taken these.
+    failed_peers: list[str] = []  # These have refused an offer, or not answered it.
+
+
 class TierStatus(msgspec.Struct, omit_defaults=True):
     """The health and the size of one tier. All sizes are in bytes."""
 
@@ -156,6 +177,7 @@ class TierStatus(msgspec.Struct, omit_defaults=True):
     used: int | None = None  # A remote tier has `url` in place of the two sizes.
     capacity: int | None = None
     url: str | None = None
+    peers: int | None = None  # The peer tier reaches this many other stores.
     write_budget: int | None = None  # The tier may write this many bytes a day.
 
 

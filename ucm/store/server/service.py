@@ -22,6 +22,7 @@ from ucm.store.features.generations.feature import GenerationRecords
 from ucm.store.features.history.feature import MissHistory
 from ucm.store.features.invalidation import Invalidator
 from ucm.store.features.pause import Pausing
+from ucm.store.features.peers.feature import PeerSharing
 from ucm.store.features.pins import PinnedChunks
 from ucm.store.features.resize.feature import Resizing
 from ucm.store.features.saved_policy import SavedPolicy
@@ -42,6 +43,7 @@ FEATURES: list[Callable[[Dispatcher], object]] = [
     Eraser,
     Invalidator,
     Expiry,
+    PeerSharing,
     PinnedChunks,
     TailCleanup,
     MissHistory,
