@@ -10,3 +10,7 @@ file(GLOB SOURCES csrc/*.cpp csrc/gpu/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${SOURCES})
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION ucm/kernels)
+
+# The store imports nothing of the kernels, so its loops are a module of their own.
+nanobind_add_module(_planes NOMINSIZE csrc/store/module.cpp csrc/store/planes.cpp csrc/copy.cpp)
+install(TARGETS _planes LIBRARY DESTINATION ucm/store/compression)

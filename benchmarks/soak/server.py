@@ -13,10 +13,10 @@ SLOW_SECONDS = 0.4  # For each read and write. That is slow, but far from a hang
 def slow_down_while(flag: Path) -> None:
     transfer = ChunkFiles._transfer
 
-    def slowly(self: ChunkFiles, fd: int, slot: memoryview, writing: bool) -> None:
+    def slowly(self: ChunkFiles, fd: int, slot: memoryview, writing: bool, offset: int = 0) -> None:
         if flag.exists():
             time.sleep(SLOW_SECONDS)
-        transfer(self, fd, slot, writing)
+        transfer(self, fd, slot, writing, offset)
 
     ChunkFiles._transfer = slowly  # type: ignore[method-assign]
 

@@ -1,20 +1,24 @@
 """The chunk format: a header of 4 KiB, and then the payload, padded to a multiple of 4 KiB.
 
 A *slot* is the piece of the pool that holds one chunk. It has the same bytes as the chunk's file,
-unless the file is encrypted. docs/internals/formats.md describes every field.
+unless the file is encrypted or compressed. docs/internals/formats.md describes every field.
 """
 
 import struct
+import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 import xxhash
 
-VERSION = 1
+VERSION = 1  # This is the version of a slot, and of a stored chunk that is not compressed.
+COMPRESSED_VERSION = 2
 MAGIC = b"UCMCHUNK"
 ENCRYPTED_MAGIC = b"UCMCRYPT"
 # For each magic, the disk folder of such chunks. It is also their names' prefix in a remote tier.
+# Both versions use these, so that a chunk has one name, by which any release can delete it.
 FOLDERS = {MAGIC: f"v{VERSION}", ENCRYPTED_MAGIC: f"v{VERSION}-encrypted"}
 KEY_BYTES = 32
 ALIGNMENT = 4096  # O_DIRECT accepts addresses and lengths of this alignment on any device.
@@ -24,9 +28,18 @@ HEADER_BYTES = ALIGNMENT
 # the payload, the key, and the time of creation. The description follows these fields.
 _FIELDS = struct.Struct("<8s16sIIQ32sQ")
 CHECKSUM = slice(8, 24)
+_VERSION = slice(24, 28)
 _DESCRIPTION = msgspec.msgpack.Decoder(dict[str, object])
 MAX_DESCRIPTION_BYTES = HEADER_BYTES - _FIELDS.size
-_COPY_BYTES = 1 << 20  # `copy` moves this many bytes at a time.
+# Older versions of `cryptography` need an output that is one AES block longer than the input.
+CIPHER_ROOM = 16
+
+MAX_RATIO = 4  # A chunk is padded so that it shrinks by no more, which `expanded_size` relies on.
+_SIZE_BITS = 9  # These leading bits of a compressed chunk's size do not name its slot's size.
+
+# `fetch(end)` waits until a chunk's first `end` bytes have arrived, and returns how many have. With
+# it, each part of a chunk is checked right after it was read, while the drive serves other reads.
+Fetch = Callable[[int], int]
 
 
 class Damaged(Exception):
@@ -46,10 +59,41 @@ class Header(NamedTuple):
     description: dict[str, object]  # The payload's layout, and the labels that say whose it is.
 
 
+class PieceCipher(Protocol):
+    """Encrypts or decrypts what follows one chunk's header, from its start to its end."""
+
+    def apply(self, piece: memoryview, output: memoryview) -> None:
+        """Convert the next piece. `output` lies apart from it, and is `CIPHER_ROOM` longer."""
+
+    def finish(self) -> None:
+        """Put the tag into the header. When decrypting, raise Damaged unless it is there."""
+
+
+def is_fetched(end: int) -> int:
+    """The `Fetch` for bytes that are all there."""
+    return sys.maxsize
+
+
+def fetch_in_parts(size: int, part_bytes: int, bring: Callable[[int, int], None]) -> Fetch:
+    """Return a `Fetch` for `size` bytes, which calls `bring(start, end)` for each part in turn."""
+    arrived = 0
+
+    def fetch(end: int) -> int:
+        nonlocal arrived
+        while arrived < min(end, size):
+            stop = min(arrived + part_bytes, size)
+            bring(arrived, stop)
+            arrived = stop
+        return arrived
+
+    return fetch
+
+
 class Codec:
-    """Turns a slot into the bytes that a lower tier keeps, and back. Both have the same size.
+    """Turns a slot into an uncompressed stored chunk, and back. Both have the same size.
 
     This class only adds and checks the checksum. Its subclass in `encryption.py` also encrypts.
+    The tiers use either through `compression/stored.py`, which handles compressed chunks too.
     """
 
     magic = MAGIC
@@ -58,14 +102,36 @@ class Codec:
     def folder(self) -> str:
         return FOLDERS[self.magic]
 
+    @property
+    def is_encrypted(self) -> bool:
+        return self.magic == ENCRYPTED_MAGIC
+
     def encode(self, slot: memoryview) -> AbstractContextManager[memoryview]:
         """Return a context manager for the bytes to store, which are valid only within it."""
         seal(slot)
         return nullcontext(slot)
 
-    def decode(self, slot: memoryview, key: bytes) -> Header:
+    def decode(self, slot: memoryview, key: bytes, fetch: Fetch = is_fetched) -> Header:
         """Check and decode the stored bytes in place. Raises Damaged or UnknownKey."""
-        return verify(slot, key, self.magic)
+        fetch(HEADER_BYTES)
+        header = verify_slot_header(slot, key, self.magic)
+        hasher = xxhash.xxh3_128()
+        start = CHECKSUM.stop
+        while start < len(slot):
+            end = fetch(start + 1)
+            hasher.update(slot[start:end])  # update() releases the GIL.
+            start = end
+        if slot[CHECKSUM] != hasher.digest():
+            raise Damaged("its checksum does not match")
+        return header
+
+    def encryptor(self, data: memoryview) -> PieceCipher | None:
+        """Prepare the header in `data` for encryption, and return the cipher, if there is any."""
+        return None
+
+    def decryptor(self, data: memoryview, key: bytes, fetch: Fetch) -> PieceCipher | None:
+        """Return the cipher for a stored chunk, if there is any. Raises Damaged or UnknownKey."""
+        return None
 
 
 PLAIN = Codec()
@@ -76,6 +142,46 @@ def slot_size(length: int) -> int:
     return HEADER_BYTES + length + -length % ALIGNMENT
 
 
+def compressed_size(used: int, slot_bytes: int) -> int:
+    """Return the size to store for a compressed chunk whose header and pieces take `used` bytes.
+
+    A tier learns only a chunk's size when it lists or looks for it, but must know its slot's size
+    before it reads. So the stored size is rounded up, by under 0.4% and a page, to a number whose
+    lower bits say that. It is odd, which the size of an uncompressed chunk never is.
+    """
+    size = max(used + -used % ALIGNMENT, slot_bytes // MAX_RATIO)
+    mark = 2 * (slot_bytes // ALIGNMENT) + 1
+    # The second round is for a size that the first has carried past a power of two.
+    for _ in range(2):
+        step = _size_step(size)
+        marked = size + (mark - size) % step
+        size = 1 << size.bit_length()
+        if marked < size:
+            break
+    return marked
+
+
+def expanded_size(size: int) -> int:
+    """Return the slot's size if `size` is a compressed chunk's, and otherwise `size` itself."""
+    if size % 2 == 0 or size < 2 * ALIGNMENT:
+        return size
+    slot_bytes = size % _size_step(size) // 2 * ALIGNMENT
+    return slot_bytes if size < slot_bytes <= MAX_RATIO * size else size
+
+
+def _size_step(size: int) -> int:
+    return 1 << (size.bit_length() - _SIZE_BITS)
+
+
+def body_end(size: int) -> int:
+    """Return where the bytes end that count in a stored chunk. The rest only gives it its size."""
+    return size - size % ALIGNMENT
+
+
+def set_version(header: memoryview, version: int) -> None:
+    header[_VERSION] = version.to_bytes(4, "little")
+
+
 def write_header(
     slot: memoryview, key: bytes, length: int, created_ns: int, description: bytes
 ) -> None:
@@ -83,12 +189,6 @@ def write_header(
     fields = _FIELDS.pack(MAGIC, b"", VERSION, len(description), length, key, created_ns)
     slot[:HEADER_BYTES] = (fields + description).ljust(HEADER_BYTES, b"\0")
     slot[HEADER_BYTES + length :] = bytes(-length % ALIGNMENT)
-
-
-def copy(slot: memoryview, value: memoryview) -> None:
-    """Copy `value` into `slot` in pieces, so that other threads get the GIL in between."""
-    for start in range(0, len(value), _COPY_BYTES):
-        slot[start : start + _COPY_BYTES] = value[start : start + _COPY_BYTES]
 
 
 def seal(slot: memoryview) -> None:
@@ -102,24 +202,41 @@ def description_end(slot: memoryview) -> int:
     return _FIELDS.size + int(description_length)
 
 
-def verify(slot: memoryview, key: bytes, magic: bytes = MAGIC) -> Header:
-    """Return the header if `slot` holds the intact chunk of `key`. Raises Damaged if not."""
-    header = verify_header(slot, key, magic)
-    if slot[CHECKSUM] != _checksum(slot):
+def verify(data: memoryview, key: bytes, magic: bytes = MAGIC) -> Header:
+    """Return the header if `data` is the intact stored chunk of `key`. Raises Damaged if not.
+
+    This neither decrypts nor expands the chunk.
+    """
+    header = verify_header(data, key, magic)
+    if data[CHECKSUM] != _checksum(data):
         raise Damaged("its checksum does not match")
     return header
 
 
-def verify_header(slot: memoryview, key: bytes, magic: bytes) -> Header:
+def verify_header(data: memoryview, key: bytes, magic: bytes) -> Header:
     """Like `verify`, but without the checksum, so the payload is not read."""
-    header = _read_header(slot)
-    if slot[: len(magic)] != magic:
+    header = _read_header(data)
+    if data[: len(magic)] != magic:
         raise Damaged("it is encrypted" if magic == MAGIC else "it is not encrypted")
-    if len(slot) != slot_size(header.length):
+    size = expanded_size(len(data))
+    if size != slot_size(header.length) or is_compressed(data) != (size > len(data)):
         raise Damaged("its size differs from its header's")
     if header.key != key:
         raise Damaged("it holds another chunk")
     return header
+
+
+def verify_slot_header(slot: memoryview, key: bytes, magic: bytes) -> Header:
+    """Like `verify_header`, for a chunk that is decoded in place, and so cannot be compressed."""
+    header = verify_header(slot, key, magic)
+    if is_compressed(slot):
+        raise Damaged("it is compressed")
+    return header
+
+
+def is_compressed(start: bytes | memoryview) -> bool:
+    """Whether the header in a chunk's first bytes is that of a compressed chunk."""
+    return int.from_bytes(start[_VERSION], "little") == COMPRESSED_VERSION
 
 
 def header_or_none(start: bytes | memoryview) -> Header | None:
@@ -134,8 +251,8 @@ def _read_header(start: bytes | memoryview) -> Header:
     if len(start) < HEADER_BYTES:
         raise Damaged("it is cut short")
     magic, _, version, description_length, length, key, created_ns = _FIELDS.unpack_from(start)
-    if magic not in FOLDERS or version != VERSION:
-        raise Damaged(f"it is not in chunk format {VERSION}")
+    if magic not in FOLDERS or version not in (VERSION, COMPRESSED_VERSION):
+        raise Damaged(f"it is not in chunk format {VERSION} or {COMPRESSED_VERSION}")
     description = read_description(start[_FIELDS.size : HEADER_BYTES][:description_length])
     return Header(key, length, created_ns, description)
 
@@ -147,7 +264,12 @@ def read_description(encoded: bytes | memoryview) -> dict[str, object]:
     raise Damaged("its description cannot be read")
 
 
-def _checksum(slot: memoryview) -> bytes:
+def _checksum(data: memoryview) -> bytes:
     hasher = xxhash.xxh3_128()
-    hasher.update(slot[CHECKSUM.stop :])  # update() releases the GIL.
+    if is_compressed(data):
+        # The header comes last, because it is complete only once the body has been encrypted.
+        hasher.update(data[HEADER_BYTES : body_end(len(data))])
+        hasher.update(data[CHECKSUM.stop : HEADER_BYTES])
+    else:
+        hasher.update(data[CHECKSUM.stop :])  # update() releases the GIL.
     return hasher.digest()

@@ -6,23 +6,17 @@ Only a store with a `key_file` imports this module. A *secret* is one of that fi
 
 import hmac
 import os
-import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from ucm import paging
-from ucm.store import chunk
-from ucm.store.chunk import HEADER_BYTES
+from ucm.store import buffers, chunk
+from ucm.store.chunk import CIPHER_ROOM, HEADER_BYTES, Fetch
 
 # The cipher gets this many bytes in one call, so that copying its output hits the CPU's cache.
 PIECE_BYTES = 512 << 10
-MAX_SPARE = 24  # This many buffers are kept for reuse: one for each write that may be under way.
-# Older versions of `cryptography` need an output that is one AES block longer than the input.
-_ROOM = 16
 
 # The header's last 64 bytes say which secret was used, and hold the nonce and GCM's tag.
 _SECRET_ID = slice(HEADER_BYTES - 64, HEADER_BYTES - 48)
@@ -43,67 +37,85 @@ class Encrypted(chunk.Codec):
     def __init__(self, secrets: Sequence[bytes]) -> None:
         self._secrets = {_id_of(secret): secret for secret in secrets}
         self._first_id = next(iter(self._secrets))
-        self._spare: deque[memoryview] = deque(maxlen=MAX_SPARE)
-        self._per_thread = threading.local()
 
     @contextmanager
     def encode(self, slot: memoryview) -> Iterator[memoryview]:
-        if chunk.description_end(slot) > _SECRET_ID.start:
-            raise ValueError("a chunk's description leaves no room to encrypt it")
-        with self._buffer(len(slot) + _ROOM) as buffer:
+        with buffers.borrow(len(slot) + CIPHER_ROOM) as buffer:
             data = buffer[: len(slot)]
             data[:HEADER_BYTES] = slot[:HEADER_BYTES]
-            data[: len(self.magic)] = self.magic
-            data[_SECRET_ID] = self._first_id
-            data[_NONCE] = os.urandom(32)
-            encryptor = _cipher(self._secrets[self._first_id], bytes(data[_NONCE])).encryptor()
-            encryptor.authenticate_additional_data(data[_AUTHENTICATED])
+            encryptor = self.encryptor(data)
             for start in range(HEADER_BYTES, len(slot), PIECE_BYTES):
-                encryptor.update_into(slot[start : start + PIECE_BYTES], buffer[start:])
-            encryptor.finalize()
-            data[_TAG] = encryptor.tag
-            chunk.seal(data)  # The checksum lets `ucm verify` find damage without a secret.
+                encryptor.apply(slot[start : start + PIECE_BYTES], buffer[start:])
+            encryptor.finish()
+            # The checksum lets `ucm verify` find damage without a secret. In version 1 it begins
+            # with the header and its tag, so it needs a second pass.
+            chunk.seal(data)
             yield data
 
-    def decode(self, slot: memoryview, key: bytes) -> chunk.Header:
+    def decode(self, slot: memoryview, key: bytes, fetch: Fetch = chunk.is_fetched) -> chunk.Header:
         """Decrypt in place. The checksum is skipped, since GCM's tag covers the same bytes."""
-        header = chunk.verify_header(slot, key, self.magic)
-        secret = self._secrets.get(bytes(slot[_SECRET_ID]))
-        if not secret:
-            # The id itself may be damaged, which only the checksum can tell.
-            chunk.verify(slot, key, self.magic)
-            raise chunk.UnknownKey("it is encrypted under a key that key_file lacks")
-        decryptor = _cipher(secret, bytes(slot[_NONCE])).decryptor()
-        decryptor.authenticate_additional_data(slot[_AUTHENTICATED])
-        # `cryptography` cannot decrypt in place, so each thread has a buffer for one piece.
-        if not hasattr(self._per_thread, "plain"):
-            self._per_thread.plain = memoryview(bytearray(PIECE_BYTES + _ROOM))
-        plain = self._per_thread.plain
+        fetch(HEADER_BYTES)
+        header = chunk.verify_slot_header(slot, key, self.magic)
+        decryptor = self.decryptor(slot, key, fetch)
+        plain = buffers.for_thread(PIECE_BYTES + CIPHER_ROOM)  # The library cannot work in place.
         for start in range(HEADER_BYTES, len(slot), PIECE_BYTES):
             piece = slot[start : start + PIECE_BYTES]
-            size = decryptor.update_into(piece, plain)
-            piece[:] = plain[:size]
-        try:
-            decryptor.finalize_with_tag(bytes(slot[_TAG]))
-        except InvalidTag:
-            raise chunk.Damaged("it is damaged or forged: its tag does not match") from None
+            fetch(start + len(piece))
+            decryptor.apply(piece, plain)
+            piece[:] = plain[: len(piece)]
+        decryptor.finish()
         return header
 
-    @contextmanager
-    def _buffer(self, size: int) -> Iterator[memoryview]:
-        """Lend a buffer of at least `size` bytes, in huge pages, which make `O_DIRECT` faster.
+    def encryptor(self, data: memoryview) -> chunk.PieceCipher:
+        if chunk.description_end(data) > _SECRET_ID.start:
+            raise ValueError("a chunk's description leaves no room to encrypt it")
+        data[: len(self.magic)] = self.magic
+        data[_SECRET_ID] = self._first_id
+        data[_NONCE] = os.urandom(32)
+        return _Encryptor(self._secrets[self._first_id], data)
 
-        Buffers are reused, because allocating one takes longer than filling it.
-        """
-        buffer = memoryview(b"")
-        with suppress(IndexError):
-            buffer = self._spare.pop()
-        if len(buffer) < size:
-            buffer = paging.allocate(size + -size % paging.HUGE_PAGE)
+    def decryptor(self, data: memoryview, key: bytes, fetch: Fetch) -> chunk.PieceCipher:
+        secret = self._secrets.get(bytes(data[_SECRET_ID]))
+        if not secret:
+            # The id itself may be damaged, which only the checksum can tell.
+            fetch(chunk.body_end(len(data)))
+            chunk.verify(data, key, self.magic)
+            raise chunk.UnknownKey("it is encrypted under a key that key_file lacks")
+        return _Decryptor(secret, data)
+
+
+class _Encryptor:
+    """The `PieceCipher` that encrypts the chunk whose header is in `data`."""
+
+    def __init__(self, secret: bytes, data: memoryview) -> None:
+        self._data = data
+        self._context = _cipher(secret, bytes(data[_NONCE])).encryptor()
+        self._context.authenticate_additional_data(data[_AUTHENTICATED])
+
+    def apply(self, piece: memoryview, output: memoryview) -> None:
+        self._context.update_into(piece, output)
+
+    def finish(self) -> None:
+        self._context.finalize()
+        self._data[_TAG] = self._context.tag
+
+
+class _Decryptor:
+    """The `PieceCipher` that decrypts the chunk whose header is in `data`."""
+
+    def __init__(self, secret: bytes, data: memoryview) -> None:
+        self._tag = bytes(data[_TAG])
+        self._context = _cipher(secret, bytes(data[_NONCE])).decryptor()
+        self._context.authenticate_additional_data(data[_AUTHENTICATED])
+
+    def apply(self, piece: memoryview, output: memoryview) -> None:
+        self._context.update_into(piece, output)
+
+    def finish(self) -> None:
         try:
-            yield buffer
-        finally:
-            self._spare.append(buffer)
+            self._context.finalize_with_tag(self._tag)
+        except InvalidTag:
+            raise chunk.Damaged("it is damaged or forged: its tag does not match") from None
 
 
 def _id_of(secret: bytes) -> bytes:

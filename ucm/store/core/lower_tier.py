@@ -68,7 +68,10 @@ class LowerTier(ABC):
 
     @abstractmethod
     def size_of(self, key: bytes) -> int | None:
-        """Return a chunk's stored bytes, or None unless it is known to be readable now."""
+        """Return the bytes of a chunk's slot, or None unless it is known to be readable now.
+
+        A tier learns that from the stored size, with `chunk.expanded_size`.
+        """
 
     @abstractmethod
     def readable(self, keys: Sequence[bytes]) -> set[bytes]:

@@ -29,6 +29,7 @@ class HitRateEstimates:
 
     def __init__(self, store: Dispatcher) -> None:
         self._cache = store.cache
+        self._disk = store.disk
         self._sizes = _sizes_of(store.tiers)
         self._curve = Curve(*self._sizes)
         store.register(messages.Demand, self._demand)
@@ -43,7 +44,14 @@ class HitRateEstimates:
 
     def _finished(self, request: messages.Finish) -> None:
         size_of = self._cache.size_of
-        self._curve.use(request.chain, request.ends, request.reply, size_of, runtime.now())
+        now = runtime.now()
+        self._curve.use(request.chain, request.ends, request.reply, size_of, now, self._file_size)
+
+    def _file_size(self, key: bytes, slot_bytes: int) -> int:
+        """Return the bytes of a chunk's file, or those that it would probably have."""
+        assert self._disk
+        size = None if self._disk.is_writing(key) else self._disk.index.size(key)
+        return size or round(slot_bytes * self._disk.stored_fraction)
 
     def _resized(self, tiers: Tiers) -> None:
         if _sizes_of(tiers) != self._sizes:
@@ -155,17 +163,26 @@ class Curve:
         reply: int,
         size_of: Callable[[bytes], int],
         now: float,
+        file_size: Callable[[bytes, int], int] = lambda key, slot_bytes: slot_bytes,
     ) -> None:
         """Save a request in the models. Takes the fields of `messages.Finish`.
 
-        `size_of` gives a chunk's bytes, or 0 if it is not stored.
+        `size_of` gives the bytes of a chunk's slot, or 0 if it is not stored. `file_size` turns
+        those into its bytes on the disk, where it may be compressed.
         """
+
+        def in_memory(key: bytes) -> int:
+            return size_of(key) or self._chunk_size
+
+        def on_disk(key: bytes) -> int:
+            return file_size(key, in_memory(key))
+
         size = size_of(chain[0]) if chain else 0
         # A sample that was chosen for far larger chunks would grow too large.
         if size and (not self._tiers or size < self._chunk_size / 4):
             self._begin(size)
-        for tier in self._tiers.values():
-            tier.use(chain, ends, reply, lambda key: size_of(key) or self._chunk_size, now)
+        for name, tier in self._tiers.items():
+            tier.use(chain, ends, reply, on_disk if name == "disk" else in_memory, now)
 
     def rates(self) -> dict[str, dict[str, float]]:
         """Memory's rates are for its hits alone, and the disk's for both tiers together."""

@@ -12,12 +12,14 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from threading import BoundedSemaphore
 from typing import NamedTuple
 
 from ucm.files import lock
-from ucm.store import chunk
+from ucm.store import buffers, chunk
+from ucm.store.compression import stored
+from ucm.store.compression.choice import CompressionChoice
 from ucm.store.core.disk import client_folders
 
 log = logging.getLogger("vllm.ucm")
@@ -27,7 +29,10 @@ _SHARD = re.compile(r"[0-9a-f]{2}")
 _FILE = re.compile(r"(?P<key>[0-9a-f]{64})\.ucm(?P<temporary>\.[0-9a-f]{16}\.tmp)?")
 _GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives ESTALE for a file that another host has removed.
 
-DEPTH = 8  # This many reads go to the drives at a time, and as many writes.
+DEPTH = 8  # This many reads go to each drive at a time, and as many writes.
+MAX_DRIVES = 16  # Further drives add no threads.
+# A file is read in parts of this size. Each is checked at once, while other reads use the drive.
+PART_BYTES = 4 << 20
 # A transfer waits at most this long for its turn, because those ahead of it may hang for good.
 TURN_SECONDS = 0.5
 MAX_TIME_NS = (1 << 63) - 1
@@ -42,6 +47,11 @@ class Record(NamedTuple):
     key: bytes
     size: int
     used_ns: int  # When the chunk was last used, in nanoseconds since 1970.
+
+
+def depth_for(drives: int) -> int:
+    """Return how many reads, and how many writes, keep this many drives busy."""
+    return DEPTH * min(max(drives, 1), MAX_DRIVES)
 
 
 def key_of(name: str) -> bytes | None:
@@ -101,22 +111,26 @@ class ChunkFiles:
         depth: int = DEPTH,
         codec: chunk.Codec = chunk.PLAIN,
         borrows_in: str = "",
+        compression: str = "off",
     ) -> None:
         """`folders` is `disk_path`, and `depth` limits the reads, and the writes, at a time.
 
         `borrows_in` is the default folder, if this store may borrow chunks from others there; see
-        `client_folders.py`.
+        `client_folders.py`. `compression` is the setting, which matters only for writes.
         """
         self.borrows_in = borrows_in
         self.folders = [os.path.join(folder, codec.folder) for folder in folders]
         self.first_folder = self.folders[0]
         self.depth = depth
+        self.compression = CompressionChoice(compression, codec.is_encrypted)
         # This is called with a shard's path before a scan lists it, and when it has been created.
         self.on_shard: Callable[[str], None] = lambda path: None
         self._codec = codec
         self._direct = os.O_DIRECT  # This becomes 0 if the file system refuses O_DIRECT.
         self._reads = BoundedSemaphore(depth)
         self._writes = BoundedSemaphore(depth)
+        # If more chunks than cores were encoded at once, all would end late, with the drive idle.
+        self._encodes = BoundedSemaphore(len(os.sched_getaffinity(0)))
         # The folder of each file that is not in its home folder, because `disk_path` has changed.
         self._strays: dict[bytes, str] = {}
 
@@ -136,30 +150,65 @@ class ChunkFiles:
 
     def _read(self, key: bytes, slot: memoryview) -> chunk.Header:
         with open(self.path(key), "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size != len(slot):
+            fd = file.fileno()
+            size = os.fstat(fd).st_size
+            if chunk.expanded_size(size) != len(slot):
                 raise chunk.Damaged("its size has changed")
             with _turn(self._reads):
-                self._transfer(file.fileno(), slot, writing=False)
-        return self._codec.decode(slot, key)
+                if size == len(slot):
+                    return self._codec.decode(slot, key, self._fetch_into(fd, slot))
+                with buffers.borrow(size) as data:
+                    fetch = self._fetch_into(fd, data[: chunk.body_end(size)])
+                    return stored.decode(self._codec, data, slot, key, fetch)
+
+    def _fetch_into(self, fd: int, data: memoryview) -> chunk.Fetch:
+        def read_part(start: int, end: int) -> None:
+            with self.compression.reads.timing(end - start):
+                self._transfer(fd, data[start:end], writing=False, offset=start)
+
+        return chunk.fetch_in_parts(len(data), PART_BYTES, read_part)
 
     def write(
         self, key: bytes, slot: memoryview, is_cancelled: Callable[[], bool] = lambda: False
-    ) -> None:
+    ) -> int:
         """Write the chunk in `slot`, unless `is_cancelled` returns True before the final rename.
 
-        There is no fsync. A file that a power cut tears fails its checksum, and is then a miss.
+        Returns the file's size. There is no fsync. A file that a power cut tears fails its
+        checksum, and is then a miss.
         """
         if is_cancelled():
-            return
-        with self._codec.encode(slot) as data:
-            try:
-                self._write(self.path(key), data, is_cancelled)
-            except FileNotFoundError:
-                # Where locks do not reach other hosts, a scan there may have taken the temporary
-                # file for abandoned, and removed it.
-                self._write(self.path(key), data, is_cancelled)
+            return len(slot)
+        with ExitStack() as stack:
+            with _turn(self._encodes):
+                compress = self.compression.compresses(slot)
+                data = stack.enter_context(stored.encode(self._codec, slot, compress))
+            self.write_stored(key, data, is_cancelled)
+            size = len(data)
+        if self.compression.wants_read_back(size):
+            self._read_back(key, size)
+        return size
 
-    def _write(self, path: str, slot: memoryview, is_cancelled: Callable[[], bool]) -> None:
+    def write_stored(
+        self, key: bytes, data: memoryview, is_cancelled: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Like `write`, for bytes that are encoded already. They must be aligned for O_DIRECT."""
+        try:
+            self._write(self.path(key), data, is_cancelled)
+        except FileNotFoundError:
+            # Where locks do not reach other hosts, a scan there may have taken the temporary file
+            # for abandoned, and removed it.
+            self._write(self.path(key), data, is_cancelled)
+
+    def _read_back(self, key: bytes, size: int) -> None:
+        """Read the first part of a file, only to learn how fast the drive reads."""
+        with (
+            suppress(OSError),
+            open(self.path(key), "rb", buffering=0) as file,
+            buffers.borrow(min(chunk.body_end(size), PART_BYTES)) as data,
+        ):
+            self._fetch_into(file.fileno(), data)(len(data))
+
+    def _write(self, path: str, data: memoryview, is_cancelled: Callable[[], bool]) -> None:
         # `write_atomically` cannot do this: the file is locked, and is written with O_DIRECT.
         self._make_shard(os.path.dirname(path))
         temporary = f"{path}.{secrets.token_hex(8)}.tmp"
@@ -167,8 +216,11 @@ class ChunkFiles:
         try:
             with suppress(OSError):  # Some mounts have no locks.
                 lock(fd, wait=True)  # The lock tells a scan that the file's writer is alive.
-            with _turn(self._writes):
-                self._transfer(fd, slot, writing=True)
+            body = data[: chunk.body_end(len(data))]
+            with _turn(self._writes), self.compression.writes.timing(len(body)):
+                self._transfer(fd, body, writing=True)
+            if len(body) < len(data):
+                os.ftruncate(fd, len(data))  # O_DIRECT cannot write the zeros of a part of a page.
             # Any close makes NFS send the bytes. Closing a duplicate keeps the lock.
             os.close(os.dup(fd))
             if is_cancelled():
@@ -284,15 +336,16 @@ class ChunkFiles:
         """Return the folder that a key belongs in. Keys are spread evenly over the folders."""
         return self.folders[int.from_bytes(key[1:3], "big") % len(self.folders)]
 
-    def _transfer(self, fd: int, slot: memoryview, writing: bool) -> None:
-        """Write or read all of `slot`, with O_DIRECT where the file system has it."""
+    def _transfer(self, fd: int, slot: memoryview, writing: bool, offset: int = 0) -> None:
+        """Write or read all of `slot` at `offset`, with O_DIRECT where the file system has it."""
         direct = self._direct
         try:
             fcntl.fcntl(fd, fcntl.F_SETFL, direct)
             done = 0
             while done < len(slot):
                 rest = slot[done:]
-                moved = os.pwrite(fd, rest, done) if writing else os.preadv(fd, [rest], done)
+                at = offset + done
+                moved = os.pwrite(fd, rest, at) if writing else os.preadv(fd, [rest], at)
                 if not moved:
                     raise OSError(errno.EIO, "the file ended early")
                 done += moved
@@ -302,12 +355,12 @@ class ChunkFiles:
             if self._direct:  # Another thread may have found this out first, and logged it.
                 self._direct = 0
                 log.info("UCM uses the page cache: this file system has no O_DIRECT")
-            self._transfer(fd, slot, writing)
+            self._transfer(fd, slot, writing, offset=offset)
 
 
 @contextmanager
 def _turn(turns: BoundedSemaphore) -> Iterator[None]:
-    """Wait for a turn at the drives, but go ahead without one after TURN_SECONDS."""
+    """Wait for a turn at the drives or the cores, but go ahead without one after TURN_SECONDS."""
     turns.acquire(timeout=TURN_SECONDS)
     try:
         yield

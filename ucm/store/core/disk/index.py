@@ -70,6 +70,13 @@ class Index:
             self._set(row, size, used_ns)
         return bool(row)
 
+    def resize(self, key: bytes, size: int) -> None:
+        """Change the size of a key's file, if the index has it."""
+        row = self.table.row(key)
+        if row:
+            self._note_change(key)
+            self._set(row, size, self.last_use(row))
+
     def remove(self, key: bytes) -> int:
         """Remove a key. Returns its size, or 0 if it was not there."""
         self._note_change(key)

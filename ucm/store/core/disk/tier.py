@@ -1,7 +1,8 @@
 """The disk tier: it reads, writes and deletes a file for each chunk, and notices when it hangs.
 
 All file operations run as jobs on threads. The index changes when a job starts, so that the quota
-already counts the writes and deletions that are under way.
+already counts the writes and deletions that are under way. The index has the files' sizes. A chunk
+that is compressed counts with its slot's size until it has been written.
 """
 
 import time
@@ -14,9 +15,9 @@ from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
-from ucm.store.chunk import Damaged, Header, UnknownKey
+from ucm.store.chunk import Damaged, Header, UnknownKey, expanded_size
 from ucm.store.core.disk.evictor import DefaultDiskEvictor, DiskEvictor
-from ucm.store.core.disk.files import USE_STEP_NS, ChunkFiles
+from ucm.store.core.disk.files import DEPTH, USE_STEP_NS, ChunkFiles
 from ucm.store.core.disk.index import Index, Victim
 from ucm.store.core.disk.peers import Peers
 from ucm.store.core.disk.quota import Quota
@@ -34,6 +35,7 @@ from ucm.store.protocol import Tier, TierStatus
 PROBES = 32  # One lookup may ask a shared folder about this many files.
 TRIM_FILES = 64  # A folder that is over its quota loses this many files at a time.
 STAMP_FILES = 256  # One job updates the times of this many files.
+FRACTION_WEIGHT = 0.05  # This is the weight of the latest write in `Disk.stored_fraction`.
 # This many jobs of each kind may run at once. Reads and writes depend on the settings.
 THREADS = {"look": 32, "stamp": 1, "scan": 1, "check": 1, "health": 1, "news": 1, "purge": 1}
 THREADS |= {"label": 1, "ledger": 1}  # Tenants' shares and the write budget use these.
@@ -56,10 +58,13 @@ class Disk(LowerTier):
         monitor: Monitor,
         store_name: str = "",
     ) -> None:
-        # There are twice as many threads as transfers, so that checksums overlap with the I/O.
-        threads = {"read": 2 * files.depth, "write": 2 * files.depth, **THREADS}
+        # There are more threads than transfers, so that the next ones are ready for their turn.
+        transfers = files.depth + min(files.depth, DEPTH)
+        threads = {"read": transfers, "write": transfers, **THREADS}
         super().__init__(memory, IoThreads("disk", threads, wake, monitor))
+        self.jobs.writes_beside_reads = max(files.depth // DEPTH, 1)  # That is one for each drive.
         self.files = files
+        self.stored_fraction = 1.0  # The recent files' sizes over their slots', on average.
         self.index = Index()
         self.quota = Quota(Peers(files.folders, quota, store_name), self.index, self.jobs)
         self.default_evictor = DefaultDiskEvictor(self.index, memory.history, self.now_ns)
@@ -126,7 +131,11 @@ class Disk(LowerTier):
     def size_of(self, key: bytes) -> int | None:
         if self.down or key in self._writing or key in self._purge.pending:
             return None
-        return self.index.size(key)
+        return self._slot_size(key)
+
+    def _slot_size(self, key: bytes) -> int | None:
+        size = self.index.size(key)
+        return None if size is None else expanded_size(size)
 
     def readable(self, keys: Sequence[bytes]) -> set[bytes]:
         if self.down:
@@ -140,8 +149,8 @@ class Disk(LowerTier):
         return key in self.index and key not in self._purge.pending
 
     def has_copy(self, key: bytes, size: int) -> bool:
-        """Whether the disk has a sound file of this size for the key, or is writing one."""
-        return self.index.size(key) == size and key not in self._purge.pending
+        """Whether the disk has or is writing a file for the key that fills a slot of `size`."""
+        return self._slot_size(key) == size and key not in self._purge.pending
 
     def discover(self, keys: Sequence[bytes], deadline: float, done: Callable[[], None]) -> int:
         if self.down:
@@ -181,11 +190,16 @@ class Disk(LowerTier):
                 self.speed.add(len(slot))
                 done(result.result())
 
+        def work() -> Header:
+            header = self.files.read(key, slot)
+            job.size = file_size  # The metrics count the bytes that the drive has moved.
+            return header
+
         if not self.jobs.count("read"):
             self.speed.begin()
-        self.jobs.submit(
-            IoJob("read", lambda: self.files.read(key, slot), finished, release, len(slot))
-        )
+        file_size = self.index.size(key) or len(slot)
+        job = IoJob("read", work, finished, release, len(slot))
+        self.jobs.submit(job)
 
     def _note_read_error(self, key: bytes, error: BaseException) -> None:
         if isinstance(error, Stalled):
@@ -316,7 +330,7 @@ class Disk(LowerTier):
 
         def work() -> int:
             already_gone = self._delete(victims)
-            self.files.write(key, slot, lambda: chunk.dropped)
+            job.size = self.files.write(key, slot, lambda: chunk.dropped)
             return already_gone
 
         def finished(result: Future[int]) -> None:
@@ -333,11 +347,22 @@ class Disk(LowerTier):
                 self.last_write_failed = False
                 self.chunks_written += 1
                 self.quota.volume.note_success()
+                self._note_written(chunk, job.size)
 
         self._memory.hold(chunk)
         release = partial(self._memory.release, chunk)
-        self.jobs.submit(IoJob("write", work, finished, release, chunk.size, urgent))
+        job = IoJob("write", work, finished, release, chunk.size, urgent)
+        self.jobs.submit(job)
         return True
+
+    def _note_written(self, chunk: Chunk, file_size: int) -> None:
+        """Give back to the quota and the admission rule what compression has saved."""
+        self.stored_fraction += FRACTION_WEIGHT * (file_size / chunk.size - self.stored_fraction)
+        saved = chunk.size - file_size
+        if saved:
+            self.index.resize(chunk.key, file_size)
+            self.quota.note_own(-saved)
+            self.admission.compressed(saved)
 
     def _note_write_error(self, chunk: Chunk, error: BaseException) -> None:
         self.quota.note_own(-chunk.size)

@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -16,7 +17,10 @@ from msgspec.structs import replace
 
 from ucm import runtime
 from ucm.monitor import Monitor
-from ucm.store.chunk import KEY_BYTES, PLAIN, Codec, Damaged, Header, UnknownKey, copy
+from ucm.store import buffers
+from ucm.store.chunk import KEY_BYTES, PLAIN, Codec, Damaged, Header, UnknownKey, expanded_size
+from ucm.store.compression import stored
+from ucm.store.compression.choice import CompressionChoice
 from ucm.store.core.io_threads import STALL_SECONDS, IoJob, IoThreads, Stalled
 from ucm.store.core.lower_tier import LowerTier
 from ucm.store.core.memory.chunk import Chunk
@@ -53,14 +57,24 @@ def name_of(key: bytes, codec: Codec = PLAIN) -> str:
 
 
 class Remote(LowerTier):
-    """Keeps chunks in the system at `url`. See `LowerTier` for the public methods."""
+    """Keeps chunks in the system at `url`. See `LowerTier` for the public methods.
+
+    `compression` is the setting, which matters only for writes.
+    """
 
     tier = Tier.REMOTE
 
     def __init__(
-        self, url: str, codec: Codec, memory: Memory, wake: Callable[[], object], monitor: Monitor
+        self,
+        url: str,
+        codec: Codec,
+        memory: Memory,
+        wake: Callable[[], object],
+        monitor: Monitor,
+        compression: str = "off",
     ) -> None:
         super().__init__(memory, IoThreads("remote", THREADS, wake, monitor))
+        self.compression = CompressionChoice(compression, codec.is_encrypted)
         self._url = url
         self._codec = codec
         self._monitor = monitor
@@ -70,8 +84,8 @@ class Remote(LowerTier):
         self._opened_at = 0.0
         self._probes = 32  # This is a guess until the backend has been opened.
 
-        # This has each known chunk's size, and when that was learned. Every miss looks up all of
-        # its keys here, which takes several times as long in a map from cachetools.
+        # This has each known chunk's stored size, and when that was learned. Every miss looks up
+        # all of its keys here, which takes several times as long in a map from cachetools.
         self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
         self._queries: deque[_SizeQuery] = deque()
         # Memory has these chunks and the tier may lack them, so it is asked before they are sent.
@@ -108,10 +122,10 @@ class Remote(LowerTier):
         return False  # The other system evicts without telling.
 
     def size_of(self, key: bytes) -> int | None:
-        size, learned_at = self._known.get(key, (None, 0.0))
-        if self.down or runtime.now() - learned_at >= TTL_SECONDS:
+        size, learned_at = self._known.get(key, (0, 0.0))
+        if not size or self.down or runtime.now() - learned_at >= TTL_SECONDS:
             return None
-        return size
+        return expanded_size(size)
 
     def readable(self, keys: Sequence[bytes]) -> set[bytes]:
         return set(filter(self.size_of, filter(self._known.__contains__, keys)))
@@ -133,9 +147,11 @@ class Remote(LowerTier):
     ) -> None:
         def work() -> Header | None:
             try:
-                return self._fetch(key, slot)
+                header = self._fetch(key, slot, stored_size)
             except Damaged:  # Another host may have replaced the value while it was being read.
-                return self._fetch(key, slot)
+                header = self._fetch(key, slot, stored_size)
+            job.size = stored_size  # The metrics count the bytes that have travelled.
+            return header
 
         def finished(result: Future[Header | None]) -> None:
             error = result.exception()
@@ -156,7 +172,9 @@ class Remote(LowerTier):
 
         if not self.jobs.count("read"):
             self.speed.begin()
-        self.jobs.submit(IoJob("read", work, finished, release, len(slot)))
+        stored_size, _ = self._known.get(key, (len(slot), 0.0))
+        job = IoJob("read", work, finished, release, len(slot))
+        self.jobs.submit(job)
 
     def _start_lookup(self) -> None:
         """Ask about the first query's keys, and those of as many more as fit into one call."""
@@ -295,26 +313,24 @@ class Remote(LowerTier):
     def _start_write(self, chunk: Chunk, written_at_failure: int | None) -> None:
         slot = self._memory.slot(chunk)
 
-        def work() -> None:
+        def work() -> int:
             if chunk.dropped:
-                return
-            with self._codec.encode(slot) as data:
-                self._open().write(self._name(chunk.key), data)
+                return chunk.size
+            job.size = self._send(chunk.key, slot)
             # The chunk may have been dropped during the write. This thread deletes it, because the
             # store may have given the job up.
             if chunk.dropped:
                 self._delete(chunk.key)
+            return job.size
 
         self._sending[chunk.key] = chunk
         self._memory.hold(chunk)
         done = partial(self._end_write, chunk, written_at_failure)
-        self.jobs.submit(
-            IoJob("write", work, done, partial(self._memory.release, chunk), chunk.size)
-        )
+        job = IoJob("write", work, done, partial(self._memory.release, chunk), chunk.size)
+        self.jobs.submit(job)
 
-    def _end_write(
-        self, chunk: Chunk, written_at_failure: int | None, result: Future[None]
-    ) -> None:
+    def _end_write(self, chunk: Chunk, written_at_failure: int | None, result: Future[int]) -> None:
+        """`result` has the chunk's stored size."""
         key = chunk.key
         del self._sending[key]
         if chunk.dropped:
@@ -333,7 +349,7 @@ class Remote(LowerTier):
         if not error:
             self.chunks_written += 1
             self._purge.replaced(key)
-            self._learn([key], [chunk.size])
+            self._learn([key], [result.result()])
             return
         if written_at_failure in (None, self.chunks_written):
             self.dirty[key] = self.chunks_written
@@ -494,21 +510,44 @@ class Remote(LowerTier):
                 self._opened_at = runtime.now()
             return self._backend
 
-    def _fetch(self, key: bytes, slot: memoryview) -> Header | None:
-        """Read a chunk into a slot, and verify it. Returns None if the tier lacks it."""
+    def _send(self, key: bytes, slot: memoryview) -> int:
+        """Write the chunk in a slot, and return its stored size."""
         backend = self._open()
-        if hasattr(backend, "read_into"):
-            size = backend.read_into(self._name(key), slot)
-        else:
-            value = backend.read(self._name(key))
-            view = memoryview(b"" if value is None else value).cast("B")
-            size = len(view)
-            if size == len(slot):
-                copy(slot, view)
-        if not size:
-            return None
-        if size != len(slot):
-            raise Damaged("its size has changed")
+        choice = self.compression
+        with stored.encode(self._codec, slot, choice.compresses(slot)) as data:
+            size = len(data)
+            with choice.writes.timing(size):
+                backend.write(self._name(key), data)
+        if choice.wants_read_back(size):
+            # The write has succeeded, whatever becomes of this measurement.
+            with suppress(Exception), choice.reads.timing(size):
+                backend.read(self._name(key))
+        return size
+
+    def _fetch(self, key: bytes, slot: memoryview, expected: int) -> Header | None:
+        """Read a chunk into a slot, and verify it. Returns None if the tier lacks it.
+
+        `expected` is its stored size, unless another host has since replaced it in another format.
+        """
+        backend = self._open()
+        timing = self.compression.reads.timing(expected)
+        if not hasattr(backend, "read_into"):
+            with timing:
+                value = backend.read(self._name(key))
+            data = memoryview(b"" if value is None else value).cast("B")
+            return stored.decode(self._codec, data, slot, key) if data else None
+        room = nullcontext(slot) if expected == len(slot) else buffers.borrow(len(slot))
+        with room as target:
+            with timing:
+                size = backend.read_into(self._name(key), target)
+            if not size:
+                return None
+            if size > len(slot):
+                raise Damaged("its size has changed")
+            if target is not slot:
+                return stored.decode(self._codec, target[:size], slot, key)
+        if size < len(slot):
+            return stored.decode(self._codec, memoryview(bytes(slot[:size])), slot, key)
         return self._codec.decode(slot, key)
 
     def _delete(self, key: bytes) -> None:

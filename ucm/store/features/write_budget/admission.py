@@ -35,6 +35,9 @@ class BudgetRule(AdmissionRule):
     def refund(self, chunk: Chunk) -> None:
         self.ledger.spend(-chunk.size)
 
+    def compressed(self, saved: int) -> None:
+        self.ledger.spend(-saved)
+
     def finish(self, runs: list[Run[bytes]]) -> None:
         self.offer([(self._memory.history.grade(run), run.keys) for run in runs])
 

@@ -1,0 +1,6 @@
+def split(
+    values: memoryview, low: memoryview, middle: memoryview, top: memoryview, signs: memoryview
+) -> None: ...
+def merge(
+    values: memoryview, low: memoryview, middle: memoryview, top: memoryview, signs: memoryview
+) -> None: ...
