@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ucm.store import chunk
+from ucm.store.compression import stored
 from ucm.store.core.disk.files import read_start, walk
 from ucm.store.core.remote import backends
 from ucm.store.core.remote.tier import TIMEOUT
@@ -115,14 +116,14 @@ def damage(entry: Entry, codec: chunk.Codec) -> str | None:
         raise entry.failure
     if not entry.header:
         return "its header cannot be read"
-    if entry.size != chunk.slot_size(entry.header.length):
+    if chunk.expanded_size(entry.size) != chunk.slot_size(entry.header.length):
         return "its size differs from its header's"
     try:
         data = _read_from_drive(entry)
         if not entry.is_encrypted:
-            chunk.PLAIN.decode(data, entry.key)
+            stored.check(chunk.PLAIN, data, entry.key)
         elif codec is not chunk.PLAIN:
-            codec.decode(data, entry.key)
+            stored.check(codec, data, entry.key)
         else:
             chunk.verify(data, entry.key, chunk.ENCRYPTED_MAGIC)
             raise chunk.UnknownKey
@@ -158,7 +159,9 @@ def erase_remote(url: str, choice: ChunkFilter, pretend: bool) -> Iterator[tuple
                 header = chunk.header_or_none(start)
                 if not match or not choice.matches(header):
                     continue
+                size = chunk.slot_size(header.length) if header else 0
+                if header and chunk.is_compressed(start):
+                    (size,) = backend.sizes([name])
                 if not pretend:
                     backend.delete([name])
-                size = chunk.slot_size(header.length) if header else 0
                 yield bytes.fromhex(match["key"]), size

@@ -12,6 +12,7 @@ from ucm import runtime
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import chunk, host, peer_settings
 from ucm.store.core.disk import client_folders
+from ucm.store.core.disk.drives import count_drives
 from ucm.store.core.disk.files import estimate_size, walk
 from ucm.store.core.remote import backends
 from ucm.store.key_file import check_in_subprocess
@@ -61,6 +62,7 @@ class Tiers:
     tenant_share: float = 0.0
     disk_writes_per_day: int = 0
     compression: str = "auto"
+    drives: int = 1  # How many drives lie under `disk_path`.
     # The default folder, if this store may borrow chunks there; see core/disk/client_folders.py.
     borrows_in: str = ""
     # Folders outside the disk tier that record invalidated chunks; see features/invalidation.py.
@@ -100,7 +102,7 @@ def size_tiers(
     if settings.key_file:
         check_in_subprocess(settings.key_file)
     home = _find_home()
-    folders, quota = _size_disk(settings, home, for_client)
+    folders, quota, drives = _size_disk(settings, home, for_client)
     is_in_home = isinstance(home, Path) and any(Path(each).is_relative_to(home) for each in folders)
     has_lower_tier = bool(folders or settings.remote_url)
     return Tiers(
@@ -117,6 +119,7 @@ def size_tiers(
         tenant_share=settings.tenant_share,
         disk_writes_per_day=settings.disk_writes_per_day,
         compression=settings.compression,
+        drives=drives,
         borrows_in=str(home) if for_client and is_in_home else "",
         invalidation_folders=_invalidation_folders(settings, home) if has_lower_tier else (),
     )
@@ -222,29 +225,29 @@ def _default_pool(allowed: int, device_cache: DeviceCache | None) -> int:
 
 def _size_disk(
     settings: Settings, home: Path | OSError, for_client: bool
-) -> tuple[tuple[str, ...], int]:
-    """Return the disk tier's folders and quota.
+) -> tuple[tuple[str, ...], int, int]:
+    """Return the disk tier's folders, its quota, and the number of its drives.
 
     A folder that cannot be used is an error if the user has asked for a disk tier. Otherwise the
     store goes without one.
     """
     if settings.disk_size == 0:
-        return (), 0
+        return (), 0, 0
 
-    def open_folders() -> tuple[tuple[str, ...], int]:
+    def open_folders() -> tuple[tuple[str, ...], int, int]:
         folders = settings.disk_path or (_default_folder(settings, home, for_client),)
-        return folders, _open_folders(folders, bool(settings.key_file))
+        return folders, _open_folders(folders, bool(settings.key_file)), count_drives(folders)
 
     try:
-        folders, quota = runtime.spawn(open_folders).result(FOLDER_TIMEOUT)
+        folders, quota, drives = runtime.spawn(open_folders).result(FOLDER_TIMEOUT)
     except (OSError, FutureTimeout) as error:
         named = ", ".join(settings.disk_path or ["the default folder"])
         cause = printable(str(error) or f"{named} did not answer in {FOLDER_TIMEOUT:g} s")
         if settings.disk_path or settings.disk_size:
             raise SettingError(f"UCM setting disk_path: {cause}") from None
         log.warning("UCM has no disk tier: %s. Set disk_path to turn it on.", cause)
-        return (), 0
-    return folders, settings.disk_size or quota
+        return (), 0, 0
+    return folders, settings.disk_size or quota, drives
 
 
 def _default_folder(settings: Settings, home: Path | OSError, for_client: bool) -> str:

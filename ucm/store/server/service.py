@@ -7,7 +7,7 @@ from typing import TypeVar
 from ucm.monitor import Monitor
 from ucm.store.config import Tiers
 from ucm.store.core.cache import Cache
-from ucm.store.core.disk.files import DEPTH, ChunkFiles
+from ucm.store.core.disk.files import ChunkFiles, depth_for
 from ucm.store.core.disk.tier import Disk
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.lower_tier import LowerTier
@@ -91,10 +91,11 @@ def _open_lower_tiers(
     """Yield the lower tiers that the settings ask for, from the fastest to the slowest."""
     codec = open_codec(tiers.key_file)
     if tiers.disk_path:
-        files = ChunkFiles(tiers.disk_path, tiers.threads or DEPTH, codec, tiers.borrows_in)
+        depth = tiers.threads or depth_for(tiers.drives)
+        files = ChunkFiles(tiers.disk_path, depth, codec, tiers.borrows_in, tiers.compression)
         yield Disk(files, tiers.disk_size, memory, wake, monitor, name)
     if tiers.remote_url:
-        remote = Remote(tiers.remote_url, codec, memory, wake, monitor)
+        remote = Remote(tiers.remote_url, codec, memory, wake, monitor, tiers.compression)
         if tiers.threads:
             remote.jobs.threads.update(read=tiers.threads, write=tiers.threads)
         yield remote
