@@ -246,6 +246,8 @@ def test_no_line_of_a_stores_log_has_a_terminal_escape(tmp_path, capfd):
     [
         (["verify", "--disk-path", "/nowhere"], "there is no folder /nowhere"),
         (["clear", "--yes", "--salt", ""], "--salt is empty"),
+        (["clear", "--yes", "--label", " "], "--label: a label must have"),
+        (["clear", "--yes", "--label", "a", "--label", "b"], "give it once"),
         (["clear", "--yes", "--older-than", "3 moons"], "no unit of time"),
         (["pause", "--store", "private-nobody"], "no store named private-nobody"),
         (["doctor", "--cpu-size", "8"], "add a unit"),
@@ -344,3 +346,14 @@ def test_a_store_without_a_disk_is_listed_verified_and_cleared():
         assert ucm("verify", "--json", *only).json["chunks"] == 0
         assert ucm("clear", "--yes", "--json", *only).json["memory"] == {"chunks": 1, "bytes": 8192}
         assert store.get("a") is None
+
+
+@pytest.mark.parametrize("how", ["--yes", "--dry-run"])
+def test_clear_says_when_nothing_matches_without_repeating_a_secret(folder, how, capsys):
+    flags = ["clear", how, "--disk-path", str(folder)]
+    assert cli.main([*flags, "--salt", "secret", "--label", "secret"]) == 0
+    printed = capsys.readouterr().out
+    assert "matches --salt and --label. Nothing was deleted." in printed and "secret" not in printed
+    for namespace, matched in (("nobody", False), ("team", True)):
+        assert cli.main([*flags, "--json", "--namespace", namespace]) == 0
+        assert json.loads(capsys.readouterr().out)["matched"] is matched

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ucm.cli.choice import add_choice_flags, choice_from
-from ucm.cli.common import PROBLEM, Commands, add_command, show
+from ucm.cli.choice import add_choice_flags, choice_from, describe_no_match
+from ucm.cli.common import PROBLEM, Commands, add_command, add_settings, format_chunks, show
+from ucm.cli.help import add_examples
 from ucm.cli.target import Target, add_target_flags
-from ucm.output import progress
-from ucm.settings import SettingError, format_size
+from ucm.output import GOOD, WARNING, Part, Styled, progress
+from ucm.settings import SettingError
 from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import ChunkFilter
 from ucm.store.features.history import history
@@ -19,10 +20,15 @@ from ucm.terminal import printable
 def add_to(commands: Commands) -> None:
     about = "delete chunks from the disk and from running stores: all, or those that fit every flag"
     parser = add_command(commands, "clear", about, _run)
+    examples = {
+        "Count what one tenant has stored.": "ucm clear --salt team-a --dry-run",
+        "Erase a document whose requests had a label.": "ucm clear --label contract-17 --yes",
+    }
+    add_examples(parser, examples)
     add_target_flags(parser)
-    parser.add_argument("--remote-url", help="delete from this tier too; or UCM_REMOTE_URL")
-    parser.add_argument("--dry-run", action="store_true", help="only count")
-    parser.add_argument("--yes", "-y", action="store_true", help="do not ask")
+    add_settings(parser, "remote_url", remote_url="no remote tier is cleared")
+    parser.add_argument("--dry-run", action="store_true", help="count the chunks, and delete none")
+    parser.add_argument("--yes", "-y", action="store_true", help="delete without asking first")
     add_choice_flags(parser)
 
 
@@ -30,27 +36,48 @@ def _run(arguments: argparse.Namespace) -> int:
     choice = choice_from(arguments)
     target = Target(arguments)
     if not arguments.dry_run and not arguments.yes:
-        _confirm(target, choice)
-    deletion = _Deletion(target, choice, pretend=arguments.dry_run)
-    deletion.run()
-    verb = "Would delete" if arguments.dry_run else "Deleted"
-    lines = [f"{verb} {deletion.describe()}."]
-    lines += [f"Not all is covered: {warning}" for warning in deletion.warnings]
-    result = {**deletion.amounts, "dry_run": arguments.dry_run, "warnings": deletion.warnings}
-    show(arguments, result, lines)
+        deletion = _delete_if_confirmed(target, choice)
+    else:
+        deletion = _Deletion(target, choice, pretend=arguments.dry_run)
+        deletion.run()
+    result = {
+        **deletion.amounts,
+        "matched": deletion.has_matched,
+        "dry_run": arguments.dry_run,
+        "warnings": deletion.warnings,
+    }
+    show(arguments, result, _describe(arguments, deletion, target))
     return PROBLEM if deletion.warnings else 0
 
 
-def _confirm(target: Target, choice: ChunkFilter) -> None:
+def _describe(
+    arguments: argparse.Namespace, deletion: "_Deletion", target: Target
+) -> Iterator[Part]:
+    if not deletion.has_matched:
+        yield Styled(f"{describe_no_match(arguments, target)} Nothing was deleted.", WARNING)
+    elif arguments.dry_run:
+        yield f"Would delete {deletion.describe()}."
+    else:
+        yield Styled(f"Deleted {deletion.describe()}.", GOOD)
+    for warning in deletion.warnings:
+        yield Styled(f"Not all is covered: {warning}", WARNING)
+
+
+def _delete_if_confirmed(target: Target, choice: ChunkFilter) -> "_Deletion":
     """Tell the user how much would be deleted, and raise unless they agree."""
     if not sys.stdin.isatty():
         raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
     trial = _Deletion(target, choice, pretend=True)
     trial.run()
+    if not trial.has_matched:
+        return trial
     question = f"Delete {trial.describe()}, in {printable(str(target))}? [y/N] "
     print(question, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise SettingError("nothing was deleted")
+    deletion = _Deletion(target, choice, pretend=False)
+    deletion.run()
+    return deletion
 
 
 class _Deletion:
@@ -63,6 +90,10 @@ class _Deletion:
         self._choice = choice
         self._pretend = pretend
         self._keys: list[bytes] = []  # The chunks that were found in the remote tier.
+
+    @property
+    def has_matched(self) -> bool:
+        return any(amount["chunks"] for amount in self.amounts.values())
 
     def run(self) -> None:
         self._warn_of_other_copies()
@@ -82,7 +113,7 @@ class _Deletion:
     def describe(self) -> str:
         """The amounts as text. The disk is named even if it had no chunks."""
         return ", ".join(
-            f"{amount['chunks']:,} chunks ({format_size(amount['bytes'])}) from {tier}"
+            f"{format_chunks(amount['chunks'], amount['bytes'])} from {tier}"
             for tier, amount in self.amounts.items()
             if amount["chunks"] or tier == "disk"
         )

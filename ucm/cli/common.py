@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ucm import output, typed_paths
 from ucm.bench.results import BenchmarkError
 from ucm.cli.help import SETTING_FLAGS
-from ucm.settings import PARSERS, Settings, read_settings
+from ucm.settings import PARSERS, Settings, format_size, read_settings
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Run = Callable[[argparse.Namespace], int]  # Carries out a subcommand, and returns its exit code.
@@ -105,6 +105,12 @@ def show(arguments: argparse.Namespace, data: object, parts: Iterable[output.Par
         print(json.dumps(data), flush=True)
     else:
         output.write(parts)
+
+
+def format_chunks(count: int, size: int) -> str:
+    """An amount of chunks as text, such as `3 chunks (96 MiB)`."""
+    noun = "chunk" if count == 1 else "chunks"
+    return f"{count:,} {noun} ({format_size(size)})"
 
 
 def format_time(seconds: float) -> str:

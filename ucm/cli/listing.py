@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ucm.cli.choice import add_choice_flags, choice_from
+from ucm.cli.choice import add_choice_flags, choice_from, describe_no_match
 from ucm.cli.common import Commands, add_command, format_time, show
+from ucm.cli.help import add_examples
 from ucm.cli.target import Target, add_target_flags
-from ucm.output import table
+from ucm.output import Part, Table
 from ucm.settings import format_size
 from ucm.store.catalog import Entry
 from ucm.store.features.generations import files as generations
@@ -18,11 +19,17 @@ from ucm.store.generation import Generation
 Row = dict[str, Any]  # One object of the JSON output.
 
 HEADINGS = ("MODEL", "NAMESPACE", "GENERATION", "CHUNKS", "SIZE", "OLDEST", "LAST USED")
+NUMERIC_COLUMNS = range(HEADINGS.index("CHUNKS"), len(HEADINGS))
 
 
 def add_to(commands: Commands) -> None:
     about = "list what the disk holds, by model, namespace and generation"
     parser = add_command(commands, "ls", about, _run)
+    examples = {
+        "List all that is on disk.": "ucm ls",
+        "See how much one tenant has in a folder.": "ucm ls --disk-path /mnt/ucm --salt team-a",
+    }
+    add_examples(parser, examples)
     add_target_flags(parser)
     add_choice_flags(parser)
 
@@ -32,7 +39,7 @@ def _run(arguments: argparse.Namespace) -> int:
     target = Target(arguments)
     entries = (entry for entry in target.entries() if choice.matches(entry.header))
     rows = _add_up(entries, generations.read(target.folders))
-    show(arguments, rows, _describe(rows) if rows else [f"No chunks in {target}."])
+    show(arguments, rows, _describe(rows) if rows else [describe_no_match(arguments, target)])
     return 0
 
 
@@ -90,9 +97,9 @@ def _total(rows: list[Row]) -> Row:
     }
 
 
-def _describe(rows: list[Row]) -> list[str]:
+def _describe(rows: list[Row]) -> list[Part]:
     """A table with a line for each generation, and below it what has changed between them."""
-    cells = [list(HEADINGS)]
+    cells = []
     changes = []
     for row in rows:
         for generation in row["generations"]:
@@ -102,10 +109,10 @@ def _describe(rows: list[Row]) -> list[str]:
             cells.append([*names, *sizes, *ages])
             if generation["follows"]:
                 changes.append("{name} differs from {follows} in {changes}".format_map(generation))
-    lines = table(cells)
+    parts: list[Part] = [Table(cells, HEADINGS, right=NUMERIC_COLUMNS)]
     if changes:
-        lines += ["", *changes]
-    return lines
+        parts += ["", *changes]
+    return parts
 
 
 def _ago(timestamp: float) -> str:

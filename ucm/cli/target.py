@@ -30,7 +30,8 @@ ENDING_SECONDS = 2.0  # A store that is ending cannot be reached, and gets this 
 
 def add_target_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags from which a `Target` is made."""
-    add_settings(parser, "disk_path", "config_file")
+    add_settings(parser, "disk_path", disk_path="~/.cache/ucm and every running store's folders")
+    add_settings(parser, "config_file")
     add_store_flag(parser)
 
 

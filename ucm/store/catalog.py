@@ -1,12 +1,14 @@
 """Lists, checks and deletes stored chunks, for `ucm ls`, `verify` and `clear`, and for `max_age`.
 
-A chunk's header has *labels* that say whose it is: its model, namespace, salt and generation. The
-functions that read storage block, and are safe to use beside a running server.
+A chunk's header has *labels* that say whose it is: its model, namespace, salt and generation, and
+the *request labels* that a client has given. The functions that read storage block, and are safe to
+use beside a running server.
 """
 
 import hashlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +21,8 @@ from ucm.store.core.remote.tier import TIMEOUT
 from ucm.store.protocol import StoreError
 
 MAX_LABEL_BYTES = 512
+MAX_REQUEST_LABELS = 32  # One request may have this many labels.
+MAX_REQUEST_LABEL_CHARS = 1024
 
 
 def label(text: str) -> str:
@@ -34,6 +38,17 @@ def salt_label(salt: str) -> str:
     return hashlib.sha256(b"ucm salt " + salt.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
+def request_label(text: str) -> str:
+    """Return the digest that stands for a request's label. Raises ValueError for a bad label.
+
+    Spaces around the label do not count, nor does the way in which Unicode composes its letters.
+    """
+    if len(text) > MAX_REQUEST_LABEL_CHARS or not text.strip():
+        raise ValueError(f"a label must have from 1 to {MAX_REQUEST_LABEL_CHARS} characters")
+    data = unicodedata.normalize("NFC", text.strip()).encode(errors="surrogatepass")
+    return hashlib.sha256(b"ucm label " + data).hexdigest()[:32]
+
+
 class ChunkFilter(NamedTuple):
     """A filter that selects the chunks that match all of its fields. None matches any value."""
 
@@ -42,6 +57,7 @@ class ChunkFilter(NamedTuple):
     salt: str | None = None
     before_ns: int | None = None  # A chunk matches if it was created before this time.
     generation: str | None = None
+    request_label: str | None = None  # A chunk matches if this is among its request's labels.
 
     def matches(self, header: chunk.Header | None) -> bool:
         """Return whether the chunk with this header is selected.
@@ -52,6 +68,10 @@ class ChunkFilter(NamedTuple):
             return self == ChunkFilter()
         if self.before_ns is not None and header.created_ns >= self.before_ns:
             return False
+        if self.request_label is not None:
+            request_labels = str(header.description.get("request_labels", "")).split()
+            if self.request_label not in request_labels:
+                return False
         wanted = {
             "model": self.model,
             "namespace": self.namespace,

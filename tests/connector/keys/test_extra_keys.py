@@ -27,6 +27,7 @@ def contents():
 def read(contents, **fields):
     request = {"resumable": False, "cache_salt": None, "mm_features": [], "lora_request": None}
     request |= {"prompt_embeds": None, "prompt_is_token_ids": None, "num_prompt_tokens": 100}
+    request |= {"sampling_params": None, "kv_transfer_params": None}
     return contents.read(SimpleNamespace(**request | fields)).result()
 
 

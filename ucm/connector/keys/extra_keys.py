@@ -1,4 +1,4 @@
-"""Hashes what a request brings besides token ids: its salt, LoRA adapter, media and embeddings.
+"""Hashes what a request brings besides token ids: salt, labels, LoRA adapter, media and embeddings.
 
 UCM's keys cover their content, but vLLM's own caches know adapters and media only by name. Where
 one name has stood for two contents, what vLLM reuses under that name may belong to the other
@@ -24,6 +24,7 @@ from ucm.connector import compat
 from ucm.connector.keys import hashing
 from ucm.connector.keys.file_digests import Stamp, Unkeyable, digest_files, stamp
 from ucm.connector.keys.identity import canonical, pick
+from ucm.connector.keys.labels import read_labels
 from ucm.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class ExtraKeys:
     limit: int = UNLIMITED  # Tokens from this position on cannot be keyed.
     marks: list[hashing.Mark] = field(default_factory=list)  # These are hashed with the tokens.
     unbroken: list[range] = field(default_factory=list)  # No hit may end at these tokens.
+    labels: list[str] = field(default_factory=list)  # The digests of the request's labels.
     # vLLM's own caches know the request's media and adapter by these names.
     media_names: list[str] = field(default_factory=list)
     adapter_name: str | None = None
@@ -71,11 +73,12 @@ class ExtraKeysReader:
         self._names_lock = threading.Lock()
 
     def read(self, request: "Request") -> Future[ExtraKeys]:
-        """Start hashing the request's extras. The future is done at once if it has only a salt."""
+        """Start hashing the request's extras. A salt and labels alone are hashed at once."""
         extras = compat.extras(request)
         content = ExtraKeys(request.num_prompt_tokens if extras.resumable else UNLIMITED)
         if request.cache_salt:
             content.marks.append((0, hashing.field("salt", request.cache_salt)))
+        self._add_labels(content, request)
         lora = request.lora_request
         if lora:
             content.adapter_name = f"adapter {compat.adapter_name(request)}"
@@ -110,6 +113,15 @@ class ExtraKeysReader:
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)
+
+    def _add_labels(self, content: ExtraKeys, request: "Request") -> None:
+        try:
+            content.labels = read_labels(request)
+        except ValueError as error:
+            # The client means to erase this request later, and could not.
+            self._monitor.note("bad_params", f"caches nothing for a request: {error}")
+            content.limit = 0
+        content.marks += [(0, hashing.field("label", label)) for label in content.labels]
 
     def _complete(
         self, content: ExtraKeys, lora: "LoRARequest | None", extras: compat.Extras

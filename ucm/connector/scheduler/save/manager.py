@@ -109,10 +109,7 @@ class SaveManager:
         end = max([saves.saved, *(span.stop for span in pieces)]) // layout.chunk * layout.chunk
         listed = len(saves.keys) // max(len(layout.full), 1) * layout.chunk
         whole = [chain.key(span) for span in layout.spans(end, layout.full, after=listed)]
-        salt = state.request.cache_salt
-        labels = self._labels | {"generation": name_of(chain.root)}
-        if salt:
-            labels["salt"] = salt_label(salt)
+        labels = self._header_labels(state, chain.root)
         new = [
             NewChunk(chain.key(span), layout.length(span), layout.description(span, labels))
             for span in pieces
@@ -220,6 +217,16 @@ class SaveManager:
         """Whether the end of a save will give vLLM a block back."""
         saves: list[QueuedSave | Filling] = [*self._queue, *self._filling]
         return any(self._block_refs.is_sole_holder_of_any(save.pieces) for save in saves)
+
+    def _header_labels(self, state: RequestState, root: bytes) -> dict[str, str]:
+        """What the headers of a request's chunks say about whose they are."""
+        labels = self._labels | {"generation": name_of(root)}
+        if state.request.cache_salt:
+            labels["salt"] = salt_label(state.request.cache_salt)
+        request_labels = state.extra_keys.result().labels
+        if request_labels:
+            labels["request_labels"] = " ".join(request_labels)
+        return labels
 
     def _advance(self, save: QueuedSave, connection: Caller) -> bool:
         """Take a save one stage further. Return True once it has left the queue."""
