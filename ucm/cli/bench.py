@@ -9,17 +9,22 @@ from typing import Any
 from ucm.bench.models import DEFAULT_MODEL, MODELS
 from ucm.bench.results import BenchmarkError, Results
 from ucm.cli.common import add_outputs, check_outputs, folders, whole_number, whole_numbers
+from ucm.cli.help import DEFAULT, add_examples
 from ucm.settings import read_settings
 
 Measure = Callable[[argparse.Namespace], Results]
 
 
 def add_to(commands: Any) -> None:
-    bench = commands.add_parser("bench", help="measure UCM on this machine")
+    about = "measure UCM on this machine"
+    bench = commands.add_parser("bench", help=about, description=about)
+    add_examples(bench, {"Measure a drive.": "ucm bench store --disk-path /mnt/nvme"})
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
     about = "gather and scatter, beside one big copy, torch's indexing and vLLM's block copy"
     kernels = _add(benchmarks, "kernels", about, _kernels, rounds=15)
-    kernels.add_argument("--mib", type=whole_number, default=256, help="MiB in one batch")
+    add_examples(kernels, {"Measure copies to and from the device.": "ucm bench kernels --mib 512"})
+    about = f"the MiB in one batch {DEFAULT}"
+    kernels.add_argument("--mib", type=whole_number, default=256, metavar="N", help=about)
     add_store(benchmarks)
     add_ttft(benchmarks)
 
@@ -34,8 +39,7 @@ def run_alone(parser: argparse.ArgumentParser) -> None:
 
 
 def _add(benchmarks: Any, name: str, about: str, measure: Measure, rounds: int) -> Any:
-    defaults = argparse.ArgumentDefaultsHelpFormatter
-    parser = benchmarks.add_parser(name, help=about, description=about, formatter_class=defaults)
+    parser = benchmarks.add_parser(name, help=about, description=about)
     return add_benchmark(parser, measure, rounds)
 
 
@@ -43,8 +47,8 @@ def add_benchmark(
     parser: argparse.ArgumentParser, measure: Measure, rounds: int
 ) -> argparse.ArgumentParser:
     """Make `parser` run `measure` and report its results. `rounds` is the default of --rounds."""
-    about = "samples of each contestant"
-    parser.add_argument("--rounds", type=whole_number, default=rounds, help=about)
+    about = f"the number of samples of each contestant {DEFAULT}"
+    parser.add_argument("--rounds", type=whole_number, default=rounds, metavar="N", help=about)
     add_outputs(parser)
     parser.set_defaults(run=_run, measure=measure)
     return parser
@@ -54,21 +58,30 @@ def add_store(benchmarks: Any, **rivals: Any) -> None:
     """Add `ucm bench store`. The keyword `rivals` may add contestants, as in `store.run`."""
     about = "a disk beside fio, a remote tier beside its client library, or memory beside memcpy"
     store = _add(benchmarks, "store", about, partial(_store, **rivals), rounds=5)
+    examples = {
+        "Measure a drive.": "ucm bench store --disk-path /mnt/nvme",
+        "Measure a remote tier.": "ucm bench store --remote-url valkey://cache:6379",
+    }
+    add_examples(store, examples)
     tier = store.add_mutually_exclusive_group()
-    about = "where to make a scratch folder; the current folder by default"
-    tier.add_argument("--disk-path", action="extend", type=folders, help=about)
-    tier.add_argument("--remote-url", help="measure this tier, not a disk; or UCM_REMOTE_URL")
+    about = "where to make a scratch folder (default: $UCM_DISK_PATH, or else the current folder)"
+    tier.add_argument("--disk-path", action="extend", type=folders, metavar="FOLDER", help=about)
+    about = "measure this remote tier, not a disk (default: $UCM_REMOTE_URL, or else none)"
+    tier.add_argument("--remote-url", metavar="URL", help=about)
     tier.add_argument("--memory", action="store_true", help="measure the memory tier")
     for flag, least, most, default, about in [
-        ("--chunk-kib", 1, 1 << 20, "32768", "KiB in one chunk"),
+        ("--chunk-kib", 1, 1 << 20, "32768", "the KiB in one chunk"),
         ("--concurrency", 0, 256, "0", "reads at a time, and as many writes; 0 for UCM's own"),
-        ("--read-percent", 0, 100, "0,50,100", "reads in a pass; the rest is writes"),
+        ("--read-percent", 0, 100, "0,50,100", "the percentage of reads; the rest is writes"),
     ]:
         kind = partial(whole_numbers, least=least, most=most)
+        about += f" {DEFAULT}"
         store.add_argument(flag, type=kind, default=default, metavar="N,N,...", help=about)
-    store.add_argument("--key-file", help="measure with these keys for encryption too")
-    store.add_argument("--mib", type=whole_number, default=512, help="MiB in one pass")
-    about = "the model in whose tokens the speed is also given"
+    about = "also measure encryption, with the keys in this file (default: none)"
+    store.add_argument("--key-file", metavar="FILE", help=about)
+    about = f"the MiB in one pass {DEFAULT}"
+    store.add_argument("--mib", type=whole_number, default=512, metavar="N", help=about)
+    about = f"the model in whose tokens the speed is also given {DEFAULT}"
     store.add_argument("--model", choices=MODELS, default="llama-3-8b", help=about)
 
 
@@ -76,16 +89,24 @@ def add_ttft(benchmarks: Any, rivals: Sequence[Any] = ()) -> None:
     """Add `ucm bench ttft`. `rivals` are other caches that race beside UCM."""
     about = "time to first token on a real engine: without UCM, and from each tier"
     ttft = _add(benchmarks, "ttft", about, partial(_ttft, rivals=rivals), rounds=9)
-    ttft.add_argument("--model", default=DEFAULT_MODEL, help="the model to serve")
-    ttft.add_argument("--tokens", type=whole_number, default=4097, help="tokens in each document")
-    about = "the number of documents, of which the device holds one"
-    ttft.add_argument("--documents", type=partial(whole_number, least=2), default=3, help=about)
+    example = "ucm bench ttft --model Qwen/Qwen3-8B --tokens 16385 --cpu-size 16GiB"
+    add_examples(ttft, {"See what a hit gains on long documents.": example})
+    about = f"the model to serve {DEFAULT}"
+    ttft.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help=about)
+    about = f"the number of tokens in each document {DEFAULT}"
+    ttft.add_argument("--tokens", type=whole_number, default=4097, metavar="N", help=about)
+    about = f"the number of documents, of which the device holds one {DEFAULT}"
+    several = partial(whole_number, least=2)
+    ttft.add_argument("--documents", type=several, default=3, metavar="N", help=about)
     ttft.add_argument("--turns", action="store_true", help="ask for a chat's next turn")
-    about = "vLLM's --dtype; float32 is faster on older CPUs"
-    ttft.add_argument("--dtype", default="auto", help=about)
-    ttft.add_argument("--cpu-size", default="2GiB", help="the pool, which must hold all documents")
-    ttft.add_argument("--disk-path", default=".", help="where to make a scratch folder")
-    ttft.add_argument("--remote-url", help="measure this tier too; or UCM_REMOTE_URL")
+    about = f"vLLM's --dtype; float32 is faster on older CPUs {DEFAULT}"
+    ttft.add_argument("--dtype", default="auto", metavar="NAME", help=about)
+    about = f"the memory tier's size, such as 16GiB, which must hold all documents {DEFAULT}"
+    ttft.add_argument("--cpu-size", default="2GiB", metavar="SIZE", help=about)
+    about = "where to make a scratch folder (default: the current folder)"
+    ttft.add_argument("--disk-path", default=".", metavar="FOLDER", help=about)
+    about = "measure this remote tier too (default: $UCM_REMOTE_URL, or else none)"
+    ttft.add_argument("--remote-url", metavar="URL", help=about)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -36,9 +36,10 @@ from ucm.cli.common import (
     settings_from,
     show,
 )
+from ucm.cli.help import add_examples
 from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
-from ucm.output import table
+from ucm.output import BAD, GOOD, TITLE, WARNING, Cell, Part, Styled, Table
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
 from ucm.store import StoreError, config, host, messages
 from ucm.store.core.remote import backends
@@ -50,12 +51,19 @@ ENGINE_CHECK_SECONDS = 300.0  # The time limit of the checks that import vLLM.
 STORAGE_SECONDS = 10.0  # A folder or a remote tier gets this long to answer.
 # Data-centre drives for mixed use are commonly rated for this many drive writes a day.
 RATED_DRIVE_WRITES = 3
+VERDICT_STYLES = {"ok": GOOD, "warning": WARNING, "problem": BAD}
 
 
 def add_to(commands: Commands) -> None:
     about = "check this machine and suggest settings; exits with 1 on a problem"
     parser = add_command(commands, "doctor", about, _run)
-    add_settings(parser, "cpu_size", "disk_path", "disk_size", "disk_writes_per_day")
+    examples = {
+        "Check the machine, and get settings for it.": "ucm doctor",
+        "Check settings that you have in mind.": "ucm doctor --cpu-size 64GiB --disk-path /mnt/ucm",
+    }
+    add_examples(parser, examples)
+    add_settings(parser, "cpu_size", cpu_size="a size that suits this machine")
+    add_settings(parser, "disk_path", "disk_size", "disk_writes_per_day")
     add_settings(parser, "remote_url", "key_file", "server", "config_file")
 
 
@@ -76,7 +84,7 @@ def _run(arguments: argparse.Namespace) -> int:
         "kv_connector_module_path": "ucm.connector",
         "kv_connector_extra_config": suggested,
     }
-    lines = [*_describe(findings), "", "For one engine on this machine:"]
+    lines: list[Part] = [_table(findings), "", Styled("For one engine on this machine:", TITLE)]
     lines.append(f"  --kv-transfer-config {shlex.quote(json.dumps(transfer_config))}")
     if settings.remote_url:
         lines.append("  with the remote tier in UCM_REMOTE_URL, because vLLM logs its arguments")
@@ -88,13 +96,13 @@ def _run(arguments: argparse.Namespace) -> int:
     return PROBLEM if any(check["verdict"] == "problem" for check in checks) else 0
 
 
-def _describe(findings: list[Finding]) -> list[str]:
-    rows = []
+def _table(findings: list[Finding]) -> Table:
+    rows: list[list[Cell]] = []
     for topic, verdict, found, fix in findings:
-        rows.append([verdict, topic, found])
+        rows.append([Styled(verdict, VERDICT_STYLES[verdict]), topic, found])
         if fix:
             rows.append(["", "", f"Fix: {fix}"])
-    return table(rows)
+    return Table(rows)
 
 
 def _package() -> Iterator[Finding]:

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Mapping
 
 DESCRIPTION_COLUMNS = 78
+DEFAULT = "(default: %(default)s)"  # argparse fills in the flag's default.
 
 # For each setting that a command takes as a flag: the value's placeholder, its meaning, and its
 # default. argparse reads a single percent sign as a placeholder, so these double it.

@@ -5,6 +5,7 @@ import os
 import sys
 
 from ucm.cli.common import Commands, add_command, add_settings, settings_from
+from ucm.cli.help import add_examples
 from ucm.settings import SettingError
 from ucm.terminal import log_to_stderr
 
@@ -16,9 +17,19 @@ _IDLE = "import signal as s; s.signal(s.SIGTERM, lambda *_: None); s.pause()"
 def add_to(commands: Commands) -> None:
     about = "run a store that the engines of this host share"
     parser = add_command(commands, "serve", about, _run, json=False)
-    parser.add_argument("--server", metavar="PATH", help="the socket that engines will name")
-    parser.add_argument("--group", help="the group whose members may use the store too")
-    about = "serve /metrics, /healthz and /readyz there, on 127.0.0.1 unless a host is named"
+    examples = {
+        "Run a store.": "ucm serve --server /run/ucm.sock --cpu-size 64GiB --disk-path /mnt/ucm",
+        "Upgrade it without losing its memory.": "ucm serve --server /run/ucm.sock --take-over",
+    }
+    add_examples(parser, examples)
+    about = "the path of the socket that engines name in their `server` (default: $UCM_SERVER)"
+    parser.add_argument("--server", metavar="SOCKET", help=about)
+    about = "the Unix group whose members may use the store too (default: only this user may)"
+    parser.add_argument("--group", metavar="NAME", help=about)
+    about = (
+        "serve /metrics, /healthz and /readyz there, on 127.0.0.1 unless a host is named "
+        "(default: they are not served)"
+    )
     parser.add_argument("--metrics", type=_address, metavar="[HOST:]PORT", help=about)
     about = "replace a store that runs there, and keep its pool"
     parser.add_argument("--take-over", action="store_true", help=about)

@@ -8,7 +8,9 @@ from itertools import islice
 
 from ucm import paging
 from ucm.cli.common import PROBLEM, Commands, add_command, add_settings, show
+from ucm.cli.help import add_examples
 from ucm.cli.target import Target, add_target_flags
+from ucm.output import BAD, GOOD, WARNING, Part, Styled, Table
 from ucm.settings import format_size
 from ucm.store import catalog
 from ucm.store.catalog import Entry
@@ -33,6 +35,11 @@ class _Verification:
 def add_to(commands: Commands) -> None:
     about = "check every chunk on disk; exits with 1 if damage remains"
     parser = add_command(commands, "verify", about, _run)
+    examples = {
+        "Check a folder.": "ucm verify --disk-path /mnt/ucm",
+        "Delete what is damaged in an encrypted cache.": "ucm verify --repair --key-file ucm.keys",
+    }
+    add_examples(parser, examples)
     add_target_flags(parser)
     add_settings(parser, "key_file")
     parser.add_argument("--repair", action="store_true", help="delete the damaged chunks")
@@ -76,16 +83,17 @@ def _verify(entries: Iterator[Entry], codec: Codec) -> _Verification:
     return found
 
 
-def _describe(found: _Verification, repaired: bool) -> Iterator[str]:
-    for entry, cause in found.damaged:
-        yield f"{entry.path}: {cause}"
+def _describe(found: _Verification, repaired: bool) -> Iterator[Part]:
+    if found.damaged:
+        yield Table([[entry.path, cause] for entry, cause in found.damaged], ["FILE", "DAMAGE"])
     summary = f"Checked {found.chunks:,} chunks, {format_size(found.size)}: "
     summary += f"{len(found.damaged):,} damaged."
     if found.damaged:
         summary += " They are deleted." if repaired else " `ucm verify --repair` deletes them."
-    yield summary
+    yield Styled(summary, BAD if found.damaged and not repaired else GOOD)
     if found.without_key:
-        yield (
+        yield Styled(
             f"{len(found.without_key):,} are under keys that --key-file has not given. "
-            "Their checksums are right, but they could be forged."
+            "Their checksums are right, but they could be forged.",
+            WARNING,
         )
