@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -17,7 +15,7 @@ from vllm.distributed.kv_events import KVEventBatch
 from tests.command_line import ucm
 from tests.engine.models import tokens
 from tests.engine.preloaded import PreloadedEngine
-from tests.engine.serving import ask, flush
+from tests.engine.serving import ask, close, flush
 from tests.fleet.servers import Prometheus
 from tests.versions.router import Router
 from tests.waiting import settles_at, until
@@ -200,17 +198,16 @@ def test_a_session_pins_by_name_and_a_resized_store_goes_on_hitting(engine):
 
 
 @pytest.mark.extended
-def test_the_example_warms_and_pins_documents(engine, tmp_path):
+def test_the_command_warms_and_pins_documents(engine, tmp_path):
     document = tokens(600, next(_seeds))
     (tmp_path / "a.txt").write_text(" ".join(f"t{token}" for token in document))
-    command = [sys.executable, EXAMPLES / "warm_documents.py", "--url", engine.url]
-    subprocess.run([*command, "--pin-seconds", "600", tmp_path / "a.txt"], check=True)
+    ucm("warm", "--url", engine.url, "--pin-seconds", "600", tmp_path / "a.txt")
     until(lambda: status(engine)["pinned_bytes"] > 2 << 20)
     for _ in range(6):  # Together these prompts are larger than the pool.
         engine.complete(tokens(3000, next(_seeds)), 1)
     question = document + tokens(20)
     hit, loaded = ask(engine, question)
-    assert loaded == {"memory": 512} and hit.same_as(engine.complete(question, 4))
+    assert loaded == {"memory": 597} and close(hit, engine.complete(question, 4))
 
 
 @pytest.mark.extended

@@ -232,6 +232,8 @@ class Simulation:
                 ["a", []]
             )
             wishes.setdefault("pin_seconds", 2)
+        if len(prompt) % 11 == 0:  # This draws no number, so a seed's episode stays the same.
+            wishes["label"] = ["a", "b"][: 1 + reply % 2]
         name = self.submit(prompt, reply, salt, wishes=wishes, **unread)
         whole = self.engine.sequences[name].tokens[: len(prompt) + reply].tolist()
         self._texts = [*self._texts[-30:], choose.choice([prompt, whole])]

@@ -8,13 +8,28 @@ from importlib import metadata
 from typing import NoReturn
 
 from ucm.bench.results import BenchmarkError
-from ucm.cli import bench, clear, doctor, drain, listing, resize, serve, simulate, status, verify
+from ucm.cli import (
+    bench,
+    clear,
+    doctor,
+    drain,
+    listing,
+    resize,
+    serve,
+    simulate,
+    status,
+    verify,
+    warm,
+)
 from ucm.cli.common import DISTRIBUTION, FAILED, INTERRUPTED
+from ucm.cli.help import add_examples
 from ucm.settings import SettingError
 from ucm.simulation.trace import TraceError
 from ucm.store import StoreError
 from ucm.terminal import printable, printable_lines
 
+# These are the modules that add subcommands, in the order of the help.
+COMMANDS = (doctor, status, resize, listing, verify, clear, warm, serve, drain, bench, simulate)
 EXITS = "Exit codes: 0 for all well, 1 for a problem found, 2 if the command could not do its work."
 
 
@@ -33,16 +48,22 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the subcommand that `argv` names, and return its exit code."""
+def make_parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser
     parser = _Parser(prog="ucm", description="A KV cache for vLLM.", epilog=EXITS)
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    examples = {"Check this machine.": "ucm doctor", "See what the cache gains.": "ucm status"}
+    add_examples(parser, examples)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, status, resize, listing, verify, clear, serve, drain, bench, simulate):
+    for module in COMMANDS:
         module.add_to(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return its exit code."""
     try:
-        arguments = parser.parse_args(argv)
+        arguments = make_parser().parse_args(argv)
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -26,6 +26,7 @@ from ucm.connector.features.multihost.topology import MultiHostTopology
 from ucm.connector.features.multihost.weights import HostWeights
 from ucm.connector.features.older_roots import OlderRoots
 from ucm.connector.features.pins import PinSender
+from ucm.connector.features.receipts import Receipts
 from ucm.connector.features.tails import TurnReporter
 from ucm.connector.features.trace import Recorder, TraceFile
 from ucm.connector.keys.manager import KeyManager
@@ -300,6 +301,7 @@ class Startup:
             add(DeviceCacheReporter(layout, scheduler.manager, link))
         if TurnReporter.suits(layout):
             add(TurnReporter(layout))
+        add(Receipts(layout, link, monitor))
         add(PinSender(layout, link, settings.namespace, monitor))
         if self._trace:
             add(Recorder(self._trace, layout, monitor))

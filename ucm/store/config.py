@@ -186,6 +186,11 @@ def _find_home() -> Path | OSError:
         return error
 
 
+def find_invalidation_folders(settings: Settings) -> tuple[str, ...]:
+    """Return where a store with these settings records invalidations, besides its disk tier."""
+    return _invalidation_folders(settings, _find_home())
+
+
 def _invalidation_folders(settings: Settings, home: Path | OSError) -> tuple[str, ...]:
     """Return places to record invalidated chunks, where the next store will probably look too.
 

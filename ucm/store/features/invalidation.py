@@ -123,6 +123,14 @@ class Invalidations:
             path = os.path.join(disk_path[0], FOLDER)
             self._folders.append(_InvalidationFolder(path, must_own=False))
 
+    @classmethod
+    def read(cls, folders: Iterable[str]) -> "Invalidations":
+        """Return the invalidations in these folders, for a command. Blocks."""
+        invalidations = cls()
+        for path in folders:
+            invalidations._learn(_InvalidationFolder(path, must_own=False).list_new())
+        return invalidations
+
     def __contains__(self, key: bytes) -> bool:
         return key in self._times
 

@@ -4,6 +4,7 @@ Every function here blocks.
 """
 
 import os
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -38,6 +39,14 @@ def exchange(folders: Sequence[str], generation: Generation) -> dict[str, Genera
         for name in others[:-others_to_keep]:
             _path(folders[0], name).unlink(missing_ok=True)
     return stored
+
+
+def adopt(folders: Sequence[str], generation: Generation) -> None:
+    """Write a record from another cache, unless it would replace or displace one that is here."""
+    stored = read(folders)
+    if generation.name not in stored and len(stored) < MAX_RECORDS:
+        started = min(generation.started, time.time())
+        _write(folders[0], msgspec.structs.replace(generation, started=started))
 
 
 def _write(folder: str, generation: Generation) -> None:

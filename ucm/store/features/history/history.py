@@ -31,9 +31,11 @@ def is_erased_by(choice: ChunkFilter) -> bool:
     """Return whether clearing these chunks must erase the history too.
 
     A digest does not tell whose it is, so erasing one user's data takes the whole history. Clearing
-    by age or by generation only drops old chunks, unless it also names a salt.
+    by age or by generation only drops old chunks, unless it also names a salt or a label.
     """
-    return bool(choice.salt) or (choice.generation is None and choice.before_ns is None)
+    if choice.salt or choice.request_label:
+        return True
+    return choice.generation is None and choice.before_ns is None
 
 
 def delete_file(folder: str) -> None:
