@@ -19,13 +19,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ucm import typed_paths
+from ucm.setting_hints import LMCACHE_NESTED_KEY, MISSPELLING_CUTOFF, explain_unknown
 from ucm.terminal import printable
 
 MIB = 1 << 20
 MAX_FILE_BYTES = 64 << 10
 MAX_TEXT = 1024
 MAX_SOCKET_PATH = 100  # Linux allows 107 bytes, and a second socket adds to the name.
-MISSPELLING_CUTOFF = 0.8  # A key that is this similar to a setting's, by difflib, misspells it.
+MAX_UNKNOWN_KEYS = 20  # One error names at most this many.
 
 _TIME_UNITS: dict[str, Fraction | int] = {
     "ms": Fraction(1, 1000),
@@ -122,12 +123,10 @@ def cache_home() -> Path:
 def _parse(raw: Mapping[str, object], source: str) -> dict[str, Any]:
     """Parse the values of one source. `source` is a template for a setting's name in an error."""
     values: dict[str, Any] = {}
-    for typed, value in raw.items():
-        key = str(typed).strip().lower().replace("-", "_")[:80]
+    keys = [str(typed).strip().lower().replace("-", "_")[:80] for typed in raw]
+    _refuse_unknown(keys, source)
+    for key, value in zip(keys, raw.values(), strict=True):
         name = "UCM " + source.format(key=key, KEY=key.upper())
-        if key not in PARSERS:
-            (nearest,) = difflib.get_close_matches(key, PARSERS, n=1, cutoff=0)
-            raise SettingError(f"{name} is unknown; the nearest is {nearest}")
         if key in values:
             raise SettingError(f"{name} is given twice")
         if value is not None and value != "":
@@ -136,6 +135,18 @@ def _parse(raw: Mapping[str, object], source: str) -> dict[str, Any]:
             except ValueError as error:
                 raise SettingError(f"{name}: {error}") from None
     return values
+
+
+def _refuse_unknown(keys: list[str], source: str) -> None:
+    """Name all unknown keys at once, so that a file from elsewhere can be mended in one go."""
+    unknown = [key for key in keys if key not in PARSERS]
+    if not unknown:
+        return
+    first, *others = unknown[:MAX_UNKNOWN_KEYS]
+    name = source.format(key=first, KEY=first.upper())
+    sentences = [f"UCM {name} {explain_unknown(first, PARSERS)}"]
+    sentences += [f"{key} {explain_unknown(key, PARSERS)}" for key in others]
+    raise SettingError(". ".join(sentences))
 
 
 def _variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -193,7 +204,9 @@ def _load_flat(text: str) -> dict[str, Any]:
         name = str(_scalar(key))
         if name in values:
             raise ValueError(f"sets {name} twice")
-        if isinstance(node, yaml.SequenceNode):
+        if name == LMCACHE_NESTED_KEY:
+            values[name] = None  # `_parse` refuses it with advice, along with the file's others.
+        elif isinstance(node, yaml.SequenceNode):
             values[name] = [_scalar(item) for item in node.value]
         else:
             values[name] = _scalar(node)
@@ -215,19 +228,26 @@ def _quantity(value: object, example: str) -> tuple[Fraction, str]:
     return Fraction(match[1].replace("_", "")), match[2]
 
 
-def _size(value: object) -> int:
+def parse_bytes(value: object) -> int:
+    """Read a number of bytes, such as `4096` or `128KiB`."""
     number, unit = _quantity(value, '"8GiB" or "500 MB"')
-    if not unit and 0 < number < MIB:
-        raise ValueError(f'{value} would be bytes; add a unit, such as "{value}GiB"')
     if unit not in ("", "b", "bytes"):
         match = re.fullmatch(r"(?P<prefix>[kmgtp])(?P<binary>i?)b?", unit)
         if not match:
             raise ValueError(f"{unit!r} is no unit of size; use MB, GB, TB, MiB, GiB or TiB")
         base = 1024 if match["binary"] else 1000
         number *= base ** ("kmgtp".index(match["prefix"]) + 1)
-    if 0 < number < MIB or number > 1 << 60:
-        raise ValueError(f"{value} is not between 1 MiB and 1 EiB")
     return math.floor(number)
+
+
+def _size(value: object) -> int:
+    number, unit = _quantity(value, '"8GiB" or "500 MB"')
+    if not unit and 0 < number < MIB:
+        raise ValueError(f'{value} would be bytes; add a unit, such as "{value}GiB"')
+    size = parse_bytes(value)
+    if (number and size < MIB) or size > 1 << 60:
+        raise ValueError(f"{value} is not between 1 MiB and 1 EiB")
+    return size
 
 
 def _pool_size(value: object) -> int:
