@@ -42,7 +42,8 @@ class Invalidator(ChunkCheck):
         self._cache = store.cache
         self._hooks = store.hooks
         # A store without lower tiers keeps no copy that could outlast it.
-        spare_folders = store.tiers.invalidation_folders if store.cache.lower else ()
+        has_lower_tier = store.cache.lower or store.tiers.peer_directory
+        spare_folders = store.tiers.invalidation_folders if has_lower_tier else ()
         self.invalidations = Invalidations(store.tiers.disk_path, spare_folders)
         store.cache.checks.append(self)
         store.register(messages.Invalidate, self._handle)

@@ -1,6 +1,7 @@
 """This store's place in the directory: its heartbeat, and whether the directory answers."""
 
 import os
+import secrets
 import socket
 import time
 from collections.abc import Callable
@@ -32,7 +33,7 @@ class Membership:
 
     def __init__(self, store: Dispatcher, transport: Transport, folder: str) -> None:
         """`folder` is the `Codec.folder` of this store's chunks."""
-        self.id = os.urandom(ID_BYTES)
+        self.id = secrets.token_bytes(ID_BYTES)
         self.folder = folder
         self.directory = Directory(store.tiers.peer_directory, self.id, folder)
         self.jobs = IoThreads("peer", THREADS, store.wake, store.monitor)
