@@ -21,6 +21,8 @@ from ucm.simulation.policies import (
 from ucm.simulation.requests import Trace, TraceRequest
 from ucm.store.features.write_budget.budget import DAY, Budget
 
+Watch = Callable[[Sequence[TraceRequest]], Iterable[TraceRequest]]
+
 
 class ReplayResult(NamedTuple):
     """What one policy has hit at one set of sizes. Rates are fractions of the tokens asked for."""
@@ -85,7 +87,7 @@ def replay(
     disk_blocks: int = 0,
     disk_writes: float | None = None,
     device_blocks: int = 0,
-    watch: Callable[[Sequence[TraceRequest]], Iterable[TraceRequest]] = iter,
+    watch: Watch = iter,
 ) -> ReplayResult:
     """Replay a trace with so many blocks of memory, of disk and of the device's own cache.
 

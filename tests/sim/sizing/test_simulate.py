@@ -105,7 +105,7 @@ def test_a_disk_serves_what_memory_has_lost(file):
     small, large = simulate(file, *flags)
     assert (small["hit_rate"], small["memory_hit_rate"]) == (0.4, 0.4)
     assert (large["hit_rate"], large["memory_hit_rate"], large["disk_writes"]) == (0.8, 0.4, 8)
-    assert "lru, 6 in memory" in plot.read_text()
+    assert "lru, 6 blocks in memory" in plot.read_text()
 
 
 @pytest.mark.parametrize(
