@@ -7,7 +7,8 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from ucm.settings import MISSPELLING_CUTOFF, PARSERS, SettingError, read_yaml
+from ucm.setting_hints import MISSPELLING_CUTOFF
+from ucm.settings import PARSERS, SettingError, read_yaml
 
 # These are the other project's keys.
 _FILE = "UCM_CONFIG_FILE"
