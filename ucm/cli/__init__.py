@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from ucm.bench.results import BenchmarkError
 from ucm.cli import (
+    archive,
     bench,
     clear,
     doctor,
@@ -29,7 +30,20 @@ from ucm.store import StoreError
 from ucm.terminal import printable, printable_lines
 
 # These are the modules that add subcommands, in the order of the help.
-COMMANDS = (doctor, status, resize, listing, verify, clear, warm, serve, drain, bench, simulate)
+COMMANDS = (
+    doctor,
+    status,
+    resize,
+    listing,
+    verify,
+    clear,
+    warm,
+    archive,
+    serve,
+    drain,
+    bench,
+    simulate,
+)
 EXITS = "Exit codes: 0 for all well, 1 for a problem found, 2 if the command could not do its work."
 
 

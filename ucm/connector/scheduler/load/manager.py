@@ -305,6 +305,11 @@ class LoadManager:
         """Have the request save a window or state where its prefix was shared, beyond its hit."""
         ends = [end for end in search.ends if end <= state.params.max_offload_tokens]
         shared = self._shared_prefixes.find(state.request.request_id, search.query.chain, ends)
+        layout = self._layout
+        tokens = state.request.num_prompt_tokens
+        if layout.states and state.params.max_offload_tokens < tokens:
+            # The request stores only its start, which cannot hit without a state at its end.
+            shared = max(shared, layout.reach(tokens, state.save_limit(layout.lookahead)))
         if shared > search.hit.end:
             compat.extend_shared_prefix(state.request, shared)
 
