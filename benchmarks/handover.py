@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument(
         "--remote-url", help="hand over through this tier, and not through a folder"
     )
+    parser.add_argument("--peer-directory", help="hand over between peers, with this directory")
     arguments = parser.parse_args()
     results = Results(f"{arguments.model}, {arguments.tokens} tokens")
     first_token = results.group("First token", "s")
@@ -35,6 +36,9 @@ def main() -> None:
         settings: dict[str, Any] = {"cpu_size": "1GiB", "disk_path": str(folder / "kv")}
         if arguments.remote_url:
             settings |= {"remote_url": arguments.remote_url, "disk_size": 0}
+        if arguments.peer_directory:
+            settings |= {"peer_directory": arguments.peer_directory, "disk_size": 0}
+            settings["peer_address"] = "127.0.0.1"
         flags = ["--max-model-len", str(arguments.tokens + 255), "--gpu-memory-utilization", "0.25"]
         flags += ["--dtype", arguments.dtype]
 

@@ -19,12 +19,16 @@ def main() -> int:
     parser.add_argument(
         "--remote-url", help="hand over through this tier, and not through a folder"
     )
+    parser.add_argument("--peer-directory", help="hand over between peers, with this directory")
     parser.add_argument("--keep", action="store_true", help="go on serving until Ctrl-C")
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if arguments.remote_url:
             shared = {"remote_url": arguments.remote_url, "disk_size": 0}
+        elif arguments.peer_directory:
+            peers = {"peer_directory": arguments.peer_directory, "peer_address": "127.0.0.1"}
+            shared = {**peers, "disk_size": 0}
         else:
             shared = {"disk_path": str(folder / "kv")}
         # On one card, each engine takes under half of its memory.

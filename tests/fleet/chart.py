@@ -45,7 +45,7 @@ def as_process(workload, folder, secrets=None):
         variables |= secrets[each["secretRef"]["name"]]
     for each in container["env"]:
         # The only variable without a value is the pod's address.
-        value = each.get("value", "127.0.0.1")
+        value = each.get("value", "127.0.0.1").replace("$(POD_IP)", "127.0.0.1")
         places = (f"{mounts[p]}{value.removeprefix(p)}" for p in mounts if value.startswith(p))
         variables[each["name"]] = next(places, value)
     words = [*container["command"], *container.get("args", ())]

@@ -1,11 +1,11 @@
 """The part of `ucm clear` that reaches other hosts, through the directory of peers."""
 
 import time
-from collections.abc import Mapping
 
+from ucm.cli.target import Target
 from ucm.store import StoreError, messages
 from ucm.store.catalog import ChunkFilter
-from ucm.store.protocol import StoreStatus
+from ucm.store.core.remote import backends
 from ucm.store.running import Store
 
 POLL_SECONDS = 0.2
@@ -13,41 +13,56 @@ WAIT_SECONDS = 60.0  # A live peer gets this long to delete its chunks.
 
 
 class PeerErasure:
-    """Orders the peers of `stores` to delete the chunks of `choice`, and waits until they have."""
+    """Has the peers of the target's stores delete the chunks of `choice`.
 
-    def __init__(self, stores: Mapping[Store, StoreStatus], choice: ChunkFilter) -> None:
+    A tenant or a document is always erased everywhere. Anything else could empty a whole fleet by
+    surprise, and so reaches the peers only if that `is_asked_for`.
+    """
+
+    def __init__(self, target: Target, choice: ChunkFilter, is_asked_for: bool) -> None:
         self.confirmed = 0  # This counts the stores that have deleted them, on any host.
         self.warnings: list[str] = []
         self._choice = choice
         # One store for each directory passes the order on, and one that reaches it is preferred.
         self._messengers: dict[str, Store] = {}
-        for store, status in stores.items():
+        for store, status in target.stores.items():
             tier = status.tiers.get("peer")
             if tier and tier.url and (tier.readable or tier.url not in self._messengers):
                 self._messengers[tier.url] = store
-        self._orders: dict[str, tuple[int, int]] = {}  # Each order's id goes by its directory.
+        if not self._messengers and (is_asked_for or target.settings.peer_directory):
+            url = target.settings.peer_directory
+            where = f" in {backends.public(url)}" if url else ""
+            self.warnings.append(f"no running store here reaches the peers{where}")
+        if not (is_asked_for or choice.salt or choice.request_label):
+            for url in self._messengers:
+                self.warnings.append(f"the peers in {url} keep their copies; add --peers")
+            self._messengers = {}
 
     @property
     def directories(self) -> list[str]:
+        """The URLs of the directories whose stores are to delete."""
         return list(self._messengers)
 
-    def order(self) -> None:
+    def erase(self) -> None:
+        """Give the order, wait for the live peers, and add a warning for each that is behind."""
         for url, store in self._messengers.items():
             try:
-                self._orders[url] = store.ask(messages.ErasePeers(self._choice))
+                order = store.ask(messages.ErasePeers(self._choice))
             except StoreError as error:
                 self.warnings.append(f"the peers in {url} keep their copies: {error}")
-
-    def wait(self) -> None:
-        """Wait for the live peers, and add a warning for each peer that has not confirmed."""
-        deadline = time.monotonic() + WAIT_SECONDS
-        for url, order in self._orders.items():
+                continue
             try:
-                self._wait_for(self._messengers[url], order, deadline)
+                self._wait_for(store, order)
             except StoreError as error:
                 self.warnings.append(f"the peers in {url} have the order, but {error}")
 
-    def _wait_for(self, store: Store, order: tuple[int, int], deadline: float) -> None:
+    def describe(self) -> list[str]:
+        if self.confirmed:
+            return [f"{self.confirmed:,} stores in the directory have deleted their copies too."]
+        return [f"The peers in {url} are not counted here." for url in self._messengers]
+
+    def _wait_for(self, store: Store, order: tuple[int, int]) -> None:
+        deadline = time.monotonic() + WAIT_SECONDS
         while True:
             peers = store.ask(messages.ListPeers())
             behind = [peer for peer in peers if peer.applied < order]

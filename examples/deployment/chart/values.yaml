@@ -25,6 +25,11 @@ store:
     limits: {memory: 144Gi}
   # The name of a Secret whose keys become variables: UCM_REMOTE_URL, AWS_ACCESS_KEY_ID and so on.
   remoteSecret: ""
+  # The name of a Secret with a key UCM_PEER_DIRECTORY, the URL of a Valkey server. With it, the
+  # stores read each other's cache, on TCP ports of their pods' addresses that the kernel chooses.
+  peerSecret: ""
+  # With peers, let only other stores reach those ports. Your cluster must enforce NetworkPolicies.
+  peerNetworkPolicy: true
   # The name of a Secret with a key `keys`, which becomes the key_file.
   keySecret: ""
   # In an upgrade, the new pod starts beside the old one and takes over its pool. Kubernetes then

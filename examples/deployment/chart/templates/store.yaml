@@ -65,9 +65,14 @@ spec:
             {{- if $store.keySecret }}
             - {name: UCM_KEY_FILE, value: /etc/ucm/keys}
             {{- end }}
-          {{- with $store.remoteSecret }}
+            {{- if $store.peerSecret }}
+            - {name: UCM_PEER_ADDRESS, value: $(POD_IP)}
+            {{- end }}
+          {{- with compact (list $store.remoteSecret $store.peerSecret) }}
           envFrom:
+            {{- range . }}
             - secretRef: {name: {{ quote . }}}
+            {{- end }}
           {{- end }}
           ports:
             - {name: metrics, containerPort: {{ int $store.port }}}
@@ -106,6 +111,23 @@ spec:
         - name: keys
           secret: {secretName: {{ quote . }}, defaultMode: 288} # 0440
         {{- end }}
+{{- if and $store.peerSecret $store.peerNetworkPolicy }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-store
+spec:
+  podSelector:
+    matchLabels: {{- $labels | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- $labels | nindent 14 }}
+    - ports:
+        - port: metrics
+{{- end }}
 {{- if $store.podMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
