@@ -2,14 +2,16 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from ucm import output
 from ucm.bench.models import DEFAULT_MODEL, MODELS
 from ucm.bench.results import BenchmarkError, Results
 from ucm.cli.common import add_outputs, check_outputs, folders, whole_number, whole_numbers
 from ucm.cli.help import DEFAULT, add_examples
+from ucm.output import GOOD, TITLE, Cell, Part, Styled, Table
 from ucm.settings import read_settings
 
 Measure = Callable[[argparse.Namespace], Results]
@@ -112,12 +114,34 @@ def add_ttft(benchmarks: Any, rivals: Sequence[Any] = ()) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     check_outputs(arguments)
     results: Results = arguments.measure(arguments)
-    print(results.table())
+    # `ucm bench kernels` also runs on a bare GPU host, which has no rich.
+    if sys.stdout.isatty() and arguments.measure is not _kernels:
+        output.write(_describe(results))
+    else:
+        print(results.table())
     if arguments.json:
         results.write_json(arguments.json)
     if arguments.plot:
         results.write_plot(arguments.plot)
     return 0
+
+
+def _describe(results: Results) -> Iterator[Part]:
+    """The results for a terminal, with the best median of each comparison in colour."""
+    yield Styled(results.title, TITLE)
+    for group in results.groups:
+        choose_best = max if group.unit.endswith("/s") else min
+        best = choose_best(group.samples, key=group.median, default=None)
+        rows: list[list[Cell]] = []
+        for name in group.samples:
+            median, p99, spread, ratio = group.summary(name).values()
+            shown = Styled(f"{median:.4g}", GOOD if name == best else "")
+            rows.append([name, shown, f"{p99:.4g}", f"{spread:.0%}", f"{ratio:.3g}"])
+        headings = [f"{group.title}, {group.unit}", "median", "p99", "spread", "ratio"]
+        yield ""
+        yield Table(rows, headings, right=range(1, len(headings)))
+    yield ""
+    yield from results.notes
 
 
 def _kernels(arguments: argparse.Namespace) -> Results:
