@@ -1,6 +1,7 @@
 """The benchmarks run and report. Their figures are not judged here."""
 
 import json
+import re
 
 import pytest
 
@@ -50,3 +51,14 @@ def test_the_p99_of_a_rate_is_its_slow_side():
 def test_bad_arguments_are_refused_before_any_work(arguments, cause, capsys):
     assert cli.main(["bench", "store", *arguments]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_the_stores_benchmark_shows_what_compression_saves_and_costs(tmp_path, capsys):
+    flags = ["--mib", "4", "--chunk-kib", "1024", "--read-percent", "50", "--rounds", "1"]
+    flags += ["--disk-path", str(tmp_path), "--json", str(tmp_path / "a.json")]
+    assert cli.main(["bench", "store", *flags]) == 0
+    fractions = dict(re.findall(r"compression (\w+): .* stored in (\S+)", capsys.readouterr().out))
+    assert 0.67 < float(fractions["on"]) < 0.71 and 1 < float(fractions["off"]) < 1.01
+    rows = json.loads((tmp_path / "a.json").read_text())["results"]
+    medians = {row["unit"]: row["median"] for row in rows if row["name"] == "UCM, compression on"}
+    assert medians.keys() == {"GB/s", "CPU seconds a GiB"} and all(medians.values())

@@ -42,7 +42,7 @@ class Rig:
             cast(MutableSequence[int], _SPAWN.RawArray("q", len(Count))) for _ in range(CLIENTS)
         ]
         self.clients: list[BaseProcess] = []
-        self._start_server()
+        self._start_server("off")  # Later servers compress, and so meet files of both kinds.
 
     def close(self) -> None:
         self.stop_clients()
@@ -65,7 +65,7 @@ class Rig:
         self.server.kill()
         self.server.wait()
         self.store.close()
-        self._start_server()
+        self._start_server("on")
 
     @contextmanager
     def frozen_client(self) -> Iterator[None]:
@@ -107,10 +107,11 @@ class Rig:
                 raise StoreError(refusal)
             time.sleep(0.05)
 
-    def _start_server(self) -> None:
+    def _start_server(self, compression: str) -> None:
         command = [sys.executable, "-m", "benchmarks.soak.server", str(self._slow), "serve"]
         command += ["--server", self._socket, "--disk-path", str(self._folder / "kv")]
         command += ["--cpu-size", "64MiB", "--disk-size", "512MiB", *self._flags]
+        command += ["--compression", compression]
         self.server = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )

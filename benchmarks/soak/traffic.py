@@ -6,10 +6,12 @@ from collections.abc import MutableSequence
 from contextlib import suppress
 from enum import IntEnum
 
+from ucm.bench.limits import kv_like
 from ucm.store import Client, StoreError
 
 KEYS = 2000  # Their values take 1.2 GiB.
 SIZES = (100, 4 << 10, 60 << 10, 300 << 10, 1 << 20, 2 << 20)
+PATTERN_BYTES = 2 * 4093
 PAUSE_SECONDS = 0.002  # After each value, which leaves a core to the server.
 
 
@@ -23,10 +25,14 @@ class Count(IntEnum):
 
 
 def value_of(key: int) -> bytes:
-    """A pattern whose length is a prime, so that bytes from the wrong page do not match."""
+    """A pattern whose length is twice a prime, so that bytes from the wrong page do not match.
+
+    Every other value is like KV, and so shrinks.
+    """
     choose = random.Random(key)
     size = choose.choice(SIZES) + choose.randrange(4096)
-    return (choose.randbytes(4093) * (size // 4093 + 1))[:size]
+    pattern = kv_like(PATTERN_BYTES, key) if key % 2 else choose.randbytes(PATTERN_BYTES)
+    return (pattern * (size // PATTERN_BYTES + 1))[:size]
 
 
 def run(server: str, seed: int, counts: MutableSequence[int]) -> None:

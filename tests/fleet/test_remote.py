@@ -17,6 +17,7 @@ from tests.store.key_files import NEW, OLD, write_keys
 from tests.waiting import until
 from ucm import cli
 from ucm.bench import store as bench
+from ucm.bench.limits import kv_like
 from ucm.store import Client, chunk
 from ucm.store.core.remote import backends
 from ucm.store.core.remote.tier import name_of
@@ -68,6 +69,30 @@ def test_what_one_host_stores_another_reads(server, host):
         assert other.find(["odd"]) == ["memory"]
         assert other.put("odd", values["odd"]) and other.flush()
         assert "chunks_sent" not in other.stats()
+
+
+def test_a_compressed_value_is_read_by_a_host_that_does_not_compress(server, host):
+    data = kv_like(3 << 20, 1)
+    with host(server.url, compression="on") as one, host(server.url, compression="off") as other:
+        assert one.put("a", data) and one.flush()
+        name = name_of(one._key("a"))
+        (size,) = server.tier().sizes([name])
+        assert size < 0.7 * len(data)
+        assert other.find(["a"]) == ["remote"] and other.get("a") == data
+        assert other.put("a", data) and other.flush()
+        assert server.tier().sizes([name]) == [size] and "chunks_sent" not in other.stats()
+
+
+@pytest.mark.parametrize("first, second", [("on", "off"), ("off", "on")])
+def test_a_value_hits_if_its_format_has_changed_since_the_lookup(valkey, host, first, second):
+    data = kv_like(1 << 20, 1)
+    with host(valkey.url, compression=first) as one, host(valkey.url) as reader:
+        assert one.put("a", data) and one.flush() and reader.find(["a"]) == ["remote"]
+        with host(valkey.url, compression=second) as two:
+            assert two.put("a", data) and two.flush()
+        stored = valkey.tier().read(name_of(one._key("a")))
+        assert chunk.is_compressed(stored) == (second == "on")
+        assert reader.get("a") == data and "damaged_chunks" not in reader.stats()
 
 
 @pytest.fixture

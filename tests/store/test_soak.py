@@ -11,6 +11,8 @@ from benchmarks.soak.__main__ import soak
 from benchmarks.soak.rig import Rig
 from benchmarks.soak.traffic import Count
 from tests.waiting import settles_at, until
+from ucm.store import chunk
+from ucm.store.core.disk.files import read_start
 
 pytestmark = pytest.mark.slow
 
@@ -47,4 +49,5 @@ def test_every_byte_is_right_and_nothing_is_left_behind():
         until(lambda: rig.store.put("large", bytes(47 << 20)))
         until(rig.store.flush)
         assert not list(Path(folder).rglob("*.tmp"))
+        assert any(chunk.is_compressed(read_start(file)) for file in Path(folder).rglob("*.ucm"))
         settles_at(lambda: sockets_of(rig.server.pid), sockets)

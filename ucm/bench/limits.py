@@ -5,8 +5,10 @@ import os
 import secrets
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 from typing import Protocol
 
 from ucm import paging
@@ -18,6 +20,17 @@ from ucm.store.protocol import MAX_KEYS
 FIO_SWEEP = [(1, 8), (1, 32), (2, 16), (4, 4), (4, 16), (16, 1)]  # Pairs of jobs and depth.
 # From glibc 2.35 on, this puts fio's buffers into huge pages, as UCM's pool is.
 HUGE_BUFFERS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# Of 128 bf16 values in SmolLM2-135M's KV, so many have each high byte, apart from the sign.
+KV_HIGH_BYTES = {59: 1, 60: 5, 61: 12, 62: 35, 63: 57, 64: 17, 65: 1}
+
+
+def kv_like(size: int, seed: int) -> bytes:
+    """Return random bf16 values whose exponents are spread as in a real model's KV."""
+    positive = bytes(Counter(KV_HIGH_BYTES).elements())
+    high_bytes = positive + bytes(high | 0x80 for high in positive)
+    values = bytearray(Random(seed).randbytes(size))
+    values[1::2] = values[1::2].translate(high_bytes)
+    return bytes(values)
 
 
 class StorePass:
@@ -37,10 +50,10 @@ class StorePass:
         self.writes: dict[bytes, memoryview] = {}
         self._sources = paging.allocate(self.size)
         self._targets: memoryview | None = None  # Only some contestants need this memory.
-        # Each chunk starts one byte further into the noise, so that all chunks differ.
-        noise = memoryview(secrets.token_bytes(chunk_bytes + count))
+        # Each chunk starts one value further into the same values, so that all chunks differ.
+        values = memoryview(kv_like(chunk_bytes + 2 * count, secrets.randbits(64)))
         for number in range(count):
-            self._chunk(self._sources, number)[:] = noise[number : number + chunk_bytes]
+            self._chunk(self._sources, number)[:] = values[2 * number :][:chunk_bytes]
 
     def renew(self, read_percent: int) -> None:
         """Give every chunk a new key, and make `read_percent` of the chunks reads."""
@@ -70,7 +83,10 @@ class StorePass:
 
 
 class Contestant(Protocol):
-    """Something that can carry out the `StorePass` that it was made with."""
+    """Something that can carry out the `StorePass` that it was made with.
+
+    It may also have `cpu_seconds`, which is the processor time of its latest pass.
+    """
 
     name: str
 
@@ -82,15 +98,18 @@ class Memcpy:
     """The limit of the memory tier: one plain copy of each chunk."""
 
     name = "memcpy"
+    cpu_seconds = 0.0
 
     def __init__(self, work: StorePass) -> None:
         self._work = work
 
     def measure(self) -> float:
         work = self._work
+        cpu_began = time.process_time()
         began = time.perf_counter()
         for number, value in enumerate([*work.reads.values(), *work.writes.values()]):
             work.target(number)[:] = value
+        self.cpu_seconds = time.process_time() - cpu_began
         return time.perf_counter() - began
 
 
@@ -98,6 +117,7 @@ class Library:
     """The limit of a remote tier: its client library, with as many threads as the store uses."""
 
     name = "its client library alone"
+    cpu_seconds = 0.0
 
     def __init__(self, url: str, work: StorePass) -> None:
         self._work = work
@@ -117,11 +137,13 @@ class Library:
         ):
             try:
                 list(writers.map(tier.write, reads, work.reads.values()))
+                cpu_began = time.process_time()
                 began = time.perf_counter()
                 written = writers.map(tier.write, writes, work.writes.values())
                 size = sum(readers.map(lambda name: len(tier.read(name) or b""), reads))
                 list(written)
                 seconds = time.perf_counter() - began
+                self.cpu_seconds = time.process_time() - cpu_began
                 # The check reads the chunks again. Had the timed reads kept their values, each
                 # would have waited for new pages of memory.
                 work.check(list(readers.map(tier.read, reads)))
@@ -136,6 +158,7 @@ class Fio:
     """The limit of a disk: fio, with the best entry of `FIO_SWEEP` for each percentage of reads."""
 
     name = "fio"
+    cpu_seconds = 0.0
 
     def __init__(self, folder: str, work: StorePass) -> None:
         self._folder = folder
@@ -177,4 +200,6 @@ class Fio:
             command, cwd=self._folder, env=os.environ | HUGE_BUFFERS, stderr=subprocess.DEVNULL
         )
         (job,) = json.loads(output[output.index(b"{") :])["jobs"]
+        # fio gives percentages of its jobs' total time, which is in milliseconds.
+        self.cpu_seconds = (job["usr_cpu"] + job["sys_cpu"]) / 100 * job["job_runtime"] / 1000
         return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])

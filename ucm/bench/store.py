@@ -1,5 +1,6 @@
 """`ucm bench store`: how fast chunks go to a tier and come back, beside that tier's own limit."""
 
+import ctypes
 import os
 import secrets
 import tempfile
@@ -30,6 +31,7 @@ from ucm.store.protocol import NewChunk, Reserved
 T = TypeVar("T")
 
 SECONDS = 600.0  # The time limit of one pass.
+MODES = ("on", "off")  # UCM also takes part with these values of `compression`, beside `auto`.
 
 # This starts further contestants in a scratch folder. The ExitStack ends them.
 Rivals = Callable[[str, StorePass, ExitStack], Sequence[Contestant]]
@@ -50,7 +52,7 @@ def run(
 
     There is a comparison for each chunk size and each percentage of reads, in which UCM takes part
     once for each concurrency. A concurrency of 0 stands for the store's own choice. One pass moves
-    `total` bytes. A note gives the best speed of reading in the tokens of `model`.
+    `total` bytes of KV-like values. A note gives the best read rate in the tokens of `model`.
     """
     url = settings.remote_url
     parents: Sequence[str] = ()
@@ -70,6 +72,10 @@ def run(
             tiers = _tiers_for(work, url, scratch)
             ours = [_Store(replace(tiers, threads=n), work, stack) for n in concurrencies]
             contestants: list[Contestant] = [*ours]
+            lower = ours[:1] if url or scratch else []
+            if lower:
+                lower += [_Store(replace(tiers, compression=mode), work, stack) for mode in MODES]
+                contestants += lower[1:]
             if settings.key_file:
                 contestants.append(_Store(replace(tiers, key_file=settings.key_file), work, stack))
             limit = _limit(url, scratch, work)
@@ -79,10 +85,17 @@ def run(
                 contestants += rivals(scratch[0], work, stack)
             for percent in read_percents:
                 what = {0: "Writing", 100: "Reading"}.get(percent, f"{percent}% reads")
-                group = results.group(f"{what}, chunks of {format_size(chunk_bytes)}", "GB/s")
-                _race(group, contestants, work, percent, rounds)
+                title = f"{what}, chunks of {format_size(chunk_bytes)}"
+                group = results.group(title, "GB/s")
+                cpu = results.group(title, "CPU seconds a GiB")
+                _race(group, cpu, contestants, work, percent, rounds)
                 if percent == 100:
                     best_reads[chunk_bytes] = max(group.median(each.name) for each in ours) * 1e9
+            results.notes += [
+                f"{each.name}: chunks of {format_size(chunk_bytes)} with bf16 values like KV's "
+                f"were stored in {each.stored_fraction:.3f} of their bytes."
+                for each in lower
+            ]
     included = "its checksums" if url or parents else "the copy"
     results.notes.append(
         f"UCM's figures include {included}, and every byte that it read was compared."
@@ -102,12 +115,13 @@ def drop_from_page_cache(folder: Path) -> None:
 
 def _race(
     group: Comparison,
+    cpu: Comparison,
     contestants: Sequence[Contestant],
     work: StorePass,
     read_percent: int,
     rounds: int,
 ) -> None:
-    """Round 0 warms up, and does not count."""
+    """Add the speeds to `group`, and the processor's times to `cpu`. Round 0 only warms up."""
     for number in progress(range(rounds + 1), group.title):
         # The first round that counts sets the order of the table's rows. The others are shuffled,
         # because a disk may still be busy with the pass before, whoever made that one.
@@ -119,6 +133,8 @@ def _race(
             seconds = contestant.measure()
             if number:
                 group.add(contestant.name, work.size / seconds / 1e9)
+                if hasattr(contestant, "cpu_seconds"):
+                    cpu.add(contestant.name, contestant.cpu_seconds / (work.size / (1 << 30)))
 
 
 def _describe_in_tokens(best_reads: dict[int, float], model: str) -> str:
@@ -152,19 +168,33 @@ def _scratch(parent: str, stack: ExitStack) -> str:
     return os.path.abspath(stack.enter_context(folder))
 
 
+def _cpu_clock_of(pid: int) -> int:
+    """Return the id of the clock that counts the processor time of all of a process's threads."""
+    clock = ctypes.c_int()
+    error = ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    if error:
+        raise OSError(error, os.strerror(error))
+    return clock.value
+
+
 class _Store:
     """UCM as a contestant: a real server, whose pool this process maps as an engine would."""
 
     def __init__(self, tiers: Tiers, work: StorePass, stack: ExitStack) -> None:
         self.name = f"UCM, {tiers.threads} at a time" if tiers.threads else "UCM"
+        if tiers.compression != "auto":
+            self.name += f", compression {tiers.compression}"
         if tiers.key_file:
             self.name += ", encrypted"
-        folders = tuple(f"{folder}/ucm-{tiers.threads}" for folder in tiers.disk_path)
+        self.cpu_seconds = 0.0  # The server's and this process's, in the latest pass.
+        self.stored_fraction = 1.0  # The latest pass's stored bytes, over its chunks' own.
+        folders = tuple(f"{folder}/{self.name}" for folder in tiers.disk_path)
         self._tiers = replace(tiers, disk_path=folders)
         self._work = work
         wire = Wire(handshake.address_of(secrets.token_hex(16)), self._tiers)
         self._store = stack.enter_context(closing(Connection(wire)))
         self._pool = wire.pool
+        self._server_clock = _cpu_clock_of(self._ask(messages.Status()).pid)
         self._is_memory = not tiers.disk_path and not tiers.remote_url
         self._library = Library(tiers.remote_url, work) if tiers.remote_url else None
         stack.callback(self._clean_up)
@@ -185,9 +215,11 @@ class _Store:
             self._ask(messages.Erase(ChunkFilter(), pretend=False))
             for folder in self._tiers.disk_path:
                 drop_from_page_cache(Path(folder))
+        cpu_began = self._cpu_time()
         began = time.perf_counter()
         filled = self._fill(work.writes)
         if not self._is_memory:
+            cpu_began = self._cpu_time()
             began = time.perf_counter()
         store.commit(filled)
         lease = store.lease(list(work.reads), SECONDS)
@@ -198,10 +230,27 @@ class _Store:
                 work.target(number)[:] = value
         self._flush()
         seconds = time.perf_counter() - began
+        self.cpu_seconds = self._cpu_time() - cpu_began
+        self.stored_fraction = self._stored_bytes() / work.size
         work.check(values)
         store.release(lease)
         self._clean_up()
         return seconds
+
+    def _cpu_time(self) -> float:
+        return time.process_time() + time.clock_gettime(self._server_clock)
+
+    def _stored_bytes(self) -> int:
+        if self._library:
+            return sum(self._library.tier.sizes(self._remote_names()))
+        return sum(file.stat().st_size for file in self._files())
+
+    def _files(self) -> list[Path]:
+        return [file for folder in self._tiers.disk_path for file in Path(folder).rglob("*.ucm")]
+
+    def _remote_names(self) -> list[str]:
+        codec = open_codec(self._tiers.key_file)
+        return [name_of(key, codec) for key in (*self._work.reads, *self._work.writes)]
 
     def _fill(self, chunks: dict[bytes, memoryview]) -> Call[Reserved]:
         """Reserve room for `chunks`, and copy them into it. The caller commits the reservation."""
@@ -222,12 +271,10 @@ class _Store:
         keys = [*self._work.reads, *self._work.writes]
         self._ask(messages.Erase(ChunkFilter(), pretend=False))
         self._ask(messages.Forget(keys))
-        for folder in self._tiers.disk_path:
-            for file in Path(folder).rglob("*.ucm"):
-                file.unlink()
+        for file in self._files():
+            file.unlink()
         if self._library and keys:
-            codec = open_codec(self._tiers.key_file)
-            self._library.tier.delete([name_of(key, codec) for key in keys])
+            self._library.tier.delete(self._remote_names())
 
     def _ask(self, request: messages.Request[T]) -> T:
         return self._store.wait(self._store.ask(request), SECONDS)
