@@ -12,6 +12,7 @@ OPERATIONS = {"operation": ("read", "write")}
 STORE = {"store": ()}  # The label of a gauge that describes a store, and not an engine.
 ENGINE_GAUGES = ("up", "ready", "host_up")  # A store's own exporter leaves these out.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
+MICROSECOND = 1e-6
 
 
 class MissReason(Enum):
@@ -34,11 +35,24 @@ class Cause(Enum):
     NEW = "new"
     EVICTED = "evicted"
     NOT_SAVED = "not_saved"
+    IN_PROGRESS = "in_progress"
+    PARTIAL_CHUNK = "partial_chunk"
     CHANGED_PREFIX = "changed_prefix"
+
+
+class UnsavedReason(Enum):
+    """Why some of a request's KV was not saved."""
+
+    DROPPED = "dropped"
+    PAUSED = "paused"
+    UNAVAILABLE = "unavailable"
+    ABORTED = "aborted"
+    UNKEYABLE = "unkeyable"
 
 
 MISS_REASONS = tuple(reason.value for reason in MissReason)
 CAUSES = tuple(cause.value for cause in Cause)
+UNSAVED_REASONS = tuple(reason.value for reason in UnsavedReason)
 
 
 class Metric(NamedTuple):
@@ -49,6 +63,7 @@ class Metric(NamedTuple):
     # The name of each label, with those of its values that are known ahead. Their series are
     # exported as 0 from the start, so that Prometheus sees their first increase.
     labels: Mapping[str, Sequence[str]] = {}
+    unit: float = 1  # UCM counts in whole numbers, and Prometheus gets this much for each.
 
 
 METRICS = {
@@ -57,6 +72,10 @@ METRICS = {
     "host_up": Metric(
         "Gauge", "1 while an engine over several hosts can use this host's store", {"host": ()}
     ),
+    "saved_prefill_seconds": Metric(
+        "Counter", "The time that it would have taken to prefill what UCM loaded", unit=MICROSECOND
+    ),
+    "device_tokens": Metric("Counter", "Prompt tokens that vLLM's own cache had"),
     "asked_tokens": Metric("Counter", "Prompt tokens that vLLM's own cache lacked"),
     "hit_tokens": Metric("Counter", "Asked tokens that UCM loaded", TIERS),
     "missed_tokens": Metric(
@@ -76,6 +95,9 @@ METRICS = {
     ),
     "loads": Metric("Counter", "Hits that were loaded", {"mode": ("sync", "async")}),
     "dropped_saves": Metric("Counter", "Saves that were given up"),
+    "unsaved_requests": Metric(
+        "Counter", "Requests that ended without all of their saves", {"reason": UNSAVED_REASONS}
+    ),
     "faults": Metric("Counter", "Faults, by the name in their log line", {"kind": ()}),
     "tier_bytes": Metric("Counter", "Bytes moved", TIERS | OPERATIONS),
     "tier_seconds": Metric("Histogram", "Time for one transfer", TIERS | OPERATIONS),
@@ -110,7 +132,7 @@ class Exporter:
         engines: Sequence[Sequence[object]] = ((),),
     ) -> None:
         self.families = {}
-        for name, (kind, about, labels) in METRICS.items():
+        for name, (kind, about, labels, _) in METRICS.items():
             if name in ENGINE_GAUGES and not engine_labels:
                 continue
             options: dict[str, Any] = {}
@@ -126,7 +148,7 @@ class Exporter:
     def observe(self, readings: Readings, engine: Sequence[object] = ()) -> None:
         """Export `readings`. `engine` has the values of the `engine_labels`."""
         for series, count in readings.counts.items():
-            self._child(series, engine).inc(count)
+            self._child(series, engine).inc(in_own_unit(series, count))
         for series, level in readings.levels.items():
             self._child(series, engine).set(level)
         for series, times in readings.times.items():
@@ -142,11 +164,18 @@ class Exporter:
         return family.labels(*values) if values else family
 
 
-def summarize(counts: Mapping[Series, int], in_detail: bool = False) -> str:
-    """The hit rate as one line, for the log or for `ucm status`.
+def in_own_unit(series: Series, count: int) -> float:
+    """Turn what a `Monitor` has counted into the unit that the metric's name gives."""
+    return round(count * METRICS[series[0]].unit, 6)
 
-    With `in_detail`, it also lists why tokens were absent, and what preempted requests hit.
-    """
+
+def saved_prefill_seconds(counts: Mapping[Series, int]) -> float:
+    series = ("saved_prefill_seconds",)
+    return in_own_unit(series, counts.get(series, 0))
+
+
+def summarize(counts: Mapping[Series, int]) -> str:
+    """The hit rate as one line, for the log."""
     hits = labelled(counts, "hit_tokens")
     misses = labelled(counts, "missed_tokens")
     hit = sum(hits.values())
@@ -154,16 +183,40 @@ def summarize(counts: Mapping[Series, int], in_detail: bool = False) -> str:
     asked = hit + sum(misses.values())
     if not asked:
         return "no tokens were asked for"
-    summary = (
+    return (
         f"{hit / asked:.1%} of {asked:,} tokens hit; "
         f"hits: {format_counts(hits)}; misses: {format_counts(misses)}"
     )
-    if in_detail:
-        for name in ("absent", "resumed"):
-            details = labelled(counts, f"{name}_tokens")
-            if details:
-                summary += f"; {name}: {format_counts(details)}"
-    return summary
+
+
+def describe_gain(counts: Mapping[Series, int]) -> list[str]:
+    """Say in a few sentences what UCM has saved, and how that compares with vLLM's own cache."""
+    hit = sum(labelled(counts, "hit_tokens").values())
+    asked = hit + sum(labelled(counts, "missed_tokens").values())
+    on_device = counts.get(("device_tokens",), 0)
+    if not asked + on_device:
+        return ["No prompt has been looked up yet."]
+    sentences = []
+    seconds = saved_prefill_seconds(counts)
+    if seconds:
+        sentences.append(f"UCM has saved about {_format_duration(seconds)} of prefill.")
+    elif hit:
+        sentences.append("The time saved is not known until the engine has timed a prefill.")
+    total = asked + on_device
+    sentences.append(f"vLLM's own cache had {on_device / total:.1%} of {total:,} prompt tokens.")
+    if asked:
+        sentences.append(f"UCM had {hit / asked:.1%} of the other {asked:,}.")
+    return sentences
+
+
+def _format_duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 120:
+        return f"{seconds / 60:.1f} min"
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1000:.3g} ms"
 
 
 def format_counts(by_label: Mapping[str, int]) -> str:

@@ -431,6 +431,10 @@ def must_recompute(request: Any) -> bool:
     return request.sampling_params.prompt_logprobs is not None
 
 
+def was_aborted(request: Any) -> bool:
+    return bool(request.status.name == "FINISHED_ABORTED")
+
+
 def session_and_hints(request: Any) -> tuple[object, Any]:
     return getattr(request, "session_id", None), getattr(request, "kv_hints", None)
 
@@ -529,6 +533,22 @@ def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, 
         futures = executor.collective_rpc(function, timeout, args, non_block=True)
         return [future.result() for future in futures]
     return list(executor.collective_rpc(function, timeout, args))
+
+
+# Tracing.
+
+
+def traces_requests(config: Any) -> bool:
+    """Return whether tracing is on, and this vLLM gives its scheduler a request's trace."""
+    endpoint = config.observability_config.otlp_traces_endpoint
+    return bool(endpoint and "trace_headers" in _parameters(Request.__init__))
+
+
+def export_spans(config: Any) -> None:
+    """Have this process send its spans to vLLM's collector, as vLLM sets that up."""
+    from vllm import tracing
+
+    tracing.init_tracer("vllm.ucm", config.observability_config.otlp_traces_endpoint)
 
 
 # KV events.

@@ -6,6 +6,7 @@ here are described in vLLM's `KVConnectorBase_V1`.
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
@@ -17,6 +18,7 @@ from ucm.connector.patches import in_process, states
 from ucm.connector.patches.engine import Engine
 from ucm.connector.patches.wrapping import after, before
 from ucm.connector.scheduler.scheduler import Scheduler
+from ucm.connector.scheduler.stats import log_totals
 from ucm.connector.startup import Startup
 from ucm.connector.worker.kv_caches import KVCaches, find_rank
 from ucm.connector.worker.relay import Relay
@@ -116,6 +118,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
             log.warning("UCM caches nothing: %s", reason)
             return
         self._engine = engine
+        # An engine in its user's process is rarely shut down. This then runs when that one exits.
+        self._log_totals = weakref.finalize(self, log_totals, self.monitor.totals)
         self._startup = Startup(vllm_config, self._cache_config, settings, engine, self.monitor)
         self.patch(engine)
 
@@ -131,7 +135,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         engine.patches.append("cache resets")
         if engine.is_in_users_process:
             in_process.after_user_code(engine.scheduler, self._after_user_code)
-            in_process.keep_stepping_while(self._owes_saves)
+            in_process.keep_stepping_while(self._owes_work)
             engine.patches.append("user's process")
 
     def _check(self) -> str | None:
@@ -317,8 +321,8 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
         self._scheduler.keys.weights.mark_stale()
 
     @guarded(bool)
-    def _owes_saves(self) -> bool:
-        return self._scheduler.saves.owes_store()
+    def _owes_work(self) -> bool:
+        return self._scheduler.features_owe_work() or self._scheduler.saves.owes_store()
 
     @guarded()
     def _settle(self) -> None:
@@ -326,6 +330,7 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
 
     def _before_shutdown(self) -> None:
         self._settle()
+        self._log_totals()
 
     @guarded()
     def _before_sleep(self) -> None:

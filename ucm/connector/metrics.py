@@ -30,8 +30,11 @@ class UCMStats(compat.ConnectorStats):
 
     def reduce(self) -> dict[str, int | float]:
         """Return the counts that vLLM shows in its periodic log line."""
-        counts = Readings(**self.data).counts.items()
-        return {f"ucm_{'_'.join(k)}": n for k, n in sorted(counts) if "tier_bytes" not in k}
+        return {
+            f"ucm_{'_'.join(series)}": metrics.in_own_unit(series, count)
+            for series, count in sorted(Readings(**self.data).counts.items())
+            if "tier_bytes" not in series
+        }
 
     def is_empty(self) -> bool:
         return not Readings(**self.data)

@@ -90,6 +90,13 @@ class Observer:
         """Like `busy`, but an idle engine steps for this only for a moment."""
         return False
 
+    def owes_work(self) -> bool:
+        """Return True to keep an idle engine stepping, and `LLM.generate` from returning.
+
+        This is for what must be done before the process ends. It must not last over a few seconds.
+        """
+        return False
+
     def take_events(self) -> "list[KVCacheEvent]":
         """Return the KV events that vLLM is to publish with this step."""
         return []

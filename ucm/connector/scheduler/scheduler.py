@@ -6,7 +6,7 @@ The `LoadManager` finds and loads hits. The `SavePlanner` decides what to save, 
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ucm import runtime
@@ -27,7 +27,7 @@ from ucm.connector.scheduler.state import KVStatus, Looking, MatchResult, Reques
 from ucm.connector.scheduler.stats import StatsReporter
 from ucm.connector.scheduler.store_link import StoreLink
 from ucm.connector.scheduler.token_stats import TokenStats
-from ucm.metrics import MissReason
+from ucm.metrics import MissReason, UnsavedReason
 from ucm.monitor import Monitor
 from ucm.store.protocol import Tier
 
@@ -69,6 +69,9 @@ class Scheduler:
     # Nothing is under way, so until this time a step in which all requests decode needs no work.
     # A request's arrival or end sets it to 0.
     _quiet_until: float = 0.0
+    # The requests about which vLLM was told to ask again, in this step and in the one before.
+    _deferred: set[RequestState] = field(default_factory=set)
+    _deferred_before: set[RequestState] = field(default_factory=set)
 
     # A request's life.
 
@@ -105,8 +108,12 @@ class Scheduler:
             return MatchResult()
         num_asked_tokens = request.num_tokens - 1 - num_computed_tokens
         looking.ask(num_computed_tokens, num_asked_tokens, runtime.now())
+        state.waiting.start()
+        self._deferred.add(state)
         answer = self._find_hit(state, looking)
         if answer:
+            state.waiting.stop()
+            self._deferred.remove(state)
             looking.reply(answer)
             self._lacks_blocks = True  # This holds until vLLM calls `allocated`.
         return answer
@@ -186,6 +193,8 @@ class Scheduler:
         `offers` names, by request id, the blocks in which vLLM keeps a recurrent state.
         """
         self.loads.synchronous.complete(output)
+        if self._deferred or self._deferred_before:
+            self._stop_waits()
         tokens = output.num_scheduled_tokens
         total = output.total_num_scheduled_tokens
         prefill = total - len(tokens) * self.decode_tokens
@@ -244,9 +253,14 @@ class Scheduler:
             or bool(self.jobs.unsent)
             or self.jobs.busy()
             or any(self.observers.ask(Observer.busy, False))
+            or self.features_owe_work()
             or self.stats.busy()
             or self.readiness.needs_step
         )
+
+    def features_owe_work(self) -> bool:
+        """Whether a feature has something to do before the process may end."""
+        return any(self.observers.ask(Observer.owes_work, False))
 
     def frees_blocks(self) -> bool:
         """Give back the blocks that can be spared, and tell whether any has or will come free.
@@ -314,6 +328,14 @@ class Scheduler:
             return None
         return MatchResult(miss=MissReason.UNAVAILABLE)
 
+    def _stop_waits(self) -> None:
+        """A request that vLLM has not asked about in this step waits for vLLM, and not for UCM."""
+        for state in self._deferred_before - self._deferred:
+            if state.status is KVStatus.LOOKUP:
+                state.waiting.stop()
+        self._deferred_before = self._deferred
+        self._deferred = set()
+
     def _admit(
         self, state: RequestState, looking: Looking, blocks: "KVCacheBlocks", tokens: int
     ) -> None:
@@ -363,12 +385,12 @@ class Scheduler:
         if not isinstance(running, Running):
             running = state.run(start + self.layout.replay if start else 0)
             if not self.keys.trusts_caches(running.reuses_device, compat.has_media(request)):
-                saves.stop()
+                saves.stop(UnsavedReason.UNKEYABLE)
         if (end >= saves.due or offers) and ready and saves.enabled and state.find_chain(self.keys):
             if self.keys.trusts_names(state.extra_keys.result(), running.reuses_device):
                 self.planner.hold(state, running.began, start, end, offers)
             else:
-                saves.stop()
+                saves.stop(UnsavedReason.UNKEYABLE)
         if saves.enabled and not self.readiness.declined:
             self._set_timer(state, end)
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from ucm import runtime
 from ucm.connector import compat
 from ucm.connector.keys.extra_keys import ExtraKeys
 from ucm.connector.keys.hashing import Chain
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.scheduler.load.finder import LookupMemo
 from ucm.connector.scheduler.params import RequestParams
-from ucm.metrics import MissReason
+from ucm.metrics import MissReason, UnsavedReason
 from ucm.store.protocol import Tier
 
 if TYPE_CHECKING:
@@ -154,8 +155,12 @@ class SaveProgress:
     ends: list[bytes] = field(default_factory=list)  # The keys of tails, windows and states.
     tails: dict[int, list[bytes]] = field(default_factory=dict)  # The tails' keys, by their end.
     first_run_start: int | None = None  # The tokens that the request had when it first ran.
+    stopped_by: UnsavedReason | None = None
 
-    def stop(self) -> None:
+    def stop(self, reason: UnsavedReason = UnsavedReason.DROPPED) -> None:
+        """Save nothing more. Only the first `reason` is kept."""
+        if self.enabled:
+            self.stopped_by = reason
         self.enabled = False
 
     def skip_stored(self, end: int) -> None:
@@ -193,6 +198,24 @@ class SaveProgress:
         self.due = 0
 
 
+class Stopwatch:
+    """Adds up the time between each `start` and the `stop` after it."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.started_at: float | None = None
+
+    def start(self) -> None:
+        """Start the watch, unless it runs already."""
+        if self.started_at is None:
+            self.started_at = runtime.now()
+
+    def stop(self) -> None:
+        if self.started_at is not None:
+            self.seconds += runtime.now() - self.started_at
+            self.started_at = None
+
+
 class RequestState:
     """All that the scheduler side knows of one of vLLM's requests."""
 
@@ -215,6 +238,9 @@ class RequestState:
         self.saves = SaveProgress(enabled=params.max_offload_tokens > 0)
         self.load_failed = False  # After a failure it loads no more, or vLLM would retry for ever.
         self.asked: Asked | None = None  # This is set once the request has had blocks.
+        # This runs while UCM keeps the request from running: in a lookup, from an answer "ask
+        # again" until the next step, and in an asynchronous load.
+        self.waiting = Stopwatch()
         # A feature may set these two when the request arrives.
         self.session: bytes | None = None  # Names the request's chat for the eviction policy.
         self.barred_tiers: frozenset[Tier] = frozenset()  # The request loads nothing from these.
@@ -261,7 +287,9 @@ class RequestState:
         self.chain = None
         # Before 0.18, vLLM does not count the tokens of a load that is under way.
         has_kv = self.request.num_computed_tokens or self.loaded
-        self.saves = SaveProgress(self.saves.enabled and not has_kv)
+        self.saves = SaveProgress(self.saves.enabled, stopped_by=self.saves.stopped_by)
+        if has_kv:
+            self.saves.stop(UnsavedReason.UNKEYABLE)
         if isinstance(self.phase, Queued | Looking):
             self.phase.memo = LookupMemo()
 
@@ -284,9 +312,14 @@ class RequestState:
             tokens = looking.num_asked_tokens if looking.counts else 0
             self.asked = Asked(range(start, start + tokens), looking.last_asked)
         self._enter(LoadingAsync(loaded) if is_async else Ready(loaded))
+        if is_async:
+            self.waiting.start()
+        else:
+            self.waiting.stop()  # vLLM may admit a request without waiting for UCM's answer.
 
     def end_load(self, good: bool) -> None:
         """The request's asynchronous load has ended. Unless it was `good`, vLLM will ask again."""
+        self.waiting.stop()
         if good:
             self._enter(Ready(self.loaded))
             return
@@ -306,6 +339,7 @@ class RequestState:
 
     def finish(self) -> None:
         """vLLM is done with the request."""
+        self.waiting.stop()
         self._enter(Finishing())
 
     def retire(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from ucm import metrics, runtime
 from ucm.connector.metrics import UCMStats, take_stats
@@ -23,6 +24,12 @@ LINGER_REPORT_SECONDS = 0.02  # A lingering engine reports this often.
 LOG_SECONDS = 10.0  # Where vLLM exports no metrics, a line is logged at most this often.
 
 
+def log_totals(totals: Mapping[Series, int]) -> None:
+    """Log what an engine that ends has gained, unless it has had no request."""
+    if totals.get(("asked_tokens",)) or totals.get(("device_tokens",)):
+        log.info("UCM in total: %s", " ".join(metrics.describe_gain(totals)))
+
+
 class StatsReporter:
     """Sends the engine's counts to the store, takes in the store's, and keeps the health gauges."""
 
@@ -40,7 +47,7 @@ class StatsReporter:
         self._reported_at = -math.inf
         self._status_at = -math.inf
         self._active_at = -math.inf
-        self._logged_at = -math.inf
+        self._logged_at = runtime.now()  # A line after the first request would say little.
         self._lingers = False
         self._reported: Counter[Series] = Counter()  # The totals that the store has heard of.
         self._logged = metrics.summarize({})

@@ -26,7 +26,7 @@ class Admission(NamedTuple):
 
 
 class TokenStats:
-    """Keeps the metrics `asked_tokens`, `hit_tokens`, `missed_tokens` and `resumed_tokens`."""
+    """Keeps the metrics of the tokens that were on the device, asked for, hit, missed, resumed."""
 
     def __init__(self, connectors: Connectors, monitor: Monitor) -> None:
         self._connectors = connectors
@@ -68,6 +68,7 @@ class TokenStats:
         if looking.counts and looking.resumed:
             self._monitor.count("resumed_tokens", max(asked - tokens, 0), labels=("missed",))
         elif looking.counts:
+            self._monitor.count("device_tokens", looking.num_computed_tokens)
             self._monitor.count("asked_tokens", asked)
             for reason, count in missed.items():
                 self._monitor.count("missed_tokens", count, labels=(reason,))

@@ -66,6 +66,7 @@ class StoreReporter:
             paused=[],
             totals=self._engine_totals + store.monitor.totals,
             awaited=[self._awaited[engine] for engine in engines if self._awaited.get(engine)],
+            metrics_label=self._label,
             server_id=store.disk.quota.peers.id if store.disk else "",
         )
         for session in store.sessions.values():

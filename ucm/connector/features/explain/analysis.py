@@ -152,8 +152,10 @@ def _add_histories(evidence: Evidence, batch: _SentBatch, histories: bytes) -> N
         came_late = history == ChunkHistory.THERE and number < len(batch.lacking)
         if history == ChunkHistory.LOST:
             evidence.lost = max(evidence.lost, span.stop)
-        elif history == ChunkHistory.UNSAVED or came_late:
+        elif history == ChunkHistory.UNSAVED:
             evidence.unsaved = max(evidence.unsaved, span.stop)
+        elif history == ChunkHistory.PENDING or came_late:
+            evidence.pending = max(evidence.pending, span.stop)
 
 
 def _add_marks(evidence: Evidence, batch: _SentBatch, marks: bytes) -> None:

@@ -24,6 +24,7 @@ class Evidence:
 
     lost: int = 0  # The end of the furthest chunk that was stored once, and is gone.
     unsaved: int = 0  # The end of the furthest chunk that a request computed, and did not save.
+    pending: int = 0  # The end of the furthest chunk that another request was still to save.
     shared: int = 0  # The last multiple of STRIDE up to which an earlier prompt was the same.
     marks: int = 0  # The marks of the digest that ends at `shared`.
     is_repeat: bool = False  # An earlier prompt was the same throughout.
@@ -49,14 +50,16 @@ def find_causes(evidence: Evidence, hit_end: int, num_tokens: int) -> MissCauses
         known = end
     elif evidence.marks & ENDED:
         known = evidence.shared
-    unsaved = evidence.unsaved
-    if evidence.is_repeat and not (hit_end or evidence.lost):
-        unsaved = end  # The prompt is too short for any chunk.
+    chunk_ends = {
+        Cause.EVICTED: evidence.lost,
+        Cause.NOT_SAVED: evidence.unsaved,
+        Cause.IN_PROGRESS: evidence.pending,
+    }
 
     tokens: dict[Cause, int] = {}
     explained = hit_end  # Each token before this one has its cause.
-    furthest = max(evidence.lost, unsaved)
-    for cause, stop in ((Cause.EVICTED, evidence.lost), (Cause.NOT_SAVED, unsaved)):
+    furthest = max(chunk_ends.values())
+    for cause, stop in chunk_ends.items():
         if stop > explained:
             if stop == furthest:
                 stop = max(stop, known)
@@ -67,9 +70,18 @@ def find_causes(evidence: Evidence, hit_end: int, num_tokens: int) -> MissCauses
         tokens[Cause.CHANGED_PREFIX] = end - explained
         repeated = _repeated_tokens(evidence, end)
         return MissCauses(tokens, next(iter(tokens)), evidence.shared, repeated)
-    first = next(iter(tokens), None if evidence.is_repeat else Cause.NEW)
+
+    first = next(iter(tokens), None)
+    seen = end if evidence.is_repeat else min(evidence.shared, end)
+    is_partial = explained < seen  # An earlier prompt had these tokens, and no chunk is lacking.
+    if is_partial:
+        tokens[Cause.PARTIAL_CHUNK] = seen - explained
+        explained = seen
     if explained < end:
         tokens[Cause.NEW] = end - explained
+    if not first and not evidence.is_repeat:
+        is_start_of_another = is_partial and end - seen < STRIDE and evidence.marks & WENT_ON
+        first = Cause.PARTIAL_CHUNK if is_start_of_another else Cause.NEW
     return MissCauses(tokens, first)
 
 

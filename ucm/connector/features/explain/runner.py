@@ -37,6 +37,14 @@ class AnalysisRunner:
     def busy(self) -> bool:
         return bool(self._analyses)
 
+    def is_running(self, analysis: MissAnalysis | None) -> bool:
+        return analysis in self._analyses
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether the store has yet to hear of some prompt, or of a part of it."""
+        return any(analysis.unsent for analysis in self._analyses)
+
     def step(self) -> None:
         """Go on with the analyses for one step's time.
 

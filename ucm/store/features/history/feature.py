@@ -11,12 +11,14 @@ from ucm.store.protocol import StoreStatus
 
 
 class MissHistory:
-    """Handles `messages.Recall` and `Diverged`, and notes each chunk that is saved."""
+    """Handles `messages.Recall`, `SavesGivenUp` and `Diverged`, and notes each saved chunk."""
 
     def __init__(self, store: Dispatcher) -> None:
+        self._sessions = store.sessions
         self._history = History(store.tiers, store.cache)
         self._divergences = Divergences()
         store.register(messages.Recall, self._recall)
+        store.register(messages.SavesGivenUp, self._given_up)
         store.register(messages.Diverged, self._diverged)
         store.hooks.commit.add(self._committed)
         store.hooks.erase.add(self._erased)
@@ -26,7 +28,11 @@ class MissHistory:
             store.hooks.close.add(self._history.file.write)
 
     def _recall(self, call: IncomingCall, message: messages.Recall) -> None:
-        call.reply(self._history.recall(message))
+        self._history.give_up_all_but(self._sessions.values())
+        call.reply(self._history.recall(message, call.session))
+
+    def _given_up(self, call: IncomingCall, message: messages.SavesGivenUp) -> None:
+        self._history.give_up(call.session)
 
     def _diverged(self, call: IncomingCall, message: messages.Diverged) -> None:
         self._divergences.add(message.divergence)
