@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ucm.bench.engine import LOOPBACK, VllmServer, free_port
 from ucm.bench.results import BenchmarkError
 from ucm.bench.ttft import Start
 
-ENVIRONMENT = QUIET | {"PYTHONPATH": str(HOME / "lmcache")}
+ENVIRONMENT = QUIET | {"PYTHONPATH": str(HOME / "lmcache"), "UCX_NET_DEVICES": "lo"}
 
 
 class LmCache:
@@ -26,7 +26,9 @@ class LmCache:
     name = "LMCache"
     tiers = ("memory", "disk")
 
-    def __init__(self, memory_gib: int = 2) -> None:
+    def __init__(self, memory_gib: int = 2, peer_flags: Sequence[str] = ()) -> None:
+        """With `peer_flags` for its server, it reads from a peer in place of a disk."""
+        self._peer_flags = peer_flags
         self._memory_gib = memory_gib
         self._server: subprocess.Popen[bytes] | None = None
         self._engine: VllmServer | None = None
@@ -42,7 +44,8 @@ class LmCache:
         command += ["--shm-name", f"bench{secrets.token_hex(4)}", "--no-l1-use-lazy"]
         command += ["--l1-size-gb", str(self._memory_gib)]
         command += ["--eviction-policy", "LRU", "--max-workers", "4"]
-        command += ["--l2-adapter", json.dumps(disk | {"num_workers": 32, "use_odirect": True})]
+        adapter = json.dumps(disk | {"num_workers": 32, "use_odirect": True})
+        command += self._peer_flags or ["--l2-adapter", adapter]
         with self._log.open("wb") as log:
             environment = os.environ | ENVIRONMENT
             self._server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

@@ -24,6 +24,7 @@ from tests.sim.broken_features import FeatureFault, break_features
 from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
+from tests.sim.store import peers
 from tests.sim.store.freezes import freeze_engine
 from tests.sim.store.handoff import replace_server
 from tests.sim.store.invalidation import invalidate_chunks
@@ -40,7 +41,7 @@ from ucm.store.features.erase import Eraser
 from ucm.store.features.resize.feature import Resizing
 from ucm.store.messages import Resize
 
-TIERS = ("host", "disk", "remote")
+TIERS = ("host", "disk", "p2p", "remote")
 SLOT = 8192  # What nearly every chunk here takes.
 SETTINGS = {"model_id": "stand-in", "chunk_tokens": 32, "checkpoint_tokens": 128, "load_timeout": 4}
 
@@ -58,6 +59,7 @@ class Simulation:
         self.promises = {}  # The kv_transfer_params of each request's reply.
         self.version = 0  # This stands for the model's weights.
         self.shares_disk = False
+        self.network = self.neighbour = None  # `join_peers` sets the first, and an episode both.
         self._slots = (pool_slots * SLOT, disk_slots * SLOT)
         self._remote_url = "simulated://" if remote else ""
         self._texts = []
@@ -113,6 +115,12 @@ class Simulation:
         (path := self.folder / "keys").write_text("\n".join(f"{key:064x}" for key in keys))
         path.chmod(0o600)
         self.tiers = replace(self.tiers, key_file=str(path), **others)
+
+    def join_peers(self):
+        """Have later stores be each other's peers."""
+        self.network = self._stack.enter_context(peers.Network(self.world))
+        self.tiers = replace(self.tiers, **peers.SETTINGS)
+        self.settings |= {"peer_directory": self.tiers.peer_directory}
 
     def disk_of(self, host):
         """With `shares_disk`, all hosts have one folder."""
@@ -370,6 +378,7 @@ class Simulation:
         fail_writes,
         hang_mount,
         break_remote,
+        *[peers.break_peers] * 2,
         kill_server,
         stop_server,
         freeze_engine,
@@ -528,6 +537,9 @@ def episode(seed, requests=400, model=None, hosts=1, **traffic):
         simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 10, max_pin_time=3)
         if seed % 5 == 3:
             simulation.protect(tenant_share=0.4, disk_writes_per_day=2400 * SLOT * (seed % 2))
+        if seed % 7 in (2, 3):
+            simulation.join_peers()
+            simulation.neighbour = peers.Neighbour(simulation)
         simulation.shares_disk = hosts > 1 and choose.random() < 0.4
         for _ in range(2):
             shape = model = random_shape(choose, model)

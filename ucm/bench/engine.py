@@ -258,7 +258,8 @@ class VllmServer(Endpoint):
     def hits(self) -> dict[str, int]:
         """Prompt tokens so far that came from each of UCM's tiers."""
         name = "vllm:prompt_tokens_cached_by_source_total"
-        sources = {"memory": "host", "disk": "disk", "remote": "external_unspecified"}
+        sources = {"memory": "host", "disk": "disk", "peer": "p2p"}
+        sources["remote"] = "external_unspecified"
         return {tier: int(self.metric(name, f'source="{each}"')) for tier, each in sources.items()}
 
 

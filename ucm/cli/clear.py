@@ -8,6 +8,7 @@ from contextlib import suppress
 from ucm.cli.choice import add_choice_flags, choice_from, describe_no_match
 from ucm.cli.common import PROBLEM, Commands, add_command, add_settings, format_chunks, show
 from ucm.cli.help import add_examples
+from ucm.cli.peers import PeerErasure
 from ucm.cli.target import Target, add_target_flags
 from ucm.output import GOOD, WARNING, Part, Styled, progress
 from ucm.settings import SettingError
@@ -27,6 +28,8 @@ def add_to(commands: Commands) -> None:
     add_examples(parser, examples)
     add_target_flags(parser)
     add_settings(parser, "remote_url", remote_url="no remote tier is cleared")
+    about = "delete from all peers too, as --salt and --label do anyway"
+    parser.add_argument("--peers", action="store_true", help=about)
     parser.add_argument("--dry-run", action="store_true", help="count the chunks, and delete none")
     parser.add_argument("--yes", "-y", action="store_true", help="delete without asking first")
     add_choice_flags(parser)
@@ -35,18 +38,20 @@ def add_to(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     choice = choice_from(arguments)
     target = Target(arguments)
+    peers = PeerErasure(target, choice, is_asked_for=arguments.peers)
     if not arguments.dry_run and not arguments.yes:
-        deletion = _delete_if_confirmed(target, choice)
+        deletion = _delete_if_confirmed(target, choice, peers)
     else:
-        deletion = _Deletion(target, choice, pretend=arguments.dry_run)
+        deletion = _Deletion(target, choice, peers, pretend=arguments.dry_run)
         deletion.run()
     result = {
         **deletion.amounts,
         "matched": deletion.has_matched,
+        "confirmed_by_stores": peers.confirmed,
         "dry_run": arguments.dry_run,
         "warnings": deletion.warnings,
     }
-    show(arguments, result, _describe(arguments, deletion, target))
+    show(arguments, result, [*_describe(arguments, deletion, target), *peers.describe()])
     return PROBLEM if deletion.warnings else 0
 
 
@@ -54,7 +59,10 @@ def _describe(
     arguments: argparse.Namespace, deletion: "_Deletion", target: Target
 ) -> Iterator[Part]:
     if not deletion.has_matched:
-        yield Styled(f"{describe_no_match(arguments, target)} Nothing was deleted.", WARNING)
+        outcome = (
+            "Nothing was deleted here." if deletion.peers.confirmed else "Nothing was deleted."
+        )
+        yield Styled(f"{describe_no_match(arguments, target)} {outcome}", WARNING)
     elif arguments.dry_run:
         yield f"Would delete {deletion.describe()}."
     else:
@@ -63,19 +71,20 @@ def _describe(
         yield Styled(f"Not all is covered: {warning}", WARNING)
 
 
-def _delete_if_confirmed(target: Target, choice: ChunkFilter) -> "_Deletion":
+def _delete_if_confirmed(target: Target, choice: ChunkFilter, peers: PeerErasure) -> "_Deletion":
     """Tell the user how much would be deleted, and raise unless they agree."""
     if not sys.stdin.isatty():
         raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
-    trial = _Deletion(target, choice, pretend=True)
+    trial = _Deletion(target, choice, peers, pretend=True)
     trial.run()
-    if not trial.has_matched:
+    if not trial.has_matched and not peers.directories:
         return trial
-    question = f"Delete {trial.describe()}, in {printable(str(target))}? [y/N] "
+    elsewhere = ", and what matches on all peers" if peers.directories else ""
+    question = f"Delete {trial.describe()}, in {printable(str(target))}{elsewhere}? [y/N] "
     print(question, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise SettingError("nothing was deleted")
-    deletion = _Deletion(target, choice, pretend=False)
+    deletion = _Deletion(target, choice, peers, pretend=False)
     deletion.run()
     return deletion
 
@@ -83,11 +92,14 @@ def _delete_if_confirmed(target: Target, choice: ChunkFilter) -> "_Deletion":
 class _Deletion:
     """One pass that deletes the chunks of `choice`, or with `pretend` only counts them."""
 
-    def __init__(self, target: Target, choice: ChunkFilter, pretend: bool) -> None:
+    def __init__(
+        self, target: Target, choice: ChunkFilter, peers: PeerErasure, pretend: bool
+    ) -> None:
         self.amounts = {tier: {"chunks": 0, "bytes": 0} for tier in ("memory", "disk", "remote")}
         self.warnings = list(target.warnings)  # Each names copies that the pass may have missed.
         self._target = target
         self._choice = choice
+        self.peers = peers
         self._pretend = pretend
         self._keys: list[bytes] = []  # The chunks that were found in the remote tier.
 
@@ -100,6 +112,9 @@ class _Deletion:
         # Memory goes first, because that cancels its writes to the lower tiers.
         self._clear_memory()
         self._clear_disk()
+        if not self._pretend:
+            self.peers.erase()  # This goes before the remote tier, to which peers may write.
+        self.warnings += self.peers.warnings
         self._clear_remote()
         if self._pretend:
             return

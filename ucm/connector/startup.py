@@ -20,7 +20,8 @@ from ucm.connector.features.device_cache import DeviceCacheReporter
 from ucm.connector.features.disagg import Decoder, Prefiller, PulledRequests
 from ucm.connector.features.events.tracker import EventsTracker
 from ucm.connector.features.explain.explainer import Explainer
-from ucm.connector.features.hints import HintReader
+from ucm.connector.features.fetch_ahead import AheadFetcher
+from ucm.connector.features.hints import HintReader, SourceHints
 from ucm.connector.features.multihost import relayed
 from ucm.connector.features.multihost.topology import MultiHostTopology
 from ucm.connector.features.multihost.weights import HostWeights
@@ -267,6 +268,9 @@ class Startup:
         add = scheduler.observers.add
 
         add(HintReader(settings.namespace, monitor))
+        if settings.peer_directory or settings.server:
+            add(SourceHints(layout))
+        add(AheadFetcher(layout, keys, link, settings.load_timeout, monitor))
         if self._engine.has_other_connectors:
             add(PulledRequests())
         if self._role == "kv_producer":

@@ -104,7 +104,7 @@ def size_tiers(
     home = _find_home()
     folders, quota, drives = _size_disk(settings, home, for_client)
     is_in_home = isinstance(home, Path) and any(Path(each).is_relative_to(home) for each in folders)
-    has_lower_tier = bool(folders or settings.remote_url)
+    has_lower_tier = bool(folders or settings.remote_url or settings.peer_directory)
     return Tiers(
         cpu_size=cpu_size,
         disk_path=folders,
