@@ -21,6 +21,7 @@ TINY_MODEL = "--model MODEL --dtype float32"
 # A key is what follows `python -m benchmarks.`. Its value holds the arguments, and a piece of text
 # that the output must have.
 BENCHMARKS = {
+    "compression": (f"--model distilbert/distilgpt2 --tokens 256 --mib 1 {ONE_ROUND}", "stored in"),
     "curve": ("--requests 50", "disk 4x"),
     "hooks": (ONE_ROUND, "all save"),
     "index": (f"--files 1000 --entries 1000 {ONE_ROUND}", "1,000 chunks"),

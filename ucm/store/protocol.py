@@ -179,6 +179,7 @@ class TierStatus(msgspec.Struct, omit_defaults=True):
     url: str | None = None
     peers: int | None = None  # The peer tier reaches this many other stores.
     write_budget: int | None = None  # The tier may write this many bytes a day.
+    compresses: bool = False  # The tier now compresses what it writes.
 
 
 TierStatuses = dict[str, TierStatus]  # Each goes by its tier's label.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from unittest.mock import patch
 
 from ucm.store import chunk
+from ucm.store.compression import stored
 from ucm.store.core.disk.files import ChunkFiles
 from ucm.store.core.remote.tier import name_of
 from ucm.store.features.invalidation import Invalidator
@@ -20,9 +21,9 @@ def spoil(slot, length):
 def forged(data, key, codec):
     """Return the same chunk with other bytes, and a checksum or a tag that fits them."""
     with suppress(chunk.Damaged, chunk.UnknownKey):
-        slot = memoryview(bytearray(data))
-        spoil(slot, codec.decode(slot, key).length)
-        with codec.encode(slot) as encoded:
+        slot = memoryview(bytearray(chunk.expanded_size(len(data))))
+        spoil(slot, stored.decode(codec, memoryview(data), slot, key).length)
+        with stored.encode(codec, slot, chunk.is_compressed(data)) as encoded:
             return bytes(encoded)
     return data
 
