@@ -534,6 +534,8 @@ def episode(seed, requests=400, model=None, hosts=1, **traffic):
         simulation.settings["trace_path"] = (
             str(simulation.folder / "trace") if seed % 4 == 2 else ""
         )
+        if seed % 2:
+            simulation.settings["request_log"] = str(simulation.folder / "requests")
         simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 10, max_pin_time=3)
         if seed % 5 == 3:
             simulation.protect(tenant_share=0.4, disk_writes_per_day=2400 * SLOT * (seed % 2))

@@ -26,10 +26,14 @@ from ucm.connector.features.multihost import relayed
 from ucm.connector.features.multihost.topology import MultiHostTopology
 from ucm.connector.features.multihost.weights import HostWeights
 from ucm.connector.features.older_roots import OlderRoots
+from ucm.connector.features.outcomes.reporter import EngineNames, OutcomeReporter, Publisher
+from ucm.connector.features.outcomes.request_log import LogFile, RequestLog
 from ucm.connector.features.pins import PinSender
 from ucm.connector.features.receipts import Receipts
+from ucm.connector.features.savings import SavedPrefill
 from ucm.connector.features.tails import TurnReporter
 from ucm.connector.features.trace import Recorder, TraceFile
+from ucm.connector.features.traffic import TrafficReporter
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.keys.weights import Weights
 from ucm.connector.layout.chunks import ChunkLayout, Rule
@@ -107,9 +111,10 @@ class Startup:
         self._role = str(self._transfer_config.kv_role)
         names = {"model": config.model_config.served_model_name, "namespace": settings.namespace}
         self._labels = {name: label(str(text)) for name, text in names.items()}
-        # The trace is opened now, so that a bad path stops the engine's start.
+        # These two are opened now, so that a bad path stops the engine's start.
         path = settings.trace_path
         self._trace = TraceFile(path, settings.trace_size) if path else None
+        self._log_file = LogFile(settings) if settings.request_log else None
         store = LocalStore(config, cache_config, settings, self._engine_id)
         self._dialer = Dialer(partial(runtime.spawn, store.connect), engine.wake, monitor)
         self._description = store.description
@@ -297,7 +302,12 @@ class Startup:
         # A partial match extends the hit that the older roots have left, so this comes after them.
         if layout.full and compat.publishes_events(self._config):
             add(EventsTracker(layout, scheduler.manager, link))
-        add(Explainer(layout, keys, link, self._labels["model"], monitor))
+        explainer = Explainer(layout, keys, link, self._labels["model"], monitor)
+        add(explainer)
+        savings = SavedPrefill(scheduler.speeds, keys, link, self._ranks, monitor)
+        add(savings)
+        add(TrafficReporter(link, self._labels["model"]))
+        self._add_outcomes(scheduler.observers, explainer, savings)
         if layout.full and self._role != "kv_producer":
             add(DemandReporter(layout, link))
         is_alone = self._role != "kv_producer" and not link.spans_hosts
@@ -309,6 +319,22 @@ class Startup:
         add(PinSender(layout, link, settings.namespace, monitor))
         if self._trace:
             add(Recorder(self._trace, layout, monitor))
+
+    def _add_outcomes(
+        self, observers: Observers, explainer: Explainer, savings: SavedPrefill
+    ) -> None:
+        """Add the request log and the requests' spans, as far as they are on."""
+        publishers: list[Publisher] = []
+        if self._log_file:
+            publishers.append(RequestLog(self._log_file, self._monitor))
+        if compat.traces_requests(self._config):
+            from ucm.connector.features.outcomes.spans import RequestSpans
+
+            publishers.append(RequestSpans(self._config))
+        if publishers:
+            names = EngineNames(label(self._engine_id), self._labels["model"])
+            for observer in (OutcomeReporter(names, explainer, savings, publishers), *publishers):
+                observers.add(observer)
 
     def _dial_hosts(
         self, ranks: list[RankLayout], relays: list[Rank], jobs: TransferJobs

@@ -14,6 +14,7 @@ from ucm.store.core.lower_tier import LowerTier
 from ucm.store.core.memory.pool import Pool
 from ucm.store.core.memory.tier import Memory
 from ucm.store.core.remote.tier import Remote
+from ucm.store.features.accounts.feature import Accounting
 from ucm.store.features.device_copies import DeviceCopies
 from ucm.store.features.erase import Eraser
 from ucm.store.features.estimates import HitRateEstimates
@@ -24,6 +25,7 @@ from ucm.store.features.invalidation import Invalidator
 from ucm.store.features.pause import Pausing
 from ucm.store.features.peers.feature import PeerSharing
 from ucm.store.features.pins import PinnedChunks
+from ucm.store.features.prefill_rates import PrefillRates
 from ucm.store.features.resize.feature import Resizing
 from ucm.store.features.saved_policy import SavedPolicy
 from ucm.store.features.status import StoreReporter
@@ -51,6 +53,8 @@ FEATURES: list[Callable[[Dispatcher], object]] = [
     GenerationRecords,
     HitRateEstimates,
     SavedPolicy,
+    PrefillRates,
+    Accounting,
     DeviceCopies,
     StoreReporter,
 ]
