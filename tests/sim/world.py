@@ -312,6 +312,7 @@ class Server:
         self.tiers, self.members, self.adopted_pool = tiers, defaultdict(list), None
         self.world = world
         self.dead = False
+        self.handed_off = False  # It has ended because a new server has taken over.
         self.stopped_until = 0.0  # The process is frozen until this time.
         self.endpoint = f"server-{len(world.servers)}"
         self.inbox = deque()
@@ -398,6 +399,9 @@ class Wire:
 
     def broken(self):
         return self._server.dead
+
+    def was_handed_off(self):
+        return self._server.handed_off
 
     def kill_server(self):
         self._server.kill()

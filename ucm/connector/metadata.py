@@ -145,6 +145,7 @@ class StoreReplies(NamedTuple):
     token: bytes  # The token of the session with the store.
     messages: list[bytes]
     broken: bool  # True if the server has ended, or a message to it was lost.
+    handed_off: bool = False  # True if it has ended because a new server has taken over.
 
 
 class JobResult(NamedTuple):

@@ -59,6 +59,9 @@ class Channel(Protocol):
     def broken(self) -> bool:
         """Return whether the server has ended the session, or has ended itself."""
 
+    def was_handed_off(self) -> bool:
+        """Return whether the session is `broken` because a new server has taken over."""
+
     def watch(self, on_end: Callable[[], None]) -> None:
         """Have any thread call `on_end` when the session ends, even if nobody polls."""
 
@@ -90,7 +93,7 @@ class Wire:
         self._socket.setsockopt(zmq.SNDHWM, 4 * protocol.MAX_HOLDS)
         self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
         self._socket.connect(handshake.calls_address(address, self.ticket.endpoint))
-        # The server sends nothing after its greeting, so the link turns readable only at its end.
+        # After the greeting, the link turns readable only at the end of the session.
         self._departure = select.poll()
         self._departure.register(self._member.link, select.POLLIN)
 
@@ -111,6 +114,9 @@ class Wire:
 
     def broken(self) -> bool:
         return bool(self._departure.poll(0))
+
+    def was_handed_off(self) -> bool:
+        return self._member.was_handed_off()
 
     def watch(self, on_end: Callable[[], None]) -> None:
         departure = select.poll()

@@ -31,6 +31,7 @@ TIMEOUT = 20.0  # How many seconds a process waits for the server's greeting.
 # A private server gets its configuration in this variable. That may hold a password, and other
 # users can read a process's arguments, but not its environment.
 TIERS_VARIABLE = "_UCM_TIERS"
+HANDED_OFF = b"handed off"  # A server says this to each process, once a new one has its pool.
 _LISTENING = "00010000"  # The flags of a listening socket in /proc/net/unix.
 
 
@@ -51,6 +52,13 @@ class Membership:
     server_pid: int
     pool: memoryview
     link: socket.socket  # The session lasts while this socket, or another member's, is open.
+
+    def was_handed_off(self) -> bool:
+        """Return whether the server has ended the session in order to make way for a new one."""
+        with suppress(OSError):
+            self.link.setblocking(False)
+            return self.link.recv(len(HANDED_OFF), socket.MSG_PEEK) == HANDED_OFF
+        return False
 
     def close(self) -> None:
         """Leave the session, and let go of the pool."""

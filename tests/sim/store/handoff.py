@@ -53,6 +53,7 @@ def hand_off(old):
     for holder in own_holders:
         for link in holder.sockets:
             link.close()
+    old.handed_off = True
     old.kill()
     for fd in set(state.descriptors) - {state.descriptors.pool}:
         os.close(fd)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.sim.engine import Shape
+from tests.sim.helpers import faults
 from tests.sim.model import WrongBytes
 from tests.sim.run import Simulation, episode
 from tests.sim.store.handoff import replace_server
@@ -20,6 +21,24 @@ def test_the_next_store_hits_from_memory(shape):
         sim.settle()
         assert sim.ask(prompt)[0] == before and before["host"]
         assert len(sim.world.servers) == shape.hosts + 1
+
+
+@pytest.mark.parametrize("shape", [Shape(), Shape(tp=2, hosts=2)], ids=str)
+@pytest.mark.parametrize("end, is_fault", [(replace_server, False), (Simulation.kill_server, True)])
+def test_a_take_over_under_traffic_is_no_fault_and_a_crash_is_one(sim, shape, end, is_fault):
+    sim.start(shape)
+    sim.world.jitter = False
+    for _ in range(4):
+        sim.settle()
+        for _ in range(6):
+            sim.submit(sim.text(200), 3)
+        for _ in range(sim.random.randrange(1, 6)):
+            sim.step()
+        end(sim)
+        sim.drain()
+        sim.world.run_for(3)
+        sim.ask(sim.text(20))
+    assert "store_outages" in faults(sim) if is_fault else not faults(sim)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Keeps the engine connected to each host's store, and its workers mapped to their host's pool."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,8 @@ from ucm.store import handshake
 from ucm.store.calls import Caller
 from ucm.store.connection import Connection
 from ucm.store.protocol import StoreError
+
+log = logging.getLogger("vllm.ucm")
 
 FLUSH_SECONDS = 5.0  # At shutdown, a private store gets this long to write what it has.
 
@@ -69,6 +72,7 @@ class StoreLink:
         """`dialers` are given by host, with the scheduler's own host first if it has ranks."""
         self.connection: Caller | None = None  # It calls all hosts' stores as if they were one.
         self.registered = False  # All ranks have host-registered the whole pool.
+        self.in_handoff = False  # The link is down only because a new server has taken over.
         self.spans_hosts = len(dialers) > 1
         self._dialers = dialers
         self._topology = topology
@@ -144,8 +148,7 @@ class StoreLink:
         self.connection = self._topology.advance(connection)
         in_outage = connection.silent or connection.lost
         if in_outage and not self._in_outage:
-            what = "has ended" if connection.lost else "does not answer"
-            self._monitor.note("store_outages", f"recomputes for now: {self.failing()} {what}")
+            self._note_outage(connection)
         self._in_outage = in_outage
 
     def renew(self) -> None:
@@ -187,6 +190,15 @@ class StoreLink:
         if self.connection:
             self._leave(self.connection)
 
+    def _note_outage(self, connection: Caller) -> None:
+        failing = [store for store in self._stores.values() if store.silent or store.lost]
+        self.in_handoff = bool(failing) and all(store.wire.was_handed_off() for store in failing)
+        if self.in_handoff:  # An operator has planned this, so it is no fault.
+            log.info("UCM joins the store that has taken over")
+            return
+        what = "has ended" if connection.lost else "does not answer"
+        self._monitor.note("store_outages", f"recomputes for now: {self.failing()} {what}")
+
     def _leave(self, connection: Caller) -> None:
         self._topology.disconnect(connection)
         self.connection = None
@@ -203,6 +215,7 @@ class StoreLink:
                 dialer.rest(5 * RETRY_SECONDS)
             return
         self._joined = True
+        self.in_handoff = False
         if job.seconds:  # This is the time for one GiB. A rank that sleeps cannot measure it.
             self._speeds.link_rate = (1 << 30) / job.seconds
         self._jobs.add(RegisterPool(), partial(self._hear_registration, dict(self._stores)))

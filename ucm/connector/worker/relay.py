@@ -82,7 +82,9 @@ class Relay:
             self._replies.append(reply)
         replies, self._replies = self._replies, []
         broken = self._overrun or wire.broken()
-        return StoreReplies(wire.ticket.token, replies, broken) if replies or broken else None
+        if not (replies or broken):
+            return None
+        return StoreReplies(wire.ticket.token, replies, broken, broken and wire.was_handed_off())
 
     def shutdown(self) -> None:
         """Flush a private store and disconnect. A shared store goes on writing by itself."""

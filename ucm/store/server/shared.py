@@ -138,6 +138,7 @@ class HandoffListener:
         # The new server has copies of these sockets, so the clients would not notice a close.
         for member in self._server.member_sockets():
             with suppress(OSError):
+                member.send(handshake.HANDED_OFF)
                 member.shutdown(socket.SHUT_WR)
 
     def _holders(self) -> list[SlotHolder]:

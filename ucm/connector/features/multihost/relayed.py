@@ -34,6 +34,7 @@ class RelayedWire:
         self._relay = relay
         self._replies: deque[bytes] = deque()
         self._broken = False
+        self._handed_off = False
         self._batch: TransferJob | None = None  # The last job with messages.
         self._clock = 0.0
         self._clock_read_at = runtime.now()
@@ -64,6 +65,9 @@ class RelayedWire:
     def broken(self) -> bool:
         return self._broken
 
+    def was_handed_off(self) -> bool:
+        return self._handed_off
+
     def watch(self, on_end: Callable[[], None]) -> None:
         """Do nothing, because the store's end shows only in the engine's next step."""
 
@@ -85,6 +89,7 @@ class RelayedWire:
     def _hear(self, replies: StoreReplies) -> None:
         self._replies += replies.messages
         self._broken |= replies.broken
+        self._handed_off |= replies.handed_off
 
 
 def dial(jobs: TransferJobs, relay: Rank, engine_id: str) -> Future[Channel]:

@@ -15,6 +15,7 @@ from ucm.connector.scheduler.save.block_refs import BlockRefs, Pieces
 from ucm.connector.scheduler.save.recent import RecentSaves
 from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.store_link import StoreLink
+from ucm.metrics import UnsavedReason
 from ucm.monitor import Monitor
 from ucm.store.calls import Call, Caller
 from ucm.store.catalog import salt_label
@@ -162,7 +163,10 @@ class SaveManager:
         waiting: set[RequestState] = set()  # These requests have a save that cannot go on yet.
         connection = self._link.ready
         if not connection:
-            self._abandon("the store has ended")
+            for save in self._queue:
+                if save.pieces:
+                    save.state.saves.stop(UnsavedReason.UNAVAILABLE)
+            self._abandon(None if self._link.in_handoff else "the store has ended")
         # A request's saves go in order, so that a dropped one leaves no hole before a later one.
         for save in list(self._queue):
             if connection and save.state not in waiting and not self._advance(save, connection):
@@ -252,7 +256,7 @@ class SaveManager:
         offsets, room_soon = reservation.result
         if offsets is None:  # Saves are paused, which is no fault.
             connection.release(reservation)
-            save.state.saves.stop()
+            save.state.saves.stop(UnsavedReason.PAUSED)
             return self._drop(save, None)
         self._fill(save, reservation, offsets, connection)
         save.reservation = None
