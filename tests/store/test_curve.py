@@ -1,5 +1,7 @@
 """The store's estimates of other sizes, from a sample of keys."""
 
+import random
+
 import pytest
 
 from benchmarks.curve import errors
@@ -29,3 +31,17 @@ def test_it_keeps_only_a_sample_and_forgets_old_requests(monkeypatch):
         if rate:
             assert estimates.rates()["memory"]["1"] == pytest.approx(rate, abs=0.001)
     assert len(estimates._tiers["memory"].by_times[4].kept) < 300
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_more_room_is_never_estimated_to_hit_less(seed):
+    choose = random.Random(seed)
+    curve = estimates_module.Curve(1_000, 200_000)  # The disk's sample is far sparser.
+    prompts = [[choose.randbytes(32) for _ in range(20)] for _ in range(15)]
+    for now in range(60):
+        keys = choose.choice(prompts)
+        curve.ask(keys, len(keys), len(keys))
+        curve.use(keys, [], 1, lambda _: 1, now)
+    rates = curve.rates()
+    by_size = [*rates["memory"].values(), *rates["disk"].values()]
+    assert by_size == sorted(by_size) and by_size[0] > 0.5

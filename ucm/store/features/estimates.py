@@ -188,10 +188,21 @@ class Curve:
         """Memory's rates are for its hits alone, and the disk's for both tiers together."""
         rates: dict[str, dict[str, float]] = {}
         if self._asked:
-            for (name, times), missed in self._missed.items():
-                rate = max(self._covered - missed, 0.0) / self._asked
+            for name, times in self._missed:
+                rate = max(self._covered - self._least_missed(name, times), 0.0) / self._asked
                 rates.setdefault(name, {})[f"{times:g}"] = round(rate, 4)
         return rates
+
+    def _least_missed(self, name: str, times: float) -> float:
+        """Return the missed tokens of a model, or of any with less room that has missed fewer.
+
+        The tiers' samples differ, so by chance more room could seem to hit less.
+        """
+        smaller = [(name, each) for each in TIMES if each <= times]
+        if name == "disk":
+            room = max(times * self._disk_size, self._cpu_size)
+            smaller += [("memory", each) for each in TIMES if each * self._cpu_size <= room]
+        return min(self._missed[model] for model in smaller)
 
     def _begin(self, chunk_size: int) -> None:
         self._chunk_size = chunk_size
