@@ -156,6 +156,19 @@ def test_a_compressed_chunk_is_not_decoded_in_place(codec):
         codec.decode(data, KEY)
 
 
+def test_a_librarys_buffer_that_changes_after_the_check_does_not_reach_the_slot(monkeypatch):
+    def overwrite_and_merge(*buffers, merge=pieces.merge):
+        data[chunk.HEADER_BYTES + 100] ^= 1
+        merge(*buffers)
+
+    payload = kv_like(40_960, 1)
+    data = memoryview(bytearray(encoded(payload)))
+    slot = slot_with(bytes(len(payload)))
+    monkeypatch.setattr(pieces, "merge", overwrite_and_merge)
+    stored.decode_copy(chunk.PLAIN, data, slot, KEY)
+    assert slot[chunk.HEADER_BYTES :] == payload
+
+
 def test_a_forged_chunk_is_damage_or_stays_within_its_slot():
     """tests/interop/test_sanitized.py runs many more cases, under AddressSanitizer."""
     assert fuzz(1500).keys() >= {

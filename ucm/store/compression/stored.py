@@ -42,13 +42,8 @@ def decode(
     if chunk.expanded_size(len(data)) != len(slot):
         raise Damaged("its size has changed")
     if len(data) == len(slot):
-
-        def copy(start: int, end: int) -> None:
-            fetch(end)
-            slot[start:end] = data[start:end]
-
-        return codec.decode(slot, key, chunk.fetch_in_parts(len(slot), PIECE_BYTES, copy))
-
+        fetch(len(data))
+        return codec.decode(slot, key, _copying(data, slot))
     fetch(HEADER_BYTES)
     header = chunk.verify_header(data, key, codec.magic)
     reader = _BodyReader(data, codec.decryptor(data, key, fetch), fetch)
@@ -60,10 +55,30 @@ def decode(
     return header
 
 
+def decode_copy(codec: Codec, data: memoryview, slot: memoryview, key: bytes) -> Header:
+    """Like `decode`, for bytes in a library's buffer, which a late transfer may still overwrite.
+
+    Each piece is copied before it is checked, so the slot gets the very bytes that were checked.
+    """
+    if len(data) >= len(slot):
+        return decode(codec, data, slot, key)  # The slot itself is the copy.
+    with buffers.borrow(len(data)) as copy:
+        return decode(codec, copy, slot, key, _copying(data, copy))
+
+
 def check(codec: Codec, data: memoryview, key: bytes) -> Header:
     """Verify stored bytes of either version, and leave them as they are. Raises as `decode`."""
     chunk.verify_header(data, key, codec.magic)
     return decode(codec, data, memoryview(bytearray(chunk.expanded_size(len(data)))), key)
+
+
+def _copying(source: memoryview, target: memoryview) -> Fetch:
+    """Return a `Fetch` that copies in pieces, so that other threads get the GIL in between."""
+
+    def copy(start: int, end: int) -> None:
+        target[start:end] = source[start:end]
+
+    return chunk.fetch_in_parts(len(source), PIECE_BYTES, copy)
 
 
 def _compress(codec: Codec, slot: memoryview, buffer: memoryview) -> int:

@@ -576,7 +576,12 @@ class Disk(LowerTier):
             self._start_stamping()
 
     def status(self) -> TierStatus:
-        return replace(super().status(), used=self.quota.used, capacity=self.quota.size)
+        return replace(
+            super().status(),
+            used=self.quota.used,
+            capacity=self.quota.size,
+            compresses=self.files.compression.is_on,
+        )
 
     def close(self) -> None:
         self.quota.close()

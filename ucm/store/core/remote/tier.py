@@ -431,7 +431,8 @@ class Remote(LowerTier):
         return self._clock.tried
 
     def status(self) -> TierStatus:
-        return replace(super().status(), url=backends.public(self._url))
+        url = backends.public(self._url)
+        return replace(super().status(), url=url, compresses=self.compression.is_on)
 
     def close(self) -> None:
         """Do nothing, because the connections end with the process."""
@@ -535,7 +536,7 @@ class Remote(LowerTier):
             with timing:
                 value = backend.read(self._name(key))
             data = memoryview(b"" if value is None else value).cast("B")
-            return stored.decode(self._codec, data, slot, key) if data else None
+            return stored.decode_copy(self._codec, data, slot, key) if data else None
         room = nullcontext(slot) if expected == len(slot) else buffers.borrow(len(slot))
         with room as target:
             with timing:
