@@ -24,7 +24,7 @@ from tests.sim.broken_features import FeatureFault, break_features
 from tests.sim.device import Lane
 from tests.sim.engine import MAX_TOKENS, Engine, Shape
 from tests.sim.model import VOCABULARY, Sequence, WrongBytes
-from tests.sim.store import peers
+from tests.sim.store import compression, peers
 from tests.sim.store.freezes import freeze_engine
 from tests.sim.store.handoff import replace_server
 from tests.sim.store.invalidation import invalidate_chunks
@@ -530,7 +530,15 @@ def episode(seed, requests=400, model=None, hosts=1, **traffic):
     remote, max_age = choose.random() < 0.3, choose.choice([0, 0, 0, 5])
     settings = {"max_age": max_age, "sync_load_budget": choose.choice(["5ms", "5ms", "0.3ms", 0])}
     settings["audit_rate"] = 0.2 if seed % 3 == 1 else 0.0
+    compresses = seed % 7 == 6 and not model
+    if compresses:
+        model = compression.MODEL
+        pool *= compression.SLOTS
+        disk *= compression.SLOTS
+        traffic.setdefault("faults", (*Simulation.FAULTS, *compression.FAULTS))
     with Simulation(seed, pool, disk, remote, **settings) as simulation:
+        if compresses:
+            simulation.tiers = replace(simulation.tiers, compression="on")
         simulation.settings["trace_path"] = (
             str(simulation.folder / "trace") if seed % 4 == 2 else ""
         )
