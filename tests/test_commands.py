@@ -130,6 +130,16 @@ def test_clear_deletes_only_when_told_to(folder):
         assert len(ours(folder)) == left
 
 
+def test_clear_offers_to_erase_the_history_of_a_tenant_without_chunks(folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: "y"))
+    history = folder / "v1/history"
+    history.touch()
+    for flag, is_erased in (("--namespace", False), ("--salt", True)):
+        assert cli.main(["clear", "--disk-path", str(folder), flag, "gone"]) == 0
+        assert ("history of misses" in capsys.readouterr().err) is is_erased
+        assert history.exists() is not is_erased and len(ours(folder)) == 6
+
+
 def test_clear_by_age_goes_by_when_a_chunk_was_saved_and_not_used(folder, monkeypatch):
     an_hour_later = time.time_ns() + 3600 * 10**9
     with Client(cpu_size="8MiB", disk_path=folder, namespace="team") as store:
@@ -353,7 +363,7 @@ def test_clear_says_when_nothing_matches_without_repeating_a_secret(folder, how,
     flags = ["clear", how, "--disk-path", str(folder)]
     assert cli.main([*flags, "--salt", "secret", "--label", "secret"]) == 0
     printed = capsys.readouterr().out
-    assert "matches --salt and --label. Nothing was deleted." in printed and "secret" not in printed
+    assert "matches --salt and --label. None was deleted." in printed and "secret" not in printed
     for namespace, matched in (("nobody", False), ("team", True)):
         assert cli.main([*flags, "--json", "--namespace", namespace]) == 0
         assert json.loads(capsys.readouterr().out)["matched"] is matched

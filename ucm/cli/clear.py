@@ -59,9 +59,7 @@ def _describe(
     arguments: argparse.Namespace, deletion: "_Deletion", target: Target
 ) -> Iterator[Part]:
     if not deletion.has_matched:
-        outcome = (
-            "Nothing was deleted here." if deletion.peers.confirmed else "Nothing was deleted."
-        )
+        outcome = "None was deleted here." if deletion.peers.confirmed else "None was deleted."
         yield Styled(f"{describe_no_match(arguments, target)} {outcome}", WARNING)
     elif arguments.dry_run:
         yield f"Would delete {deletion.describe()}."
@@ -77,10 +75,14 @@ def _delete_if_confirmed(target: Target, choice: ChunkFilter, peers: PeerErasure
         raise SettingError("this deletes chunks: add --yes, or --dry-run to count them")
     trial = _Deletion(target, choice, peers, pretend=True)
     trial.run()
-    if not trial.has_matched and not peers.directories:
+    if trial.has_matched or peers.directories:
+        elsewhere = ", and what matches on all peers" if peers.directories else ""
+        question = f"Delete {trial.describe()}, in {printable(str(target))}{elsewhere}? [y/N] "
+    elif choice.salt or choice.request_label:
+        # The chunks may have been evicted, while the history still has digests of their prompts.
+        question = "No chunk matches. Delete the history of misses all the same? [y/N] "
+    else:
         return trial
-    elsewhere = ", and what matches on all peers" if peers.directories else ""
-    question = f"Delete {trial.describe()}, in {printable(str(target))}{elsewhere}? [y/N] "
     print(question, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise SettingError("nothing was deleted")

@@ -76,9 +76,9 @@ class Destination:
 
     def keep_if_present(self, key: bytes) -> bool:
         """Return whether the tier has this chunk already, which then counts as imported now."""
-        is_present = not self._files.stamp([(key, next(self._use_times))])
+        is_present = bool(self._files.sizes([key]))
         if is_present:
-            self._evictable.pop(key, None)
+            self._mark_imported(key)
         return is_present
 
     def add(self, key: bytes, data: memoryview) -> bool:
@@ -88,9 +88,7 @@ class Destination:
         if not self._make_room(len(data)):
             return False
         self._files.write_stored(key, data)
-        # Each chunk counts as used just before the one ahead of it, as it was in its old place.
-        self._files.stamp([(key, next(self._use_times))])
-        self._evictable.pop(key, None)  # A store may have evicted an earlier file of this name.
+        self._mark_imported(key)
         self._note_change(len(data))
         self._unpublished += len(data)
         return True
@@ -133,6 +131,11 @@ class Destination:
                 self.evicted_chunks += 1
                 self.evicted_bytes += freed
         return True
+
+    def _mark_imported(self, key: bytes) -> None:
+        """The chunk counts as used just before the one ahead of it, as it was in its old place."""
+        self._files.stamp([(key, next(self._use_times))])
+        self._evictable.pop(key, None)
 
     def _note_change(self, size: int) -> None:
         self._used += size

@@ -6,7 +6,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from enum import Enum
 from io import BufferedReader
 from typing import cast
@@ -125,7 +124,9 @@ def _find_destination(
 ) -> Destination:
     """This creates the folders if they are missing."""
     folders = _folders_of_running_store(settings, arguments.store) or settings.disk_path
-    only_disk = replace(settings, disk_path=folders, cpu_size=MIB, pin_size=0, remote_url="")
+    only_disk = Settings(
+        cpu_size=MIB, disk_path=folders, disk_size=settings.disk_size, key_file=settings.key_file
+    )
     tiers = config.size_tiers(only_disk)
     if not tiers.disk_path:
         raise SettingError("there is no disk tier to import into; give --disk-path and --disk-size")

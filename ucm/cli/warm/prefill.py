@@ -132,9 +132,9 @@ def check_stored(engine: EngineApi, model: str, outcomes: Sequence[Outcome]) -> 
         if len(still_missing) < len(missing):
             deadline = time.monotonic() + SETTLE_SECONDS
         missing = still_missing
-        if missing and time.monotonic() > deadline:
+        if not missing or time.monotonic() > deadline:
             break
-        time.sleep(PAUSE_SECONDS if missing else 0)
+        time.sleep(PAUSE_SECONDS)
     for outcome in waiting:
         _judge(outcome, [tiers.get(key) for key in outcome.receipt.keys])
 
