@@ -28,9 +28,10 @@ os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(_home, "vllm"))
 # scripts/test runs one pytest for each lane. A test file belongs to the lane of the first entry
 # that its path starts with.
 LANES = {
-    # These two run `ucm status` or `ucm clear`, which fail if any store on the host is frozen. No
+    # These three run `ucm status` or `ucm clear`, which fail if any store on the host is frozen. No
     # other lane runs a store while "stores" runs.
     "tests/engine/test_operations.py": "stores",
+    "tests/engine/test_warm_and_move.py": "stores",
     "tests/generations/test_generations.py": "stores",
     "tests/engine/": "engines",
     "tests/fleet/test_engines.py": "engines",
