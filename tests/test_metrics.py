@@ -24,3 +24,11 @@ def test_a_label_with_spaces_stays_one_label_on_its_way_to_prometheus():
     assert registry.get_sample_value("ucm_tier_errors_total", error) == 2
     tier = {"tier": "disk", "operation": "read", "store": "host:/run/a b/ucm.sock"}
     assert registry.get_sample_value("ucm_tier_up", tier) == 1
+
+
+def test_saved_prefill_is_counted_in_microseconds_and_exported_in_seconds():
+    registry = prometheus_client.CollectorRegistry()
+    kinds = ("Counter", "Gauge", "Histogram")
+    classes = {kind: partial(getattr(prometheus_client, kind), registry=registry) for kind in kinds}
+    Exporter(classes).observe(Readings(counts={("saved_prefill_seconds",): 1_500_000}))
+    assert registry.get_sample_value("ucm_saved_prefill_seconds_total") == 1.5

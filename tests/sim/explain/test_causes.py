@@ -45,6 +45,10 @@ def flood(sim):
         sim.ask(sim.text(380))
 
 
+def unsaved_requests(sim):
+    return labelled(side(sim).monitor.totals, "unsaved_requests")
+
+
 def divergences(sim):
     return [
         each[1:] for each in sim.world.server.service.feature(StoreReporter).status().divergences
@@ -114,7 +118,32 @@ def test_prompts_that_share_only_a_chat_templates_header_or_repeat_themselves_ar
 def test_the_start_of_an_earlier_prompt_is_no_changed_prefix(sim):
     sim.start(Shape())
     sim.ask(prompt := sim.text(300))
-    assert why(sim, prompt[:190]) == "new"
+    assert why(sim, prompt[:190]) == "partial_chunk"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "CPU_ATTN"])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_no_token_of_an_identical_repeat_is_new(sim, kind, backend, on_device):
+    sim.start(Shape(kind, backend))
+    prompt = sim.text(203)
+    sim.ask(prompt)
+    if not on_device:
+        assert sim.engine.reset()
+    name = sim.submit(prompt, wishes={"explain": True})
+    sim.settle()
+    told = sim.promises[name]["ucm"]
+    rest = 202 - told["device_tokens"] - sum(told["hit_tokens"].values())
+    stores_tails = (kind, backend) == ("full", "FLASH_ATTN")
+    assert rest == (0 if stores_tails and not on_device else 10) and told["miss"] is None
+    assert told["missed_tokens"] == ({"partial_chunk": rest} if rest else {})
+
+
+def test_the_end_of_a_chats_last_prompt_is_not_new_in_its_next_turn(sim):
+    sim.start(Shape(backend="CPU_ATTN", block=32))
+    sim.ask(prompt := sim.text(176))
+    told = explain(sim, prompt + sim.text(51))
+    assert (told["miss"], told["missed_tokens"]) == ("new", {"partial_chunk": 16, "new": 50})
 
 
 @pytest.mark.parametrize("length", [1, 2, 10, 16, 17, 31])
@@ -122,7 +151,8 @@ def test_short_prompts(sim, length):
     sim.start(Shape())
     told = explain(sim, prompt := sim.text(length))
     assert told["missed_tokens"] == ({"new": length - 1} if length > 1 else {})
-    assert why(sim, prompt) == ("not_saved" if 1 < length < 16 else None)
+    again = explain(sim, prompt)
+    assert again["miss"] is None and again["missed_tokens"].keys() <= {"partial_chunk"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -164,15 +194,68 @@ def test_not_saved(sim, kind, how):
         cache.memory.release(held)
         assert faults(sim)["dropped_saves"]
     assert explain(sim, prompt)["missed_tokens"] == {"not_saved": 199}
+    assert unsaved_requests(sim) == {"paused" if how == "paused" else "dropped": 1}
 
 
-def test_a_prompt_that_is_still_being_computed_is_not_saved_yet(sim):
+def test_a_prompt_that_was_aborted_in_its_prefill_is_not_saved_and_counted(sim):
+    sim.start(Shape(batch_tokens=64))
+    sim.settle()
+    name = sim.submit(prompt := sim.text(300))
+    sim.step()
+    sim.step()
+    sim.abort(name)
+    sim.settle()
+    assert why(sim, prompt) == "not_saved" and unsaved_requests(sim) == {"aborted": 1}
+
+
+def test_a_prompt_that_ran_while_the_store_was_gone_is_counted_as_unsaved(sim):
+    sim.start(Shape(batch_tokens=64))
+    sim.settle()
+    sim.submit(sim.text(300))
+    sim.step()
+    sim.kill_server()
+    sim.settle()
+    assert unsaved_requests(sim) == {"unavailable": 1}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_faults_or_aborts_no_request_is_unsaved_and_no_token_not_saved(sim, kind):
+    sim.start(Shape(kind, prefix_caching=kind == "mamba"))
+    sim.settle()
+    for _ in range(10):
+        for _ in range(5):
+            sim.random_request()
+        sim.settle()
+    causes = labelled(sim.engine.exported, "absent_tokens")
+    assert causes["in_progress"] and "not_saved" not in causes and not unsaved_requests(sim)
+
+
+def test_a_prompt_that_is_still_being_computed_is_in_progress(sim):
     sim.start(Shape(prefix_caching=False, batch_tokens=400))
     sim.settle()
     prompt = sim.text(100)
     names = [sim.submit(prompt, 20, wishes={"explain": True}) for _ in range(2)]
     sim.settle()
-    assert [sim.promises[name]["ucm"]["miss"] for name in names] == ["new", "not_saved"]
+    assert [sim.promises[name]["ucm"]["miss"] for name in names] == ["new", "in_progress"]
+    assert not unsaved_requests(sim)
+
+
+def test_a_prompt_that_another_engine_is_computing_is_in_progress(sim):
+    sim.start(Shape(batch_tokens=12))
+    sim.settle()
+    sim.world.jitter = False
+    name = sim.submit(prompt := sim.text(300))
+    sim.step()
+    sim.step()
+    reply = sim.replies.pop(name)
+    first, sim.engine = sim.engine, None
+    sim.start(Shape())
+    name_of_second = sim.submit(prompt, wishes={"explain": True})
+    sim.drain()
+    assert sim.promises[name_of_second]["ucm"]["miss"] == "in_progress"
+    sim.engine = first
+    sim.replies[name] = reply
+    sim.settle()
 
 
 def ask_while_saves_are_paused(sim, prompt, **options):
