@@ -92,7 +92,10 @@ def test_ls_shows_how_many_chunks_there_are_to_read_only_on_a_terminal(folder, m
 def test_status_gives_the_estimated_hit_rates_with_their_sizes(monkeypatch, capsys):
     def ask(found, request, ask=Store.ask):
         rates = {"memory": {"0.5": 0.33, "2": 0.54}}
-        return msgspec.structs.replace(ask(found, request), estimated_hit_rates=rates)
+        answer = ask(found, request)
+        if hasattr(answer, "estimated_hit_rates"):
+            return msgspec.structs.replace(answer, estimated_hit_rates=rates)
+        return answer
 
     with Client(cpu_size="8MiB", disk_size=0) as store:
         name = Store(store._connection.wire.ticket.address).name

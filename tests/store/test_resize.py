@@ -86,7 +86,7 @@ def test_the_command_changes_a_real_store_which_keeps_its_values(tmp_path):
         budget = status["disk_writes"]["budget"]
         assert budget["bytes_per_day"] == 24 * 10**9 and budget["drive_writes_per_day"] > 0
         text = ucm("status", *name).stdout
-        assert "drive writes" in text and "tenant unsalted: 30 MiB, 100%; its share is 50%" in text
+        assert "drive writes" in text and "share of a full tier is 50%" in text
 
         assert "cannot grow past" in ucm("resize", *name, "--cpu-size", "1GiB", exits=1).stdout
         for flags in ([], ["--disk-size", "0"], ["--tenant-share", "50"], ["--cpu-size", "big"]):

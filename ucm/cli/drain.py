@@ -7,8 +7,7 @@ import msgspec
 
 from ucm.cli.common import PROBLEM, Commands, add_command, show
 from ucm.cli.help import add_examples
-from ucm.cli.status import NO_STORE
-from ucm.cli.stores import add_store_flag, find_stores
+from ucm.cli.stores import NO_STORE, add_store_flag, find_stores
 from ucm.settings import SettingError, format_size, parse_time
 from ucm.store import StoreError, messages
 from ucm.store.protocol import DrainStatus

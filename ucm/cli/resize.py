@@ -2,28 +2,41 @@
 
 import argparse
 
+from ucm import output
 from ucm.cli.common import PROBLEM, Commands, add_command, show
-from ucm.cli.status import NO_STORE
-from ucm.cli.stores import add_store_flag, find_stores
+from ucm.cli.help import add_examples
+from ucm.cli.stores import NO_STORE, add_store_flag, find_stores
 from ucm.settings import SettingError, format_size, read_settings
 from ucm.store import StoreError, messages
 from ucm.store.running import Store
 
-# These are the settings that can change, each with the help text of its flag.
+# These are the settings that can change, each with its flag's placeholder and meaning.
 FLAGS = {
-    "cpu_size": "the pool, up to the size that it began with",
-    "disk_size": "the disk tier's quota",
-    "tenant_share": "the most of a tier that one tenant may have, such as 50%%, or 0 for none",
-    "disk_writes_per_day": "the disk's write budget: a size, or 0 for no limit",
+    "cpu_size": ("SIZE", "the memory tier's size, such as 16GiB; at most the size it began with"),
+    "disk_size": ("SIZE", "the disk tier's quota, such as 2TB"),
+    "tenant_share": (
+        "SHARE",
+        "the part of a full tier past which a tenant is evicted first, such as 25%%; 0 is none",
+    ),
+    "disk_writes_per_day": (
+        "SIZE",
+        "the most that the disk tier writes in a day, such as 4TB; 0 for no limit",
+    ),
 }
 
 
 def add_to(commands: Commands) -> None:
     about = "change a running store's sizes until it restarts; exits with 1 if it refuses"
     parser = add_command(commands, "resize", about, _run)
-    for name, about in FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", help=about)
+    for name, (placeholder, about) in FLAGS.items():
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, metavar=placeholder, help=f"{about} (default: unchanged)")
     add_store_flag(parser)
+    examples = {
+        "Trade memory for disk.": "ucm resize --cpu-size 16GiB --disk-size 2TB",
+        "Keep each tenant to a quarter of a full tier.": "ucm resize --tenant-share 25%",
+    }
+    add_examples(parser, examples)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -51,7 +64,8 @@ def _run(arguments: argparse.Namespace) -> int:
             )
     result = {"store": store.name, "changed": changed, "in_effect": in_effect, "refusal": refusal}
     outcome = f"nothing has changed: {refusal}" if refusal else ", ".join(outcomes.values())
-    show(arguments, result, [f"{store.name}: {outcome}"])
+    style = output.BAD if refusal else output.GOOD
+    show(arguments, result, [output.Styled(f"{store.name}: {outcome}", style)])
     return PROBLEM if refusal else 0
 
 
