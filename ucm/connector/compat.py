@@ -540,8 +540,9 @@ def call_workers(executor: Any, function: Any, timeout: float, args: tuple[Any, 
 
 def traces_requests(config: Any) -> bool:
     """Return whether tracing is on, and this vLLM gives its scheduler a request's trace."""
-    endpoint = config.observability_config.otlp_traces_endpoint
-    return bool(endpoint and "trace_headers" in _parameters(Request.__init__))
+    if "trace_headers" not in _parameters(Request.__init__):
+        return False
+    return bool(config.observability_config and config.observability_config.otlp_traces_endpoint)
 
 
 def export_spans(config: Any) -> None:
