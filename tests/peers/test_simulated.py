@@ -9,7 +9,7 @@ from tests.sim.store.peers import SETTINGS, Network, sharing
 from tests.sim.world import World
 from tests.store.key_files import NEW, OLD, write_keys
 from tests.store.simulated import SLOT, Store
-from ucm.store import StoreError, messages
+from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import ChunkFilter, salt_label
 from ucm.store.features.peers import inventory
 from ucm.store.features.peers.directory import LIVE_SECONDS
@@ -299,3 +299,27 @@ def test_a_store_without_peers_ignores_a_hint_and_has_no_such_tier(fleet):
     store.connection.tell(messages.PreferPeer(store.chain("a", 1), "10.0.0.1"))
     assert list(store.status().tiers) == ["memory"] and not store.service.monitor.faults
     fleet.world.servers.pop().kill()
+
+
+def test_a_restart_reads_no_header_for_an_erasure_that_its_disk_has_seen(fleet, monkeypatch):
+    store = fleet.add(pool=8, disk=40)
+    store.request("a", 5, "kept")
+    order = store.ask(messages.ErasePeers(ChunkFilter(salt=salt_label("gone"))))
+    assert not fleet.behind(store, order)
+    store.server.kill()
+    monkeypatch.setattr(catalog, "entries", None)
+    restarted = fleet.add(pool=8, disk=40, folder=store.tiers.disk_path[0])
+    assert sharing(restarted.server).membership.applied == order
+    assert restarted.tiers_of("a", 5) == "ddddd"
+
+
+def test_what_a_store_has_read_before_it_reached_the_directory_is_erased_too(fleet):
+    holder, giver = fleet.add(pool=8, disk=40), fleet.add()
+    holder.request("a", 5, "gone")
+    holder.server.kill()
+    giver.ask(messages.ErasePeers(ChunkFilter(salt=salt_label("gone"))))
+    fleet.network.down_until = fleet.world.time + 4
+    restarted = fleet.add(pool=8, disk=40, folder=holder.tiers.disk_path[0])
+    assert fleet.load(restarted, "a", 5) == "ddddd"
+    fleet.world.run_for(5)
+    assert restarted.tiers_of("a", 5) == "-----"

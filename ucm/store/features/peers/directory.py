@@ -23,7 +23,7 @@ LISTED_SECONDS = 3600  # A silent store stays listed this long, so that a missed
 ENTRY_SECONDS = 9000  # A chunk's entry expires unless it is announced again within this time.
 MAX_HOLDERS = 3  # An entry names this many stores.
 MAX_ORDERS = 4096
-ORDER_SECONDS = 7 * 86400  # The orders expire this long after the last one.
+ORDER_SECONDS = 7 * 86400  # An order is kept for this long.
 ORDERS_PER_BEAT = 64
 NAME_BYTES = 16  # An entry's name has this much of the key. The chunk's header has all of it.
 SIZE_BYTES = 8
@@ -59,6 +59,7 @@ end
 redis.call('EXPIRE', cards, {LISTED_SECONDS})
 redis.call('EXPIRE', beats, {LISTED_SECONDS})
 local live = redis.call('ZCOUNT', beats, now - {LIVE_SECONDS}e6, '+inf')
+redis.call('XTRIM', orders, 'MINID', string.format('%.0f', now / 1000 - {ORDER_SECONDS}e3))
 local news = redis.call('XRANGE', orders, '(' .. cursor, '+', 'COUNT', {ORDERS_PER_BEAT})
 return {{before, now, live, news}}
 """

@@ -9,6 +9,7 @@ from itertools import count
 from ucm import runtime
 from ucm.store import messages
 from ucm.store.core.dispatcher import Dispatcher
+from ucm.store.core.eviction.history import Run
 from ucm.store.core.holds import ReadLease
 from ucm.store.core.session import IncomingCall
 from ucm.store.features.peers.directory import LIVE_SECONDS, Holding, Listed
@@ -128,15 +129,17 @@ class Drainer:
         keys = list(reversed(self._inventory.announced))
         known = {key for key in keys if history.run_of(key)}
         runs = list(filter(None, dict.fromkeys(map(history.run_of, keys))))
-        # A chunk is useless without those before it, so a run is worth as much as any that follows.
-        scores = dict.fromkeys(runs, -math.inf)
-        for run in runs:
-            following = run
+
+        def rank(run: Run[bytes]) -> tuple[float, int]:
+            """A chunk is useless without those before it, so a run outranks all that follow it."""
+            scores = []
+            following: Run[bytes] | None = run
             while following:
-                if following.keys:
-                    scores[run] = max(scores[run], history.score(following, now))
+                scores.append(history.score(following, now) if following.keys else -math.inf)
                 following = following.next
-        runs.sort(key=lambda run: (scores[run], run.next is not None), reverse=True)
+            return max(scores), len(scores)
+
+        runs.sort(key=rank, reverse=True)
         ranked = [key for run in runs for key in run.keys if key in known]
         return list(dict.fromkeys([*ranked, *keys]))
 

@@ -7,10 +7,11 @@ from ucm.store.core.session import IncomingCall
 from ucm.store.features.peers import wire
 from ucm.store.features.peers.drain import Drainer, OfferTaker
 from ucm.store.features.peers.fetcher import Fetcher
+from ucm.store.features.peers.follower import OrderFollower
 from ucm.store.features.peers.given import GivenChunks
 from ucm.store.features.peers.inventory import Inventory
 from ucm.store.features.peers.membership import Membership
-from ucm.store.features.peers.orders import OrderFollower, OrderPublisher
+from ucm.store.features.peers.orders import OrderPublisher
 from ucm.store.features.peers.sender import Sender
 from ucm.store.features.peers.tier import PeerTier
 from ucm.store.features.peers.transport import Transport, Written

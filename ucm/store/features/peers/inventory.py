@@ -21,7 +21,7 @@ BATCH = 512  # One call to the directory updates this many entries.
 # Each chunk is announced again after this long, which is well before its entry expires.
 RENEW_SECONDS = 3600.0
 # The disk evicts without telling. So this many chunks are looked at again, ten times a second.
-REVIEW_CHUNKS = 200
+REVIEW_CHUNKS = 50
 REVIEW_SECONDS = 0.1
 ROWS_PER_TICK = 512  # One tick looks through this many rows of the disk's index.
 SAMPLED_ROWS = 1024

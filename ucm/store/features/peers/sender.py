@@ -25,7 +25,6 @@ from ucm.store.features.peers.wire import Fetch, Fetched
 MAX_WAITING = 1024  # This many fetches may wait. Further ones are refused.
 AT_ONCE = 4  # This many chunks are read or copied at a time, or one while the host's own loads run.
 OUTBOX_FRACTION = 0.5  # One peer gets this much of the outbox, so one that hangs holds up no other.
-LOST_SECONDS = 120.0  # A write of whose end the transport has not told by then was lost.
 
 
 @dataclass(eq=False)
@@ -81,12 +80,12 @@ class Sender:
             self._refuse(delivery.fetch)
 
     def tick(self) -> None:
-        now = runtime.now()
-        for write_id, delivery in list(self._writing.items()):
-            if not self._transport.started or now - delivery.began_at > LOST_SECONDS:
+        if not self._transport.started:  # Its writes have ended with it.
+            for write_id in list(self._writing):
                 self.written(Written(write_id, succeeded=False))
         if not self._waiting:
             return
+        now = runtime.now()
         store = self._store
         has_own_loads = store.cache.memory.leased_bytes or not store.leaser.is_idle
         for _ in range(len(self._waiting)):

@@ -102,7 +102,8 @@ class Transport:
         self._pause = CHECK_SECONDS
 
     def send(self, to: Contact, message: AnyPeerMessage, after: Write | None = None) -> None:
-        self._command(Send(to, message, after))
+        if not self._command(Send(to, message, after)) and after:
+            self._events.append(Written(after.id, succeeded=False))
 
     def expect_writes(self, expected: bool) -> None:
         if expected != self._expects_writes and self._command(Expect(expected)):
@@ -113,12 +114,13 @@ class Transport:
         received: list[Written | AnyPeerMessage] = []
         while self._events:
             event = self._events.popleft()
-            self._missed_checks = 0
             if isinstance(event, Started):
                 self.started = event
+                self._missed_checks = 0
             elif isinstance(event, Crashed):
                 self._replace(event.cause)
             elif isinstance(event, Check):
+                self._missed_checks = 0
                 self._pause = CHECK_SECONDS
             else:
                 received.append(event)
