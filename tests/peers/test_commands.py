@@ -13,6 +13,8 @@ from tests.fleet.servers import PASSWORD
 from tests.fleet.shared_store import serving
 from tests.peers.hosts import joined, put
 from tests.store.clients import chunk_files, value
+from ucm.cli.peers import check_peers
+from ucm.settings import Settings
 from ucm.store import Client
 from ucm.store.catalog import salt_label
 
@@ -71,3 +73,15 @@ def test_a_drain_without_peers_says_so():
         with serving(path):
             assert "peer_directory" in ucm("drain", "--store", path, exits=2).stderr
     assert "--timeout" in ucm("drain", "--timeout", "soon", exits=2).stderr
+
+
+def test_the_doctor_checks_the_directory_and_the_address(directory):
+    def verdict(url, address):
+        settings = Settings(peer_directory=url, peer_address=address)
+        ((_, verdict, found, _),) = check_peers(settings)
+        return f"{verdict}: {found}"
+
+    assert verdict(directory.url, "127.0.0.1").endswith("lists 0 live stores")
+    assert "problem: UCM setting peer_address" in verdict(directory.url, "127.0.0.2")
+    refused = verdict(directory.url.replace(PASSWORD, "wrong-secret"), "127.0.0.1")
+    assert refused.startswith("problem: valkey://127.0.0.1") and "wrong-secret" not in refused

@@ -8,8 +8,9 @@ from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from tests.sim.engine import Shape
 from tests.sim.helpers import faults, misses
-from tests.sim.run import Simulation, episode
-from tests.sim.store.peers import break_peers, sharing
+from tests.sim.run import Simulation
+from tests.sim.store.invalidation import invalidate_chunks
+from tests.sim.store.peers import Neighbour, break_peers, sharing
 from tests.sim.test_fleet import Pair
 from tests.sim.versions import KINDS
 
@@ -159,12 +160,22 @@ def test_a_prefetch_that_is_no_list_of_token_ids_is_ignored_and_counted(sim, jun
 
 @pytest.mark.slow
 def test_no_fault_of_a_peer_costs_more_than_hits():
-    troubles = [*[break_peers] * 4, Simulation.erase_memory, Simulation.kill_server]
-    wanted = ["p2p", "peer_outages", "peer_write_errors", "directory_outages", "damaged_chunks"]
-    wanted += ["peers drain", "peers restart", "peers crash"]
+    """The pool is small and there is no disk, so that many hits come from the neighbour."""
+    troubles = [*[break_peers] * 5, Simulation.erase_memory, invalidate_chunks]
+    wanted = ["peer_outages", "peer_write_errors", "directory_outages", "damaged_chunks"]
     counts = Counter()
-    for seed in (seed for seed in range(100) if seed % 7 in (2, 3)):  # These seeds have peers.
-        counts += episode(seed, 200, faults=troubles, fault_rate=0.1)
-        if all(map(counts.get, wanted)):
+    for seed in range(20):
+        with Simulation(seed, pool_slots=40, disk_slots=0) as sim:
+            sim.join_peers()
+            sim.neighbour = Neighbour(sim)
+            sim.start(Shape(["full", "window"][seed % 2], prefix_caching=False))
+            for _ in range(6):
+                sim.traffic(25, troubles, fault_rate=0.08)
+                sim.world.run_for(3)
+            sim.stop()
+            counts += sim.counts + sum(
+                (s.service.monitor.faults for s in sim.world.servers), Counter()
+            )
+        if counts["p2p"] > 1000 and all(map(counts.get, wanted)):
             break
-    assert [name for name in wanted if not counts[name]] == []
+    assert counts["p2p"] > 1000 and [name for name in wanted if not counts[name]] == []

@@ -1,11 +1,14 @@
-"""The part of `ucm clear` that reaches other hosts, through the directory of peers."""
+"""The parts of `ucm clear` and `ucm doctor` that concern peers."""
 
 import time
+from collections.abc import Iterator
 
 from ucm.cli.target import Target
-from ucm.store import StoreError, messages
+from ucm.settings import SettingError, Settings
+from ucm.store import StoreError, chunk, messages, peer_settings
 from ucm.store.catalog import ChunkFilter
 from ucm.store.core.remote import backends
+from ucm.store.features.peers.directory import LIVE_SECONDS, Directory
 from ucm.store.running import Store
 
 POLL_SECONDS = 0.2
@@ -75,3 +78,24 @@ class PeerErasure:
             if not peer.is_live:
                 state = "does not answer; it deletes its copies if it is back within a week"
             self.warnings.append(f"the peer {peer.name} {state}")
+
+
+def check_peers(settings: Settings) -> Iterator[tuple[str, str, str, str]]:
+    """Yield what `ucm doctor` finds of the settings for peers: topic, verdict, finding and fix."""
+    url = settings.peer_directory
+    if not url and not settings.peer_address:
+        return
+    try:
+        peer_settings.check(settings)
+        with backends.failures_as(StoreError, url):
+            directory = Directory(url, b"", chunk.PLAIN.folder)
+            directory.look_up([bytes(chunk.KEY_BYTES)])
+            stores = directory.list_stores().values()
+    except SettingError as error:
+        yield "peers", "problem", str(error), "Mend peer_directory and peer_address"
+    except StoreError as error:
+        fix = "Check its address and credentials, that it runs scripts, and that it is no cluster"
+        yield "peers", "problem", str(error), fix
+    else:
+        live = sum(each.silent_seconds <= LIVE_SECONDS for each in stores)
+        yield "peers", "ok", f"{backends.public(url)} lists {live:,} live stores", ""

@@ -218,20 +218,19 @@ class Neighbour:
         world = sim.world
         world.later(0.05, self._fetch)
         if not self.server or self.server.dead:
-            size = 4 * sim.tiers.cpu_size
+            size = 16 * sim.tiers.cpu_size
             own = {"cpu_size": size, "disk_path": (), "invalidation_folders": ()}
             self.server = Server(world, replace(sim.tiers, **own, peer_address="neighbour"))
         service = self.server.service
         keys = [key for _, key in sim.network.entries if key not in service.cache.memory.chunks]
         if not keys or not service.leaser.is_idle:
             return
-        keys = keys[-40:]
 
         def probed(_):
-            there = [key for key in keys if service.cache.tier_of(key)]
+            there = [key for key in keys[-512:] if service.cache.tier_of(key)][-64:]
             lease = service.leaser.lease(there, 1, lambda _: service.leaser.release(lease))
 
-        service.finder.probe(keys, 1, probed)
+        service.finder.probe(keys[-512:], 1, probed)
 
 
 def break_peers(sim):
