@@ -9,6 +9,7 @@ from benchmarks.sharing.fleet import Host, simulated_world
 from ucm.bench.results import Results, say
 from ucm.cli.common import Commands
 from ucm.simulation import trace as traces
+from ucm.simulation import traffic
 from ucm.simulation.requests import Trace, TraceRequest
 from ucm.store import messages
 from ucm.store.features.peers.directory import LIVE_SECONDS
@@ -23,7 +24,7 @@ def add_to(benchmarks: Commands) -> None:
     ):
         parser = benchmarks.add_parser(name, help=about)
         parser.set_defaults(run=run)
-        parser.add_argument("trace", type=Path)
+        parser.add_argument("trace", type=Path, nargs="?", help="by default, synthetic chats")
         parser.add_argument("--stores", type=int, default=8)
         parser.add_argument("--blocks", type=int, default=2500, help="of each store")
         parser.add_argument("--requests", type=int, help="replay only the first so many")
@@ -46,7 +47,7 @@ def _replay(world: Any, hosts: list[Host], requests: Sequence[TraceRequest]) -> 
 
 
 def _read(arguments: argparse.Namespace) -> Trace:
-    trace = traces.read(arguments.trace)
+    trace = traces.read(arguments.trace) if arguments.trace else traffic.generate("chats")
     merge = arguments.merge
     requests = [
         request._replace(blocks=request.blocks[merge - 1 :: merge])
@@ -55,11 +56,15 @@ def _read(arguments: argparse.Namespace) -> Trace:
     return Trace(requests, trace.block_tokens * merge)
 
 
+def _title(arguments: argparse.Namespace) -> str:
+    name = arguments.trace.name if arguments.trace else "Synthetic chats"
+    return f"{name}, {arguments.stores} stores of {arguments.blocks:,} blocks"
+
+
 def _run_hits(arguments: argparse.Namespace) -> None:
     trace = _read(arguments)
     asked = sum(request.tokens for request in trace.requests)
-    title = f"{arguments.trace.name}, {arguments.stores} stores of {arguments.blocks:,} blocks"
-    results = Results(title)
+    results = Results(_title(arguments))
     rates = results.group("Tokens that hit", "share")
     for name, stores, has_peers in (
         ("one pool", 1, False),
@@ -99,7 +104,7 @@ def _run_drain(arguments: argparse.Namespace) -> None:
             world.run_for(LIVE_SECONDS + 1)
             hits[fate] = sum(_replay(world, hosts, trace.requests[half:]))
         say(f"The store {fate}: {hits[fate]:,} chunks hit")
-    results = Results(f"{arguments.trace.name}, {arguments.stores} stores", notes=notes)
+    results = Results(_title(arguments), notes=notes)
     without = hits.pop("is removed without a drain")
     gains = results.group("Hits beyond those without the store", "chunks")
     for fate, count in hits.items():

@@ -95,7 +95,7 @@ class _Mooncake:
     """Its own threads move the bytes. It listens on every address, whatever it is told."""
 
     def __init__(self, places: list[int], size: int) -> None:
-        os.environ |= {"GLOG_minloglevel": "3", "MC_TCP_BIND_ADDRESS": ADDRESS}
+        os.environ |= {"MC_LOG_LEVEL": "ERROR", "MC_TCP_BIND_ADDRESS": ADDRESS}
         from mooncake.engine import TransferEngine
 
         self._engine = TransferEngine()

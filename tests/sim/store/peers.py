@@ -22,7 +22,7 @@ from ucm.store.features.peers.transport import Started, Written
 from ucm.store.features.peers.wire import Contact
 from ucm.store.protocol import StoreError
 
-SETTINGS = {"peer_directory": "valkey://simulated", "peer_address": "simulated"}
+SETTINGS = {"peer_directory": "simulated://", "peer_address": "simulated"}
 
 
 class Network:
@@ -49,14 +49,16 @@ class Network:
             patch(f"{module}.time", SimpleNamespace(time_ns=world.time_ns)),
             patch(f"{module}.secrets", SimpleNamespace(token_bytes=world.random.randbytes)),
         ]
-        if not self._valkey_url:
-            patchers.append(patch(f"{module}.Directory", lambda _, *own: Directory(self, *own)))
+        patchers.append(patch(f"{module}.Directory", lambda _, *own: self._open_directory(*own)))
         for patcher in patchers:
             self._stack.enter_context(patcher)
         return self
 
     def __exit__(self, *error):
         return self._stack.__exit__(*error)
+
+    def _open_directory(self, *own):
+        return real.Directory(self._valkey_url, *own) if self._valkey_url else Directory(self, *own)
 
     def restart_directory(self):
         self.stores = {}  # Each store's card and the time of its last heartbeat go by its id.
