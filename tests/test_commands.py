@@ -329,10 +329,11 @@ def test_doctor_names_each_problem_with_its_fix(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("ucm.cli.doctor.find_spec", lambda name: None)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     flags = ["--cpu-size", "1PiB", "--disk-path", str(clash / "RECORD")]
+    flags += ["--peer-address", "127.0.0.1"]
     assert cli.main(["doctor", "--json", *flags]) == 1
     checks = json.loads(capsys.readouterr().out)["checks"]
     fixes = {check["topic"]: check["fix"] for check in checks if check["verdict"] == "problem"}
-    assert fixes.keys() == {"package", "vLLM", "allocator", "memory", "disk"}
+    assert fixes.keys() == {"package", "vLLM", "allocator", "peers", "memory", "disk"}
     assert all(fixes.values())
     assert "pip uninstall uc-manager" in fixes["package"]
 

@@ -41,7 +41,7 @@ from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
 from ucm.output import BAD, GOOD, TITLE, WARNING, Cell, Part, Styled, Table
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import StoreError, config, host, messages
+from ucm.store import StoreError, config, host, messages, peer_settings
 from ucm.store.core.remote import backends
 from ucm.store.core.remote.tier import name_of
 from ucm.store.key_file import read_keys
@@ -64,7 +64,8 @@ def add_to(commands: Commands) -> None:
     add_examples(parser, examples)
     add_settings(parser, "cpu_size", cpu_size="a size that suits this machine")
     add_settings(parser, "disk_path", "disk_size", "disk_writes_per_day")
-    add_settings(parser, "remote_url", "key_file", "server", "config_file")
+    add_settings(parser, "remote_url", "peer_directory", "peer_address")
+    add_settings(parser, "key_file", "server", "config_file")
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -74,9 +75,9 @@ def _run(arguments: argparse.Namespace) -> int:
     if settings.server:
         findings += _server(settings.server, suggested)
     else:
-        findings += _keys(settings, suggested)
-        # The tiers are checked without the key file, so that its faults are not blamed on them.
-        settings = replace(settings, key_file="")
+        findings += [*_keys(settings, suggested), *_peers(settings)]
+        # The tiers are checked without these settings, so that their faults are not blamed on them.
+        settings = replace(settings, key_file="", peer_directory="", peer_address="")
         findings += [*_memory(settings, suggested), *_disk(settings, suggested), *_remote(settings)]
     transfer_config = {
         "kv_connector": "UCMConnector",
@@ -179,6 +180,18 @@ def _keys(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]
             yield "encryption", "ok", f"keys in {path}: {len(read_keys(path))}", ""
         except SettingError as error:
             yield "encryption", "problem", str(error), "Mend the file that key_file names"
+
+
+def _peers(settings: Settings) -> Iterator[Finding]:
+    if not (settings.peer_directory or settings.peer_address):
+        return
+    try:
+        peer_settings.check(settings)
+    except SettingError as error:
+        yield "peers", "problem", str(error), "Mend peer_directory and peer_address"
+    else:
+        found = f"{settings.peer_address} can serve them; `ucm status` shows who is reached"
+        yield "peers", "ok", found, ""
 
 
 def _memory(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]:
