@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.soak.rig import FAULTS, Rig
+from benchmarks.soak.peers import RigWithPeer
+from benchmarks.soak.rig import Rig
 from benchmarks.soak.traffic import Count
 from ucm.bench.results import BenchmarkError, Results, say
 from ucm.cli.bench import add_benchmark, run_alone
@@ -71,8 +72,8 @@ def soak(rig: Rig, rounds: int, seconds: float) -> Results:
         third = ("first", "second", "last")[3 * number // rounds] + " third"
         watcher.time_calls(f"calm, {third}")
         watcher.take_stock(third)
-        for name in rig.choose.sample(list(FAULTS), len(FAULTS)):
-            with FAULTS[name](rig):
+        for name in rig.choose.sample(list(rig.faults), len(rig.faults)):
+            with rig.faults[name]():
                 watcher.time_calls(name)
         if 3 * number < rounds:
             rig.kill_server()
@@ -84,9 +85,10 @@ def soak(rig: Rig, rounds: int, seconds: float) -> Results:
 
 
 def measure(arguments: argparse.Namespace) -> Results:
+    kind = RigWithPeer if arguments.peers else Rig
     with (
         tempfile.TemporaryDirectory("", "ucm-bench-", ".") as folder,
-        closing(Rig(Path(folder), arguments.seed, arguments.protected)) as rig,
+        closing(kind(Path(folder), arguments.seed, arguments.protected)) as rig,
     ):
         rig.start_clients()
         results = soak(rig, arguments.rounds, arguments.seconds)
@@ -103,4 +105,5 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=4, help="that each fault lasts")
     about = "with key_file, tenant_share and disk_writes_per_day"
     parser.add_argument("--protected", action="store_true", help=about)
+    parser.add_argument("--peers", action="store_true", help="with a peer, and its faults too")
     run_alone(add_benchmark(parser, measure, rounds=30))

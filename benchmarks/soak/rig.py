@@ -6,8 +6,9 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, MutableSequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import cast
@@ -27,14 +28,19 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 
 class Rig:
-    def __init__(self, folder: Path, seed: int, protected: bool = False) -> None:
+    def __init__(
+        self, folder: Path, seed: int, protected: bool = False, flags: Sequence[str] = ()
+    ) -> None:
         """A `protected` store encrypts, keeps tenants to a share, and has a budget for writes."""
         self.choose = random.Random(seed)
-        self._flags: list[str] = []
+        self.faults: dict[str, Callable[[], AbstractContextManager[None]]] = {
+            name: partial(fault, self) for name, fault in FAULTS.items()
+        }
+        self._flags = list(flags)
         if protected:
             (keys := folder / "keys").touch(0o600)
             keys.write_text(self.choose.randbytes(32).hex())
-            self._flags = ["--key-file", str(keys), "--tenant-share", "50%"]
+            self._flags += ["--key-file", str(keys), "--tenant-share", "50%"]
             self._flags += ["--disk-writes-per-day", "500GB"]
         self._folder, self._socket, self._slow = folder, str(folder / "s"), folder / "slow"
         # Without a lock, which a killed client would keep.

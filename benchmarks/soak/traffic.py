@@ -22,6 +22,7 @@ class Count(IntEnum):
     DISK = 1
     MISSED = 2
     WRONG = 3
+    PEER = 4
 
 
 def value_of(key: int) -> bytes:
@@ -52,4 +53,4 @@ def _use(store: Client, key: int) -> Count:
         return Count.MISSED
     if value != value_of(key):
         return Count.WRONG
-    return Count.DISK if tier == "disk" else Count.MEMORY
+    return Count[tier.upper()] if tier else Count.MEMORY

@@ -27,7 +27,12 @@ BENCHMARKS = {
     "index": (f"--files 1000 --entries 1000 {ONE_ROUND}", "1,000 chunks"),
     "peers store": (f"--chunk-kib 64 --mib 1 --read-percent 50 {ONE_ROUND}", "fs_native"),
     "remote_tiers": (f"--chunk-kib 64 --mib 1 --read-percent 50 {ONE_ROUND}", "UCM"),
-    "soak": (f"--seconds 0.2 --protected {ONE_ROUND}", "Values asked for"),
+    "sharing directory": ("--stores 2 --seconds 2", "an entry takes"),
+    "sharing drain": ("--stores 2 --requests 40", "is drained"),
+    "sharing hits": ("--stores 2 --requests 40", "stores that are peers"),
+    "sharing read": (f"--chunk-mib 1 --chunks 4 --mooncake {ONE_ROUND}", "found and verified"),
+    "sharing serve": (f"--chunk-mib 1 --chunks 16 {ONE_ROUND}", "while a peer reads"),
+    "soak": (f"--seconds 0.2 --protected --peers {ONE_ROUND}", "Values asked for"),
     "tails": ("--chats 2", "with tails"),
 }
 WITH_ENGINES = {
@@ -36,6 +41,7 @@ WITH_ENGINES = {
     "load": ("--requests 10 --rates 20 --documents 6 --chats 6 --tokens 512", "LMCache"),
     "peers ttft": (f"{TINY_MODEL} --tokens 513 --documents 2 {ONE_ROUND}", "LMCache from disk"),
     "routing": (f"{TINY_MODEL} --chats 2 --rounds 2", "Dynamo"),
+    "sharing ttft": (f"{TINY_MODEL} --tokens 513 {ONE_ROUND}", "LMCache from a peer"),
     "steps": ("--tokens 1792", "sync_load_budget 0, UCM's hit"),
     "streaming": (f"--tokens 513 {ONE_ROUND}", "UCM from disk: 512 cached tokens"),
     "sync_budget": (f"--tokens 256 {ONE_ROUND}", "the neighbour's longest wait"),
@@ -65,7 +71,7 @@ def _peers_and_dynamo():
 def test_no_cited_benchmark_is_left_out():
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     text = "".join(page.read_text() for page in pages)
-    cited = set(re.findall(r"python -m benchmarks\.(peers \w+|\w+)", text))
+    cited = set(re.findall(r"python -m benchmarks\.((?:peers|sharing) \w+|\w+)", text))
     assert cited == BENCHMARKS.keys() | WITH_ENGINES.keys()
 
 

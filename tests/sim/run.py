@@ -547,7 +547,7 @@ def episode(seed, requests=400, model=None, hosts=1, **traffic):
         simulation.tiers = replace(simulation.tiers, pin_size=pool * SLOT // 10, max_pin_time=3)
         if seed % 5 == 3:
             simulation.protect(tenant_share=0.4, disk_writes_per_day=2400 * SLOT * (seed % 2))
-        if seed % 7 in (2, 3):
+        if seed % 11 == 8:
             simulation.join_peers()
             simulation.neighbour = peers.Neighbour(simulation)
         simulation.shares_disk = hosts > 1 and choose.random() < 0.4

@@ -37,11 +37,12 @@ from ucm.cli.common import (
     show,
 )
 from ucm.cli.help import add_examples
+from ucm.cli.peers import check_peers
 from ucm.connector.diagnostics import doctor
 from ucm.connector.diagnostics.doctor import Finding
 from ucm.output import BAD, GOOD, TITLE, WARNING, Cell, Part, Styled, Table
 from ucm.settings import MIB, SettingError, Settings, cache_home, format_size
-from ucm.store import StoreError, config, host, messages, peer_settings
+from ucm.store import StoreError, config, host, messages
 from ucm.store.core.remote import backends
 from ucm.store.core.remote.tier import name_of
 from ucm.store.key_file import read_keys
@@ -75,7 +76,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if settings.server:
         findings += _server(settings.server, suggested)
     else:
-        findings += [*_keys(settings, suggested), *_peers(settings)]
+        findings += [*_keys(settings, suggested), *check_peers(settings)]
         # The tiers are checked without these settings, so that their faults are not blamed on them.
         settings = replace(settings, key_file="", peer_directory="", peer_address="")
         findings += [*_memory(settings, suggested), *_disk(settings, suggested), *_remote(settings)]
@@ -180,18 +181,6 @@ def _keys(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]
             yield "encryption", "ok", f"keys in {path}: {len(read_keys(path))}", ""
         except SettingError as error:
             yield "encryption", "problem", str(error), "Mend the file that key_file names"
-
-
-def _peers(settings: Settings) -> Iterator[Finding]:
-    if not (settings.peer_directory or settings.peer_address):
-        return
-    try:
-        peer_settings.check(settings)
-    except SettingError as error:
-        yield "peers", "problem", str(error), "Mend peer_directory and peer_address"
-    else:
-        found = f"{settings.peer_address} can serve them; `ucm status` shows who is reached"
-        yield "peers", "ok", found, ""
 
 
 def _memory(settings: Settings, suggested: dict[str, object]) -> Iterator[Finding]:

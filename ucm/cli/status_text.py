@@ -79,7 +79,8 @@ def _tier_row(label: str, tier: TierStatus, where: str) -> list[Cell]:
     else:
         state = Styled("is down", BAD)
     sizes = ["" if size is None else format_size(size) for size in (tier.used, tier.capacity)]
-    return [label, state, *sizes, ", ".join(filter(None, [where, tier.url]))]
+    peers = "" if tier.peers is None else f"other stores: {tier.peers:,}"
+    return [label, state, *sizes, ", ".join(filter(None, [where, tier.url, peers]))]
 
 
 def _divergences(status: StoreStatus) -> Iterator[Part]:
