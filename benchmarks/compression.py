@@ -48,7 +48,7 @@ def slots_of(kv: torch.Tensor, total: int) -> list[memoryview]:
     """Put the chunks into slots, and repeat them until they take at least `total` bytes."""
     slots: list[memoryview] = []
     while sum(map(len, slots)) < total:
-        for part in kv.split(Settings.chunk_tokens, dim=2):
+        for part in torch.split(kv, Settings.chunk_tokens, dim=2):
             payload = part.contiguous().view(torch.uint8).numpy().tobytes()
             slot = paging.allocate(chunk.slot_size(len(payload)))
             chunk.write_header(slot, KEY, len(payload), 0, b"\x80")
