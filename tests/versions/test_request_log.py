@@ -60,7 +60,9 @@ def test_a_line_tells_of_the_hit_and_the_miss_and_holds_no_text_or_salt(logged, 
     assert path.stat().st_mode & 0o777 == 0o600 and not any(logged.promises.values())
 
 
-@pytest.mark.parametrize("shape", [Shape(blocks=45), Shape(connectors=("a", "b"))], ids=str)
+@pytest.mark.parametrize(
+    "shape", [Shape(blocks=45), Shape(connectors=("a", "b"))], ids=["one", "two"]
+)
 def test_each_request_has_one_line_and_the_lines_add_up_to_the_metrics(logged, path, shape):
     logged.start(shape)
     logged.traffic(120, faults=())
@@ -83,17 +85,18 @@ def test_each_request_has_one_line_and_the_lines_add_up_to_the_metrics(logged, p
 
 def test_a_request_that_is_aborted_while_it_loads_has_a_line(logged, path):
     logged.start(Shape())
-    logged.ask(prompt := logged.text(200))
+    logged.ask(prompt := logged.text(193))
     assert logged.engine.reset()
     logged.world.jitter = False
     logged.world.engine_frozen_until = logged.world.time + 0.5  # Its copies wait for so long.
     name = logged.submit(prompt)
-    logged.step()
+    for _ in range(5):
+        logged.step()
     assert side(logged).status_counts[KVStatus.LOADING]
     logged.abort(name)
     logged.settle()
     line = lines_of(path)[-1]
-    assert (line["ended"], line["hit_tokens"]) == ("aborted", {"memory": 199})
+    assert (line["ended"], line["hit_tokens"]) == ("aborted", {"memory": 192})
 
 
 def test_a_disk_that_hangs_costs_lines_and_no_request(logged, path, monkeypatch):
@@ -105,8 +108,8 @@ def test_a_disk_that_hangs_costs_lines_and_no_request(logged, path, monkeypatch)
     logged.start(Shape())
     with monkeypatch.context() as hanging:
         hanging.setattr(runtime, "spawn", hang_the_log)
-        prompt = logged.text(100)
-        assert [logged.ask(prompt)[0] for _ in range(6)] == [{}] + [{"host": 99}] * 5
+        prompt = logged.text(97)
+        assert [logged.ask(prompt)[0] for _ in range(6)] == [{}] + [{"host": 96}] * 5
     assert faults(logged)["unlogged_requests"] == 2 and not path.read_text()
 
 

@@ -118,8 +118,10 @@ class UCMConnector(compat.Connector, compat.SupportsHMA):
             log.warning("UCM caches nothing: %s", reason)
             return
         self._engine = engine
-        # An engine in its user's process is rarely shut down. This then runs when that one exits.
-        self._log_totals = weakref.finalize(self, log_totals, self.monitor.totals)
+        # The cache makes this log only once.
+        self._log_totals = functools.cache(functools.partial(log_totals, self.monitor.totals))
+        if engine.is_in_users_process:  # Such an engine is just dropped, or its process exits.
+            weakref.finalize(self, self._log_totals)
         self._startup = Startup(vllm_config, self._cache_config, settings, engine, self.monitor)
         self.patch(engine)
 

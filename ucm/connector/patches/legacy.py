@@ -129,6 +129,9 @@ class LegacyConnector(SchedulerReportsLoads):
             self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        # Most of these versions do not tell of a request until they ask about it. One that is
+        # aborted in the queue must still be seen, for its line in the request log.
+        self.on_new_request(request)
         if self._active:
             self._loaded_and_waiting.pop(request.request_id, None)
             vars(request).setdefault("num_in_flight_tokens", 0)
