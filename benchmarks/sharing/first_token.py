@@ -51,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> None:
             stack.callback(engine.kill)
             return engine
 
-        ways = {
+        ways: dict[str, tuple[str, Callable[..., Pair]]] = {
             "peer": ("UCM from a peer", partial(_start_ucm, setting="peer_directory")),
             "valkey": ("UCM through Valkey", partial(_start_ucm, setting="remote_url")),
             "lmcache": ("LMCache from a peer", _start_lmcache),

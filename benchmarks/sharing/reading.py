@@ -7,13 +7,17 @@ import statistics
 import tempfile
 import time
 from contextlib import ExitStack
+from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.sharing.links import link
 from tests.fleet.servers import Valkey
 from tests.peers import hosts
+from tests.store.clients import server_of
 from ucm.bench.results import BenchmarkError, Results, race
 from ucm.cli.common import Commands
 from ucm.settings import MIB
@@ -33,7 +37,11 @@ def add_to(benchmarks: Commands) -> None:
         parser.add_argument("--chunk-mib", type=int, default=6)
         parser.add_argument("--chunks", type=int, default=96)
         parser.add_argument("--rounds", type=int, default=9)
-        parser.add_argument("--mooncake", action="store_true", help="measure that transport too")
+        if name == "read":
+            parser.add_argument("--mooncake", action="store_true", help="measure it too")
+        else:
+            about = "keep one core for the own hits, as on a host that has cores to spare"
+            parser.add_argument("--spare-core", action="store_true", help=about)
 
 
 def _start_holder(stack: ExitStack, arguments: argparse.Namespace) -> tuple[Any, Client, list[str]]:
@@ -77,11 +85,14 @@ def _run_read(arguments: argparse.Namespace) -> None:
     print(results.table())
 
 
-def _keep_reading(url: str, pool_size: int, keys: list[str], wanted: Event, reads: Event) -> None:
-    """Be the peer, in a process of its own. `reads` is set while it does."""
+def _keep_reading(
+    url: str, pool_size: int, keys: list[str], wanted: Event, reads: Event, pids: Connection
+) -> None:
+    """Be the peer, and send its processes' ids to `pids`. `reads` is set while it reads."""
     settings = hosts.SETTINGS | {"peer_directory": url, "cpu_size": pool_size}
     with Client(**settings) as reader:
         hosts.joined(reader)
+        pids.send([os.getpid(), server_of(reader).pid, hosts.mover_of(reader).pid])
         while wanted.wait():
             reads.set()
             _fetch(reader, keys)
@@ -98,10 +109,13 @@ def _run_serve(arguments: argparse.Namespace) -> None:
     reads = context.Event()
     with ExitStack() as stack:
         directory, holder, keys = _start_holder(stack, arguments)
-        given = (directory.url, _pool_size(arguments), keys, wanted, reads)
+        pids, peers_end = context.Pipe()
+        given = (directory.url, _pool_size(arguments), keys, wanted, reads, peers_end)
         peer = context.Process(target=_keep_reading, args=given)
         peer.start()
         stack.callback(peer.kill)
+        of_peer = list(map(psutil.Process, pids.recv()))
+        cores = sorted(os.sched_getaffinity(0))
         device = memoryview(bytearray(arguments.chunk_mib * MIB))
         for _ in range(arguments.rounds):
             for name, serves in (("while it serves nobody", False), ("while a peer reads", True)):
@@ -111,12 +125,25 @@ def _run_serve(arguments: argparse.Namespace) -> None:
                     wanted.clear()
                 while reads.is_set() != serves:
                     time.sleep(0.01)
+                if arguments.spare_core:
+                    _keep_one_core(server_of(holder), of_peer, cores)
                 times = [_time_own_hit(holder, keys[:OWN_CHUNKS], device) for _ in range(30)]
                 in_store.add(name, 1000 * statistics.median(leased for leased, _ in times))
                 whole.add(name, 1000 * statistics.median(copied for _, copied in times))
         sent = hosts.ask(holder, messages.Status()).totals.get(("tier_bytes", "peer", "write"), 0)
         results.notes.append(f"Meanwhile the host sent {sent / 1e9:.1f} GB to its peer.")
     print(results.table())
+
+
+def _keep_one_core(store: psutil.Process, peer: list[psutil.Process], cores: list[int]) -> None:
+    """Give the first core to this process and the store's loop, and the rest to all other work."""
+    for process in (store, *store.children(), *peer):
+        for thread in process.threads():
+            name = Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text()
+            is_own = process is store and (thread.id == store.pid or name.startswith("ZMQ"))
+            os.sched_setaffinity(thread.id, cores[:1] if is_own else cores[1:])
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, cores[:1])
 
 
 def _time_own_hit(client: Client, keys: list[str], device: memoryview) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from ucm.store.core.holds import ReadLease
 from ucm.store.core.session import IncomingCall
 from ucm.store.features.peers.directory import LIVE_SECONDS, Holding, Listed
 from ucm.store.features.peers.inventory import Inventory
-from ucm.store.features.peers.membership import Membership
+from ucm.store.features.peers.membership import PeerMembership
 from ucm.store.features.peers.orders import NO_DIRECTORY
 from ucm.store.features.peers.tier import PROBES, PeerTier
 from ucm.store.features.peers.transport import Transport
@@ -39,7 +39,7 @@ class _Taker:
 
 
 @dataclass
-class _Progress:
+class _DrainState:
     """The state of one drain."""
 
     status: DrainStatus = field(default_factory=DrainStatus)
@@ -53,13 +53,17 @@ class Drainer:
     """Handles `messages.Drain`, and offers this store's chunks, the most valuable first."""
 
     def __init__(
-        self, store: Dispatcher, membership: Membership, transport: Transport, inventory: Inventory
+        self,
+        store: Dispatcher,
+        membership: PeerMembership,
+        transport: Transport,
+        inventory: Inventory,
     ) -> None:
         self._store = store
         self._membership = membership
         self._transport = transport
         self._inventory = inventory
-        self._progress: _Progress | None = None
+        self._progress: _DrainState | None = None
         self._ids = count()
         store.register(messages.Drain, self._handle)
 
@@ -98,14 +102,14 @@ class Drainer:
         if not self._membership.is_joined:
             raise StoreError(NO_DIRECTORY)
         if message.start and (not self._progress or self._progress.status.done):
-            self._progress = _Progress()
+            self._progress = _DrainState()
             self._membership.draining = True
             self._membership.beat_soon()
         if not self._progress:
             raise StoreError("the store is not being drained")
         call.reply(self._progress.status)
 
-    def _choose_takers(self, progress: _Progress, stores: dict[bytes, Listed] | None) -> None:
+    def _choose_takers(self, progress: _DrainState, stores: dict[bytes, Listed] | None) -> None:
         progress.is_asking = False
         if stores is None:
             return
@@ -143,7 +147,7 @@ class Drainer:
         ranked = [key for run in runs for key in run.keys if key in known]
         return list(dict.fromkeys([*ranked, *keys]))
 
-    def _check_next(self, progress: _Progress) -> None:
+    def _check_next(self, progress: _DrainState) -> None:
         """Ask the directory which of the next chunks a peer has already."""
         keys = [progress.unchecked.popleft() for _ in range(min(PROBES, len(progress.unchecked)))]
 
@@ -159,7 +163,7 @@ class Drainer:
         progress.is_asking = True
         self._membership.call("list", partial(self._membership.directory.look_up, keys), checked)
 
-    def _offer(self, progress: _Progress, taker: _Taker) -> None:
+    def _offer(self, progress: _DrainState, taker: _Taker) -> None:
         started = self._transport.started
         chunks: list[tuple[bytes, int]] = []
         total = 0
@@ -178,7 +182,7 @@ class Drainer:
             taker.offered_at = runtime.now()
             self._transport.send(taker.card.contact, taker.offer)
 
-    def _end_offer(self, progress: _Progress, taker: _Taker, taken: set[bytes]) -> None:
+    def _end_offer(self, progress: _DrainState, taker: _Taker, taken: set[bytes]) -> None:
         assert taker.offer
         sizes = [size for key, size in taker.offer.chunks if key in taken]
         progress.unplaced.extendleft(key for key, _ in taker.offer.chunks[::-1] if key not in taken)
@@ -195,7 +199,7 @@ class OfferTaker:
     """Fetches what a draining peer offers, and passes it on to this store's own lower tiers."""
 
     def __init__(
-        self, store: Dispatcher, membership: Membership, transport: Transport, tier: PeerTier
+        self, store: Dispatcher, membership: PeerMembership, transport: Transport, tier: PeerTier
     ) -> None:
         self._store = store
         self._membership = membership

@@ -10,7 +10,7 @@ from ucm.store.features.peers.fetcher import Fetcher
 from ucm.store.features.peers.follower import OrderFollower
 from ucm.store.features.peers.given import GivenChunks
 from ucm.store.features.peers.inventory import Inventory
-from ucm.store.features.peers.membership import Membership
+from ucm.store.features.peers.membership import PeerMembership
 from ucm.store.features.peers.orders import OrderPublisher
 from ucm.store.features.peers.sender import Sender
 from ucm.store.features.peers.tier import PeerTier
@@ -35,7 +35,7 @@ class PeerSharing:
         codec = open_codec(store.tiers.key_file)
         size = min(max(int(store.tiers.cpu_size * BUFFER_FRACTION), MIN_BUFFER), MAX_BUFFER)
         transport = Transport(store.tiers.peer_address, size, store.wake, store.monitor)
-        membership = Membership(store, transport, codec.folder)
+        membership = PeerMembership(store, transport, codec.folder)
         self.transport = transport
         self.membership = membership
         self._follower = OrderFollower(store, membership)

@@ -38,7 +38,7 @@ class PeerRead:
 
 
 @dataclass(eq=False)
-class _Source:
+class _AskedPeer:
     """A peer, and the reads that wait for it."""
 
     card: Card
@@ -72,7 +72,7 @@ class Fetcher:
         self._codec = codec
         self._jobs = jobs
         self._monitor = monitor
-        self._sources: dict[Contact, _Source] = {}
+        self._sources: dict[Contact, _AskedPeer] = {}
         self._ids = count()
 
     @property
@@ -87,7 +87,7 @@ class Fetcher:
             return
         card = read.holders[0]
         if card.contact not in self._sources:
-            self._sources[card.contact] = _Source(card, runtime.now(), runtime.now())
+            self._sources[card.contact] = _AskedPeer(card, runtime.now(), runtime.now())
         self._sources[card.contact].waiting.append(read)
 
     def hear(self, sender: Contact) -> None:
@@ -121,7 +121,7 @@ class Fetcher:
                 del self._sources[source.card.contact]
         self._transport.expect_writes(any(each.asked for each in self._sources.values()))
 
-    def _ask(self, source: _Source) -> None:
+    def _ask(self, source: _AskedPeer) -> None:
         inbox = self._transport.inbox
         started = self._transport.started
         while started and source.waiting and len(source.asked) < PER_PEER:
@@ -141,7 +141,7 @@ class Fetcher:
             source.asked[fetch.id] = read
             self._transport.send(source.card.contact, fetch)
 
-    def _check_alive(self, source: _Source) -> None:
+    def _check_alive(self, source: _AskedPeer) -> None:
         now = runtime.now()
         is_silent = now - source.heard_at > SILENT_SECONDS
         is_stuck = now - source.moved_at > STALL_SECONDS + source.asked_bytes / SLOWEST_RATE
@@ -156,7 +156,7 @@ class Fetcher:
             source.knocked_at = now
             self._transport.send(source.card.contact, Knock(self._transport.started.contact))
 
-    def _give_up(self, source: _Source) -> None:
+    def _give_up(self, source: _AskedPeer) -> None:
         """Pass a peer's reads on to their next holders.
 
         The peer may still write into the inbox, over a later chunk. That one then fails its check.

@@ -22,7 +22,7 @@ from ucm.store.core.remote import backends
 from ucm.store.features.erase import Eraser
 from ucm.store.features.invalidation import Invalidator
 from ucm.store.features.peers.directory import Beat, OrderId
-from ucm.store.features.peers.membership import Membership
+from ucm.store.features.peers.membership import PeerMembership
 from ucm.store.features.peers.wire import InvalidateOrder
 
 MAX_STANDING = 256  # The chunks of this many erasures are refused, wherever they are read from.
@@ -32,9 +32,9 @@ Erasure = tuple[OrderId, ChunkFilter]
 
 
 class OrderFollower(ChunkCheck):
-    """Erases and invalidates as the heartbeats tell it to, and sets `Membership.applied`."""
+    """Erases and invalidates as the heartbeats tell it to, and sets `PeerMembership.applied`."""
 
-    def __init__(self, store: Dispatcher, membership: Membership) -> None:
+    def __init__(self, store: Dispatcher, membership: PeerMembership) -> None:
         self._store = store
         self._membership = membership
         checks = store.cache.checks

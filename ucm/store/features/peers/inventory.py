@@ -13,7 +13,7 @@ from ucm.store.core.disk.index import Index
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.lower_tier import LowerTier
 from ucm.store.core.memory.chunk import Chunk
-from ucm.store.features.peers.membership import Membership
+from ucm.store.features.peers.membership import PeerMembership
 from ucm.store.protocol import Tier
 
 MAX_ANNOUNCED = 1 << 17  # A store announces this many chunks: those that it has had most lately.
@@ -30,7 +30,7 @@ SAMPLED_ROWS = 1024
 class Inventory(ChunkCheck):
     """Notes each key that may have come or gone, and tells the directory what has become of it."""
 
-    def __init__(self, store: Dispatcher, membership: Membership, max_size: int) -> None:
+    def __init__(self, store: Dispatcher, membership: PeerMembership, max_size: int) -> None:
         """A chunk of more than `max_size` bytes cannot be sent, and so is not announced."""
         # This has when each chunk was last announced. The one that came longest ago is first.
         self.announced: OrderedDict[bytes, float] = OrderedDict()

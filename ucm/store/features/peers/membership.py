@@ -28,7 +28,7 @@ THREADS = {"beat": 1, "look": 8, "announce": 1, "order": 1, "list": 2, "read": 4
 T = TypeVar("T")
 
 
-class Membership:
+class PeerMembership:
     """Runs all calls to the directory, and tells the other parts what the heartbeats bring."""
 
     def __init__(self, store: Dispatcher, transport: Transport, folder: str) -> None:

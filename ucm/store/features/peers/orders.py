@@ -14,7 +14,7 @@ from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.session import IncomingCall
 from ucm.store.features.invalidation import MAX_INVALIDATIONS
 from ucm.store.features.peers.directory import LIVE_SECONDS, Listed, OrderId
-from ucm.store.features.peers.membership import Membership
+from ucm.store.features.peers.membership import PeerMembership
 from ucm.store.features.peers.wire import MAX_BATCH, EraseOrder, InvalidateOrder
 from ucm.store.protocol import PeerStatus, StoreError
 
@@ -25,7 +25,7 @@ NO_DIRECTORY = "the directory of peers does not answer"
 class OrderPublisher:
     """Gives orders, and tells which stores have carried them out."""
 
-    def __init__(self, store: Dispatcher, membership: Membership) -> None:
+    def __init__(self, store: Dispatcher, membership: PeerMembership) -> None:
         self._monitor = store.monitor
         self._membership = membership
         self._unsent: deque[tuple[bytes, int]] = deque(maxlen=MAX_INVALIDATIONS)

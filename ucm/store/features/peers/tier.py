@@ -15,7 +15,7 @@ from ucm.store.core.remote import backends
 from ucm.store.features.peers.directory import Holding
 from ucm.store.features.peers.fetcher import Fetcher, PeerRead
 from ucm.store.features.peers.inventory import Inventory
-from ucm.store.features.peers.membership import Membership
+from ucm.store.features.peers.membership import PeerMembership
 from ucm.store.features.peers.transport import Transport
 from ucm.store.protocol import Tier, TierStatus
 
@@ -32,7 +32,7 @@ class PeerTier(LowerTier):
     def __init__(
         self,
         store: Dispatcher,
-        membership: Membership,
+        membership: PeerMembership,
         transport: Transport,
         fetcher: Fetcher,
         inventory: Inventory,
