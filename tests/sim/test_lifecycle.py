@@ -8,7 +8,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 from tests.sim.engine import Shape
-from tests.sim.helpers import faults, seconds_to_answer
+from tests.sim.helpers import faults, seconds_to_answer, side
 from tests.sim.model import Sequence
 from tests.sim.run import Simulation
 from ucm.connector.scheduler.load import manager as loader
@@ -77,7 +77,8 @@ def test_saves_cause_about_as_many_preemptions_as_no_cache(kind):
 def test_a_preempted_request_resumes_from_the_cache(sim):
     sim.start(Shape())
     sim.submit(sim.text(100), 100)
-    while len(sim.replies["r0"][2]) < 70:
+    saves = side(sim).states["r0"].saves
+    while saves.saved < 160:  # Decoded tokens wait for a round of saves, which may be 31 steps off.
         sim.step()
     assert sim.engine.core.reset_prefix_cache(reset_running_requests=True)
     sim.settle()
