@@ -1,4 +1,4 @@
-"""A hit on a prefix of four times the pool, on a real engine whose tiny model has Llama 3 8B's KV.
+"""A hit that is larger than the pool, on a real engine whose tiny model has Llama 3 8B's KV.
 
 Run from the repository's root: python -m benchmarks.streaming
 """
@@ -21,15 +21,19 @@ from ucm.cli.bench import add_benchmark, run_alone
 class SmallPool(ttft.Ucm):
     """A contestant that saves through a large pool, and restarts with a small one."""
 
+    def __init__(self, pool_mib: int, chunk_tokens: int) -> None:
+        super().__init__("3GiB")
+        self._settings["chunk_tokens"] = str(chunk_tokens)
+        self._small_size = f"{pool_mib}MiB"
+
     def start(self, start: ttft.Start, folder: Path, tier: str) -> VllmServer:
         def with_small_pool(
             settings: dict[str, Any], log: Path, arguments: object, environment: object
         ) -> VllmServer:
-            config = transfer_config({**settings, "cpu_size": "128MiB"})
+            config = transfer_config({**settings, "cpu_size": self._small_size})
             config["kv_load_failure_policy"] = "recompute"
             return start(None, log, ["--kv-transfer-config", json.dumps(config)], environment)
 
-        self._settings["chunk_tokens"] = "128"
         return super().start(with_small_pool if tier == "disk" else start, folder, tier)
 
 
@@ -38,17 +42,23 @@ def measure(arguments: argparse.Namespace) -> Results:
     shape |= {"vocab_size": 30000, "max_position_embeddings": 8192}
     with tempfile.TemporaryDirectory() as model:
         save_tokenizer(save_model(Path(model), dtype=torch.float32, **shape))
-        work = ttft.TtftWorkload(
-            model, arguments.tokens, 2, arguments.rounds, False, ["--dtype", "float32"]
-        )
-        results = ttft.run(work, [SmallPool("2GiB")], ".")
+        # A block is also a chunk, and takes an eighth of the small pool.
+        block_tokens = arguments.pool_mib
+        blocks = (arguments.tokens + 2 * ttft.BLOCK_TOKENS) // block_tokens
+        flags = ["--dtype", "float32", "--block-size", str(block_tokens)]
+        flags += ["--num-gpu-blocks-override", str(blocks)]
+        work = ttft.TtftWorkload(model, arguments.tokens, 2, arguments.rounds, False, flags)
+        results = ttft.run(work, [SmallPool(arguments.pool_mib, block_tokens)], ".")
+    mib = arguments.tokens // 8
     results.title = (
-        f"{arguments.tokens // 8} MiB of KV; after the restart, through a pool of 128 MiB"
+        f"{mib} MiB of KV; after the restart, through a pool of {arguments.pool_mib} MiB"
     )
     return results
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=4097)
+    parser.add_argument("--tokens", type=int, default=4097, help="each has 128 KiB of KV")
+    about = "the pool after the restart"
+    parser.add_argument("--pool-mib", type=int, choices=(32, 64, 128), default=128, help=about)
     run_alone(add_benchmark(parser, measure, rounds=7))

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.peers import HOME, QUIET
 from ucm.bench.engine import LOOPBACK, VllmServer, free_port
 from ucm.bench.results import BenchmarkError
@@ -94,6 +96,10 @@ class LmCache:
         """The chunks that have hit in each tier, by the server's log."""
         found = re.findall(r"retained keys \((\d+) L1, (\d+) L2\)", self._log.read_text())
         return {tier: sum(int(row[n]) for row in found) for n, tier in enumerate(self.tiers)}
+
+    def server(self) -> psutil.Process:
+        assert self._server
+        return psutil.Process(self._server.pid)
 
     def _get(self, path: str, body: bytes | None = None) -> Any:
         with LOOPBACK.open(f"http://127.0.0.1:{self._http}{path}", body, 60) as response:

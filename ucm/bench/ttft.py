@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
+
 from ucm import paging
 from ucm.bench.engine import Completion, VllmServer, is_cpu_build
 from ucm.bench.private_store import (
@@ -62,6 +64,9 @@ class CacheContestant(Protocol):
 
     def hits(self) -> dict[str, int]:
         """A count for each tier, which grows with every hit from that tier."""
+
+    def server(self) -> psutil.Process:
+        """The cache's own process, which reads its lower tiers."""
 
 
 @dataclass
@@ -173,6 +178,7 @@ class _Race:
                 cache.kill()
                 self._start(cache, tier)
         group = self._results.group(title, "s")
+        cpu_seconds = dict.fromkeys(caches, 0.0)
         for number in progress(range(self._work.rounds), f"Hits from {tier}"):
             time.sleep(QUIET_SECONDS)
             # The engine without a connector is sure to hold only the prompt that it saw last.
@@ -180,26 +186,36 @@ class _Race:
             group.add(OWN, ask(self._engines[NO_CONNECTOR], last_prompt).first_token_seconds)
             prompt, own = self._known[number % len(self._known)]
             for cache in caches:
+                self._forget(cache, tier)
+                cpu_seconds[cache] -= _cpu_seconds(cache.server())
                 hit = self._hit(cache, tier, prompt, own)
+                cpu_seconds[cache] += _cpu_seconds(cache.server())
                 group.add(cache.name, hit.first_token_seconds)
                 if number == 0:
                     self._results.notes.append(f"{cache.name} from {tier}: {_compare(hit, own)}")
                 cache.settle()
             if tier == "disk":
                 group.add("the disk alone, for those bytes", self._read_alone(number))
+        if tier == "disk":
+            gib = self._work.rounds * sum(file.stat().st_size for file in self._files(0)) / 2**30
+            cost = self._results.group("CPU time of the cache's server for them", "s/GiB")
+            for cache, seconds in cpu_seconds.items():
+                cost.add(cache.name, seconds / gib)
+
+    def _forget(self, cache: CacheContestant, tier: str) -> None:
+        """Empty everything that is faster than `tier`, and wait until the machine is idle."""
+        if tier != "memory":
+            cache.empty_memory()
+            drop_from_page_cache(self._scratch / cache.name)
+        if self._gpu_fraction:
+            self._engines[cache.name].forget()
+        time.sleep(QUIET_SECONDS)
 
     def _hit(
         self, cache: CacheContestant, tier: str, prompt: list[int], own: Completion
     ) -> Completion:
         """Make `prompt` hit in `tier`, and check the answer against `own`, from vLLM's own hit."""
-        engine = self._engines[cache.name]
-        if tier != "memory":
-            cache.empty_memory()
-            drop_from_page_cache(self._scratch / cache.name)
-        if self._gpu_fraction:
-            engine.forget()
-        time.sleep(QUIET_SECONDS)
-        hit = ask(engine, prompt, tier, hits=cache.hits)
+        hit = ask(self._engines[cache.name], prompt, tier, hits=cache.hits)
         if hit.cached_tokens < self._work.tokens - 2 * BLOCK_TOKENS:
             raise BenchmarkError(f"{cache.name} hit only {hit.cached_tokens} tokens")
         # Hits of different lengths compute different tokens, and so may round differently.
@@ -207,10 +223,14 @@ class _Race:
             raise BenchmarkError(f"{cache.name} changed the answer")
         return hit
 
-    def _read_alone(self, number: int) -> float:
-        """The seconds that plain reads take for as many of UCM's files as one document has."""
+    def _files(self, number: int) -> list[Path]:
+        """As many of UCM's files as one document has. Each `number` gets other ones, in turns."""
         files = sorted((self._scratch / "UCM").rglob("*.ucm"))
-        files = files[number % len(self._known) :: len(self._known)]
+        return files[number % len(self._known) :: len(self._known)]
+
+    def _read_alone(self, number: int) -> float:
+        """The seconds that plain reads take for one document's files."""
+        files = self._files(number)
         buffers = [paging.allocate(file.stat().st_size) for file in files]
         drop_from_page_cache(self._scratch / "UCM")
         time.sleep(QUIET_SECONDS)
@@ -244,6 +264,11 @@ class _Race:
         return self._stack.enter_context(
             VllmServer(self._work.model, settings, log, flags, environment)
         )
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 def _compare(hit: Completion, own: Completion) -> str:
@@ -285,6 +310,9 @@ class Ucm:
     def hits(self) -> dict[str, int]:
         assert self._engine
         return self._engine.hits()
+
+    def server(self) -> psutil.Process:
+        return self._store
 
     def kill(self) -> None:
         if self._engine:
