@@ -3,6 +3,7 @@
 import pytest
 
 from ucm.store import messages
+from ucm.store.core.eviction.order import EvictionOrder
 from ucm.store.protocol import Tier
 
 
@@ -24,7 +25,9 @@ def tiers(both, *names):
     return [both.tiers_of(name, 4) for name in names]
 
 
-def test_a_copy_goes_first_and_comes_back_when_the_device_evicts_it(store):
+def test_a_copy_goes_first_and_comes_back_when_the_device_evicts_it(store, monkeypatch):
+    # A chunk that takes only a copy's place comes back however little the policy expects of it.
+    monkeypatch.setattr(EvictionOrder, "outranks_victim", lambda *_: False)
     both = engine_on(store, pool=8, disk=40)
     run(both, "old", on_device=False)
     run(both, "copy")

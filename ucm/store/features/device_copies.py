@@ -119,19 +119,20 @@ class DeviceCopies:
             if room_left < 0 or len(keys) == READ_CHUNKS:
                 break
             key = self._to_read.popleft()
-            if self._is_wanted(key):
+            if self._is_wanted(key, len(keys)):
                 keys.append(key)
                 room = room_left
         if keys:
             self._reading = store.leaser.lease(keys, READ_SECONDS, partial(self._read, keys))
             self._reading.counts_as_use = False
 
-    def _is_wanted(self, key: bytes) -> bool:
+    def _is_wanted(self, key: bytes, num_chosen: int) -> bool:
+        """Whether to read the chunk back, along with the `num_chosen` that are chosen already."""
         cache = self._store.cache
         if cache.tier_of(key) is not Tier.DISK or "loads" in cache.paused:
             return False
         # Where copies can make the room, no chunk that could add a hit has to go for this one.
-        is_free = len(self._copies) >= READ_CHUNKS
+        is_free = len(self._copies) > num_chosen
         return is_free or self._memory.default_evictor.order.outranks_victim(key, runtime.now())
 
     def _read(self, keys: list[bytes], slots: list[Slot | None]) -> None:
