@@ -52,7 +52,7 @@ log = logging.getLogger("vllm.ucm")
 # A shutdown waits this long for running transfers. vLLM gives a worker five seconds in all.
 SHUTDOWN_SECONDS = 3.0
 DRAIN_SECONDS = 60.0  # A sleep or a reset waits this long for running transfers.
-IDLE_WAIT_SECONDS = 0.025  # A step that computes nothing waits this long for its loads.
+IDLE_WAIT_SECONDS = 0.025  # A step that computes nothing waits this long for a load.
 RELAY_WAIT_SECONDS = 0.002  # A step that computes waits this long for its host's store to answer.
 
 # For each kind of job, this has the name under which a failure is counted and the line to log.
@@ -135,8 +135,9 @@ class Worker:
             self._started[job_id] = StartedJob(work, outcome)
         if metadata.idle:
             # Without this wait, vLLM would poll with empty steps, which keep the cores busy.
+            # It ends with the oldest load, so that a stream can read into that batch's room.
             loads = [job.outcome for job in self._started.values() if type(job.work) is AsyncLoad]
-            wait(loads, IDLE_WAIT_SECONDS)
+            wait(loads[:1], IDLE_WAIT_SECONDS)
         return delivered
 
     def take_ended_loads(self) -> dict[str, bool]:

@@ -387,3 +387,4 @@ def _end_batch(load: RequestLoad, release: Release, job: TransferJob) -> None:
     if not job.good:
         load.fail()
     release()
+    load.read_ahead()  # The drive would otherwise idle until the next step.

@@ -94,7 +94,7 @@ class RequestLoad:
             else:
                 self._release(lease)
                 self.fail()
-        self._read_ahead()
+        self.read_ahead()
 
     def fail(self, miss: MissReason = MissReason.UNREADABLE) -> None:
         """Read no more. vLLM hears of it once the workers have ended the batches that they have."""
@@ -108,7 +108,7 @@ class RequestLoad:
         """End the search's leases, once every rank has reported."""
         self._search.release()
 
-    def _read_ahead(self) -> None:
+    def read_ahead(self) -> None:
         """Ask the store for as many further batches as the room for leases holds."""
         search = self._search
         limits = search.lookup.limits
