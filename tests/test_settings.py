@@ -294,7 +294,7 @@ def test_the_manual_lists_every_setting():
 
 def test_the_manual_has_the_defaults_that_do_not_depend_on_the_host():
     manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
-    stated = dict(re.findall(r"^\| `(\w+)` \| ([\d.]+(?: \w+)?) \|", manual, re.MULTILINE))
+    stated = dict(re.findall(r"^\| `(\w+)` \| `?([\d.]+(?: \w+)?|auto)`? \|", manual, re.MULTILINE))
     assert stated.keys() >= {f.name for f in fields(Settings) if f.default}
     assert read(**stated) == Settings()
 
