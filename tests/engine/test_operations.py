@@ -61,7 +61,7 @@ def engine(llama, tmp_path_factory):
     arguments += ["--dtype", "float32", "--served-model-name", 'my "model"']
     arguments += ["--chat-template", "{% for m in messages %}{{ m['content'] }} {% endfor %}"]
     arguments += ["--chat-template-content-format", "string"]
-    environment = {"UCM_PIN_SIZE": "8MiB"}
+    environment = {"UCM_PIN_SIZE": "8MiB", "UCM_REQUEST_LOG": str(folder / "requests")}
     with PreloadedEngine(str(llama), None, folder / "log", arguments, environment) as engine:
         engine.folder = folder
         engine.disk = ["--disk-path", folder / "kv"]
@@ -106,6 +106,36 @@ def test_a_hit_shows_in_the_metrics_and_in_status(engine):
     assert (row["model"], row["chunks"]) == ('my "model"', 2)
     assert engine.metric("ucm_tier_used_bytes", 'tier="disk"') == row["bytes"]
     assert engine.log.read_text().count("UCM ignores") == 1
+
+
+def test_a_streamed_hit_is_logged_valued_and_billed_to_its_tenant(engine):
+    def lines():
+        every = map(json.loads, (engine.folder / "requests").read_text().splitlines())
+        return [line for line in every if line["tenant"] == salt_label("billed")]
+
+    def account():
+        flags = ["--store", status(engine)["metrics_label"], "--salt", "billed"]
+        return ucm("status", "--json", *flags).json[0]["by_tenant"][salt_label("billed")]
+
+    prompt = tokens(600, next(_seeds))
+    own = written(engine, prompt, cache_salt="billed")
+    before = engine.metric("ucm_saved_prefill_seconds_total")
+    hit = engine.complete(prompt, 4, cache_salt="billed")
+    assert hit.cached_tokens == 512 and hit.same_as(own)
+    until(lambda: len(lines()) == 3)
+    cold, on_device, loaded = lines()
+    assert (cold["miss"], on_device["device_tokens"]) == ("new", 512)
+    assert (loaded["hit_tokens"], loaded["model"]) == ({"memory": 512}, 'my "model"')
+    assert loaded["missed_tokens"] == on_device["missed_tokens"] == {"partial_chunk": 87}
+    saved = until(
+        lambda: nudge(engine) and engine.metric("ucm_saved_prefill_seconds_total") - before
+    )
+    assert saved == pytest.approx(loaded["saved_prefill_seconds"], abs=1e-5)
+    billed = until(lambda: (found := account())["hit_tokens"] and found)
+    assert (billed["requests"], billed["hit_tokens"]) == (3, 512)
+    assert min(billed["stored_bytes"].values()) >= billed["hit_bytes"] > 0
+    with engine.open("/metrics") as response:
+        assert salt_label("billed") not in response.read().decode()
 
 
 def test_a_reply_explains_its_miss_and_a_reset_of_the_external_cache_holds(engine):
