@@ -81,7 +81,9 @@ def fetch_in_parts(size: int, part_bytes: int, bring: Callable[[int, int], None]
     def fetch(end: int) -> int:
         nonlocal arrived
         while arrived < min(end, size):
-            stop = min(arrived + part_bytes, size)
+            stop = arrived + part_bytes
+            if size - stop < part_bytes // 2:  # A short rest is not worth a request of its own.
+                stop = size
             bring(arrived, stop)
             arrived = stop
         return arrived

@@ -3,12 +3,10 @@
 The high byte of a bf16 value has its sign and seven bits of its exponent. `BIAS` is subtracted from
 those seven bits. The top three of them are then 0 for any magnitude from 2**-23 up to 512.
 
-| Plane  | For each value                           | In bf16 KV                    |
-|--------|------------------------------------------|-------------------------------|
-| low    | The low byte                             | Noise                         |
-| middle | The lower 4 of the seven bits            | It shrinks to half            |
-| top    | The upper 3 of the seven, in 4 bits      | Nearly always zeros           |
-| signs  | The sign                                 | Noise                         |
+- `low` has each value's low byte, which is noise.
+- `middle` has the lower four of the seven bits. In bf16 KV it shrinks to about half.
+- `top` has the upper three, in four bits. In bf16 KV it is nearly always zeros.
+- `signs` has each value's sign, which is noise too.
 
 So only a quarter of bf16's bytes pass through the entropy coder, which is the slow step. Any other
 bytes come back unchanged too, and fp16 and fp8 also shrink.
