@@ -1,6 +1,8 @@
 """Version 2 of the chunk format, without a store."""
 
+import platform
 import random
+import subprocess
 from hashlib import shake_128
 from pathlib import Path
 
@@ -59,6 +61,36 @@ def test_the_installation_uses_the_native_loops_and_pythons_give_the_same_planes
             assert merged == values
             results.append(parts)
         assert results[0] == results[1]
+
+
+# This splits the 4096 bytes of its input, and writes the planes and then their merged values.
+PROGRAM = """
+#include <cstdio>
+#include "planes.h"
+int main() {
+  static uint8_t values[4096], output[4352 + 4096];
+  if (std::fread(values, 1, 4096, stdin) != 4096) return 1;
+  ucm::store::split(values, {2048, output, output + 2048, output + 3072, output + 4096});
+  ucm::store::merge({2048, output, output + 2048, output + 3072, output + 4096}, output + 4352);
+  std::fwrite(output, 1, sizeof(output), stdout);
+}
+"""
+
+
+@pytest.mark.cross
+def test_the_native_loops_give_the_same_planes_on_arm(tmp_path):
+    cross = platform.machine() != "aarch64"
+    csrc = Path(__file__).parents[2] / "csrc"
+    (tmp_path / "main.cpp").write_text(PROGRAM)
+    sources = [tmp_path / "main.cpp", csrc / "store/planes.cpp", csrc / "copy.cpp"]
+    flags = ["-std=c++17", "-O3", "-Wall", "-Werror", "-static", f"-I{csrc}/store"]
+    compiler = "aarch64-linux-gnu-g++" if cross else "g++"
+    subprocess.run([compiler, *flags, *sources, "-o", tmp_path / "main"], check=True)
+    values = random.Random(0).randbytes(4096)
+    parts = [memoryview(bytearray(size)) for size in planes.sizes_for(4096)]
+    planes.split(memoryview(values), *parts)
+    command = ["qemu-aarch64"] * cross + [tmp_path / "main"]
+    assert subprocess.check_output(command, input=values) == b"".join([*parts, values])
 
 
 @pytest.mark.parametrize("wrong", range(5))

@@ -80,7 +80,8 @@ def _tier_row(label: str, tier: TierStatus, where: str) -> list[Cell]:
         state = Styled("is down", BAD)
     sizes = ["" if size is None else format_size(size) for size in (tier.used, tier.capacity)]
     peers = "" if tier.peers is None else f"other stores: {tier.peers:,}"
-    return [label, state, *sizes, ", ".join(filter(None, [where, tier.url, peers]))]
+    compressing = "compressing" if tier.compresses else ""
+    return [label, state, *sizes, ", ".join(filter(None, [where, tier.url, peers, compressing]))]
 
 
 def _divergences(status: StoreStatus) -> Iterator[Part]:
