@@ -237,7 +237,7 @@ def test_the_command_warms_and_pins_documents(engine, tmp_path):
         engine.complete(tokens(3000, next(_seeds)), 1)
     question = document + tokens(20)
     hit, loaded = ask(engine, question)
-    assert loaded == {"memory": 597} and close(hit, engine.complete(question, 4))
+    assert loaded == {"memory": 512} and hit.same_as(engine.complete(question, 4))
 
 
 @pytest.mark.extended

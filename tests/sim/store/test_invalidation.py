@@ -19,7 +19,8 @@ TRAFFIC = {"faults": FAULTS, "fault_rate": 0.15, "model": Shape()}
 
 
 def test_no_invalidated_chunk_is_served():
-    counts = sum((episode(seed, 100, **TRAFFIC) for seed in (3, 4)), Counter())
+    # The last two episodes have no max_age, so their chunks last until they are read from disk.
+    counts = sum((episode(seed, 100, **TRAFFIC) for seed in (4, 9, 11)), Counter())
     assert counts["invalidate_chunks"] > 5 and counts["host"] and counts["disk"] + counts["remote"]
 
 

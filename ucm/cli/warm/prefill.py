@@ -97,7 +97,7 @@ def _prefill(engine: EngineApi, outcome: Outcome, defaults: Body) -> None:
         case _:
             raise ApiError("the reply is not from an engine that runs this release of UCM")
     if not outcome.receipt.keys:
-        outcome.problem = "it is too short to store, or UCM is not ready; see `ucm status`"
+        outcome.problem = "it is shorter than one of vLLM's blocks, or UCM is not ready (`ucm status`)"
     if prompt.variant and expected_tokens != outcome.tokens:
         outcome.warning = (
             "the engine's /tokenize is out of reach or counts other tokens, "
