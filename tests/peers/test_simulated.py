@@ -1,7 +1,10 @@
 """Stores that are each other's peers, in simulated time."""
 
+import errno
+import pkgutil
 import random
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -11,8 +14,10 @@ from tests.store.key_files import NEW, OLD, write_keys
 from tests.store.simulated import SLOT, Store
 from ucm.store import StoreError, catalog, messages
 from ucm.store.catalog import ChunkFilter, salt_label
+from ucm.store.features.history.history import History
 from ucm.store.features.peers import inventory
 from ucm.store.features.peers.directory import LIVE_SECONDS
+from ucm.store.features.peers.follower import RETRY_SECONDS
 from ucm.store.protocol import Tier
 
 
@@ -323,3 +328,107 @@ def test_what_a_store_has_read_before_it_reached_the_directory_is_erased_too(fle
     assert fleet.load(restarted, "a", 5) == "ddddd"
     fleet.world.run_for(5)
     assert restarted.tiers_of("a", 5) == "-----"
+
+
+def test_a_restarted_store_reads_nothing_before_it_has_the_orders_that_it_missed(fleet):
+    holder, auditor = fleet.add(pool=8, disk=40), fleet.add()
+    holder.request("a", 5)
+    holder.server.kill()
+    auditor.ask(messages.Invalidate(auditor.chain("a", 5)[2:]))
+    fleet.world.run_for(1)
+    fleet.world.server = None
+    fleet.network.start_seconds = 30  # Orders do not wait for NIXL.
+    fleet.world.delay = lambda: 0.1
+    holder.restart()
+    assert fleet.load(holder, "a", 5) == "dd---"
+
+
+def test_an_invalidation_is_published_after_a_restart_if_it_was_not_before(fleet):
+    folders = {"invalidation_folders": (str(fleet.folder / "invalidations"),)}
+    auditor, other = fleet.add(**folders), fleet.add()
+    other.request("a", 3)
+    fleet.network.down_until = fleet.world.time + 5
+    auditor.ask(messages.Invalidate(auditor.chain("a", 3)[1:]))
+    fleet.world.run_for(3)
+    for _ in range(2):
+        auditor.server.kill()
+        auditor = fleet.add(**folders)
+        fleet.world.run_for(5)
+        assert other.tiers_of("a", 3) == "m--" and len(fleet.network.orders) == 1
+
+
+@pytest.mark.parametrize("failing", ["ucm.store.catalog.read_start", "os.unlink"])
+def test_a_bad_file_keeps_an_erasure_unconfirmed_and_stops_nothing_else(fleet, failing):
+    holder, giver = fleet.add(pool=8, disk=40), fleet.add()
+    holder.request("a", 5, "gone")
+    holder.request("other", 8)
+    bad = holder.chain("a", 5)[0].hex()
+    real = pkgutil.resolve_name(failing)
+
+    def fail_for_one(path, **options):
+        if bad in str(path):
+            raise OSError(errno.EIO, "the drive fails")
+        return real(path, **options)
+
+    with patch(failing, fail_for_one):
+        order = giver.ask(messages.ErasePeers(ChunkFilter(salt=salt_label("gone"))))
+        assert fleet.behind(giver, order) == 1 and holder.service.monitor.faults["erase_errors"]
+        assert len(list(fleet.folder.glob("*/v1/*/*.ucm"))) == 8 + 1
+        assert fleet.load(holder, "a", 5) == "-----"
+        holder.request("b", 5, "gone")
+        holder.request("third", 8)
+        assert fleet.load(holder, "b", 5) == "ddddd"
+    fleet.world.run_for(RETRY_SECONDS)
+    assert not fleet.behind(giver, order)
+    assert len(list(fleet.folder.glob("*/v1/*/*.ucm"))) == 8 + 5 + 8
+
+
+def test_the_outbox_of_an_encrypted_store_never_holds_plain_text(fleet, monkeypatch):
+    key_file = str(write_keys(fleet.folder / "keys", OLD))
+    holder, reader = fleet.add(pool=8, disk=40, key_file=key_file), fleet.add(key_file=key_file)
+    for name in "ab":
+        holder.request(name, 8)
+    outbox = sharing(holder.server).transport.outbox.memory
+    read = holder.service.disk.read
+    places = []
+
+    def note_place(key, place, *callbacks):
+        places.append(place.obj)
+        read(key, place, *callbacks)
+
+    monkeypatch.setattr(holder.service.disk, "read", note_place)
+    assert fleet.load(reader, "a", 8) == "p" * 8
+    assert len(places) == 8 and all(place is not outbox.obj for place in places)
+
+
+def test_a_drain_waits_for_a_transport_that_is_restarting(fleet):
+    leaving, _ = fleet.add(), fleet.add()
+    leaving.request("a", 5)
+    sharing(leaving.server).transport.crash()
+    assert fleet.drain(leaving).given == 5
+
+
+def test_a_store_that_has_announced_all_again_still_withdraws_its_oldest_first(fleet, monkeypatch):
+    monkeypatch.setattr(inventory, "MAX_ANNOUNCED", 10)
+    store = fleet.add()
+    for name in "ab":
+        store.request(name, 5)
+    sharing(store.server).inventory.announced.clear()
+    fleet.network.restart_directory()
+    fleet.world.run_for(2)
+    store.request("c", 5)
+    assert {key for _, key in fleet.network.entries} == {*store.chain("b", 5), *store.chain("c", 5)}
+
+
+def test_a_missed_erasure_also_takes_the_digests_of_prompts_but_only_once(fleet, monkeypatch):
+    erased = []
+    monkeypatch.setattr(History, "erase", lambda history: erased.append(history))
+    holder, giver = fleet.add(pool=8, disk=40), fleet.add()
+    holder.request("a", 5, "gone")
+    holder.server.kill()
+    giver.ask(messages.ErasePeers(ChunkFilter(salt=salt_label("gone"))))
+    fleet.world.run_for(3)
+    erased.clear()
+    for _ in range(2):
+        fleet.add(pool=8, disk=40, folder=holder.tiers.disk_path[0]).server.kill()
+        assert len(erased) == 1

@@ -34,6 +34,7 @@ class Network:
         self.transports = {}  # Each goes by its contact.
         self.down_until = 0.0  # The directory refuses connections until this time.
         self.loss = 0.0  # This share of messages and writes is lost, late or damaged.
+        self.start_seconds = 0.0  # A new store's transport takes this long to start.
         self.calls = 0  # This counts the lookups in the directory.
         self._buffer_size = buffer_size
         self._valkey_url = valkey_url
@@ -78,7 +79,8 @@ class Directory:
         now = self._now_us()
         network = self._network
         _, before = network.stores.get(self._id, (None, 0))
-        network.stores[self._id] = (card, now)
+        if card:
+            network.stores[self._id] = (card, now)
         orders = [each for each in network.orders if each[0] > cursor][: real.ORDERS_PER_BEAT]
         return real.Beat(before, now, len(self._live()), orders)
 
@@ -144,7 +146,12 @@ class Transport:
         self._world = network.world
         self._address = address
         self._wake = wake
-        self._start()
+        self._events = []
+        self.started = None
+        if network.start_seconds:
+            self._world.later(network.start_seconds, self._start)
+        else:
+            self._start()
 
     def crash(self):
         if self.started:

@@ -13,6 +13,11 @@ class ChunkCheck:
     A feature appends a subclass to `Cache.checks`. A check that raises rejects the chunk.
     """
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the check can judge a read yet. Until then, leases wait as long as they may."""
+        return True
+
     def accepts_read(self, chunk: Chunk, header: Header, source: LowerTier) -> bool:
         """Whether to serve a chunk that has just been read from `source`."""
         return True

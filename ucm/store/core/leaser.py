@@ -156,6 +156,9 @@ class Leaser:
 
         absent = (key for key in lease.keys if key not in memory.chunks)
         lease.first_to_read = next(takewhile(self._cache.tier_of, absent), b"")
+        readiness = (check.is_ready for check in self._cache.checks)
+        if lease.first_to_read and not hurry and not all(readiness):
+            return False
         chunks = filter(None, map(memory.chunks.get, lease.keys))
         in_memory = not lease.first_to_read and not any(chunk.filling for chunk in chunks)
 

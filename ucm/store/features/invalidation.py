@@ -135,6 +135,10 @@ class Invalidations:
     def __contains__(self, key: bytes) -> bool:
         return key in self._times
 
+    def as_dict(self) -> dict[bytes, int]:
+        """Return each invalidated key's time."""
+        return dict(self._times)
+
     def time_of(self, key: bytes) -> int:
         """Return the time up to which the key's copies are invalid, or -1 if none are."""
         return self._times.get(key, -1)

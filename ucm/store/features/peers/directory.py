@@ -49,8 +49,10 @@ _BEAT = f"""{_COMMON}
 local id, card, cursor = ARGV[1], ARGV[2], ARGV[3]
 local now = now_us()
 local before = tonumber(redis.call('ZSCORE', beats, id)) or 0
-redis.call('HSET', cards, id, card)
-redis.call('ZADD', beats, now, id)
+if card ~= '' then
+    redis.call('HSET', cards, id, card)
+    redis.call('ZADD', beats, now, id)
+end
 local gone = redis.call('ZRANGEBYSCORE', beats, 0, now - {LISTED_SECONDS}e6, 'LIMIT', 0, 16)
 for _, other in ipairs(gone) do
     redis.call('HDEL', cards, other)
@@ -139,9 +141,9 @@ class Directory:
         self._connecting = threading.Lock()
         self._client: Any = None
 
-    def beat(self, card: Card, cursor: OrderId) -> Beat:
-        """Say that this store lives, and get the orders after `cursor`."""
-        encoded = msgspec.msgpack.encode(card)
+    def beat(self, card: Card | None, cursor: OrderId) -> Beat:
+        """Get the orders after `cursor`. With a `card`, also say that this store serves."""
+        encoded = msgspec.msgpack.encode(card) if card else b""
         before, now, live, news = self._run(_BEAT, self._id, encoded, "{}-{}".format(*cursor))
         orders = [(_order_id(name), _decode(fields[-1], AnyOrder)) for name, fields in news]
         return Beat(before, now, live, orders)

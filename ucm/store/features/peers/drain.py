@@ -76,7 +76,7 @@ class Drainer:
 
     def tick(self) -> None:
         progress = self._progress
-        if not progress or progress.status.done:
+        if not progress or progress.status.done or not self._transport.started:
             return
         if progress.takers is None:
             if self._inventory.is_complete and not progress.is_asking:

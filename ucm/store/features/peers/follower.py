@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +32,16 @@ RETRY_SECONDS = 60.0  # A disk from which not all could be deleted is tried agai
 Erasure = tuple[OrderId, ChunkFilter]
 
 
+@dataclass
+class _SweepResult:
+    """What one sweep of the disk has done."""
+
+    orders: set[OrderId] = field(default_factory=set)  # No earlier sweep had finished these.
+    deleted: list[bytes] = field(default_factory=list)
+    undeletable: list[bytes] = field(default_factory=list)
+    failure: OSError | None = None  # Some file could not be read, or could not be deleted.
+
+
 class OrderFollower(ChunkCheck):
     """Erases and invalidates as the heartbeats tell it to, and sets `PeerMembership.applied`."""
 
@@ -45,13 +56,21 @@ class OrderFollower(ChunkCheck):
         # A peer that was not reached may still have erased chunks, which these filters select.
         self._standing: deque[ChunkFilter] = deque(maxlen=MAX_STANDING)
         self._on_disk: list[Erasure] = []  # The disk may still have the chunks of these.
-        self._sweep: Future[list[bytes]] | None = None
+        # These orders are older than this store. A sweep tells whether they were carried out.
+        self._missed: dict[OrderId, ChunkFilter] = {}
+        self._sweep: Future[_SweepResult] | None = None
         self._num_swept = 0  # The sweep that runs deletes for this many of `_on_disk`.
         self._sweep_at = 0.0
         checks.append(self)
         membership.on_beat.add(self._follow)
 
+    @property
+    def is_ready(self) -> bool:
+        return not self._membership.is_catching_up
+
     def accepts_read(self, chunk: Chunk, header: Header, source: LowerTier) -> bool:
+        if not self.is_ready:
+            return False
         choices = [*self._standing, *(choice for _, choice in self._on_disk)]
         if not any(choice.matches(header) for choice in choices):
             return True
@@ -84,6 +103,7 @@ class OrderFollower(ChunkCheck):
                 self._standing.append(choice)
                 if order_id[0] < self._joined_ms:
                     old_choices.append(choice)
+                    self._missed[order_id] = order.choice
                 else:
                     choice = order.choice
                     self._eraser.erase(choice, pretend=False)
@@ -103,16 +123,24 @@ class OrderFollower(ChunkCheck):
             if any(map(choice.matches, headers)):
                 self._eraser.erase(choice, pretend=False)
 
-    def _end_sweep(self, sweep: Future[list[bytes]]) -> None:
+    def _end_sweep(self, sweep: Future[_SweepResult]) -> None:
         assert self._store.disk
         self._sweep = None
         error = sweep.exception()
+        if not error:
+            result = sweep.result()
+            error = result.failure
+            self._store.disk.forget(result.deleted)
+            self._store.disk.invalidate(result.undeletable)
+            for order_id in result.orders & self._missed.keys():
+                self._store.hooks.erase.run(self._missed.pop(order_id))
+        swept = self._on_disk[: self._num_swept]
+        del self._on_disk[: self._num_swept]
         if error:
+            # Later tries spare what has been saved since, or one bad file would stop all caching.
+            self._on_disk[:0] = [(order_id, _until(choice, order_id)) for order_id, choice in swept]
             self._sweep_at = runtime.now() + RETRY_SECONDS
             self._store.monitor.note("erase_errors", f"cannot delete what a peer erased: {error}")
-            return
-        self._store.disk.forget(sweep.result())
-        del self._on_disk[: self._num_swept]
 
 
 def _until(choice: ChunkFilter, order_id: OrderId) -> ChunkFilter:
@@ -123,27 +151,44 @@ def _until(choice: ChunkFilter, order_id: OrderId) -> ChunkFilter:
     return choice._replace(before_ns=until_ns)
 
 
-def _sweep(folders: Sequence[str], url: str, erasures: list[Erasure]) -> list[bytes]:
-    """Delete the files that the erasures select, and return their keys. This blocks.
+def _sweep(folders: Sequence[str], url: str, erasures: list[Erasure]) -> _SweepResult:
+    """Delete the files that the erasures select. This blocks.
 
     Each folder keeps the id of the last order for which it was swept, so that a restart does not
     read all headers again.
     """
     name = f"erased-{xxhash.xxh64_hexdigest(backends.public(url).encode())}"
-    deleted = []
+    result = _SweepResult()
     for folder in folders:
         mark = Path(folder, name)
         swept = _read_mark(mark)
-        choices = [choice for order_id, choice in erasures if order_id > swept]
-        if not choices:
+        due = {order_id: choice for order_id, choice in erasures if order_id > swept}
+        if not due:
             continue
-        for entry in catalog.entries([folder]):
-            if any(choice.matches(entry.header) for choice in choices):
-                Path(entry.path).unlink(missing_ok=True)
-                deleted.append(entry.key)
+        result.orders.update(due)
+        failure = _sweep_folder(folder, list(due.values()), result)
+        if failure:
+            result.failure = failure
+            continue
         with suppress(OSError):  # Without the mark, the next start only sweeps again.
             mark.write_text("{}-{}\n".format(*erasures[-1][0]))
-    return deleted
+    return result
+
+
+def _sweep_folder(folder: str, choices: list[ChunkFilter], result: _SweepResult) -> OSError | None:
+    """Delete all that can be deleted, and return the last error, if there was any."""
+    failure = None
+    for entry in catalog.entries([folder]):
+        if not any(choice.matches(entry.header) for choice in choices):
+            failure = entry.failure or failure  # A file that cannot be read may be anyone's.
+            continue
+        try:
+            Path(entry.path).unlink(missing_ok=True)
+            result.deleted.append(entry.key)
+        except OSError as error:
+            result.undeletable.append(entry.key)
+            failure = error
+    return failure
 
 
 def _read_mark(path: Path) -> OrderId:

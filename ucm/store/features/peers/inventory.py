@@ -141,12 +141,16 @@ class Inventory(ChunkCheck):
             del self._changed[key]
             if key in self.announced:
                 self.announced.move_to_end(key)
-        if not keys:
+        is_backlog = not keys
+        if is_backlog:
             keys = [self._backlog.popleft() for _ in range(min(BATCH, len(self._backlog)))]
         sizes = {key: self.size_of(key) for key in keys}
         for key, size in sizes.items():
             if size:
+                is_new = key not in self.announced
                 self.announced[key] = runtime.now()
+                if is_new and is_backlog:  # The backlog begins with the latest chunks.
+                    self.announced.move_to_end(key, last=False)
             else:
                 self.announced.pop(key, None)
         while len(self.announced) > MAX_ANNOUNCED:

@@ -12,8 +12,15 @@ from ucm import runtime
 from ucm.store import messages
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.session import IncomingCall
-from ucm.store.features.invalidation import MAX_INVALIDATIONS
-from ucm.store.features.peers.directory import LIVE_SECONDS, Listed, OrderId
+from ucm.store.features.invalidation import MAX_INVALIDATIONS, Invalidator
+from ucm.store.features.peers.directory import (
+    LIVE_SECONDS,
+    ORDER_SECONDS,
+    ORDERS_PER_BEAT,
+    Beat,
+    Listed,
+    OrderId,
+)
 from ucm.store.features.peers.membership import PeerMembership
 from ucm.store.features.peers.wire import MAX_BATCH, EraseOrder, InvalidateOrder
 from ucm.store.protocol import PeerStatus, StoreError
@@ -31,6 +38,10 @@ class OrderPublisher:
         self._unsent: deque[tuple[bytes, int]] = deque(maxlen=MAX_INVALIDATIONS)
         self._unconfirmed: OrderId | None = None  # The last invalidation that has been published.
         self._confirm_at = 0.0
+        invalidator = next(each for each in store.cache.checks if isinstance(each, Invalidator))
+        # The store before this one may have ended before it could publish some of these.
+        self._inherited = invalidator.invalidations.as_dict()
+        membership.on_beat.add(self._publish_inherited)
         store.hooks.invalidate.add(self._invalidate)
         store.register(messages.ErasePeers, self._handle_erase)
         store.register(messages.ListPeers, self._handle_list)
@@ -47,6 +58,19 @@ class OrderPublisher:
             name_unreached = partial(self._name_unreached, self._unconfirmed)
             self._unconfirmed = None
             membership.call("list", membership.directory.list_stores, name_unreached)
+
+    def _publish_inherited(self, beat: Beat) -> None:
+        """Once all old orders have come, publish the recent invalidations that none of them has."""
+        if not self._inherited:
+            return
+        for _, order in beat.orders:
+            for key, time_ns in order.times if isinstance(order, InvalidateOrder) else ():
+                if self._inherited.get(key, 0) <= time_ns:
+                    self._inherited.pop(key, None)
+        if len(beat.orders) < ORDERS_PER_BEAT:
+            oldest_ns = beat.now_us * 1000 - ORDER_SECONDS * 10**9
+            self._unsent.extend(each for each in self._inherited.items() if each[1] > oldest_ns)
+            self._inherited = {}
 
     def _invalidate(self, times: list[tuple[bytes, int]]) -> None:
         self._unsent.extend(times)

@@ -1,17 +1,19 @@
 """Serves peers: copies each chunk that one asks for into the outbox, and has it written from there.
 
-A peer holds a slot of the pool only during that copy. A chunk from the disk goes straight into the
-outbox, so that serving evicts nothing.
+A peer holds a slot of the pool only during that copy. A chunk from the disk never enters the pool,
+so that serving evicts nothing.
 """
 
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
 from ucm import runtime
+from ucm.store import buffers
 from ucm.store.chunk import Codec, Header
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.hooks import Hook
@@ -129,12 +131,14 @@ class Sender:
         assert disk
         key = delivery.fetch.key
         place = self._place_of(delivery)
+        borrowed = ExitStack()
+        if self._codec.is_encrypted:  # A read decrypts, and the outbox must never hold plain text.
+            place = borrowed.enter_context(buffers.borrow(len(place)))
         headers: list[Header] = []
 
         def done(header: Header | None) -> None:
-            chunk = Chunk(
-                key, offset=-1, size=len(place)
-            )  # The checks want one, and it has no slot.
+            # The checks want a chunk, though this one has no slot.
+            chunk = Chunk(key, offset=-1, size=len(place))
             checks = self._store.cache.checks
             if header and all(check.accepts_read(chunk, header, disk) for check in checks):
                 headers.append(header)
@@ -144,8 +148,9 @@ class Sender:
 
         def released() -> None:
             if headers:
-                self._pack(delivery, place, lambda: None)
+                self._pack(delivery, place, borrowed.close)
             else:
+                borrowed.close()
                 self._packing.discard(delivery)
                 self._transport.outbox.free(delivery.offset, len(place))
 
