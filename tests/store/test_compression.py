@@ -202,11 +202,11 @@ def store_with(store, tier, **others):
     return store(pool=1024, disk=0, remote_url="simulated://", **others)
 
 
-def last_is_compressed(both, tier, count):
+def last_is_compressed(both, tier, count, size=2 * MIB):
     """Save so many large chunks, and return whether the last was compressed."""
     for _ in range(count):
         name = os.urandom(8).hex()
-        request(both, name, size=2 * MIB)
+        request(both, name, size=size)
     if tier == "disk":
         last = read_start(both.service.disk.files.path(both.chain(name, 1)[0]))
     else:
@@ -231,13 +231,24 @@ def test_auto_compresses_only_where_neither_hits_nor_saves_get_slower(
     assert speeds.bytes_read // (2 * MIB) == (choice.MIN_SAMPLES if write == 0.5 else 0)
 
 
-def test_auto_stops_when_the_tier_gets_faster(store):
+@pytest.mark.parametrize("size", [MIB, 2 * MIB])
+def test_auto_stops_when_the_tier_gets_faster(store, size):
     both = store_with(store, "disk")
     with pytest.MonkeyPatch.context() as patch:
         speeds = Speeds(both.world, patch, read=0.1, write=0.1)
-        assert last_is_compressed(both, "disk", 18)
+        assert last_is_compressed(both, "disk", 18, size)
         speeds.write = 3
-        assert not last_is_compressed(both, "disk", 21)
+        assert not last_is_compressed(both, "disk", 21, size)
+
+
+def test_writes_that_end_together_read_back_only_one_chunk(store):
+    both = store_with(store, "disk")
+    with pytest.MonkeyPatch.context() as patch:
+        Speeds(both.world, patch, read=0.1, write=0.1)
+        assert last_is_compressed(both, "disk", 18)
+    both.world.time += choice.READ_BACK_SECONDS + 1
+    wants_read_back = both.service.disk.files.compression.wants_read_back
+    assert [wants_read_back(2 * MIB) for _ in range(3)] == [True, False, False]
 
 
 def test_with_a_key_auto_means_off(store, tmp_path):

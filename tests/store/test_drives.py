@@ -92,3 +92,12 @@ def test_each_drive_gets_its_reads_at_the_same_time(count, tmp_path, monkeypatch
         assert len(began) == count * DEPTH and disk.jobs.writes_beside_reads == count
     finally:
         thaw.set()
+
+
+def test_more_drives_take_no_longer_to_count_as_hanging(tmp_path):
+    def seconds_for_full_queues(count):
+        tiers = Tiers(64 << 20, (str(tmp_path),), 1 << 30, drives=count)
+        jobs = Service(tiers, lambda: None).disk.jobs
+        return jobs.threads["write"] * (32 << 20) / jobs.slowest_rate
+
+    assert seconds_for_full_queues(16) <= seconds_for_full_queues(1)

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ucm import runtime
@@ -16,15 +17,23 @@ from ucm.store import buffers
 from ucm.store.chunk import HEADER_BYTES
 from ucm.store.compression import pieces
 
-# The time of a smaller transfer is mostly latency, which fewer bytes would not shorten. So such a
-# transfer is not measured, and `auto` leaves such a chunk as it is.
+# The time of a smaller transfer is mostly latency, which fewer bytes would not shorten. So `auto`
+# leaves such a chunk as it is.
 MIN_BYTES = 1 << 20
+MIN_MEASURED_BYTES = MIN_BYTES // 2  # The smallest chunks are still measured once they have shrunk.
 MIN_SAMPLES = 8  # A tier's rate is unknown until this many transfers have been measured.
 MAX_SAMPLES = 32  # It is the median of the latest ones.
 TRIAL_SECONDS = 10.0  # A piece of a chunk is compressed for a trial this often.
 MAX_TRIALS = 5
 # A tier that nobody has read for this long is measured by reading back a chunk that it was given.
 READ_BACK_SECONDS = 600.0
+
+
+@dataclass
+class Transfer:
+    """A transfer that is being timed. Whoever makes it may correct its size."""
+
+    size: int
 
 
 class TransferMeter:
@@ -48,19 +57,20 @@ class TransferMeter:
             return statistics.median(self._rates) if len(self._rates) >= MIN_SAMPLES else None
 
     @contextmanager
-    def timing(self, size: int) -> Iterator[None]:
+    def timing(self, size: int) -> Iterator[Transfer]:
         """Measure the transfer of `size` bytes that the block makes, unless it raises."""
-        if size < MIN_BYTES:
-            yield
+        transfer = Transfer(size)
+        if size < MIN_MEASURED_BYTES:
+            yield transfer
             return
         began = self._advance(+1)
         try:
-            yield
+            yield transfer
         finally:
             seconds = self._advance(-1) - began
-        if seconds > 0:
+        if seconds > 0 and transfer.size:
             with self._lock:
-                self._rates.append(size / seconds)
+                self._rates.append(transfer.size / seconds)
                 self.measured_at = runtime.now()
 
     def _advance(self, change: int) -> float:
@@ -94,6 +104,7 @@ class CompressionChoice:
         self.writes = TransferMeter()
         self._trials: tuple[Trial, ...] = ()  # The latest comes last.
         self._next_trial_at = 0.0
+        self._read_back_at = 0.0
 
     @property
     def is_on(self) -> bool:
@@ -114,10 +125,14 @@ class CompressionChoice:
 
     def wants_read_back(self, size: int) -> bool:
         """Whether the tier should read `size` bytes that it has just written, to time that."""
-        if self.mode != "auto" or size < MIN_BYTES or not self._speeds_up_writes():
+        if self.mode != "auto" or size < MIN_MEASURED_BYTES or not self._speeds_up_writes():
             return False
-        is_stale = runtime.now() - self.reads.measured_at > READ_BACK_SECONDS
-        return is_stale or self.reads.rate is None
+        if self.reads.rate is None:
+            return True
+        if runtime.now() - max(self.reads.measured_at, self._read_back_at) <= READ_BACK_SECONDS:
+            return False
+        self._read_back_at = runtime.now()  # The writes that end meanwhile need not read too.
+        return True
 
     def _speeds_up_writes(self) -> bool:
         return self._pays(self.writes.rate, [trial.pack_seconds for trial in self._trials])

@@ -82,6 +82,7 @@ class IoThreads:
         self.threads = dict(threads)
         self.read_bytes = math.inf  # While this many bytes are being read, the next read waits.
         self.writes_beside_reads = 1  # This many writes that are not urgent run while reads do.
+        self.slowest_rate = SLOWEST_RATE  # Transfers that together are slower than this hang.
         self._tier = tier
         self._wake = wake
         self._monitor = monitor
@@ -138,7 +139,7 @@ class IoThreads:
             return False
         oldest_progress = min(max(job.started, job.progress.at) + job.grace for job in watched)
         quiet_since = max(self._moved_at, oldest_progress)
-        allowed_seconds = STALL_SECONDS + sum(job.size for job in watched) / SLOWEST_RATE
+        allowed_seconds = STALL_SECONDS + sum(job.size for job in watched) / self.slowest_rate
         return runtime.now() - quiet_since > allowed_seconds
 
     def give_up(self, except_kind: str = "") -> None:

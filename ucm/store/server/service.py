@@ -97,7 +97,9 @@ def _open_lower_tiers(
     if tiers.disk_path:
         depth = tiers.threads or depth_for(tiers.drives)
         files = ChunkFiles(tiers.disk_path, depth, codec, tiers.borrows_in, tiers.compression)
-        yield Disk(files, tiers.disk_size, memory, wake, monitor, name)
+        disk = Disk(files, tiers.disk_size, memory, wake, monitor, name)
+        disk.jobs.slowest_rate *= depth_for(tiers.drives) / depth_for(1)
+        yield disk
     if tiers.remote_url:
         remote = Remote(tiers.remote_url, codec, memory, wake, monitor, tiers.compression)
         if tiers.threads:

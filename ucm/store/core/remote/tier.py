@@ -321,6 +321,9 @@ class Remote(LowerTier):
             # store may have given the job up.
             if chunk.dropped:
                 self._delete(chunk.key)
+            elif self.compression.wants_read_back(job.size):
+                job.progress.at = runtime.now()  # The read gets as much time as the write had.
+                self._read_back(chunk.key, job.size)
             return job.size
 
         self._sending[chunk.key] = chunk
@@ -516,14 +519,21 @@ class Remote(LowerTier):
         backend = self._open()
         choice = self.compression
         with stored.encode(self._codec, slot, choice.compresses(slot)) as data:
-            size = len(data)
-            with choice.writes.timing(size):
+            with choice.writes.timing(len(data)):
                 backend.write(self._name(key), data)
-        if choice.wants_read_back(size):
-            # The write has succeeded, whatever becomes of this measurement.
-            with suppress(Exception), choice.reads.timing(size):
-                backend.read(self._name(key))
-        return size
+            return len(data)
+
+    def _read_back(self, key: bytes, size: int) -> None:
+        """Read a chunk in the way that a hit does, only to learn how fast the tier reads."""
+        backend = self._open()
+        # The write has succeeded, whatever becomes of this measurement.
+        with suppress(Exception):
+            if hasattr(backend, "read_into"):
+                with buffers.borrow(size) as target, self.compression.reads.timing(size):
+                    backend.read_into(self._name(key), target)
+            else:
+                with self.compression.reads.timing(size):
+                    backend.read(self._name(key))
 
     def _fetch(self, key: bytes, slot: memoryview, expected: int) -> Header | None:
         """Read a chunk into a slot, and verify it. Returns None if the tier lacks it.
@@ -533,14 +543,16 @@ class Remote(LowerTier):
         backend = self._open()
         timing = self.compression.reads.timing(expected)
         if not hasattr(backend, "read_into"):
-            with timing:
+            with timing as transfer:
                 value = backend.read(self._name(key))
-            data = memoryview(b"" if value is None else value).cast("B")
+                data = memoryview(b"" if value is None else value).cast("B")
+                transfer.size = len(data)
             return stored.decode_copy(self._codec, data, slot, key) if data else None
         room = nullcontext(slot) if expected == len(slot) else buffers.borrow(len(slot))
         with room as target:
-            with timing:
+            with timing as transfer:
                 size = backend.read_into(self._name(key), target)
+                transfer.size = size or 0
             if not size:
                 return None
             if size > len(slot):
