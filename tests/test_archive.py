@@ -16,13 +16,14 @@ from tests.command_line import COMMAND
 from tests.store.clients import chunk_files
 from tests.waiting import until
 from ucm import cli
-from ucm.store import Client, chunk
+from ucm.store import Client, StoreError, chunk, messages
 from ucm.store.catalog import request_label, salt_label
 from ucm.store.compression import stored
 from ucm.store.core.disk.files import ChunkFiles
 from ucm.store.features.generations import files as generations
 from ucm.store.generation import Generation
 from ucm.store.key_file import open_codec
+from ucm.store.running import Store
 
 SIZE = 256 << 10  # Each chunk's file has this size, unless it is compressed.
 KEYS = [bytes([number]) * 32 for number in range(8)]
@@ -324,3 +325,29 @@ def test_no_damage_to_an_archive_brings_in_a_wrong_chunk(new, capsys):
         path.write_bytes(data)
         cli.main(["import", str(path), "--disk-path", str(new / str(number)), "--disk-size", "1GB"])
         assert set(contents(new / str(number)).values()) <= {GOOD[1], encoded(KEYS[1])}
+
+
+def test_an_export_says_that_a_store_has_not_finished_its_writes(run, old, monkeypatch):
+    ask = Store.ask
+
+    def never_flushes(store, message, *others):
+        if isinstance(message, messages.Flush):
+            raise StoreError("no reply in time")
+        return ask(store, message, *others)
+
+    with Client(cpu_size="8MiB", disk_path=old) as source:
+        assert source.put("a", b"value") and source.flush()
+        monkeypatch.setattr(Store, "ask", never_flushes)
+        result = run("export", exits=1)
+    assert result["chunks"] == 1 and "is still writing" in result["warnings"][0]
+
+
+def test_an_import_does_not_guess_the_folder_of_a_store_that_is_silent(
+    run, old, tmp_path, monkeypatch, capsys
+):
+    fill(old, [bytes(32)])
+    run("export")
+    silent = {Store("frozen"): StoreError("no reply in time")}
+    monkeypatch.setattr("ucm.cli.archive.importing.statuses", lambda name: silent)
+    assert cli.main(["import", str(tmp_path / "cache.tar")]) == 2
+    assert "frozen does not answer" in capsys.readouterr().err

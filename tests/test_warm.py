@@ -114,12 +114,17 @@ def test_requests_are_the_same_in_every_form(warm, engine, text):
 def test_flags_fill_in_what_a_request_lacks(warm, engine):
     own = CHAT | {"model": "base", "cache_salt": "own", "kv_transfer_params": {"label": "own"}}
     flags = ["--model", "adapter", "--salt", "team", "--label", "a", "--pin-seconds", "9"]
-    warm({"a.jsonl": json.dumps([CHAT, own])}, "--concurrency", "1", *flags)
+    nulls = CHAT | {"model": None, "cache_salt": None, "kv_transfer_params": {"label": None}}
+    routed = CHAT | {"vllm_xargs": {"ucm_label": "own"}}
+    requests = [CHAT, own, nulls, routed]
+    warm({"a.jsonl": json.dumps(requests)}, "--concurrency", "1", *flags)
     sent = [(r["model"], r["cache_salt"], r["kv_transfer_params"]) for r in engine.prefills]
     params = {"pin_seconds": 9, "receipt": True}
     assert sent == [
         ("adapter", "team", params | {"label": ["a"]}),
         ("base", "own", params | {"label": "own"}),
+        ("adapter", "team", params | {"label": ["a"]}),
+        ("adapter", "team", params),
     ]
 
 

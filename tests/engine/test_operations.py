@@ -15,7 +15,7 @@ from vllm.distributed.kv_events import KVEventBatch
 from tests.command_line import ucm
 from tests.engine.models import tokens
 from tests.engine.preloaded import PreloadedEngine
-from tests.engine.serving import ask, close, flush
+from tests.engine.serving import ask, flush
 from tests.fleet.servers import Prometheus
 from tests.versions.router import Router
 from tests.waiting import settles_at, until

@@ -10,6 +10,7 @@ from tests.sim.helpers import faults, seconds_to_answer
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS
 from ucm.connector.metadata import Save
+from ucm.metrics import saved_prefill_seconds
 from ucm.store.protocol import Tier
 
 
@@ -158,6 +159,18 @@ def test_junk_and_a_prefiller_with_other_keys_are_not_waited_for(sim, junk):
     sim.drain()
     assert sim.world.time - began < 1
     assert faults(sim)["foreign_handovers"] == (":" in str(junk).partition(":")[2])
+
+
+def test_what_a_prefiller_hands_over_is_no_saved_prefill(sim):
+    pair = Pair(sim, Shape(batch_tokens=400))
+    totals = pair.decoder.connectors[0]._scheduler.monitor.totals
+    pair.decode(own := sim.text(380), None)  # The decoder measures its rate of prefill.
+    assert pair.run(sim.text(380)) == 379
+    sim.settle()
+    assert not saved_prefill_seconds(totals)
+    assert pair.decoder.reset() and pair.decode(own, None)[0] == 379
+    sim.settle()
+    assert saved_prefill_seconds(totals)
 
 
 def test_two_prefillers_behind_one_multi_connector_both_promise(sim):

@@ -5,7 +5,7 @@ import pytest
 from tests.store.simulated import SLOT
 from ucm.store import messages
 from ucm.store.accounts import OTHERS, UNSALTED, Traffic
-from ucm.store.catalog import salt_label
+from ucm.store.catalog import ChunkFilter, salt_label
 from ucm.store.features.accounts import census, feature
 
 
@@ -55,6 +55,20 @@ def test_a_disk_that_hangs_delays_the_answer_only_briefly(store):
     assert accounts.tenants[salt_label("a")].stored_bytes == {"memory": 5 * SLOT, "disk": 0}
     both.world.run_for(2)
     assert stored(both) == {salt_label("a"): [5, 5]}
+
+
+def test_a_slow_count_is_reused_but_not_after_an_erasure(store):
+    both = store(pool=8, disk=12)
+    salt = salt_label("a")
+    both.request("one", 5, "a")
+    both.world.mount_hangs_until = both.world.time + 2.8
+    stored(both)
+    both.world.run_for(2)
+    both.request("two", 1, "a")
+    assert stored(both, salt) == {salt: [5, 5]}
+    both.ask(messages.Erase(ChunkFilter(salt=salt), pretend=False))
+    both.ask(messages.Forget(both.chain("one", 5) + both.chain("two", 1)))
+    assert stored(both, salt) == {salt: [0, 0]}
 
 
 def test_the_largest_tenants_are_listed_and_any_can_be_picked(store):

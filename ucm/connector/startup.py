@@ -280,8 +280,11 @@ class Startup:
             add(PulledRequests())
         if self._role == "kv_producer":
             add(Prefiller(keys, self._engine.has_other_connectors))
+        savings = SavedPrefill(scheduler.speeds, keys, link, self._ranks, monitor)
         if self._role == "kv_consumer":
-            add(Decoder(layout, monitor))
+            decoder = Decoder(layout, monitor)
+            savings.handed_over = decoder.handed_over
+            add(decoder)
 
         # These three come after the decoder, whose requests cannot be audited.
         earlier = EarlierGeneration(settings.earlier_generation, keys, monitor)
@@ -304,7 +307,6 @@ class Startup:
             add(EventsTracker(layout, scheduler.manager, link))
         explainer = Explainer(layout, keys, link, self._labels["model"], monitor)
         add(explainer)
-        savings = SavedPrefill(scheduler.speeds, keys, link, self._ranks, monitor)
         add(savings)
         add(TrafficReporter(link, self._labels["model"]))
         self._add_outcomes(scheduler.observers, explainer, savings)

@@ -72,6 +72,8 @@ def _count_full_layers(config: Mapping[str, object]) -> int:
         if config.get(name):
             raise ValueError(f"its config has {name}, so its cache has no usual shape")
     if not isinstance(kinds, list) or not kinds:
+        if config.get("sliding_window") and config.get("use_sliding_window", True):
+            raise ValueError("its config has sliding_window, but does not say for which layers")
         return _dimension(config, "num_hidden_layers")
     count = kinds.count("full_attention") + kinds.count("attention")
     if not count:

@@ -79,6 +79,7 @@ def test_the_recommended_size_gets_nearly_all_hits_and_half_of_it_does_not():
         (LLAMA_8B | {"head_dim": 64}, 64 << 10),
         (LLAMA_8B | {"num_key_value_heads": None}, 512 << 10),
         (LLAMA_8B | {"layer_types": ["sliding_attention", "full_attention"] * 16}, 64 << 10),
+        (LLAMA_8B | {"sliding_window": 1024, "use_sliding_window": False}, 128 << 10),
         (DEEPSEEK, 61 * 1152),
     ],
 )
@@ -95,6 +96,7 @@ def test_a_models_config_gives_its_bytes(tmp_path, config, size):
         (["--cpu-size", "1MiB", "--model", "llama-3-8b"], None, "less than one block of 2 MiB"),
         (["--model", "/nowhere"], None, "/nowhere: there is no such folder"),
         (["--kv-cache-dtype", "fp8"], None, "needs --model"),
+        ([], LLAMA_8B | {"sliding_window": 1024}, "has sliding_window"),
         ([], [], "no JSON object"),
         ([], LLAMA_8B | {"hidden_size": "4096"}, "no whole number for hidden_size"),
         ([], LLAMA_8B | {"hybrid_override_pattern": "M-M*"}, "has hybrid_override_pattern"),

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, field, replace
 from io import BufferedIOBase
 from pathlib import Path
@@ -73,8 +73,10 @@ def _run(arguments: argparse.Namespace) -> int:
     target = Target(arguments)
     done = Exported(warnings=list(target.warnings))
     for store in target.stores:
-        with suppress(StoreError):  # A busy store may never run out of chunks to write.
+        try:
             store.ask(messages.Flush())
+        except StoreError:
+            done.warnings.append(f"{store.name} is still writing, so some chunks are missing.")
     chosen = _choose(target, choice, done)
     if chosen:
         with _create(arguments.archive) as stream:

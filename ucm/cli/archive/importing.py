@@ -140,6 +140,8 @@ def _folders_of_running_store(settings: Settings, name: str | None) -> tuple[str
     for store, status in statuses(name).items():
         if name and not (isinstance(status, StoreStatus) and status.folders):
             raise StoreError(f"{store.name} does not answer, or has no disk tier")
+        if not named and not isinstance(status, StoreStatus):
+            raise StoreError(f"{store.name} does not answer; name its folders with --disk-path")
         if isinstance(status, StoreStatus) and status.folders:
             folders = tuple(map(os.path.realpath, status.folders))
             if name or not named or named.issubset(folders):

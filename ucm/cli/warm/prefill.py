@@ -65,11 +65,20 @@ def prefill(engine: EngineApi, prompt: Prompt, defaults: Body) -> Outcome:
     return outcome
 
 
+def _without_nulls(fields: Body) -> Body:
+    """Clients write null for a field that is not set, and that must not hide a default."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def _prefill(engine: EngineApi, outcome: Outcome, defaults: Body) -> None:
     prompt = outcome.prompt
-    body = {name: value for name, value in prompt.body.items() if name not in _REPLY_FIELDS}
-    own_params = msgspec.convert(body.get("kv_transfer_params") or {}, Body)
-    params = defaults["kv_transfer_params"] | own_params | {"receipt": True}
+    fields = _without_nulls(prompt.body)
+    body = {name: value for name, value in fields.items() if name not in _REPLY_FIELDS}
+    params = dict(defaults["kv_transfer_params"])
+    if "ucm_label" in msgspec.convert(body.get("vllm_xargs", {}), Body):
+        params.pop("label", None)
+    params |= _without_nulls(msgspec.convert(body.get("kv_transfer_params", {}), Body))
+    params["receipt"] = True
     body = defaults | body | {"max_tokens": 1, "kv_transfer_params": params}
 
     expected_tokens = None
@@ -78,7 +87,9 @@ def _prefill(engine: EngineApi, outcome: Outcome, defaults: Body) -> None:
         # would hit only whole chunks, and with windows or recurrent state perhaps nothing.
         try:
             tokens = _tokenize(engine, body)
-            shared = _count_shared(tokens, _tokenize(engine, defaults | prompt.variant))
+            shared = _count_shared(
+                tokens, _tokenize(engine, defaults | _without_nulls(prompt.variant))
+            )
         except ApiError as error:
             if error.status not in (404, 405):
                 raise
@@ -97,7 +108,7 @@ def _prefill(engine: EngineApi, outcome: Outcome, defaults: Body) -> None:
         case _:
             raise ApiError("the reply is not from an engine that runs this release of UCM")
     if not outcome.receipt.keys:
-        outcome.problem = "it is shorter than one of vLLM's blocks, or UCM is not ready (`ucm status`)"
+        outcome.problem = "it is shorter than a block, or UCM is not ready; see `ucm status`"
     if prompt.variant and expected_tokens != outcome.tokens:
         outcome.warning = (
             "the engine's /tokenize is out of reach or counts other tokens, "

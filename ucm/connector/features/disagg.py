@@ -69,6 +69,7 @@ class Decoder(Observer):
     def __init__(self, layout: ChunkLayout, monitor: Monitor) -> None:
         self._layout = layout
         self._monitor = monitor
+        self.handed_over: WeakSet[RequestState] = WeakSet()  # A prefiller has computed these.
         self._has_waited: WeakSet[RequestState] = WeakSet()  # A request waits only once.
 
     def searching(self, state: RequestState, search: Search) -> None:
@@ -78,6 +79,7 @@ class Decoder(Observer):
         promised = self._read_promise(search.query.chain.root, state.request.kv_transfer_params)
         if not promised:
             return
+        self.handed_over.add(state)
         search.require_load()  # A decoder is not there to prefill.
         alignment = self._layout.alignment
         end = min(promised, search.lookup.top) // alignment * alignment

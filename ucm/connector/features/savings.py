@@ -1,6 +1,7 @@
 """Values each hit by the time that the engine would have needed to prefill it."""
 
 import hashlib
+from collections.abc import Container
 
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.scheduler.load.speeds import Speeds
@@ -25,6 +26,8 @@ class SavedPrefill(Observer):
     def __init__(
         self, speeds: Speeds, keys: KeyManager, link: StoreLink, ranks: int, monitor: Monitor
     ) -> None:
+        # The loads of these requests save nothing, because a prefiller has just computed them.
+        self.handed_over: Container[RequestState] = ()
         self._speeds = speeds
         self._keys = keys
         self._link = link
@@ -45,7 +48,7 @@ class SavedPrefill(Observer):
     def load_ended(
         self, state: RequestState, looking: Looking, tokens: int, miss: MissReason | None
     ) -> None:
-        if miss:
+        if miss or state in self.handed_over:
             return
         self._unvalued_tokens += tokens
         self._count()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ucm import runtime
 from ucm.store import messages
 from ucm.store.accounts import Account, Accounts, Traffic
+from ucm.store.catalog import ChunkFilter
 from ucm.store.core.dispatcher import Dispatcher
 from ucm.store.core.session import IncomingCall
 from ucm.store.features.accounts.census import MAX_MODELS, Census, Holdings
@@ -43,6 +44,12 @@ class Accounting:
         store.register(messages.Served, self._served)
         store.register(messages.ListAccounts, self._list)
         store.hooks.tick.add(self._tick)
+        store.hooks.erase.add(self._forget_counts)
+
+    def _forget_counts(self, choice: ChunkFilter) -> None:
+        """No answer after an erasure may show the bytes from before it."""
+        self._counted = {}
+        self._rest_until = 0.0
 
     def _served(self, call: IncomingCall, message: messages.Served) -> None:
         for tenant, traffic in message.by_tenant.items():
