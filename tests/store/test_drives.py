@@ -11,7 +11,7 @@ from tests.waiting import until
 from ucm.settings import Settings
 from ucm.store.config import Tiers, size_tiers
 from ucm.store.core.disk import drives
-from ucm.store.core.disk.files import DEPTH, ChunkFiles
+from ucm.store.core.disk.files import DEPTH
 from ucm.store.server.service import Service
 
 # Each device has its number, its folder in /sys/devices, and the devices that it is made of.
@@ -78,9 +78,9 @@ def test_each_drive_gets_its_reads_at_the_same_time(count, tmp_path, monkeypatch
 
     began = []
     thaw = threading.Event()
-    monkeypatch.setattr(ChunkFiles, "_transfer", transfer)
     monkeypatch.setattr("ucm.store.core.disk.files.TURN_SECONDS", None)
     disk = Service(Tiers(64 << 20, (str(tmp_path),), 1 << 30, drives=count), lambda: None).disk
+    disk.files._transfer = transfer  # Threads of an earlier test's store may still be reading.
     key = bytes(32)
     file = Path(disk.files.path(key))
     file.parent.mkdir(parents=True)

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.sim.store.peers import SETTINGS, Network
 from ucm.store import StoreError, messages
 from ucm.store.catalog import ChunkFilter
 from ucm.store.core.checks import ChunkCheck
@@ -17,8 +18,13 @@ def bug(*_):
 
 
 def test_every_call_has_a_handler(store):
-    handlers = store(pool=4, disk=0).service._handlers
+    alone = store(pool=4, disk=0)
+    alone.world.server = None
+    with Network(alone.world):
+        handlers = store(pool=4, disk=0, **SETTINGS).service._handlers
     assert set(handlers) == set(messages._BY_NAME.values())
+    with pytest.raises(StoreError):  # Only a store with peers knows this call.
+        alone.ask(messages.ListPeers())
 
 
 def test_a_feature_is_one_class_and_one_line(store, monkeypatch):

@@ -318,7 +318,7 @@ def test_it_starts_on_a_python_that_was_built_without_memfd(tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_it_starts_on_conda_forges_python():
-    libraries = ["cachetools", "inotify_simple", "msgspec", "pyzmq", "python-xxhash"]
+    libraries = ["cachetools", "inotify_simple", "msgspec", "pyzmq", "python-xxhash", "zstandard"]
     python = systems.conda("python", "python=3.12", *libraries) / "python"
     subprocess.run([python, "-c", PUT_AND_GET], cwd=Path(__file__).parents[2], check=True)
 
