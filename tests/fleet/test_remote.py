@@ -205,7 +205,8 @@ def test_the_benchmark_measures_it_and_cleans_up(server, monkeypatch, capsys):
     sizes = ["--chunk-kib", "100", "--mib", "1", "--rounds", "1"]
     assert cli.main(["bench", "store", "--remote-url", server.url, *sizes]) == 0
     output = capsys.readouterr().out
-    assert output.count("its client library alone") == 3 and PASSWORD not in output
+    # Each of the three mixes has a table of speeds, and one of processor time.
+    assert output.count("its client library alone") == 6 and PASSWORD not in output
     assert not any(server.tier().sizes([name_of(key) for key in works[0].reads]))
 
 

@@ -61,6 +61,7 @@ def test_a_prompt_takes_no_further_step_unless_that_gains_a_state(sim):
 
 def load_a_state_with_few_blocks_free(sim):
     """Try each number of free blocks, up to one with which the request fits."""
+    sim.world.jitter = False  # A late reply of the store's would skip one of the numbers.
     sim.start(Shape("mamba", blocks=60))
     sim.ask(prompt := sim.text(65))
     pool = sim.engine.scheduler.kv_cache_manager.block_pool

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -86,7 +87,8 @@ def leaves_the_next_token_out_of_a_draft_models_key(patch):
 
 
 def trusts_files(patch):
-    patch.setattr(chunk, "_checksum", lambda slot: bytes(16))
+    hasher = SimpleNamespace(update=lambda data: None, digest=lambda: bytes(16))
+    patch.setattr(chunk, "xxhash", SimpleNamespace(xxh3_128=lambda: hasher))
 
 
 def commits_at_the_first_rank(patch):
