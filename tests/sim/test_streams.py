@@ -4,7 +4,6 @@ import pytest
 
 from tests.sim.engine import Shape
 from tests.sim.run import Simulation
-from ucm.connector.scheduler.load.manager import LOOKUP_SECONDS
 from ucm.connector.scheduler.state import KVStatus
 
 
@@ -126,24 +125,3 @@ def test_reading_ahead_takes_at_most_a_quarter_of_the_pool():
         read = sim.world.server.service.monitor.totals["tier_bytes", "disk", "read"]
         assert 16 * 8192 <= read <= 20 * 8192
         sim.settle()
-
-
-@pytest.mark.parametrize("others", [0, 1])
-def test_only_a_lone_request_waits_for_the_disk_within_its_step(sim, others):
-    prompt = stored(sim, Shape())
-    sim.world.jitter = False
-    sim.settle()
-    for _ in range(others):
-        sim.submit(sim.text(20), 500)
-        sim.step()
-    sim.world.mount_hangs_until = sim.world.time + 1
-    name = sim.submit(prompt)
-    sim.step()
-    began = sim.world.time
-    for _ in range(10):
-        sim.step()
-    assert name in sim.replies
-    seconds_per_step = (sim.world.time - began) / 10
-    assert seconds_per_step < LOOKUP_SECONDS / 2 if others else seconds_per_step >= LOOKUP_SECONDS
-    sim.drain()
-    assert totals(sim)["hit_tokens", "disk"] == 384

@@ -54,11 +54,6 @@ class LoadChooser:
         self._pause_seconds = FIRST_PAUSE_SECONDS
         self._paused_until = 0.0
 
-    @property
-    def has_one_request(self) -> bool:
-        """Whether the engine has only one request, so that a wait for it holds up no other."""
-        return len(self._states) == 1
-
     def choose(
         self, state: RequestState, tokens: int, size: int, may_sync: bool, must_load: bool
     ) -> Mode:

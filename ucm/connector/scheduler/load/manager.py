@@ -266,15 +266,10 @@ class LoadManager:
         return search
 
     def _advance(self, search: Search) -> None:
-        """Advance a search, and wait briefly for its quick replies: "ask again" costs a step.
-
-        The only request waits for slow replies too. vLLM would otherwise poll with empty steps,
-        which take the cores from the store's reads.
-        """
+        """Advance a search, and wait briefly for its quick replies: "ask again" costs a step."""
         until = runtime.now() + self._lookup_seconds_left
         expects_reply = search.advance(until)
-        is_alone = self._chooser.has_one_request and not self._link.spans_hosts
-        while (expects_reply and not search.takes_long) or (is_alone and not search.done):
+        while expects_reply and not search.takes_long:
             left = until - runtime.now()
             if left <= 0.0005:  # A poll waits whole milliseconds.
                 break
