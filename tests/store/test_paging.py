@@ -5,12 +5,14 @@ import gc
 import os
 import platform
 import re
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from ucm import paging
+from ucm.store import buffers
 
 MIB = 1 << 20
 LINUX = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
@@ -131,3 +133,15 @@ def test_a_file_that_cannot_be_mapped_is_an_error(tmp_path):
     (tmp_path / "file").write_bytes(b"x")
     with (tmp_path / "file").open("rb") as file, pytest.raises(PermissionError):
         paging.map_shared(file.fileno())
+
+
+def test_a_buffer_whose_loan_was_abandoned_is_not_lent_again(monkeypatch):
+    monkeypatch.setattr(buffers, "_spare", deque())
+    with buffers.borrow(4096):
+        pass
+    assert len(buffers._spare) == 1
+    cycle = [buffers.borrow(4096)]
+    cycle += [cycle[0].__enter__(), cycle]
+    del cycle
+    gc.collect()
+    assert not buffers._spare

@@ -24,10 +24,10 @@ def borrow(size: int) -> Iterator[memoryview]:
         buffer = _spare.pop()
     if len(buffer) < size:
         buffer = paging.allocate(size + -size % paging.HUGE_PAGE)
-    try:
-        yield buffer[:size]
-    finally:
-        _spare.append(buffer)
+    yield buffer[:size]
+    # This is not in a `finally`, which the garbage collector would run for a loan that was
+    # abandoned, after it has unmapped the buffer.
+    _spare.append(buffer)
 
 
 def for_thread(size: int) -> memoryview:
