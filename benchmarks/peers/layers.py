@@ -1,7 +1,8 @@
 """Drives one peer's storage layer: python layers.py KIND PAGES CHUNK_BYTES CHUNKS
 
 It imports nothing of UCM's, because one peer's package is also named ucm.
-Each line of input gives a pass's number of reads, and is answered with the pass's seconds.
+Each line of input gives a pass's number of reads, and is answered with the pass's seconds and
+its processor time.
 """
 
 import ctypes
@@ -129,13 +130,15 @@ def main() -> None:
         for target in targets:
             target[:] = bytes(size)
         reads = {key: target for (key, _), target in zip(chunks[:split], targets, strict=False)}
+        cpu_began = time.process_time()
         began = time.perf_counter()
         move(reads, dict(chunks[split:]))
         seconds = time.perf_counter() - began
+        cpu_seconds = time.process_time() - cpu_began
         assert all(bytes(targets[n]) == bytes(sources[n]) for n in range(split))
         for file in filter(Path.is_file, ROOT.rglob("*")):
             file.unlink()
-        print(seconds, file=answers)
+        print(seconds, cpu_seconds, file=answers)
     os._exit(0)
 
 

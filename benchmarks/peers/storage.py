@@ -1,6 +1,5 @@
 """The peers' storage layers, without an engine. Each runs in a process of its own, in layers.py."""
 
-import json
 import os
 import subprocess
 import sys
@@ -27,6 +26,7 @@ class Layer:
         self, name: str, pages: str, folder: str, work: StorePass, stack: ExitStack
     ) -> None:
         self.name = f"{name}, {pages} pages"
+        self.cpu_seconds = 0.0  # The layer's processor time in the latest pass.
         self._work = work
         kind = LAYERS[name]
         python = HOME / "uc-manager/bin/python" if name.startswith("uc") else sys.executable
@@ -52,7 +52,8 @@ class Layer:
         line = self._process.stdout.readline()
         if not line:
             raise BenchmarkError(f"{self.name} failed:\n{self._log.read_text()[-2000:]}")
-        return float(json.loads(line))
+        seconds, self.cpu_seconds = map(float, line.split())
+        return seconds
 
 
 def start_all(folder: str, work: StorePass, stack: ExitStack) -> list[Layer]:
