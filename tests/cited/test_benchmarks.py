@@ -41,7 +41,7 @@ WITH_ENGINES = {
     "load": ("--requests 10 --rates 20 --documents 6 --chats 6 --tokens 512", "LMCache"),
     "peers ttft": (f"{TINY_MODEL} --tokens 513 --documents 2 {ONE_ROUND}", "LMCache from disk"),
     "routing": (f"{TINY_MODEL} --chats 2 --rounds 2", "Dynamo"),
-    "sharing ttft": (f"{TINY_MODEL} --tokens 513 {ONE_ROUND}", "LMCache from a peer"),
+    "sharing ttft": (f"{TINY_MODEL} --tokens 513 --ways peer {ONE_ROUND}", "UCM from a peer"),
     "steps": ("--tokens 1792", "sync_load_budget 0, UCM's hit"),
     "streaming": (f"--tokens 513 {ONE_ROUND}", "UCM from disk: 512 cached tokens"),
     "sync_budget": (f"--tokens 256 {ONE_ROUND}", "the neighbour's longest wait"),

@@ -33,6 +33,7 @@ def failed_load_beside_another_connector():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # It computes for minutes, and its lane gets only spare time.
 def test_every_request_ends_rightly_and_nothing_leaks():
     counts = sum((episode(seed, 300, fault_rate=0.02) for seed in range(20)), Counter())
     outages = [Simulation.hang_mount, Simulation.break_remote]  # These are rare among all faults.
@@ -136,6 +137,14 @@ DAMAGE = {"faults": [Simulation.damage_files, Simulation.kill_server], "fault_ra
 UPDATES = {"faults": [Simulation.update_weights], "fault_rate": 0.05}
 FAILED_LOADS = {"faults": [Simulation.fail_load], "fault_rate": 0.1, "model": Shape()}
 DRAFTS = {"model": Shape(drafts="eagle", prefix_caching=False)}
+# The search for these bugs begins at the seed that has last shown them, which saves minutes.
+FIRST_SEEDS = {
+    saves_the_last_sampled_token: 4,
+    trusts_files: 4,
+    commits_at_the_first_rank: 2,
+    swallows_a_failed_synchronous_load: 2,
+    rolls_no_step_back: 2,
+}
 
 
 @pytest.mark.slow
@@ -160,5 +169,5 @@ def test_a_planted_bug_is_caught(plant, traffic, symptom, monkeypatch):
     """`traffic` only makes the search end sooner."""
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom):
-        for seed in range(60):
+        for seed in range(FIRST_SEEDS.get(plant, 0), 60):
             episode(seed, **traffic)

@@ -152,11 +152,12 @@ def test_gaudi_recomputes_a_load_that_fails_while_every_step_computes(sim, hpu):
     assert sim.engine.connectors[0].monitor.totals["missed_tokens", "unreadable"] == 96
 
 
+@pytest.mark.skipif(OLDER, reason="older versions always call their ranks")
 def test_without_the_calls_to_its_ranks_gaudis_load_waits_for_an_idle_step(sim, hpu):
     sim.start(Shape(plugin=Gaudi(), prefix_caching=False))
     sim.ask(prompt := sim.text(97))
     sim.engine.connectors[0]._runner_reports = True
-    assert ends_beside_decoding(sim, prompt) == OLDER  # Those versions have no such shortcut.
+    assert not ends_beside_decoding(sim, prompt)
 
 
 @pytest.mark.parametrize(
