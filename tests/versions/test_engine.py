@@ -107,7 +107,8 @@ def test_a_hit_after_a_restart_is_vllms_own_hit(restarted):
         until(lambda: engine.metric("ucm_hit_tokens_total", 'tier="memory"') == 768)
         assert engine.metric("ucm_hit_tokens_total", 'tier="disk"') == 768
     else:
-        until(lambda: "hits: disk 768" in engine.log.read_text())
+        # An engine logs its counts only now and then, and only while it takes steps.
+        until(lambda: ask(engine, PROMPTS["hit"]) and "hits: disk 768" in engine.log.read_text())
 
 
 def test_the_output_comes_from_the_stored_bytes(restarted):

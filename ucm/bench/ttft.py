@@ -204,11 +204,12 @@ class _Race:
 
     def _forget(self, cache: CacheContestant, tier: str) -> None:
         """Empty everything that is faster than `tier`, and wait until the machine is idle."""
+        # UCM reads a chunk back into memory when the device evicts it, so none may be left there.
+        if self._gpu_fraction or tier != "memory":
+            self._engines[cache.name].forget()
         if tier != "memory":
             cache.empty_memory()
             drop_from_page_cache(self._scratch / cache.name)
-        if self._gpu_fraction:
-            self._engines[cache.name].forget()
         time.sleep(QUIET_SECONDS)
 
     def _hit(
