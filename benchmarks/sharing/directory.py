@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import statistics
 import tempfile
 from typing import Any
 
@@ -38,7 +39,7 @@ def _run(arguments: argparse.Namespace) -> None:
             usage = _measure(server.url, admin, stores, arguments.seconds)
             for name, group in groups.items():
                 group.add(f"{stores} stores", usage[name] / stores / arguments.seconds)
-            entry_bytes = usage["memory"] / admin.dbsize()
+            entry_bytes = statistics.median(map(admin.memory_usage, admin.keys()[:100]))
             results.notes.append(f"With {stores} stores, an entry takes {entry_bytes:.0f} bytes.")
         say(f"{stores} stores")
     print(results.table())
@@ -69,5 +70,4 @@ def _read_usage(admin: Any) -> dict[str, float]:
         "calls": scripts["calls"],
         "bytes": info["total_net_input_bytes"] + info["total_net_output_bytes"],
         "cpu": scripts["usec"],
-        "memory": info["used_memory"],
     }
