@@ -206,6 +206,7 @@ def _run_words(words, log):
 # These parts of a line depend on the machine, the model or the moment.
 VARYING = [
     (r"^Answer:.*", "Answer:"),
+    (r'"(time|request_id|engine)": ".*"', r'"\1"'),
     (r"\S*/\S+", "PATH"),
     (r"\b(private-)?[0-9a-f]{8,}\b", "ID"),
     (r"\b[\d,.]*\d ?(%|[KMGT]i?B\b|B\b|m?s\b|min\b)|\b\d+\.\d+(e-\d+)?", "AMOUNT"),
