@@ -208,7 +208,7 @@ VARYING = [
     (r"^Answer:.*", "Answer:"),
     (r'"(time|request_id|engine)": ".*"', r'"\1"'),
     (r"\S*/\S+", "PATH"),
-    (r"\b(private-)?[0-9a-f]{8,}\b", "ID"),
+    (r"\b(private-)?[0-9a-f]{8,}\b", "SOME"),  # An id cannot be told from a large count.
     (r"\b[\d,.]*\d ?(%|[KMGT]i?B\b|B\b|m?s\b|min\b)|\b\d+\.\d+(e-\d+)?", "AMOUNT"),
     (r"\b[1-9][\d,]*\b", "SOME"),  # A count may differ, but a hit may not become a miss.
     (r"\s+", " "),
