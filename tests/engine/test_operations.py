@@ -157,6 +157,10 @@ def test_a_reply_explains_its_miss_and_a_reset_of_the_external_cache_holds(engin
     assert [explain(prompt)["hit_tokens"] for _ in range(2)] == [{}, {"memory": 640}]
 
 
+def announced_tokens(blocks):
+    return [token for _, block, _ in blocks.values() for token in block]
+
+
 def test_events_reach_a_subscriber_of_vllms_publisher(engine):
     with zmq.Context() as context, context.socket(zmq.SUB) as socket:
         socket.connect(f"ipc://{engine.folder}/events")
@@ -172,16 +176,23 @@ def test_events_reach_a_subscriber_of_vllms_publisher(engine):
             engine.forget()  # The engine publishes an event for this.
             return has_message(200)
 
+        def announcements_up_to(prompt):
+            events = []
+            engine.forget()
+            engine.complete(prompt, 1)
+            while announced_tokens(Router(events).media["STORAGE"])[-512:] != prompt[:512]:
+                until(lambda: has_message(1000))
+                batch = msgspec.msgpack.decode(socket.recv_multipart()[-1], type=KVEventBatch)
+                events += batch.events
+            return Router(events).media
+
         until(is_subscribed)
-        events = []
+        # Requests are announced in order, so none of an earlier test's can follow this one.
+        announcements_up_to(tokens(513, next(_seeds)))
         prompt = tokens(513, next(_seeds))
-        engine.complete(prompt, 1)
-        while len(Router(events).media["STORAGE"]) < 4:
-            until(lambda: has_message(1000))
-            events += msgspec.msgpack.decode(socket.recv_multipart()[-1], type=KVEventBatch).events
-    media = Router(events).media
+        media = announcements_up_to(prompt)
     assert media["CPU"] == media["STORAGE"] and len(media["CPU"]) == 4
-    assert [token for _, block, _ in media["CPU"].values() for token in block] == prompt[:512]
+    assert announced_tokens(media["CPU"]) == prompt[:512]
     assert media["CPU"] in media.values() and list(media.values()).count(media["CPU"]) == 3
 
 
