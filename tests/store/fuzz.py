@@ -95,7 +95,7 @@ def encrypt(data):
     """Encrypt a forged body, as somebody who has the key could."""
     view = memoryview(data)
     body = bytes(view[HEADER_BYTES : chunk.body_end(len(data))])
-    output = memoryview(bytearray(len(body) + chunk.CIPHER_ROOM))
+    output = memoryview(bytearray(len(body)))
     cipher = ENCRYPTED.encryptor(view)
     cipher.apply(body, output)
     cipher.finish()

@@ -122,7 +122,7 @@ def test_values_like_kv_take_at_most_seven_tenths_of_their_bytes():
 def test_what_does_not_shrink_is_stored_in_format_1(codec, payload):
     data = memoryview(bytearray(encoded(payload, codec)))
     assert len(data) == chunk.slot_size(len(payload)) and decoded(data, codec) == payload
-    assert codec.decode(data, KEY).length == len(payload)
+    assert codec.decode(data, memoryview(bytearray(len(data))), KEY).length == len(payload)
 
 
 @CODECS
@@ -185,7 +185,7 @@ def test_a_forged_checksum_does_not_get_an_encrypted_chunk_past_its_tag():
 def test_a_compressed_chunk_is_not_decoded_in_place(codec):
     data = memoryview(bytearray(encoded(kv_like(40_000, 1), codec)))
     with pytest.raises(chunk.Damaged, match="it is compressed"):
-        codec.decode(data, KEY)
+        codec.decode(data, data, KEY)
 
 
 def test_a_librarys_buffer_that_changes_after_the_check_does_not_reach_the_slot(monkeypatch):

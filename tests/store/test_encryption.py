@@ -21,8 +21,8 @@ from ucm.connector.keys.memos import shared_folder
 from ucm.settings import SettingError, read_settings
 from ucm.store import Client, chunk
 from ucm.store.catalog import salt_label
-from ucm.store.core.disk.files import ChunkFiles
-from ucm.store.encryption import PIECE_BYTES, Encrypted
+from ucm.store.core.disk.files import PART_BYTES, ChunkFiles
+from ucm.store.encryption import Encrypted
 from ucm.store.key_file import read_keys
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -42,8 +42,9 @@ def test_the_format_is_written_and_read_as_the_golden_file(tmp_path, monkeypatch
     monkeypatch.setattr(os, "urandom", lambda size: bytes(range(size)))
     ChunkFiles([str(tmp_path)], codec=codec).write(KEY, sample())
     assert (tmp_path / f"v1-encrypted/00/{KEY.hex()}.ucm").read_bytes() == data
-    assert codec.decode(data, KEY) == (KEY, len(PAYLOAD), CREATED_NS, DESCRIPTION)
-    assert data[4096:] == PAYLOAD.ljust(4096, b"\0")
+    slot = memoryview(bytearray(len(data)))
+    assert codec.decode(data, slot, KEY) == (KEY, len(PAYLOAD), CREATED_NS, DESCRIPTION)
+    assert slot[4096:] == PAYLOAD.ljust(4096, b"\0")
 
 
 def test_the_golden_file_is_as_the_docs_describe_it():
@@ -58,22 +59,23 @@ def test_the_golden_file_is_as_the_docs_describe_it():
 def test_no_changed_byte_passes_even_with_its_checksum_mended():
     codec = Encrypted([OLD])
     original = bytes(golden())
+    slot = memoryview(bytearray(len(original)))
     for at in (*range(8), *range(24, 4200), len(original) - 1):
         data = memoryview(bytearray(original))
         data[at] ^= 1 << at % 8
         with pytest.raises(chunk.Damaged):
-            codec.decode(data, KEY)
+            codec.decode(data, slot, KEY)
         chunk.seal(data)
         with pytest.raises(chunk.UnknownKey if 4032 <= at < 4048 else chunk.Damaged):
-            codec.decode(data, bytes(data[40:72]))  # As if the file were renamed to fit.
+            codec.decode(data, slot, bytes(data[40:72]))  # As if the file were renamed to fit.
 
 
 def test_neither_format_passes_for_the_other():
     plain = memoryview(bytearray((GOLDEN / "chunk-v1.ucm").read_bytes()))
     with pytest.raises(chunk.Damaged, match="not encrypted"):
-        Encrypted([OLD]).decode(plain, KEY)
+        Encrypted([OLD]).decode(plain, sample(), KEY)
     with pytest.raises(chunk.Damaged, match="is encrypted"):
-        chunk.PLAIN.decode(golden(), KEY)
+        chunk.PLAIN.decode(golden(), sample(), KEY)
 
 
 def test_no_two_writes_share_a_nonce_and_the_slot_stays_as_it_was():
@@ -159,7 +161,7 @@ def start(tmp_path, capfd):
 
     def start(*keys):
         key_file = write_keys(tmp_path / "keys", *keys) if keys else None
-        return Client(cpu_size="16MiB", disk_path=start.folder, key_file=key_file)
+        return Client(cpu_size="32MiB", disk_path=start.folder, key_file=key_file)
 
     start.folder = tmp_path / "kv"
     yield start
@@ -168,7 +170,7 @@ def start(tmp_path, capfd):
 
 
 def test_keys_are_rotated_and_an_unknown_one_is_no_damage(start):
-    values = {"empty": b"", "odd": value(1, 4097), "pieces": value(2, 2 * PIECE_BYTES + 5)}
+    values = {"empty": b"", "odd": value(1, 4097), "parts": value(2, 3 * PART_BYTES // 2 + 5)}
     with start(OLD) as store:
         assert all(store.put(name, data) for name, data in values.items())
     stored = {file: file.read_bytes() for file in encrypted_files(start.folder)}

@@ -6,7 +6,7 @@ unless the file is encrypted or compressed. docs/internals/formats.md describes 
 
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple, Protocol
 
@@ -31,8 +31,7 @@ CHECKSUM = slice(8, 24)
 _VERSION = slice(24, 28)
 _DESCRIPTION = msgspec.msgpack.Decoder(dict[str, object])
 MAX_DESCRIPTION_BYTES = HEADER_BYTES - _FIELDS.size
-# Older versions of `cryptography` need an output that is one AES block longer than the input.
-CIPHER_ROOM = 16
+_COPY_BYTES = 512 << 10  # A copy of this size is still in the processor's cache for its check.
 
 MAX_RATIO = 4  # A chunk is padded so that it shrinks by no more, which `expanded_size` relies on.
 _SIZE_BITS = 9  # These leading bits of a compressed chunk's size do not name its slot's size.
@@ -63,7 +62,7 @@ class PieceCipher(Protocol):
     """Encrypts or decrypts what follows one chunk's header, from its start to its end."""
 
     def apply(self, piece: memoryview, output: memoryview) -> None:
-        """Convert the next piece. `output` lies apart from it, and is `CIPHER_ROOM` longer."""
+        """Convert the next piece. `output` lies apart from it, and is at least as long."""
 
     def finish(self) -> None:
         """Put the tag into the header. When decrypting, raise Damaged unless it is there."""
@@ -91,6 +90,23 @@ def fetch_in_parts(size: int, part_bytes: int, bring: Callable[[int, int], None]
     return fetch
 
 
+def copying(source: memoryview, target: memoryview) -> Fetch:
+    """Return a `Fetch` that copies in parts, so that other threads get the GIL in between."""
+
+    def copy(start: int, end: int) -> None:
+        target[start:end] = source[start:end]
+
+    return fetch_in_parts(len(source), _COPY_BYTES, copy)
+
+
+def arriving(data: memoryview, start: int, fetch: Fetch) -> Iterator[slice]:
+    """Yield the parts of `data` from `start` on, each as soon as it has arrived."""
+    while start < len(data):
+        end = min(fetch(start + 1), len(data))
+        yield slice(start, end)
+        start = end
+
+
 class Codec:
     """Turns a slot into an uncompressed stored chunk, and back. Both have the same size.
 
@@ -113,16 +129,21 @@ class Codec:
         seal(slot)
         return nullcontext(slot)
 
-    def decode(self, slot: memoryview, key: bytes, fetch: Fetch = is_fetched) -> Header:
-        """Check and decode the stored bytes in place. Raises Damaged or UnknownKey."""
+    def decode(
+        self, data: memoryview, slot: memoryview, key: bytes, fetch: Fetch = is_fetched
+    ) -> Header:
+        """Fill a slot from as many stored bytes, and verify them. Raises Damaged or UnknownKey.
+
+        `data` may be the slot itself, unless the codec encrypts.
+        """
+        if data is not slot:
+            fetch(len(data))
+            fetch = copying(data, slot)
         fetch(HEADER_BYTES)
         header = verify_slot_header(slot, key, self.magic)
         hasher = xxhash.xxh3_128()
-        start = CHECKSUM.stop
-        while start < len(slot):
-            end = fetch(start + 1)
-            hasher.update(slot[start:end])  # update() releases the GIL.
-            start = end
+        for part in arriving(slot, CHECKSUM.stop, fetch):
+            hasher.update(slot[part])  # update() releases the GIL.
         if slot[CHECKSUM] != hasher.digest():
             raise Damaged("its checksum does not match")
         return header
@@ -229,7 +250,7 @@ def verify_header(data: memoryview, key: bytes, magic: bytes) -> Header:
 
 
 def verify_slot_header(slot: memoryview, key: bytes, magic: bytes) -> Header:
-    """Like `verify_header`, for a chunk that is decoded in place, and so cannot be compressed."""
+    """Like `verify_header`, for a chunk that has its slot's size, and so cannot be compressed."""
     header = verify_header(slot, key, magic)
     if is_compressed(slot):
         raise Damaged("it is compressed")

@@ -13,10 +13,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from ucm.store import buffers, chunk
-from ucm.store.chunk import CIPHER_ROOM, HEADER_BYTES, Fetch
-
-# The cipher gets this many bytes in one call, so that copying its output hits the CPU's cache.
-PIECE_BYTES = 512 << 10
+from ucm.store.chunk import HEADER_BYTES, Fetch
 
 # The header's last 64 bytes say which secret was used, and hold the nonce and GCM's tag.
 _SECRET_ID = slice(HEADER_BYTES - 64, HEADER_BYTES - 48)
@@ -40,29 +37,26 @@ class Encrypted(chunk.Codec):
 
     @contextmanager
     def encode(self, slot: memoryview) -> Iterator[memoryview]:
-        with buffers.borrow(len(slot) + CIPHER_ROOM) as buffer:
-            data = buffer[: len(slot)]
+        with buffers.borrow(len(slot)) as data:
             data[:HEADER_BYTES] = slot[:HEADER_BYTES]
             encryptor = self.encryptor(data)
-            for start in range(HEADER_BYTES, len(slot), PIECE_BYTES):
-                encryptor.apply(slot[start : start + PIECE_BYTES], buffer[start:])
+            encryptor.apply(slot[HEADER_BYTES:], data[HEADER_BYTES:])
             encryptor.finish()
             # The checksum lets `ucm verify` find damage without a secret. In version 1 it begins
             # with the header and its tag, so it needs a second pass.
             chunk.seal(data)
             yield data
 
-    def decode(self, slot: memoryview, key: bytes, fetch: Fetch = chunk.is_fetched) -> chunk.Header:
-        """Decrypt in place. The checksum is skipped, since GCM's tag covers the same bytes."""
+    def decode(
+        self, data: memoryview, slot: memoryview, key: bytes, fetch: Fetch = chunk.is_fetched
+    ) -> chunk.Header:
+        """Decrypt into the slot. The checksum is skipped, since GCM's tag covers the same bytes."""
         fetch(HEADER_BYTES)
-        header = chunk.verify_slot_header(slot, key, self.magic)
-        decryptor = self.decryptor(slot, key, fetch)
-        plain = buffers.for_thread(PIECE_BYTES + CIPHER_ROOM)  # The library cannot work in place.
-        for start in range(HEADER_BYTES, len(slot), PIECE_BYTES):
-            piece = slot[start : start + PIECE_BYTES]
-            fetch(start + len(piece))
-            decryptor.apply(piece, plain)
-            piece[:] = plain[: len(piece)]
+        header = chunk.verify_slot_header(data, key, self.magic)
+        decryptor = self.decryptor(data, key, fetch)
+        slot[:HEADER_BYTES] = data[:HEADER_BYTES]
+        for part in chunk.arriving(data, HEADER_BYTES, fetch):
+            decryptor.apply(data[part], slot[part])
         decryptor.finish()
         return header
 

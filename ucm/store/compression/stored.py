@@ -6,7 +6,7 @@ the processor's cache. docs/internals/formats.md has the format.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import xxhash
 
@@ -15,15 +15,13 @@ from ucm.store.chunk import HEADER_BYTES, Codec, Damaged, Fetch, Header
 from ucm.store.compression import pieces
 from ucm.store.compression.pieces import MAX_PACKED_BYTES, PIECE_BYTES
 
-# A buffer has this much room beyond a slot's size, for the piece that shows that a chunk has grown.
-_SLACK = MAX_PACKED_BYTES + chunk.CIPHER_ROOM
-
 
 @contextmanager
 def encode(codec: Codec, slot: memoryview, compress: bool) -> Iterator[memoryview]:
     """Give the bytes to store for a slot. A chunk that does not shrink is left uncompressed."""
     if compress:
-        with buffers.borrow(len(slot) + _SLACK) as buffer:
+        # The extra room is for the piece that shows that a chunk has grown.
+        with buffers.borrow(len(slot) + MAX_PACKED_BYTES) as buffer:
             size = _compress(codec, slot, buffer)
             if size:
                 yield buffer[:size]
@@ -32,18 +30,27 @@ def encode(codec: Codec, slot: memoryview, compress: bool) -> Iterator[memoryvie
         yield data
 
 
+def room_to_read(codec: Codec, size: int, slot: memoryview) -> AbstractContextManager[memoryview]:
+    """Lend as many bytes as `slot` has, into which to read a stored chunk of `size` for `decode`.
+
+    That is the slot itself for a plain chunk. Any other is decoded on its way into the slot.
+    """
+    is_plain = size == len(slot) and not codec.is_encrypted
+    return nullcontext(slot) if is_plain else buffers.borrow(len(slot))
+
+
 def decode(
     codec: Codec, data: memoryview, slot: memoryview, key: bytes, fetch: Fetch = chunk.is_fetched
 ) -> Header:
-    """Fill a slot from stored bytes of either version, which lie outside it, and verify them.
+    """Fill a slot from stored bytes of either version, and verify them.
 
+    `data` lies outside the slot, or is the slot itself if `room_to_read` has given that.
     Raises Damaged or UnknownKey, after which the slot's bytes mean nothing.
     """
     if chunk.expanded_size(len(data)) != len(slot):
         raise Damaged("its size has changed")
     if len(data) == len(slot):
-        fetch(len(data))
-        return codec.decode(slot, key, _copying(data, slot))
+        return codec.decode(data, slot, key, fetch)
     fetch(HEADER_BYTES)
     header = chunk.verify_header(data, key, codec.magic)
     reader = _BodyReader(data, codec.decryptor(data, key, fetch), fetch)
@@ -60,25 +67,18 @@ def decode_copy(codec: Codec, data: memoryview, slot: memoryview, key: bytes) ->
 
     Each piece is copied before it is checked, so the slot gets the very bytes that were checked.
     """
-    if len(data) >= len(slot):
+    if chunk.expanded_size(len(data)) != len(slot):
+        raise Damaged("its size has changed")
+    if len(data) == len(slot) and not codec.is_encrypted:
         return decode(codec, data, slot, key)  # The slot itself is the copy.
     with buffers.borrow(len(data)) as copy:
-        return decode(codec, copy, slot, key, _copying(data, copy))
+        return decode(codec, copy, slot, key, chunk.copying(data, copy))
 
 
 def check(codec: Codec, data: memoryview, key: bytes) -> Header:
     """Verify stored bytes of either version, and leave them as they are. Raises as `decode`."""
     chunk.verify_header(data, key, codec.magic)
     return decode(codec, data, memoryview(bytearray(chunk.expanded_size(len(data)))), key)
-
-
-def _copying(source: memoryview, target: memoryview) -> Fetch:
-    """Return a `Fetch` that copies in pieces, so that other threads get the GIL in between."""
-
-    def copy(start: int, end: int) -> None:
-        target[start:end] = source[start:end]
-
-    return chunk.fetch_in_parts(len(source), PIECE_BYTES, copy)
 
 
 def _compress(codec: Codec, slot: memoryview, buffer: memoryview) -> int:
@@ -109,7 +109,7 @@ class _BodyWriter:
     def room(self) -> memoryview:
         """Return where to put the next bytes, before they are passed to `add`."""
         if self._cipher:
-            return buffers.for_thread(_SLACK)
+            return buffers.for_thread(MAX_PACKED_BYTES)
         return self._buffer[self.end :]
 
     def add(self, count: int) -> None:
@@ -155,7 +155,7 @@ class _BodyReader:
         if not self._cipher:
             self._hasher.update(taken)
             return taken
-        plain = buffers.for_thread(_SLACK)
+        plain = buffers.for_thread(MAX_PACKED_BYTES)
         self._cipher.apply(taken, plain)
         return plain[:count]
 

@@ -1,7 +1,7 @@
 """Runs a tier's work on threads, so that the server never blocks, and notices when it hangs."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -89,6 +89,7 @@ class IoThreads:
         self._moved_at = 0.0  # When a read or write last ended.
         self._queues: dict[str, deque[AnyJob]] = {kind: deque() for kind in threads}
         self._running: list[AnyJob] = []
+        self._running_by_kind: Counter[str] = Counter()
         self._stalled: list[AnyJob] = []  # These jobs were given up, but their threads still run.
 
     def submit(self, job: AnyJob) -> None:
@@ -103,7 +104,7 @@ class IoThreads:
 
     def count(self, kind: str) -> int:
         """Return how many jobs of this kind are queued or running."""
-        return len(self._queues[kind]) + sum(job.kind == kind for job in self._running)
+        return len(self._queues[kind]) + self._running_by_kind[kind]
 
     def age(self, kind: str) -> float:
         """Return the seconds since the oldest running job of this kind began, or 0 if none runs."""
@@ -122,6 +123,7 @@ class IoThreads:
         """Run the callbacks of the jobs that have ended, and start queued jobs in their place."""
         for job in [job for job in self._running if job.outcome.done()]:
             self._running.remove(job)
+            self._running_by_kind[job.kind] -= 1
             if job.size:
                 self._count_transfer(job)
             attempt(self._monitor, job.done, job.outcome)
@@ -150,6 +152,7 @@ class IoThreads:
         running = [job for job in self._running if job.kind != except_kind]
         queued = [job for queue in self._queues.values() for job in queue]
         self._running = [job for job in self._running if job.kind == except_kind]
+        self._running_by_kind.subtract(job.kind for job in running)
         self._stalled += running
         for queue in self._queues.values():
             queue.clear()
@@ -166,26 +169,26 @@ class IoThreads:
         if not job.outcome.exception() and (job.kind == "write" or job.outcome.result()):
             self._monitor.moved(self._tier, job.kind, job.size, now - job.started)
 
-    def _limit(self, job: AnyJob) -> int:
-        """Return how many jobs of its kind may run at once, if this job is the next to start."""
-        if job.kind == "read":
-            reading = sum(each.size for each in self._running if each.kind == "read")
-            return self.threads["read"] if reading < self.read_bytes else 0
+    def _may_start(self, job: AnyJob) -> bool:
+        """Whether the limits allow this job, which is the next of its kind, to start now."""
+        running = self._running_by_kind[job.kind]
         if job.kind == "write" and not job.urgent and self.count("read"):
-            return self.writes_beside_reads  # Loads go before saves, but do not starve them.
-        return self.threads[job.kind]
+            return running < self.writes_beside_reads  # Loads go first, but do not starve saves.
+        if running >= self.threads[job.kind]:
+            return False
+        if job.kind == "read":
+            return sum(each.size for each in self._running if each.kind == "read") < self.read_bytes
+        return True
 
     def _start(self) -> None:
         """Start as many queued jobs as the limits allow."""
-        for kind, queue in self._queues.items():
-            while queue:
-                running = self.count(kind) - len(queue)
-                if running >= self._limit(queue[0]):
-                    break
+        for queue in self._queues.values():
+            while queue and self._may_start(queue[0]):
                 job = queue.popleft()
                 job.started = runtime.now()
                 job.outcome = start(job.work)
                 self._running.append(job)
+                self._running_by_kind[job.kind] += 1
                 job.outcome.add_done_callback(lambda _: self._wake())
 
 

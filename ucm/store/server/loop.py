@@ -9,6 +9,7 @@ import os
 import secrets
 import socket
 import struct
+import sys
 from collections.abc import Container
 from concurrent.futures import wait
 from contextlib import suppress
@@ -29,6 +30,9 @@ FLUSH_SECONDS = 10.0  # A server that is to end goes on writing chunks for at mo
 CLOSE_SECONDS = 3.0  # After that, it waits this long for its other files to be written.
 TICK_MS = 100  # The longest sleep of the loop.
 CALLS_PER_STEP = 256  # After this many calls, the loop turns to its other work.
+# An I/O thread waits at most this long for the GIL. With Python's 5 ms, a long hit's first read
+# would start only once the loop has queued all the others.
+SWITCH_SECONDS = 0.0005
 MAX_UNHEARD = 8  # A full server accepts this many more processes, to tell them why it refuses.
 
 
@@ -47,6 +51,7 @@ class Server:
         self._capacity = Capacity(has_remote=bool(tiers.remote_url))
         if tiers.remote_url:  # A remote tier's library copies KV into buffers of its own.
             paging.keep_process_out_of_dumps()
+        sys.setswitchinterval(SWITCH_SECONDS)
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
         wake = partial(os.eventfd_write, self._wakeup, 1)
         self.service = Service(tiers, wake, handshake.name_of(address), pool_fd)

@@ -11,6 +11,7 @@ import logging
 import os
 import re
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from threading import BoundedSemaphore
@@ -32,7 +33,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives ESTALE for a file that another
 DEPTH = 8  # This many reads go to each drive at a time, and as many writes.
 MAX_DRIVES = 16  # Further drives add no threads.
 # A file is read in parts of this size. Each is checked at once, while other reads use the drive.
-PART_BYTES = 4 << 20
+PART_BYTES = 8 << 20
 # A transfer waits at most this long for its turn, because those ahead of it may hang for good.
 TURN_SECONDS = 0.5
 MAX_TIME_NS = (1 << 63) - 1
@@ -149,22 +150,25 @@ class ChunkFiles:
         return self._read(key, slot)
 
     def _read(self, key: bytes, slot: memoryview) -> chunk.Header:
-        with open(self.path(key), "rb", buffering=0) as file:
-            fd = file.fileno()
+        fd = os.open(self.path(key), os.O_RDONLY)
+        try:
             size = os.fstat(fd).st_size
             if chunk.expanded_size(size) != len(slot):
                 raise chunk.Damaged("its size has changed")
-            with _turn(self._reads):
-                if size == len(slot):
-                    return self._codec.decode(slot, key, self._fetch_into(fd, slot))
-                with buffers.borrow(size) as data:
-                    fetch = self._fetch_into(fd, data[: chunk.body_end(size)])
-                    return stored.decode(self._codec, data, slot, key, fetch)
+            with stored.room_to_read(self._codec, size, slot) as room:
+                data = room if size == len(room) else room[:size]
+                fetch = self._fetch_into(fd, data[: chunk.body_end(size)])
+                return stored.decode(self._codec, data, slot, key, fetch)
+        finally:
+            os.close(fd)
 
     def _fetch_into(self, fd: int, data: memoryview) -> chunk.Fetch:
         def read_part(start: int, end: int) -> None:
-            with self.compression.reads.timing(end - start):
+            with _turn(self._reads), self.compression.reads.timing(end - start):
                 self._transfer(fd, data[start:end], writing=False, offset=start)
+            # Let the thread that has got the turn start its read before this part is checked.
+            # `os.sched_yield` would keep the GIL meanwhile.
+            time.sleep(0)
 
         return chunk.fetch_in_parts(len(data), PART_BYTES, read_part)
 

@@ -8,6 +8,11 @@ from ucm.store.chunk import ALIGNMENT
 
 Hole = tuple[int, int]  # The start and stop of a free range, in bytes.
 
+# A large slot starts at a multiple of this, if its hole has room for that. A transfer is cut where
+# huge pages meet, and a virtual disk wrote a fifth faster when those cuts fell on such multiples.
+LARGE_ALIGNMENT = 64 << 10
+LARGE_SLOT_BYTES = 4 << 20  # So the gaps before large slots take at most 1/64 of the pool.
+
 
 class Pool:
     """Allocates slots of any size from shared memory, which has `size` bytes in all.
@@ -37,10 +42,20 @@ class Pool:
             return None
         start = self._holes[index][1]
         stop = self._take_hole(start)
+        gap = -start % LARGE_ALIGNMENT
+        if gap and size >= LARGE_SLOT_BYTES and start + gap + size <= stop:
+            self._add_hole(start, start + gap)
+            start += gap
         if start + size < stop:
             self._add_hole(start + size, stop)
         self.used += size
         return start
+
+    def room_for(self, slot_bytes: int) -> int:
+        """Return the bytes that slots of this size can fill, which leaves out their gaps."""
+        if slot_bytes < LARGE_SLOT_BYTES:
+            return self.size
+        return self.size - self.size // slot_bytes * (-slot_bytes % LARGE_ALIGNMENT)
 
     def allocate_hole(self, start: int) -> None:
         """Take the whole of the hole that starts there."""

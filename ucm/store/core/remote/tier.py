@@ -8,7 +8,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -548,8 +548,7 @@ class Remote(LowerTier):
                 data = memoryview(b"" if value is None else value).cast("B")
                 transfer.size = len(data)
             return stored.decode_copy(self._codec, data, slot, key) if data else None
-        room = nullcontext(slot) if expected == len(slot) else buffers.borrow(len(slot))
-        with room as target:
+        with stored.room_to_read(self._codec, expected, slot) as target:
             with timing as transfer:
                 size = backend.read_into(self._name(key), target)
                 transfer.size = size or 0
@@ -561,7 +560,7 @@ class Remote(LowerTier):
                 return stored.decode(self._codec, target[:size], slot, key)
         if size < len(slot):
             return stored.decode(self._codec, memoryview(bytes(slot[:size])), slot, key)
-        return self._codec.decode(slot, key)
+        return self._codec.decode(slot, slot, key)
 
     def _delete(self, key: bytes) -> None:
         self._open().delete([self._name(key)])
