@@ -23,7 +23,7 @@ from ucm.store.core.disk.files import ChunkFiles
 from ucm.store.features.generations import files as generations
 from ucm.store.generation import Generation
 from ucm.store.key_file import open_codec
-from ucm.store.running import Store
+from ucm.store.running import Store, StoreEnded
 
 SIZE = 256 << 10  # Each chunk's file has this size, unless it is compressed.
 KEYS = [bytes([number]) * 32 for number in range(8)]
@@ -327,19 +327,24 @@ def test_no_damage_to_an_archive_brings_in_a_wrong_chunk(new, capsys):
         assert set(contents(new / str(number)).values()) <= {GOOD[1], encoded(KEYS[1])}
 
 
-def test_an_export_says_that_a_store_has_not_finished_its_writes(run, old, monkeypatch):
+@pytest.mark.parametrize(
+    "error, warning", [(StoreError, "is still writing"), (StoreEnded, "has just ended")]
+)
+def test_an_export_says_that_a_store_has_not_finished_its_writes(
+    run, old, monkeypatch, error, warning
+):
     ask = Store.ask
 
     def never_flushes(store, message, *others):
         if isinstance(message, messages.Flush):
-            raise StoreError("no reply in time")
+            raise error("no reply in time")
         return ask(store, message, *others)
 
     with Client(cpu_size="8MiB", disk_path=old) as source:
         assert source.put("a", b"value") and source.flush()
         monkeypatch.setattr(Store, "ask", never_flushes)
         result = run("export", exits=1)
-    assert result["chunks"] == 1 and "is still writing" in result["warnings"][0]
+    assert result["chunks"] == 1 and warning in result["warnings"][0]
 
 
 def test_an_import_does_not_guess_the_folder_of_a_store_that_is_silent(

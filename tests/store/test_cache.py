@@ -7,7 +7,9 @@ import pytest
 
 from tests.store.simulated import SLOT
 from ucm.store import messages
+from ucm.store.chunk import slot_size
 from ucm.store.core.disk.scanner import RETRY_SECONDS
+from ucm.store.core.memory.pool import LARGE_SLOT_BYTES
 from ucm.store.protocol import NewChunk, Tier
 
 
@@ -22,6 +24,26 @@ def test_reads_under_way_take_about_a_third_of_the_pool_at_most(store, pool, at_
     lease = both.connection.lease(both.chain("a", 9), 10)
     both.world.run_for(1, lambda: running.append(sum(j.kind == "read" for j in jobs._running)))
     assert all(both.connection.wait(lease, 10)) and max(running) == at_once
+
+
+def test_a_read_waits_for_room_that_only_the_gaps_between_large_slots_take(store):
+    def reserve(name, count):
+        chain = both.chain(name, count)
+        new = [NewChunk(key, LARGE_SLOT_BYTES, b"\x80") for key in chain]
+        call = both.connection.reserve(chain, new, False)
+        assert len(both.connection.wait(call, 10).offsets) == count
+        return call
+
+    four_large = 4 * slot_size(LARGE_SLOT_BYTES) // SLOT
+    both = store(pool=four_large, disk=four_large)
+    both.connection.commit(reserve("read", 1))
+    both.restart()
+    assert both.tiers_of("read", 1) == "d"
+    others = reserve("others", 3)
+    lease = both.connection.lease(both.chain("read", 1), 10)
+    both.world.run_for(1)
+    both.connection.release(others)
+    assert all(both.connection.wait(lease, 10))
 
 
 def test_a_tier_too_small_for_two_prompts_keeps_the_head_of_the_older(store):

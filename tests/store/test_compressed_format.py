@@ -201,6 +201,19 @@ def test_a_librarys_buffer_that_changes_after_the_check_does_not_reach_the_slot(
     assert slot[chunk.HEADER_BYTES :] == payload
 
 
+def test_an_encrypted_chunk_is_copied_from_a_librarys_buffer_before_it_is_decrypted(monkeypatch):
+    def decode(data, *others, real=ENCRYPTED.decode):
+        assert data.obj is not theirs.obj
+        return real(data, *others)
+
+    payload = random.Random(0).randbytes(700_416)
+    theirs = memoryview(bytearray(encoded(payload, ENCRYPTED)))
+    slot = slot_with(bytes(len(payload)))
+    monkeypatch.setattr(ENCRYPTED, "decode", decode)
+    stored.decode_copy(ENCRYPTED, theirs, slot, KEY)
+    assert slot[chunk.HEADER_BYTES :] == payload
+
+
 def test_a_forged_chunk_is_damage_or_stays_within_its_slot():
     """tests/interop/test_sanitized.py runs many more cases, under AddressSanitizer."""
     assert fuzz(1500).keys() >= {

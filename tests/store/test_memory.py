@@ -7,7 +7,7 @@ from statistics import mean
 import pytest
 
 from ucm.monitor import Monitor
-from ucm.store.core.memory.pool import Pool
+from ucm.store.core.memory.pool import LARGE_ALIGNMENT, Pool
 from ucm.store.core.memory.tier import Memory
 
 PAGE = 4096
@@ -69,3 +69,22 @@ def test_the_pool_stays_full_of_mixed_sizes(memory, mix):
         fills.append(memory.pool.used / memory.pool.size)
     assert mean(fills[1000:]) >= 0.9 and min(fills[1000:]) >= 0.8
     assert_whole(memory)
+
+
+LARGE = 4 * MIB + PAGE
+
+
+def test_large_slots_are_aligned_also_when_they_are_reused(memory):
+    offsets = [put(memory, number, LARGE).offset for number in range(60)]
+    assert not any(offset % LARGE_ALIGNMENT for offset in offsets)
+    assert len(memory.chunks) == memory.pool.size // LARGE
+    assert_whole(memory)
+
+
+@pytest.mark.parametrize("spare_pages", [0, 14, 15, 44, 45])
+def test_large_slots_fill_as_much_as_the_pool_has_room_for(spare_pages):
+    pool = Pool(4 * LARGE + spare_pages * PAGE)
+    os.close(pool.fd)
+    count = len(list(iter(lambda: pool.allocate(LARGE), None)))
+    assert pool.room_for(LARGE) // LARGE <= count
+    assert pool.room_for(PAGE) == pool.size

@@ -24,6 +24,7 @@ from ucm.store import StoreError, chunk, config, handshake, messages
 from ucm.store.catalog import ChunkFilter
 from ucm.store.features import invalidation
 from ucm.store.features.generations import files as generations
+from ucm.store.running import StoreEnded
 
 GZIP_SUFFIXES = (".gz", ".tgz")
 OTHER_COMPRESSIONS = (".bz2", ".lz4", ".xz", ".zip", ".zst")
@@ -75,6 +76,8 @@ def _run(arguments: argparse.Namespace) -> int:
     for store in target.stores:
         try:
             store.ask(messages.Flush())
+        except StoreEnded:
+            done.warnings.append(f"{store.name} has just ended, so its last chunks may be missing.")
         except StoreError:
             done.warnings.append(f"{store.name} is still writing, so some chunks are missing.")
     chosen = _choose(target, choice, done)
