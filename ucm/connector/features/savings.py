@@ -38,19 +38,16 @@ class SavedPrefill(Observer):
         self._call: Call[float] | None = None
         self._unvalued_tokens = 0  # These have hit while no rate was known.
 
-    def seconds_for(self, tokens: int) -> float | None:
-        """Return how long a prefill of so many tokens takes, or None while that is unknown."""
-        rate = self._speeds.prefill_rate or self._earlier_rate
-        if not tokens:
-            return 0.0
-        return tokens / rate if rate else None
+    def seconds_for(self, state: RequestState, tokens: int) -> float | None:
+        """Return the time that loading `tokens` has saved a request, or None if that is unknown."""
+        return self._prefill_seconds(self._saved_tokens(state, tokens))
 
     def load_ended(
         self, state: RequestState, looking: Looking, tokens: int, miss: MissReason | None
     ) -> None:
-        if miss or state in self.handed_over:
+        if miss:
             return
-        self._unvalued_tokens += tokens
+        self._unvalued_tokens += self._saved_tokens(state, tokens)
         self._count()
         if self._unvalued_tokens:
             self._told_rate = None  # Ask again: the store may have been reading its file of rates.
@@ -71,11 +68,20 @@ class SavedPrefill(Observer):
             self._call = connection.ask(PrefillRate(kind, rate))
             self._told_rate = rate
 
+    def _saved_tokens(self, state: RequestState, loaded: int) -> int:
+        return 0 if state in self.handed_over else loaded
+
+    def _prefill_seconds(self, tokens: int) -> float | None:
+        rate = self._speeds.prefill_rate or self._earlier_rate
+        if not tokens:
+            return 0.0
+        return tokens / rate if rate else None
+
     def _count(self) -> None:
         if self._call and self._call.done:
             self._earlier_rate = self._call.result or self._earlier_rate
             self._call = None
-        seconds = self.seconds_for(self._unvalued_tokens)
+        seconds = self._prefill_seconds(self._unvalued_tokens)
         if seconds:
             self._monitor.count("saved_prefill_seconds", round(seconds / MICROSECOND))
             self._unvalued_tokens = 0

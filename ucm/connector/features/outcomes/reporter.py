@@ -155,7 +155,7 @@ class OutcomeReporter(Observer):
         progress = self._progress_of(state)
         explanation = self._explainer.explanation_of(state) or Explanation(0, {}, {}, None)
         loaded = sum(explanation.hit_tokens.values()) + progress.resumed_tokens
-        saved = self._savings.seconds_for(0 if state in self._savings.handed_over else loaded)
+        saved = self._savings.seconds_for(state, loaded)
         outcome = Outcome(
             time=ended.time,
             request_id=label(request.request_id),  # A client may choose it, at any length.

@@ -525,15 +525,9 @@ class Remote(LowerTier):
 
     def _read_back(self, key: bytes, size: int) -> None:
         """Read a chunk in the way that a hit does, only to learn how fast the tier reads."""
-        backend = self._open()
         # The write has succeeded, whatever becomes of this measurement.
-        with suppress(Exception):
-            if hasattr(backend, "read_into"):
-                with buffers.borrow(size) as target, self.compression.reads.timing(size):
-                    backend.read_into(self._name(key), target)
-            else:
-                with self.compression.reads.timing(size):
-                    backend.read(self._name(key))
+        with suppress(Exception), buffers.borrow(expanded_size(size)) as slot:
+            self._fetch(key, slot, size)
 
     def _fetch(self, key: bytes, slot: memoryview, expected: int) -> Header | None:
         """Read a chunk into a slot, and verify it. Returns None if the tier lacks it.
