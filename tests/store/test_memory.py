@@ -81,10 +81,12 @@ def test_large_slots_are_aligned_also_when_they_are_reused(memory):
     assert_whole(memory)
 
 
-@pytest.mark.parametrize("spare_pages", [0, 14, 15, 44, 45])
-def test_large_slots_fill_as_much_as_the_pool_has_room_for(spare_pages):
+@pytest.mark.parametrize("size", [LARGE, MIB // 2])
+@pytest.mark.parametrize("spare_pages", [0, 14, 15, 44, 45, 70])
+def test_slots_fill_the_sure_room_beside_large_ones(size, spare_pages):
     pool = Pool(4 * LARGE + spare_pages * PAGE)
     os.close(pool.fd)
-    count = len(list(iter(lambda: pool.allocate(LARGE), None)))
-    assert pool.room_for(LARGE) // LARGE <= count
-    assert pool.room_for(PAGE) == pool.size
+    assert None not in [pool.allocate(LARGE) for _ in range(3)]
+    while pool.used + size <= pool.sure_room:
+        assert pool.allocate(size) is not None
+    assert pool.used >= 3 * LARGE and pool.sure_room > 0.98 * pool.size

@@ -187,7 +187,7 @@ class Leaser:
 
         present = {key: memory.chunks[key] for key in sizes if key in memory.chunks}
         if len(present) < len(sizes) and not hurry:
-            if memory.held_bytes + newly_held > memory.pool.room_for(max(sizes.values())):
+            if memory.held_bytes + newly_held > memory.pool.sure_room:
                 self.wants_room = True
                 return False
             if must_queue:  # Only a hit in memory goes ahead of the leases that wait.

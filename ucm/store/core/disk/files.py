@@ -150,8 +150,8 @@ class ChunkFiles:
         return self._read(key, slot)
 
     def _read(self, key: bytes, slot: memoryview) -> chunk.Header:
-        fd = os.open(self.path(key), os.O_RDONLY)
-        try:
+        with open(self.path(key), "rb", buffering=0) as file:
+            fd = file.fileno()
             size = os.fstat(fd).st_size
             if chunk.expanded_size(size) != len(slot):
                 raise chunk.Damaged("its size has changed")
@@ -159,8 +159,6 @@ class ChunkFiles:
                 data = room if size == len(room) else room[:size]
                 fetch = self._fetch_into(fd, data[: chunk.body_end(size)])
                 return stored.decode(self._codec, data, slot, key, fetch)
-        finally:
-            os.close(fd)
 
     def _fetch_into(self, fd: int, data: memoryview) -> chunk.Fetch:
         def read_part(start: int, end: int) -> None:

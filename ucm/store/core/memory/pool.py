@@ -51,11 +51,12 @@ class Pool:
         self.used += size
         return start
 
-    def room_for(self, slot_bytes: int) -> int:
-        """Return the bytes that slots of this size can fill, which leaves out their gaps."""
-        if slot_bytes < LARGE_SLOT_BYTES:
+    @property
+    def sure_room(self) -> int:
+        """The bytes that slots can fill, however many gaps there are before large ones."""
+        if self.size < LARGE_SLOT_BYTES:
             return self.size
-        return self.size - self.size // slot_bytes * (-slot_bytes % LARGE_ALIGNMENT)
+        return self.size - self.size * LARGE_ALIGNMENT // LARGE_SLOT_BYTES
 
     def allocate_hole(self, start: int) -> None:
         """Take the whole of the hole that starts there."""

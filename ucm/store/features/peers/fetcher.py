@@ -13,6 +13,7 @@ from cachetools import TTLCache
 from ucm import paging, runtime
 from ucm.monitor import Monitor
 from ucm.store.chunk import Codec, Damaged, Header, UnknownKey
+from ucm.store.compression import stored
 from ucm.store.core.io_threads import SLOWEST_RATE, STALL_SECONDS, IoJob, IoThreads
 from ucm.store.features.peers.transport import Transport
 from ucm.store.features.peers.wire import Card, Contact, Fetch, Fetched, Knock
@@ -174,9 +175,10 @@ class Fetcher:
         self.read(read)
 
     def _unpack(self, read: PeerRead, size: int) -> Header:
-        """Copy a chunk into its slot, and verify it there, where no peer can change it any more."""
-        copy_bytes(read.slot, self._transport.inbox.memory[read.offset : read.offset + size])
-        return self._codec.decode(read.slot, read.key)
+        """Fill a chunk's slot. It is verified outside the inbox, where no peer can change it."""
+        with stored.room_to_read(self._codec, len(read.slot), read.slot) as data:
+            copy_bytes(data, self._transport.inbox.memory[read.offset : read.offset + size])
+            return self._codec.decode(data, read.slot, read.key)
 
     def _unpacked(self, read: PeerRead, size: int, result: Future[Header]) -> None:
         error = result.exception()
