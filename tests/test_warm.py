@@ -33,7 +33,7 @@ class StandIn(BaseHTTPRequestHandler):
             self.answer({"error": {"message": "over the maximum context length"}}, 400)
         else:
             self.server.prefills.append(body)
-            receipt = {"tokens": params.get("max_offload_tokens", len(text)), "keys": [text]}
+            receipt = {"tokens": params.get("max_offload_tokens", len(text)), "keys": [str(text)]}
             reply = {"ucm_receipt": receipt} if "no UCM" not in text else None
             self.answer({"usage": {"prompt_tokens": len(text)}, "kv_transfer_params": reply})
 
@@ -111,6 +111,14 @@ def test_requests_are_the_same_in_every_form(warm, engine, text):
     assert engine.prefills == [CHAT | added] * 2
 
 
+@pytest.mark.parametrize("batch", [["first", "second"], [[1, 2, 3], [4, 5]]], ids=["text", "ids"])
+def test_each_of_a_requests_several_prompts_is_warmed(warm, engine, batch):
+    request = {"prompt": batch, "cache_salt": "team"}
+    assert "Stored: 2 of 2 prompts" in warm({"a.json": json.dumps(request)}, "--concurrency", "1")
+    sent = [(each["prompt"], each["cache_salt"]) for each in engine.prefills]
+    assert sent == [(prompt, "team") for prompt in batch]
+
+
 def test_flags_fill_in_what_a_request_lacks(warm, engine):
     own = CHAT | {"model": "base", "cache_salt": "own", "kv_transfer_params": {"label": "own"}}
     flags = ["--model", "adapter", "--salt", "team", "--label", "a", "--pin-seconds", "9"]
@@ -159,11 +167,12 @@ def test_it_warns_if_it_cannot_find_the_documents_end(warm, engine):
         ("a.jsonl", json.dumps(CHAT) + "\n\n{oops}", "line 3 is no JSON"),
         ("a.jsonl", json.dumps(CHAT) + '\n\n{"text": 1}', 'line 3: it has neither "messages"'),
         ("a.jsonl", '\n{"prompt": "too long"}', "line 2: http"),
+        ("a.jsonl", '{"prompt": ["a", null]}', 'prompt 2 in line 1: its "prompt" is neither'),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", "[]", "it holds no request"),
         ("[red]\x1b.txt", b"a\0b\0\0\0\0\0", "it is no text file"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_is_named_and_the_others_are_warmed(warm, name, content, cause):
     printed = warm({name: content, "good.txt": DOCUMENT}, exits=1)

@@ -76,7 +76,7 @@ class PromptReader:
         if self._template or path.suffix.lower() not in REQUEST_SUFFIXES:
             found = iter([_from_document(str(path), text, self._template or TEMPLATES["system"])])
         else:
-            found = (_from_request(str(path), *each) for each in _requests_in(text))
+            found = _from_requests(str(path), text)
         prompts = []
         for prompt in found:
             prompts.append(prompt)
@@ -91,8 +91,8 @@ def read_template(path: Path) -> Body:
     """Read the file of --template, which holds one request with the placeholder in its text."""
     try:
         with path.open("rb") as file:
-            requests = list(_requests_in(_decode(file.read(MAX_BYTES), None)))
-        bodies = [_from_request(str(path), *each).body for each in requests]
+            text = _decode(file.read(MAX_BYTES), None)
+        bodies = [prompt.body for prompt in _from_requests(str(path), text)]
         if len(bodies) != 1 or json.dumps(bodies[0]).count(PLACEHOLDER) != 1:
             raise ValueError(f"it must hold one request, with {PLACEHOLDER} once in its text")
     except (OSError, ValueError) as error:
@@ -165,11 +165,22 @@ def _requests_in(text: str) -> Iterator[tuple[str, object]]:
                 yield f"line {line}", value
 
 
-def _from_request(file: str, place: str, request: object) -> Prompt:
-    if isinstance(request, dict) and "body" in request:  # OpenAI's batch files wrap each request.
-        request = request["body"]
-    if not isinstance(request, dict):
-        raise ValueError(f"{place}: {_NO_REQUEST}")
+def _from_requests(file: str, text: str) -> Iterator[Prompt]:
+    for place, request in _requests_in(text):
+        body = request
+        if isinstance(request, dict):
+            body = request.get("body", request)  # OpenAI's batch files wrap each request.
+        if not isinstance(body, dict):
+            raise ValueError(f"{place}: {_NO_REQUEST}")
+        match body:
+            case {"prompt": [str() | list(), *_] as batch}:
+                for number, prompt in enumerate(batch, 1):
+                    yield _from_body(file, f"prompt {number} in {place}", body | {"prompt": prompt})
+            case _:
+                yield _from_body(file, place, body)
+
+
+def _from_body(file: str, place: str, request: Body) -> Prompt:
     match request:
         case {"messages": [*earlier, {"role": "system" | "developer"} as last]}:
             # This is the start of a chat, after which each user will ask something else.
@@ -178,4 +189,6 @@ def _from_request(file: str, place: str, request: object) -> Prompt:
             return Prompt(file, place, body, variant)
         case {"messages": [dict(), *_]} | {"prompt": str() | [int(), *_]}:
             return Prompt(file, place, request)
+        case {"prompt": _}:
+            raise ValueError(f'{place}: its "prompt" is neither a text nor a list of token ids')
     raise ValueError(f"{place}: {_NO_REQUEST}")
