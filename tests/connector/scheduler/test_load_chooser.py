@@ -95,13 +95,17 @@ def test_with_a_full_queue_every_hit_is_loaded():
     assert rig.choose(100) is Mode.ASYNC
 
 
-@pytest.mark.parametrize("failures, seconds", [(1, 1), (2, 2), (3, 4)])
-def test_each_failed_synchronous_load_doubles_the_pause(failures, seconds, monkeypatch):
+@pytest.mark.parametrize(
+    "failures, apart, seconds", [(1, 100, 1), (2, 100, 2), (3, 100, 4), (3, 3500, 4), (3, 3700, 1)]
+)
+def test_each_failed_synchronous_load_doubles_the_pause_unless_failures_are_rare(
+    failures, apart, seconds, monkeypatch
+):
     now = 0.0
     monkeypatch.setattr(runtime, "now", lambda: now)
     rig = Rig()
     for _ in range(failures):
-        now += 100
+        now += apart
         rig.chooser.pause_sync_loads()
         rig.chooser.pause_sync_loads()  # Two loads that fail together count once.
     now += seconds - 0.01

@@ -17,6 +17,7 @@ from ucm.connector.scheduler.state import KVStatus, RequestState
 
 FULL_QUEUE = 4  # With this many other requests waiting, compute is scarce and every hit is loaded.
 FIRST_PAUSE_SECONDS = 1.0  # After a synchronous load has failed, none is made for this long.
+FORGET_SECONDS = 3600.0  # A failure that comes this long after a pause counts as a first one.
 
 
 class Mode(Enum):
@@ -92,6 +93,8 @@ class LoadChooser:
         fault cannot empty that cache in every step.
         """
         now = runtime.now()
+        if now >= self._paused_until + FORGET_SECONDS:
+            self._pause_seconds = FIRST_PAUSE_SECONDS
         if now >= self._paused_until:
             self._paused_until = now + self._pause_seconds
             self._pause_seconds *= 2
