@@ -325,6 +325,7 @@ class Engine:
         self.config = make_config(shape, folder, settings)
         self.sequences = {}
         self.has_failed_loads = False  # Then wrong bytes give wrong tokens, which vLLM must drop.
+        self.has_failed_saves = False
         self.lenient = False  # This is set while vLLM itself mixes old and new weights' KV.
         self.counts = counts
         self.exported = Counter()  # What vLLM has taken for its /metrics, by series.

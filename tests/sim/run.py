@@ -203,10 +203,13 @@ class Simulation:
         pool = engine.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1, "a block leaked"
         assert not engine.device.touched_asleep, "a transfer touched a sleeping cache"
+        injected = {
+            "failed_loads": engine.has_failed_loads,
+            "failed_saves": engine.has_failed_saves,
+        }
         for connector in (*engine.connectors, *self._worker_connectors()):
             for kind in ("unexpected_errors", "failed_loads", "failed_saves", "failed_audits"):
-                injected = kind == "failed_loads" and engine.has_failed_loads
-                assert injected or not connector.monitor.faults[kind], kind
+                assert injected.get(kind) or not connector.monitor.faults[kind], kind
             totals = connector.monitor.totals
             answered = [
                 sum(labelled(totals, f"{each}_tokens").values()) for each in ("hit", "missed")

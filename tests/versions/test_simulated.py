@@ -88,6 +88,32 @@ def test_hits_go_on_after_a_sleep_and_after_a_wake_without_one(sim, level):
     assert sim.ask(prompt)[0] == {"host": 96}
 
 
+def test_a_save_that_outlasts_the_wait_before_a_sleep_stores_no_wrong_chunk(sim):
+    sim.start(Shape())
+    sim.ask(sim.text(97))
+    device = sim.engine.device
+    speeds = device.speeds
+    device.speeds = speeds._replace(link_rate=10.0)  # The next save takes ten minutes.
+    sim.submit(prompt := sim.text(97))
+    while sim.replies:
+        sim.step()
+    sim.step()
+    if MINOR >= 22:
+        # These versions refuse to sleep while the save holds its blocks, so it stays good.
+        with pytest.raises(RuntimeError, match="Failed to reset KV cache"):
+            sim.engine.core.sleep(1)
+        sim.engine.core.resume_scheduler()
+    else:
+        sim.engine.has_failed_saves = True
+        sim.engine.core.sleep(1)
+        sim.engine.core.wake_up()
+    device.speeds = speeds
+    sim.world.run_for(3600)
+    sim.settle()
+    assert sim.ask(prompt)[0] == ({"host": 96} if MINOR >= 22 else {})
+    assert sim.ask(prompt)[0] == {"host": 96}
+
+
 @pytest.mark.slow
 def test_a_preempted_request_saves_no_rejected_draft(sim):
     sim.start(Shape(drafts="ngram", blocks=30, prefix_caching=False))

@@ -100,6 +100,7 @@ class Worker:
             self._executor.submit(runtime.unbind)
 
         self._started: dict[int, StartedJob] = {}  # The keys are job ids.
+        self._spoiled: set[int] = set()  # These jobs were still running when the caches changed.
         self._results: list[JobResult] = []  # The scheduler side has yet to take these.
         # vLLM has yet to take these. They map a request's id to whether its load succeeded.
         self._ended_loads: dict[str, bool] = {}
@@ -156,8 +157,12 @@ class Worker:
         return WorkerMetadata(results) if results else None
 
     def attach(self, caches: KVCaches | None) -> None:
-        """Use these caches from now on. Pass None to let go of them before vLLM unmaps them."""
-        self.drain()
+        """Use these caches from now on. Pass None to let go of them before vLLM unmaps them.
+
+        A job that outlasts the wait may use memory that has lost its contents, so it will fail.
+        """
+        if not self.drain():
+            self._spoiled.update(self._running_transfers())
         self._caches = caches
         self._planes = {}
         self._transfers.forget_caches()
@@ -165,8 +170,7 @@ class Worker:
 
     def drain(self, timeout: float = DRAIN_SECONDS) -> bool:
         """Wait for all jobs that touch the cache. Returns False if some outlast `timeout`."""
-        started = [job for job in self._started.values() if not isinstance(job.work, BACKGROUND)]
-        return wait([job.outcome for job in started], timeout)
+        return wait(list(self._running_transfers().values()), timeout)
 
     def close(self) -> None:
         """Leave the pool and stop the threads, at the engine's shutdown."""
@@ -175,6 +179,14 @@ class Worker:
             self._leave()
         self._relay.shutdown()
         self._executor.shutdown(wait=False)
+
+    def _running_transfers(self) -> dict[int, TransferFuture]:
+        """Return the outcomes of the unfinished jobs that touch the cache, by job id."""
+        return {
+            job_id: job.outcome
+            for job_id, job in self._started.items()
+            if not isinstance(job.work, BACKGROUND) and not job.outcome.done()
+        }
 
     def _submit(self, work: Work, idle: bool) -> TransferFuture:
         match work:
@@ -207,6 +219,9 @@ class Worker:
         for job_id in [job_id for job_id, job in self._started.items() if job.outcome.done()]:
             work, outcome = self._started.pop(job_id)
             error = outcome.exception()
+            if job_id in self._spoiled:
+                self._spoiled.remove(job_id)
+                error = TimeoutError("it was still running when vLLM let go of the KV cache")
             if error:
                 kind, what = _FAULTS[type(work)]
                 self._monitor.note(kind, f"{what}: {error!r}")
