@@ -19,7 +19,11 @@ _seeds = count()
 
 
 def start(number, model, folder):
-    """The device holds 18 blocks, memory 15 chunks of two blocks, and the disk 47 chunks."""
+    """The device holds 18 blocks, memory 15 chunks of two blocks, and the disk 47 chunks.
+
+    Memory keeps no copies of the device's 8 chunks, so it takes six further prompts, of four chunks
+    each, to push a prompt out of both.
+    """
     settings = {"cpu_size": "16MiB", "disk_path": str(folder / f"kv{number}"), "disk_size": "48MiB"}
     flags = [*ARGUMENTS, "--num-gpu-blocks-override", "18", *publishing(f"ipc://{folder}/{number}")]
     return VllmServer(model, settings, folder / f"{number}.log", flags, ONE_CORE)
@@ -62,7 +66,7 @@ def test_a_prompt_goes_where_it_is_until_it_has_been_evicted(fleet, replica):
     await_subscription(engine, router, replica)
     prompt = send(engine)
     costs = []
-    for more, blocks in [(0, (8, 8, 8)), (2, (0, 8, 8)), (3, (0, 0, 8))]:
+    for more, blocks in [(0, (8, 8, 8)), (2, (0, 8, 8)), (4, (0, 0, 8))]:
         send(engine, more)
         settles_at(lambda: router.blocks(prompt, replica), blocks)
         choices = [router.select(prompt) for _ in range(10)]
@@ -83,6 +87,7 @@ def test_after_a_restart_a_router_learns_of_a_stored_prompt_when_it_is_next_used
     with start(0, model, folder) as engine, closing(Dynamo([f"ipc://{folder}/0"])) as router:
         await_subscription(engine, router, 0)
         assert router.blocks(prompt, 0) == (0, 0, 0)
-        assert engine.complete(prompt, 1).cached_tokens == 1024 == engine.hits()["disk"]
-        send(engine, 5)
+        before = engine.hits()["disk"]  # The probe of the subscription may have hit too.
+        assert engine.complete(prompt, 1).cached_tokens == 1024 == engine.hits()["disk"] - before
+        send(engine, 6)
         settles_at(lambda: router.blocks(prompt, 0), (0, 0, 8))

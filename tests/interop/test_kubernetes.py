@@ -69,7 +69,7 @@ def roll(cluster, **store):
 @pytest.fixture(scope="module")
 def cluster(model):
     variables = {"PATH": f"{Path(sys.executable).parent}:/usr/bin", "HF_HUB_OFFLINE": "1"}
-    variables |= engines._DEFAULTS | engines._ENVIRONMENT | engines.ONE_CORE
+    variables |= engines._CPU_DEFAULTS | engines._ENVIRONMENT | engines.ONE_CORE
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for file in shutil.copytree(model, folder / "model").iterdir():

@@ -68,7 +68,7 @@ class ChartsEngine(VllmServer):
         arguments = [*ARGUMENTS, "--enforce-eager", "--enable-prompt-tokens-details"]
         values = {"engine": {"enabled": True, "model": model, "arguments": arguments}}
         command, variables = as_process(render(values)["Deployment"], folder)
-        variables |= engines._DEFAULTS | engines._ENVIRONMENT | ONE_CORE
+        variables |= engines._CPU_DEFAULTS | engines._ENVIRONMENT | ONE_CORE
         Endpoint.__init__(self, command, variables, folder / "chart.log")
 
 
@@ -158,9 +158,9 @@ def test_a_take_over_of_a_released_store_starts_empty(folder, capfd):
 @pytest.mark.parametrize("commit", RELEASES)
 def test_an_engine_hits_the_chunks_that_a_released_engine_has_stored(model, tmp_path, commit):
     settings = {"cpu_size": "128MiB", "disk_path": str(tmp_path / "kv"), "disk_size": "1GiB"}
-    with VllmServer(
-        model, settings, tmp_path / "old", ARGUMENTS, released(commit) | ONE_CORE
-    ) as old:
+    # Without this flag, the private store of a 0.1.0 engine is killed along with it.
+    flags = [*ARGUMENTS, "--shutdown-timeout", "20"]
+    with VllmServer(model, settings, tmp_path / "old", flags, released(commit) | ONE_CORE) as old:
         prompt, own = cached(old)
     # The old store writes all that it has before it ends, and then removes its note.
     until(lambda: chunk_files(tmp_path / "kv") and not list(tmp_path.glob("kv/v1/*.server")))
