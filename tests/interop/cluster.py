@@ -1,7 +1,8 @@
 """A real Kubernetes cluster of one node, in namespaces of its own, with no route out of them.
 
 It has no GPU, and no registry. Its image is a stand-in: an empty one, into which containerd mounts
-this machine's /usr, this Python and this checkout, all read-only.
+this machine's /usr, this Python and this checkout, all read-only. None of them may lie under /tmp,
+because the store's pod has a /tmp of its own.
 """
 
 import ctypes

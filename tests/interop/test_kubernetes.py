@@ -56,11 +56,16 @@ def roll(cluster, **store):
     """Upgrade the store, and return the new pod's name once it is ready and the only one."""
     old = stores(cluster)
     apply(cluster, **store)
-    settles_at(
-        lambda: [(n in old, s.get("ready")) for n, s in stores(cluster).items()],
-        [(False, True)],
-        90,
-    )
+    try:
+        settles_at(
+            lambda: [(n in old, s.get("ready")) for n, s in stores(cluster).items()],
+            [(False, True)],
+            90,
+        )
+    except AssertionError:
+        print(cluster.kubectl("describe", "pods", STORES))
+        print(cluster.kubectl("logs", STORES, "--all-containers", "--ignore-errors", "--tail=30"))
+        raise
     ((name, status),) = stores(cluster).items()
     assert status["restartCount"] == 0
     return name
