@@ -167,17 +167,16 @@ def _requests_in(text: str) -> Iterator[tuple[str, object]]:
 
 def _from_requests(file: str, text: str) -> Iterator[Prompt]:
     for place, request in _requests_in(text):
-        body = request
-        if isinstance(request, dict):
-            body = request.get("body", request)  # OpenAI's batch files wrap each request.
-        if not isinstance(body, dict):
-            raise ValueError(f"{place}: {_NO_REQUEST}")
+        # OpenAI's batch files wrap each request.
+        body = request.get("body", request) if isinstance(request, dict) else request
         match body:
-            case {"prompt": [str() | list(), *_] as batch}:
+            case dict({"prompt": [str() | list(), *_] as batch}):
                 for number, prompt in enumerate(batch, 1):
                     yield _from_body(file, f"prompt {number} in {place}", body | {"prompt": prompt})
-            case _:
+            case dict():
                 yield _from_body(file, place, body)
+            case _:
+                raise ValueError(f"{place}: {_NO_REQUEST}")
 
 
 def _from_body(file: str, place: str, request: Body) -> Prompt:

@@ -77,6 +77,7 @@ class StartedJob(NamedTuple):
     # The result is the seconds that the job took, or a reply, or None for a load that was sent only
     # in order to fail.
     outcome: TransferFuture
+    spoiled: bool = False  # The job was still running when the caches changed.
 
 
 class Worker:
@@ -100,7 +101,6 @@ class Worker:
             self._executor.submit(runtime.unbind)
 
         self._started: dict[int, StartedJob] = {}  # The keys are job ids.
-        self._spoiled: set[int] = set()  # These jobs were still running when the caches changed.
         self._results: list[JobResult] = []  # The scheduler side has yet to take these.
         # vLLM has yet to take these. They map a request's id to whether its load succeeded.
         self._ended_loads: dict[str, bool] = {}
@@ -162,7 +162,8 @@ class Worker:
         A job that outlasts the wait may use memory that has lost its contents, so it will fail.
         """
         if not self.drain():
-            self._spoiled.update(self._running_transfers())
+            for job_id, job in self._running_transfers().items():
+                self._started[job_id] = job._replace(spoiled=True)
         self._caches = caches
         self._planes = {}
         self._transfers.forget_caches()
@@ -170,7 +171,7 @@ class Worker:
 
     def drain(self, timeout: float = DRAIN_SECONDS) -> bool:
         """Wait for all jobs that touch the cache. Returns False if some outlast `timeout`."""
-        return wait(list(self._running_transfers().values()), timeout)
+        return wait([job.outcome for job in self._running_transfers().values()], timeout)
 
     def close(self) -> None:
         """Leave the pool and stop the threads, at the engine's shutdown."""
@@ -180,10 +181,10 @@ class Worker:
         self._relay.shutdown()
         self._executor.shutdown(wait=False)
 
-    def _running_transfers(self) -> dict[int, TransferFuture]:
-        """Return the outcomes of the unfinished jobs that touch the cache, by job id."""
+    def _running_transfers(self) -> dict[int, StartedJob]:
+        """Return the unfinished jobs that touch the cache, by job id."""
         return {
-            job_id: job.outcome
+            job_id: job
             for job_id, job in self._started.items()
             if not isinstance(job.work, BACKGROUND) and not job.outcome.done()
         }
@@ -217,10 +218,9 @@ class Worker:
     def _collect(self) -> None:
         """Turn every job that has ended into a result."""
         for job_id in [job_id for job_id, job in self._started.items() if job.outcome.done()]:
-            work, outcome = self._started.pop(job_id)
+            work, outcome, spoiled = self._started.pop(job_id)
             error = outcome.exception()
-            if job_id in self._spoiled:
-                self._spoiled.remove(job_id)
+            if spoiled:
                 error = TimeoutError("it was still running when vLLM let go of the KV cache")
             if error:
                 kind, what = _FAULTS[type(work)]
