@@ -6,10 +6,11 @@ from unittest.mock import patch
 import pytest
 
 from tests.sim.engine import Shape
-from tests.sim.helpers import faults, seconds_to_answer
+from tests.sim.helpers import faults, seconds_to_answer, side
 from tests.sim.run import Simulation
 from tests.sim.versions import KINDS
 from ucm.connector.metadata import Save
+from ucm.connector.scheduler.load.manager import IDLE_LEASE_SECONDS
 from ucm.metrics import saved_prefill_seconds
 from ucm.store.protocol import Tier
 
@@ -123,6 +124,43 @@ def test_a_prefiller_that_dies_costs_one_deadline(sim):
     assert 0 < skipped < 384 and seconds < sim.settings["load_timeout"] + 1
     assert faults(sim)["late_handovers"] == 1
     sim.settle()
+
+
+def stall_every(sim, seconds):
+    """Hold up a step of the engine this often, for so long that it drops its searches."""
+    loads = side(sim).loads
+    end_step = loads.end_step
+    due = sim.world.time
+
+    def stalling(computes):
+        nonlocal due
+        if sim.world.time >= due:
+            sim.world.run_for(1.5 * IDLE_LEASE_SECONDS)
+            due = sim.world.time + seconds
+        end_step(computes)
+
+    return patch.object(loads, "end_step", stalling)
+
+
+def test_a_decoder_that_stalls_goes_on_waiting_for_the_prefiller(sim):
+    pair = Pair(sim, Shape(batch_tokens=64))
+    params = pair.prefill(prompt := sim.text(390))
+    sim.world.run_for(1)
+    prefiller, pair.prefiller = pair.prefiller, None  # Its last chunks still wait for its steps.
+    sim.world.later(1, lambda: setattr(pair, "prefiller", prefiller))
+    with stall_every(sim, 100):
+        assert pair.decode(prompt, params)[0] == 389
+
+
+def test_a_decoder_that_stalls_again_and_again_waits_for_one_deadline_in_all(sim):
+    pair = Pair(sim, Shape(batch_tokens=64))
+    sim.world.jitter, sim.world.remote.latency = False, 0.05
+    params = pair.prefill(prompt := sim.text(390))
+    pair.prefiller = pair.its_store.kill()
+    timeout = sim.settings["load_timeout"]
+    with stall_every(sim, timeout / 2):
+        _, seconds = pair.decode(prompt, params)
+    assert timeout <= seconds < timeout + 1 and faults(sim)["late_handovers"] == 1
 
 
 @pytest.mark.parametrize("fault", ["down_until", "full_until"])

@@ -8,13 +8,13 @@ gains nothing but a wait for its own request.
 import re
 import secrets
 from itertools import islice
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from ucm.connector.keys.manager import KeyManager
 from ucm.connector.layout.chunks import ChunkLayout
 from ucm.connector.scheduler.load.room import count_fitting
 from ucm.connector.scheduler.load.search import Search
-from ucm.connector.scheduler.load.waiting import Delay, Steps, Wait
+from ucm.connector.scheduler.load.waiting import Delay, SearchClock, Steps, Wait
 from ucm.connector.scheduler.observer import Observer
 from ucm.connector.scheduler.state import RequestState
 from ucm.connector.scheduler.token_stats import Admission
@@ -71,20 +71,24 @@ class Decoder(Observer):
         self._monitor = monitor
         self.handed_over: WeakSet[RequestState] = WeakSet()  # A prefiller has computed these.
         self._has_waited: WeakSet[RequestState] = WeakSet()  # A request waits only once.
+        # If a search is dropped while it waits, the next one goes on with the time that is left.
+        self._clocks: WeakKeyDictionary[RequestState, SearchClock] = WeakKeyDictionary()
 
     def searching(self, state: RequestState, search: Search) -> None:
         if search.is_prefetch or state in self._has_waited:
             return
-        self._has_waited.add(state)
         promised = self._read_promise(search.query.chain.root, state.request.kv_transfer_params)
         if not promised:
+            self._has_waited.add(state)
             return
         self.handed_over.add(state)
         search.require_load()  # A decoder is not there to prefill.
         alignment = self._layout.alignment
         end = min(promised, search.lookup.top) // alignment * alignment
         if search.lookup.is_worthwhile(end) and not search.lookup.finder.in_memory_only:
-            search.before.append(self._await_chunks(search, end))
+            search.before.append(self._await_chunks(state, search, end))
+        else:
+            self._has_waited.add(state)
 
     def _read_promise(self, root: bytes, params: object) -> int:
         """Return the tokens that a prefiller is publishing under this root, or 0."""
@@ -104,8 +108,9 @@ class Decoder(Observer):
             )
         return promises.get(root[:4].hex(), 0)
 
-    def _await_chunks(self, search: Search, end: int) -> Steps:
-        """Wait until the store has the chunks up to `end`, or until the search's time is up."""
+    def _await_chunks(self, state: RequestState, search: Search, end: int) -> Steps:
+        """Wait until the store has the chunks up to `end`, or until the request's time is up."""
+        clock = self._clocks.setdefault(state, search.clock)
         layout = self._layout
         lookup = search.lookup
         finder = lookup.finder
@@ -118,7 +123,7 @@ class Decoder(Observer):
         has_read_ahead = False
         while missing := [span for span in spans if not finder.tiers[span]]:
             finder.release()  # Other requests may need the room meanwhile.
-            if not (finder.found and finder.found.readable and search.clock.seconds_left):
+            if not (finder.found and finder.found.readable and clock.seconds_left):
                 message = "recomputes what a prefiller did not deliver"
                 lookup.note_fault("late_handovers", MissReason.SLOW, message)
                 break
@@ -133,6 +138,7 @@ class Decoder(Observer):
                 has_read_ahead = True
             yield Wait(Delay(pause), is_long=True)
             pause = min(1.5 * pause, MAX_PAUSE_SECONDS)
+        self._has_waited.add(state)
         search.clock.restart()
 
 
